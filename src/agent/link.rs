@@ -123,7 +123,8 @@ impl Link {
             | Request::Release { .. }
             | Request::Gpus
             | Request::Stop
-            | Request::End => SHORT_CALL,
+            | Request::End
+            | Request::EndBy(_) => SHORT_CALL,
             Request::Status { .. }
             | Request::Check(_)
             | Request::Exec { .. }

@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use serde_json::Value;
 
 use super::log::Log;
-use super::protocol::{Check, Job, Secrets, Tuning};
+use super::protocol::{Check, Job, Secrets, Tuning, Way};
 use super::state::State;
 use crate::monitor::Reading;
 use crate::transfer::store::Store;
@@ -62,4 +62,7 @@ pub trait Landlord: Send + Sync {
     async fn can_see_pod(&self) -> bool;
     /// Whether some way of ending the pod was accepted.
     async fn end_pod(&self) -> bool;
+    async fn end_pod_by(&self, _way: Way) -> Result<(), String> {
+        Err("this pod is not a rented one".into())
+    }
 }

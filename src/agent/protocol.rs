@@ -14,7 +14,7 @@ use crate::monitor::{Finding, Usage};
 use crate::transfer::{Bucket, Entry, Piece};
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 0, 0);
+pub const VERSION: Version = Version::new(1, 1, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -58,6 +58,8 @@ pub enum Request {
     Stop,
     /// Ends the pod with its own key, and says whether that was accepted.
     End,
+    /// As `End`, in this one way, and says why it was refused.
+    EndBy(Way),
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
     List(Vec<String>),
@@ -74,6 +76,14 @@ pub enum Request {
     EndExec {
         id: String,
     },
+}
+
+/// Of ending a pod through the provider's API.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Way {
+    Delete,
+    Stop,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

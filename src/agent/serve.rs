@@ -126,6 +126,7 @@ impl Agent {
                 &self.change(|memory| memory.state.stop_requested = true).unwrap_or_default(),
             ),
             Request::End => answer(&self.landlord.end_pod().await),
+            Request::EndBy(way) => answer(&self.landlord.end_pod_by(way).await),
             Request::Prune(_) if self.state().job != Progress::NotStarted => {
                 Err("the job has begun".into())
             }

@@ -77,6 +77,10 @@ struct Venue {
 }
 
 impl LaunchArgs {
+    pub fn new(rehearse: bool, yes: bool) -> Self {
+        Self { rehearse, rehearse_volume: None, yes }
+    }
+
     pub async fn draft(
         &self,
         context: &Context,
@@ -224,6 +228,10 @@ impl LaunchArgs {
 }
 
 impl Draft {
+    pub fn account(&self) -> Account {
+        Account { endpoint: self.run.endpoint.clone(), key: self.key.clone() }
+    }
+
     pub async fn launch(
         self,
         context: &Context,

@@ -31,6 +31,7 @@ mod pod;
 mod ps;
 mod pull;
 mod run;
+mod selftest;
 mod signals;
 mod sources;
 mod sweep;
@@ -116,6 +117,8 @@ enum Command {
     Gc(gc::Args),
     /// Show what was spent, beside Runpod's own bill
     Cost(cost::Args),
+    /// Try, for a few cents, what only a real Runpod account can prove
+    Selftest(selftest::Args),
     /// Print completions for a shell
     Completions(help::CompletionArgs),
     #[command(subcommand, hide = true)]
@@ -217,6 +220,7 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::Extend(args) => extend::run(&context(false)?, args).await,
             Command::Down(args) => down::run(&context(false)?, args).await,
             Command::Gc(args) => gc::run(&context(false)?, args).await,
+            Command::Selftest(args) => selftest::run(&context(true)?, args).await,
             Command::Completions(args) => Ok(help::completions(args)),
             Command::Cost(args) => cost::run(&context(false)?, args).await,
         }

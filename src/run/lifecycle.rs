@@ -31,13 +31,21 @@ pub enum Role {
 
 /// Takes the run to its end, or until it is detached. The caller holds the run's lock.
 pub async fn supervise(session: &Session, role: Role) {
+    see_through(session, session.drive(role)).await
+}
+
+/// Keeps the run's deadlines while `work` lasts, and ends its pods however that ends.
+pub(super) async fn see_through(
+    session: &Session,
+    work: impl Future<Output = Result<(), Setback>>,
+) {
     let keep_deadlines = async {
         session.keep_deadlines(Duration::ZERO).await;
         pending().await
     };
     let outcome = tokio::select! {
         biased;
-        outcome = session.drive(role) => outcome,
+        outcome = work => outcome,
         never = keep_deadlines => never,
     };
     if !matches!(outcome, Err(Setback::Detached)) {

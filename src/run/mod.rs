@@ -32,6 +32,7 @@ mod released;
 mod rent;
 pub mod report;
 pub mod reuse;
+pub mod selftest;
 mod session;
 pub mod settings;
 #[cfg(test)]

@@ -20,6 +20,7 @@ const BAD_GPU_MEMORY: Duration = secs(24 * 3600);
 const LASTING_FAULTS: [&str; 5] =
     ["wrong-answer", "hardware-fault", "slow-memory", "peer-copy-failed", "driver-hung"];
 
+#[derive(Clone, Copy)]
 pub(super) struct Staging<'a> {
     pub session: &'a Session,
     pub number: u32,
@@ -80,7 +81,7 @@ impl Staging<'_> {
         }
     }
 
-    async fn boot(&self) -> Result<(), Setback> {
+    pub async fn boot(&self) -> Result<(), Setback> {
         let (session, attempt) = (self.session, self.session.attempt(self.number));
         let step = session.begin("boot");
         let (pod, agent) = (attempt.pod.as_deref().unwrap_or_default(), session.local.agent()?);

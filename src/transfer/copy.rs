@@ -11,7 +11,7 @@ use super::{Entry, Folder, Moved, Piece, TransferError, Tree};
 use crate::basics::lock;
 
 const WORKERS: usize = 4;
-const FIRST_BATCH: u64 = 4 << 20;
+pub const FIRST_BATCH: u64 = 4 << 20;
 const SMALLEST_BATCH: u64 = 32 << 10;
 /// What a piece's description adds to a batch, beside its name.
 const PIECE_OVERHEAD: u64 = 1024;

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use copy::{Unsaved, copy, copy_changed, persist};
+pub use copy::{FIRST_BATCH, Unsaved, copy, copy_changed, persist};
 pub use disk::{Disk, Durability};
 pub use names::place_of;
 pub use s3::{Bucket, S3};

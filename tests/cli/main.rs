@@ -18,6 +18,7 @@ mod provider;
 mod python;
 mod registry;
 mod running;
+mod selftest;
 mod serving;
 mod sizing;
 mod specification;

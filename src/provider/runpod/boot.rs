@@ -28,6 +28,7 @@ const RECEIVER_PATIENCE: Duration = secs(20);
 /// Exec takes 1 MiB in all, in values of 16,384 characters.
 const EXEC_VALUE: usize = 16_384 / 4 * 3;
 const EXEC_VALUES: usize = 56;
+pub const EXEC_PART: usize = EXEC_VALUES * EXEC_VALUE;
 
 pub async fn boot(
     api: &Api,
@@ -144,11 +145,7 @@ async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Option<()> {
     exec(api, id, bootstrap::EXEC_BEGIN, Map::new()).await.ok()?;
     while offset < agent.data.len() {
         let part = &agent.data[offset..agent.data.len().min(offset + values * EXEC_VALUE)];
-        let encoded = part
-            .chunks(EXEC_VALUE)
-            .map(|chunk| base64::engine::general_purpose::STANDARD.encode(chunk));
-        let mut env: Map<String, Value> =
-            encoded.enumerate().map(|(index, text)| (format!("P{index}"), text.into())).collect();
+        let mut env = as_values(part);
         let script = bootstrap::exec_part(env.len());
         env.insert("OFFSET".into(), format!("{offset:012}").into());
         match exec(api, id, &script, env).await {
@@ -166,7 +163,14 @@ async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Option<()> {
         .map(drop)
 }
 
-async fn exec(
+pub fn as_values(part: &[u8]) -> Map<String, Value> {
+    let encoded = part
+        .chunks(EXEC_VALUE)
+        .map(|chunk| base64::engine::general_purpose::STANDARD.encode(chunk));
+    encoded.enumerate().map(|(index, text)| (format!("P{index}"), text.into())).collect()
+}
+
+pub async fn exec(
     api: &Api,
     id: &str,
     script: &str,

@@ -12,6 +12,7 @@ use super::pod_path;
 use super::wire::LogLine;
 use crate::basics::http as net;
 use crate::basics::time::secs;
+use crate::provider::ApiError;
 
 async fn open(api: &Api, id: &str, query: &str, resume: Option<&str>) -> Option<net::Stream> {
     api.wait_for_quota().await.ok()?;
@@ -59,6 +60,18 @@ pub async fn follow<T>(
         }
         sleep(pause).await;
         pause = (pause * 2).min(secs(8));
+    }
+}
+
+/// How many lines of the container's log can be read now, up to ten.
+pub async fn count_lines(api: &Api, id: &str) -> Result<usize, ApiError> {
+    let opened = timeout(secs(15), open(api, id, "source=container&tail=10", None)).await;
+    let stream =
+        opened.ok().flatten().ok_or_else(|| ApiError::Unclear("the log did not open".into()))?;
+    match stream.status().as_u16() {
+        200 => Ok(lines(stream).take(10).take_until(sleep(secs(3))).count().await),
+        status @ 400..500 => Err(ApiError::Refused { status, detail: "no log".into() }),
+        status => Err(ApiError::Unclear(status.to_string())),
     }
 }
 

@@ -7,6 +7,7 @@ pub mod bootstrap;
 mod logs;
 mod own_pod;
 mod ration;
+mod trials;
 mod wire;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 
 pub use account::{Account, Endpoint, KEY_VARIABLE, URL_VARIABLE};
 use api::{Api, Retry};
+pub use boot::EXEC_PART;
 pub use own_pod::OwnPod;
 pub use ration::{Ration, Rationed};
 pub use wire::Charge;

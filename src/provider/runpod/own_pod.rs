@@ -9,6 +9,7 @@ use serde_json::json;
 use super::api::Retry;
 use super::{Runpod, pod_path};
 use crate::agent::Landlord;
+use crate::agent::protocol::Way;
 use crate::basics::time::secs;
 
 pub struct OwnPod {
@@ -42,12 +43,19 @@ impl Landlord for OwnPod {
     }
 
     async fn end_pod(&self) -> bool {
-        let (api, path, stop) = (&self.runpod.api, pod_path(&self.id), json!({ "action": "stop" }));
-        api.call::<IgnoredAny>("DELETE", &path, None, Retry::Urgent).await.is_ok()
-            || api
-                .call::<IgnoredAny>("POST", &format!("{path}/action"), Some(&stop), Retry::Urgent)
-                .await
-                .is_ok()
+        self.end_pod_by(Way::Delete).await.is_ok()
+            || self.end_pod_by(Way::Stop).await.is_ok()
             || self.through_runpodctl().await
+    }
+
+    async fn end_pod_by(&self, way: Way) -> Result<(), String> {
+        let (method, path, body) = match way {
+            Way::Delete => ("DELETE", pod_path(&self.id), None),
+            Way::Stop => {
+                ("POST", pod_path(&self.id) + "/action", Some(json!({ "action": "stop" })))
+            }
+        };
+        let reply = self.runpod.api.call::<IgnoredAny>(method, &path, body.as_ref(), Retry::Urgent);
+        reply.await.map(drop).map_err(|error| error.to_string())
     }
 }

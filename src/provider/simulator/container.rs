@@ -106,16 +106,8 @@ impl Containers {
     }
 
     fn launch(&self, pod: &SimPod, log: &File) -> io::Result<()> {
-        let disk = self.disk(&pod.id);
-        ["bin", "home", "tmp"]
-            .iter()
-            .try_for_each(|folder| fs::create_dir_all(disk.join(folder)))?;
-        let runpodctl = disk.join("bin/runpodctl");
-        fs::write(
-            &runpodctl,
-            "#!/bin/sh\n[ -n \"$SIMULATED_RUNPODCTL\" ] && exec \"$SIMULATED_RUNPODCTL\" \"$@\"\n",
-        )?;
-        fs::set_permissions(runpodctl, fs::Permissions::from_mode(0o755))?;
+        let (disk, wipes) = (self.disk(&pod.id), self.scenario.wipes_on_restart);
+        lay_out(&disk)?;
         let port = free_port()?;
         let argv: Vec<&Value> = ["entrypoint", "cmd"]
             .iter()
@@ -142,12 +134,26 @@ impl Containers {
                     return;
                 };
                 kill_session(session);
+                if wipes {
+                    let _ = fs::remove_dir_all(&disk).and_then(|()| lay_out(&disk));
+                }
                 let Ok(again) = command.spawn() else { return };
                 (container.session, child) = (session_of(&again), again);
             }
         });
         Ok(())
     }
+}
+
+/// What the image has on the disk.
+fn lay_out(disk: &Path) -> io::Result<()> {
+    ["bin", "home", "tmp"].iter().try_for_each(|folder| fs::create_dir_all(disk.join(folder)))?;
+    let runpodctl = disk.join("bin/runpodctl");
+    fs::write(
+        &runpodctl,
+        "#!/bin/sh\n[ -n \"$SIMULATED_RUNPODCTL\" ] && exec \"$SIMULATED_RUNPODCTL\" \"$@\"\n",
+    )?;
+    fs::set_permissions(runpodctl, fs::Permissions::from_mode(0o755))
 }
 
 /// Below the range that the kernel hands out, so that no outgoing connection takes it before the pod binds it.

@@ -158,6 +158,13 @@ impl Cloud {
                     )
                     .await
                 }
+                None if rest == ["logs"] && scenario.keeps_logs => {
+                    let pod = lock(&self.account).pods.iter().find(|pod| pod.id == *id).cloned();
+                    pod.map_or_else(
+                        || problem(404, "pod not found"),
+                        |pod| self.log_of(&pod, request),
+                    )
+                }
                 None => problem(404, "pod not found"),
             },
             _ => problem(404, "no such route"),
@@ -196,13 +203,7 @@ impl Cloud {
                     self.restart(&pod.id, true);
                 }
             }
-            ("GET", ["logs"]) => {
-                return response(
-                    200,
-                    &[("content-type", "text/event-stream")],
-                    self.log_events(pod, query(request, "source")).concat(),
-                );
-            }
+            ("GET", ["logs"]) => return self.log_of(pod, request),
             ("POST", ["exec"]) if !has_exec => {
                 return problem(503, "this host does not support exec");
             }
@@ -218,6 +219,14 @@ impl Cloud {
         json_reply(
             200,
             &documents::pod(&self.find(&pod.id).unwrap_or_else(|| pod.clone()), self.clock.now()),
+        )
+    }
+
+    fn log_of(&self, pod: &SimPod, request: &Request) -> Response {
+        response(
+            200,
+            &[("content-type", "text/event-stream")],
+            self.log_events(pod, query(request, "source")).concat(),
         )
     }
 

@@ -38,6 +38,10 @@ pub struct Scenario {
     pub pod_key: PodKey,
     pub no_exec: bool,
     pub proxy_body_limit: Option<usize>,
+    /// A container that exits comes back with an empty disk.
+    pub wipes_on_restart: bool,
+    /// A pod's log can be read after its deletion.
+    pub keeps_logs: bool,
     pub volumes: Vec<Volume>,
     /// Names of stored registry logins.
     pub registries: Vec<String>,

@@ -48,7 +48,7 @@ pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Re
         tokio::spawn(async move { handling.handle(request).await }).await.ok().flatten(),
         followed,
     ) {
-        (Some(reply), Some(pod)) if reply.status().is_success() => {
+        (Some(reply), Some(pod)) if reply.status().is_success() && cloud.find(&pod).is_some() => {
             reply.map(|_| follow_log(cloud, pod, source))
         }
         (Some(reply), _) => reply.map(Body::from),

@@ -82,5 +82,7 @@ else
 fi
 while :; do
   "$@" internal agent
+  # The one exit, which `selftest` asks for to see what a restart does to the disk.
+  if [ -e exit-once ]; then rm exit-once && exit; fi
   sleep 1
 done

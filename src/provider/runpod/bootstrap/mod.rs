@@ -16,7 +16,12 @@ pub const FATAL_PREFIX: &str = "gpudeploy: fatal: ";
 pub const EXEC_SURVEY: &str =
     "if command -v perl >/dev/null || command -v python3 >/dev/null; then echo receiver; fi";
 pub const EXEC_BEGIN: &str = "rm -f part-*";
-pub const EXEC_FINISH: &str = "cat part-* >joined && mv joined bundle && rm part-*";
+pub const EXEC_FINISH: &str = "cat part-* >joined && : >by-exec && mv joined bundle && rm part-*";
+
+/// For the agent to run in the job's folder: exits 0 if the receiver brought the agent, and exec did not.
+pub const CAME_BY_RECEIVER: &str = "[ ! -e ../by-exec ]";
+/// Likewise: makes the container exit. Run again by an agent on the same disk, it exits 0 if the container did.
+pub const EXIT_ONCE: &str = r#"if [ -e asked ]; then [ ! -e ../exit-once ]; else : >asked; : >../exit-once; kill -KILL "$PPID"; fi"#;
 
 /// Where the agent may live, best first. The volume is not among them, since it outlives the pod.
 const FOLDERS: &str = r#""${GPUDEPLOY_DIR:-}" /var/tmp /tmp "${HOME:-}" /dev/shm"#;
