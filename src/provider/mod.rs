@@ -58,6 +58,13 @@ pub struct Pod {
     pub boot_deadline: Option<Time>,
 }
 
+impl Pod {
+    /// Runpod does not say that a broken pod stops billing.
+    pub fn is_stopped_for_free(&self) -> bool {
+        self.is_stopped && self.usd_per_hour.is_none()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum ApiError {
     #[error("Runpod answered {status}: {detail}")]
@@ -88,7 +95,7 @@ impl From<ApiError> for Failure {
             _ if matches!(error, ApiError::Declined(_) | ApiError::Cut(_)) => (
                 Exit::Provider,
                 "provider-failed",
-                "mend what it names; ssh must log in without a prompt",
+                "mend what it names, and try again; over ssh, the login must need no prompt",
             ),
             Some(401) => (
                 Exit::BadInput,

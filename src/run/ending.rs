@@ -77,7 +77,11 @@ impl Session {
         }
         let is_long_overdue = self.now() > attempt.limits.deadline + secs(60);
         if is_long_overdue
-            && matches!(self.provider.pod(pod).await, Ok(None | Some(Pod { is_stopped: true, .. })))
+            && self
+                .provider
+                .pod(pod)
+                .await
+                .is_ok_and(|pod| pod.is_none_or(|pod| pod.is_stopped_for_free()))
         {
             let _ = self.provider.delete(pod).await;
             self.close_unwatched(number);
@@ -197,7 +201,9 @@ impl Session {
             loop {
                 match self.provider.pod(pod).await {
                     Ok(None) => return Some((Evidence::WORKS, true)),
-                    Ok(Some(pod)) if pod.is_stopped => return Some((Evidence::WORKS, false)),
+                    Ok(Some(pod)) if pod.is_stopped_for_free() => {
+                        return Some((Evidence::WORKS, false));
+                    }
                     _ if is_refused => return Some((Evidence::REFUSED, false)),
                     _ => sleep(pause).await,
                 }

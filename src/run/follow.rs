@@ -194,6 +194,14 @@ impl Session {
             (last_look, price_seen_at, pause) = (now, now, (pause * 2).min(LOOK_EVERY));
             let found = match self.provider.pod(&pod).await {
                 Ok(Some(found)) if !found.is_stopped => found,
+                Ok(Some(_)) if attempt.armed_at.is_none() => {
+                    // Its log may yet name the reason.
+                    sleep(secs(3)).await;
+                    let message = "Runpod stopped the pod before it had started";
+                    let next =
+                        "check the image's name, its registry login, and the account's credit";
+                    return Setback::BadHost(Failure::provider("host-lost", message, next));
+                }
                 Ok(Some(_)) => {
                     return lost("host-lost", "the pod was stopped, which wipes its disk");
                 }

@@ -209,3 +209,28 @@ fn several_runs_share_a_ledger_and_cost_adds_them_up_beside_the_bill() {
         "{csv}"
     );
 }
+
+#[test]
+fn gc_spares_a_working_pod_that_shows_no_container_even_with_a_key_that_reads_no_log() {
+    let world = World::new(json!({ "hosts": [{ "hides_runtime": true }] }));
+    world.job("sleep 600", &["--detach", "--boot-timeout", "15s"]).exits(0);
+    let pod = world.pods().remove(0);
+    let boot_deadline: i64 =
+        pod["order"]["env"]["GPUDEPLOY_BOOT_DEADLINE"].as_str().unwrap().parse().unwrap();
+    eventually("the boot deadline", || {
+        (world.control(json!("state"))["now"].as_i64().unwrap() / 1000 > boot_deadline + 1)
+            .then_some(())
+    });
+    let no_logs = json!([{ "on": format!("GET /v2/pods/{}/logs", pod["id"].as_str().unwrap()), "effect": { "status": 403 }, "times": 99 }]);
+    for faults in [json!([]), no_logs] {
+        world.control(json!({ "set": { "faults": faults } }));
+        assert_eq!(
+            world.elsewhere().run(&["gc", "--json"]).exits(0).json()["terminated"],
+            json!([])
+        );
+    }
+    assert!(
+        world.journal().iter().any(|call| call["status"] == 403),
+        "gc should have suspected the pod"
+    );
+}

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use sse_stream::SseStream;
@@ -36,7 +37,7 @@ fn lines(
     })
 }
 
-/// Hands each line to `watch` until it breaks. A resume may repeat lines.
+/// Hands each line to `watch` until it breaks.
 pub async fn follow<T>(
     api: &Api,
     id: &str,
@@ -63,29 +64,33 @@ pub async fn follow<T>(
     }
 }
 
-/// How many lines of the container's log can be read now, up to ten.
-pub async fn count_lines(api: &Api, id: &str) -> Result<usize, ApiError> {
-    let opened = timeout(secs(15), open(api, id, "source=container&tail=10", None)).await;
-    let stream =
-        opened.ok().flatten().ok_or_else(|| ApiError::Unclear("the log did not open".into()))?;
+/// How long one source of a log is waited for, once the other has answered.
+const QUIET: Duration = secs(3);
+const PATIENCE: Duration = secs(15);
+
+/// Whether this source has a line. Runpod sends not even headers until it has one, so the caller sets the time limit.
+async fn has_line(api: &Api, id: &str, source: &str) -> Result<bool, ApiError> {
+    let stream = open(api, id, &format!("source={source}&tail=1"), None).await;
+    let stream = stream.ok_or_else(|| ApiError::Unclear("the log did not open".into()))?;
     match stream.status().as_u16() {
-        200 => Ok(lines(stream).take(10).take_until(sleep(secs(3))).count().await),
-        status @ 400..500 => Err(ApiError::Refused { status, detail: "no log".into() }),
+        200 => Ok(lines(stream).any(|(_, line)| std::future::ready(line.source == source)).await),
+        status @ (403 | 404 | 410) => Err(ApiError::Refused { status, detail: "no log".into() }),
         status => Err(ApiError::Unclear(status.to_string())),
     }
 }
 
-/// Our bootstrap prints a line as it starts, so a container with an empty log never ran.
-pub async fn container_has_spoken(api: &Api, id: &str) -> Option<bool> {
-    let stream = timeout(secs(15), open(api, id, "source=container&tail=1", None)).await.ok()??;
-    match stream.status().as_u16() {
-        200 => {
-            let mut spoken =
-                lines(stream).filter(|(_, line)| std::future::ready(line.source == "container"));
-            Some(matches!(timeout(secs(3), spoken.next()).await, Ok(Some(_))))
-        }
-        // With no log to read, the pod's own report that it has no container is all there is.
-        403 | 404 => Some(false),
-        _ => None,
+pub async fn has_container_line(api: &Api, id: &str) -> Result<bool, ApiError> {
+    timeout(PATIENCE, has_line(api, id, "container")).await.unwrap_or(Ok(false))
+}
+
+/// Our bootstrap prints a line as it starts. Silence says that it never did only beside a system log that does answer.
+pub async fn container_has_spoken(api: &Api, id: &str) -> Result<bool, ApiError> {
+    api.wait_for_quota().await?;
+    let system = timeout(PATIENCE, has_line(api, id, "system")).await;
+    match (timeout(QUIET, has_line(api, id, "container")).await.unwrap_or(Ok(false)), system) {
+        (Ok(false), Ok(Ok(true))) => Ok(false),
+        (Ok(false), Ok(Err(error))) => Err(error),
+        (Ok(false), _) => Err(ApiError::Unclear("the log does not answer".into())),
+        (answer, _) => answer,
     }
 }

@@ -27,12 +27,15 @@ use super::{ApiError, BootFailure, OnStep, Pod, PodName, PodSpec, Provider};
 use crate::agent::Link;
 use crate::agent::bundle::Bundle;
 use crate::basics::http::Http;
+use crate::basics::time::secs;
 use crate::basics::{Clock, Failure, Time, Usd, text};
 use crate::catalog::{Catalog, Cloud, Offer};
 use crate::cuda::Binary;
 use crate::resolve::{self, Plan, Wanted};
 
 const MOST_PAGES: usize = 1000;
+/// Each pod comes with its whole bootstrap, and Runpod refuses a page that grows too large.
+const PAGE: &str = "/pods?limit=100";
 
 pub struct Runpod {
     api: Api,
@@ -194,7 +197,7 @@ impl Provider for Runpod {
     }
 
     async fn pods(&self) -> Result<Vec<Pod>, ApiError> {
-        let (mut pods, mut path) = (Vec::new(), "/pods".to_owned());
+        let (mut pods, mut path) = (Vec::new(), PAGE.to_owned());
         for _ in 0..MOST_PAGES {
             let page: wire::Pods = self.api.get(&path).await?;
             pods.extend(page.pods.into_iter().filter_map(wire::Pod::living));
@@ -204,7 +207,7 @@ impl Provider for Runpod {
                 .map(|pagination| pagination.next_cursor)
             {
                 None => return Ok(pods),
-                Some(Some(cursor)) => path = format!("/pods?cursor={}", escape(&cursor)),
+                Some(Some(cursor)) => path = format!("{PAGE}&cursor={}", escape(&cursor)),
                 Some(None) => break,
             }
         }
@@ -236,7 +239,16 @@ impl Provider for Runpod {
     }
 
     async fn ever_started(&self, id: &str) -> Option<bool> {
-        logs::container_has_spoken(&self.api, id).await
+        match logs::container_has_spoken(&self.api, id).await {
+            Ok(true) => return Some(true),
+            // A restricted key has no log to read.
+            Ok(false) | Err(ApiError::Refused { status: 403 | 404, .. }) => {}
+            Err(_) => return None,
+        }
+        // Even without the token, a refusal by the agent shows that it is there.
+        let port = self.api.get::<wire::Pod>(&pod_path(id)).await.ok()?.agent_port();
+        let Some(link) = port.map(|port| self.link(id, port, "")) else { return Some(false) };
+        Some(link.post(&[], Default::default(), secs(10)).await.is_ok())
     }
 
     fn link(&self, id: &str, port: u16, token: &str) -> Arc<Link> {

@@ -37,7 +37,7 @@ impl Runpod {
         is_whole.then_some(()).ok_or_else(|| ApiError::Declined("it arrived damaged".into()))
     }
 
-    pub async fn count_log_lines(&self, id: &str) -> Result<usize, ApiError> {
-        logs::count_lines(&self.api, id).await
+    pub async fn has_log(&self, id: &str) -> Result<bool, ApiError> {
+        logs::has_container_line(&self.api, id).await
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::bootstrap::BOOT_DEADLINE_VARIABLE;
+use super::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
 use crate::basics::{Time, Usd};
 use crate::catalog::{Cloud, Offer};
 use crate::provider;
@@ -37,6 +37,10 @@ pub struct Pod {
 }
 
 impl Pod {
+    pub fn agent_port(&self) -> Option<u16> {
+        self.env.as_ref()?.get(PORT_VARIABLE)?.parse().ok()
+    }
+
     /// `None` for one that is already terminated.
     pub fn living(self) -> Option<provider::Pod> {
         let boot_deadline =

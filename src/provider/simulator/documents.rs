@@ -50,7 +50,7 @@ pub fn pod(pod: &SimPod, now: Time) -> Value {
         "dataCenterId": pod.data_center, "cudaVersion": pod.cuda,
         "ssh": { "proxy": null, "direct": null }, "globalNetworking": { "enabled": false },
         "cost": if is_stopped { Usd::ZERO } else { pod.usd_per_hour },
-        "runtime": pod.started_at.filter(|_| !is_stopped).map(|since| json!({ "uptime": now.since(since).as_secs() })),
+        "runtime": pod.started_at.filter(|_| !is_stopped && !pod.host.hides_runtime).map(|since| json!({ "uptime": now.since(since).as_secs() })),
         "createdAt": pod.created_at.to_string(), "startedAt": pod.started_at.map(|at| at.to_string()),
     })
 }

@@ -76,6 +76,8 @@ pub struct HostPlan {
     pub route_ms: u64,
     /// The pod bills, and its container never starts.
     pub is_stuck: bool,
+    /// Runpod reports no container, though one runs.
+    pub hides_runtime: bool,
     pub system_log: Vec<String>,
     /// Replaces the oldest CUDA version that would satisfy the order.
     pub cuda: Option<Version>,

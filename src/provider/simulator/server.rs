@@ -49,7 +49,8 @@ pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Re
         followed,
     ) {
         (Some(reply), Some(pod)) if reply.status().is_success() && cloud.find(&pod).is_some() => {
-            reply.map(|_| follow_log(cloud, pod, source))
+            let body = follow_log(cloud, pod, source).await;
+            reply.map(|_| body)
         }
         (Some(reply), _) => reply.map(Body::from),
         (None, _) => http::Response::new(Body::from_stream(stream::iter([Err::<&[u8], _>(
@@ -58,8 +59,8 @@ pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Re
     }
 }
 
-/// The stream stays open for as long as the pod exists.
-fn follow_log(cloud: Arc<Cloud>, id: String, source: Option<String>) -> Body {
+/// As on Runpod, not even the headers come before the first line. The stream stays open for as long as the pod exists.
+async fn follow_log(cloud: Arc<Cloud>, id: String, source: Option<String>) -> Body {
     let events = stream::unfold(0, move |sent: usize| {
         let (cloud, id, source) = (cloud.clone(), id.clone(), source.clone());
         async move {
@@ -72,7 +73,8 @@ fn follow_log(cloud: Arc<Cloud>, id: String, source: Option<String>) -> Body {
             }
         }
     });
-    Body::from_stream(stream::iter([":\n\n".to_owned()]).chain(events).map(Ok::<_, std::io::Error>))
+    let (first, rest) = Box::pin(events.fuse()).into_future().await;
+    Body::from_stream(stream::iter(first).chain(rest).map(Ok::<_, std::io::Error>))
 }
 
 fn control(cloud: &Cloud, request: &Request) -> Response {

@@ -164,18 +164,16 @@ impl Bench<'_> {
 
     /// Both items, since the log must be read before the pod goes, and the pod must go whatever its key may do.
     async fn deletion(&self, findings: &mut Findings) -> Result<(), Setback> {
-        let before = self.runpod.count_log_lines(self.pod).await;
+        let before = self.runpod.has_log(self.pod).await;
         findings.insert(Item::PodKeyDelete, self.own_key(Way::Delete).await?);
         self.staging.session.end_pod(self.staging.number).await.map_err(Failure::from)?;
-        let logs = match (before, self.runpod.count_log_lines(self.pod).await) {
+        let logs = match (before, self.runpod.has_log(self.pod).await) {
             (Err(error), _) => {
                 Status::Untried.because(format!("the living pod's could not be read: {error}"))
             }
-            (Ok(0), _) => Status::Untried.because("the living pod's were empty"),
-            (_, Ok(1..)) => Status::Observed.because("they can still be read just after it"),
-            (_, Err(error)) if !matches!(error.status(), Some(403 | 404 | 410)) => {
-                Status::Untried.because(error)
-            }
+            (Ok(false), _) => Status::Untried.because("the living pod's were empty"),
+            (_, Ok(true)) => Status::Observed.because("they can still be read just after it"),
+            (_, Err(error)) if error.status().is_none() => Status::Untried.because(error),
             _ => Status::Observed.because("they go with the pod"),
         };
         findings.insert(Item::LogsAfterDeletion, logs);
@@ -220,7 +218,7 @@ impl Bench<'_> {
                 (None, _) => {
                     return Ok(Status::Passed.because(format!("the pod was gone in {seconds} s")));
                 }
-                (Some(pod), _) if pod.is_stopped && way == Way::Stop => {
+                (Some(pod), _) if pod.is_stopped_for_free() && way == Way::Stop => {
                     return Ok(
                         Status::Passed.because(format!("the pod was stopped in {seconds} s"))
                     );
