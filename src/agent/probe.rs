@@ -171,9 +171,11 @@ pub fn perform() -> std::io::Result<()> {
     let answer = match serde_json::from_reader(std::io::stdin().lock())? {
         Probe::Host => {
             let seen = device::open().and_then(|gpus| gpus.observe());
-            serde_json::to_string(
-                &seen.map(|host| Host { cudnn: sampler::cudnn_version(), ..host }),
-            )
+            serde_json::to_string(&seen.map(|host| Host {
+                cudnn: sampler::cudnn_version(),
+                is_arm: cfg!(target_arch = "aarch64"),
+                ..host
+            }))
         }
         Probe::Smoke => {
             serde_json::to_string(&device::open().and_then(|mut gpus| device::smoke(&mut *gpus)))

@@ -22,22 +22,10 @@ const USUAL: [&str; 11] = [
     "f1",
     "reward",
 ];
-const SPEED_WORDS: [&str; 6] = ["per_second", "/s", "throughput", "mfu", "latency", "time"];
-const LOWER_WORDS: [&str; 9] =
-    ["loss", "error", "perplexity", "ppl", "mse", "mae", "latency", "time", "second"];
-const HIGHER_WORDS: [&str; 11] = [
-    "per_second",
-    "/s",
-    "throughput",
-    "mfu",
-    "acc",
-    "f1",
-    "map",
-    "auc",
-    "reward",
-    "precision",
-    "recall",
-];
+const RATE_WORDS: &str = "throughput mfu";
+const TIME_WORDS: &str = "latency time second ms";
+const LOWER_WORDS: &str = "loss error perplexity ppl mse rmse mae mape smape wer cer";
+const HIGHER_WORDS: &str = "acc accuracy f1 map auc auroc reward precision recall";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -118,14 +106,35 @@ pub struct Metric {
     pub is_guess: bool,
 }
 
+/// Which way is better, where the name's words agree on it, and whether it measures speed.
+fn implied_by(name: &str) -> (Option<Better>, bool) {
+    let has = |known: &str| {
+        name.split(|c: char| !c.is_alphanumeric()).any(|word| {
+            let stem = word.trim_end_matches(|c: char| c.is_ascii_digit());
+            // A longer word may be glued to another, as in `valloss` and `runtime`.
+            known.split(' ').any(|known| {
+                [word, stem, stem.trim_end_matches('s')]
+                    .iter()
+                    .any(|form| *form == known || known.len() > 3 && form.ends_with(known))
+            })
+        })
+    };
+    let is_rate = has(RATE_WORDS)
+        || name.replace([' ', '-'], "_").contains("per_sec")
+        || ["/s", "/sec", "/second"].iter().any(|unit| name.trim_end_matches(')').ends_with(unit));
+    match (has(LOWER_WORDS), has(HIGHER_WORDS), has(TIME_WORDS)) {
+        _ if has("loss") => (Some(Better::Lower), false),
+        (false, false, _) if is_rate => (Some(Better::Higher), true),
+        (false, false, true) => (Some(Better::Lower), true),
+        (true, false, _) => (Some(Better::Lower), false),
+        (false, true, false) => (Some(Better::Higher), false),
+        _ => (None, false),
+    }
+}
+
 impl Metric {
     pub fn new(name: &str, rule: &Rule) -> Result<Self> {
-        let has = |words: &[&str]| words.iter().any(|word| name.to_lowercase().contains(word));
-        let is_rate = has(&HIGHER_WORDS[..4]) && !has(&["loss"]);
-        let implied = match () {
-            () if has(&LOWER_WORDS) && !is_rate => Some(Better::Lower),
-            () => has(&HIGHER_WORDS).then_some(Better::Higher),
-        };
+        let (implied, is_speed) = implied_by(&name.to_lowercase());
         let better = rule.better.as_ref().map(|better| better.0).or(implied).ok_or_else(|| {
             Failure::input(
                 format!("it is not clear whether a lower `{name}` is better"),
@@ -136,7 +145,7 @@ impl Metric {
             name: name.into(),
             better,
             within_pct: rule.within.as_ref().map(|within| within.0),
-            is_speed: has(&SPEED_WORDS) && !has(&["loss"]),
+            is_speed,
             pattern: rule.pattern.clone(),
             file: rule.file.clone(),
             take: rule.take,

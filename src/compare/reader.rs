@@ -4,6 +4,7 @@ use regex::{Regex, RegexSet};
 
 use super::metric::Metric;
 use super::series::Readings;
+use super::verdict::TIME;
 use crate::basics::lines::{Lines, cells, number};
 use crate::basics::{OrFail, Result, text};
 
@@ -69,6 +70,14 @@ fn plain(name: &str) -> String {
 /// Matches the name with spaces, `_` or `-` between its words.
 fn spelled(name: &str) -> String {
     text::join(name.split([' ', '_', '-']).map(regex::escape), "[ _-]")
+}
+
+/// Whether the words before `runtime 12.4` make a version of it.
+fn names_a_runtime(before: &str) -> bool {
+    let before = before.trim_end().to_lowercase();
+    ["cuda", "onnx", "hip", "tensorrt", "container", "java"]
+        .iter()
+        .any(|product| before.ends_with(product))
 }
 
 fn finder(name: &str) -> String {
@@ -172,14 +181,21 @@ impl Scanner {
                     && (rest.starts_with(':')
                         || found[0].ends_with(|c: char| c.is_ascii_digit())
                             && found.name("unit").is_some());
-                values.extend((!is_compound).then(|| (part("word") + &part("train"), value)));
+                let is_version =
+                    index >= self.metrics && names_a_runtime(&line[..found.get_match().start()]);
+                values.extend(
+                    (!is_compound && !is_version).then(|| (part("word") + &part("train"), value)),
+                );
             }
             values.into_iter().for_each(|(qualifier, value)| self.record(index, &qualifier, value));
         }
     }
 
     fn record(&mut self, index: usize, qualifier: &str, value: f64) {
-        if index < self.metrics {
+        let is_own_time = |wanted: &Wanted| wanted.name == TIME && wanted.has_own_pattern;
+        if is_own_time(&self.wanted[index]) {
+            self.found.seconds = Some(value).filter(|value| value.is_finite());
+        } else if index < self.metrics {
             self.found
                 .series
                 .entry(self.wanted[index].name.clone())
@@ -187,7 +203,11 @@ impl Scanner {
                 .entry(qualifier.into())
                 .or_default()
                 .push(value);
-        } else if value.is_finite() && value >= 0.0 && ["", "train", "total"].contains(&qualifier) {
+        } else if value.is_finite()
+            && value >= 0.0
+            && ["", "train", "total"].contains(&qualifier)
+            && !self.wanted.iter().any(is_own_time)
+        {
             self.found.seconds = Some(value);
         }
     }

@@ -155,6 +155,8 @@ fn the_verdict_on_each_side_of_each_limit() {
         ("loss=1 seconds=100", "loss=1 seconds=106", "fail"),
         ("loss=1 seconds=1", "loss=1 seconds=2.9", "pass"),
         ("loss=1 seconds=1", "loss=1 seconds=3", "fail"),
+        ("loss=1 runtime 12.4", "loss=1 runtime 30", "fail"),
+        ("loss=1 seconds=9 CUDA Runtime 12.4", "loss=1 seconds=30 CUDA runtime: 12.4", "fail"),
         ("loss=1 elapsed 2min", "loss=1 elapsed 100", "pass"),
         ("loss=1 elapsed 1:59:00", "loss=1 elapsed 9:00", "pass"),
         ("loss=1|loss=1.01|loss=0.99", "loss=1|loss=1.02|loss=1.01", "pass"),
@@ -267,4 +269,36 @@ fn a_candidate_at_its_limit_passes_no_more_often_than_stated() {
             "{old} against {new}: {at_limit}, {much_better}"
         );
     }
+}
+
+#[test]
+fn a_name_implies_a_direction_only_by_whole_words() {
+    let cases = [
+        ("valLoss val/squared_error mape val/smape reward_loss", "lower"),
+        ("sentiment_accuracy mAP50-95 top1_acc f1 rewards/mean", "higher"),
+        ("ms/step train_runtime latency_p50 seconds", "lower speed"),
+        ("it/s tokens/sec samples_per_second throughput", "higher speed"),
+        ("val/ssim eval/success_rate heatmap_size time_to_accuracy", "unclear"),
+    ];
+    for (names, expected) in cases {
+        for name in names.split(' ') {
+            let found = Metric::new(name, &Default::default()).map_or("unclear".into(), |metric| {
+                format!("{:?}{}", metric.better, if metric.is_speed { " speed" } else { "" })
+                    .to_lowercase()
+            });
+            assert_eq!(found, expected, "{name}");
+        }
+    }
+    assert!(!metric("val/ssim:higher").is_speed);
+}
+
+#[test]
+fn a_time_that_was_asked_for_must_be_found_and_may_have_a_pattern() {
+    let (timed, untimed) = ([sample("loss=1 seconds=9", 1.0)], [sample("loss=1", 1.0)]);
+    assert_eq!(
+        compare(&timed, &untimed, &[metric("loss"), metric("seconds")], LIMITS).verdict,
+        Verdict::Inconclusive
+    );
+    let own = Metric { pattern: Some(r"took (\d+)".into()), ..metric("seconds") };
+    assert_eq!(read("took 70\nelapsed 3\n", &own).unwrap().seconds, Some(70.0));
 }

@@ -10,7 +10,7 @@ use crate::basics::{Usd, text};
 /// A smaller difference in time is not the GPU's doing.
 const IGNORED_SECONDS: f64 = 2.0;
 /// The name under which time is compared.
-const TIME: &str = "seconds";
+pub(super) const TIME: &str = "seconds";
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -170,6 +170,10 @@ pub fn compare(
             Verdict::Inconclusive,
             format!("no metric was found in {}; {hint}", baseline[0].source),
         ));
+    }
+
+    if of_time.is_some() && found.time.is_none() && !found.metrics.is_empty() {
+        problems.push((Verdict::Inconclusive, format!("{TIME}: the time of a side is unknown")));
     }
 
     add_savings(&mut found);

@@ -117,7 +117,8 @@ impl Requirements {
         let (mut queue, mut index) = (vec![(PathBuf::new(), first.to_owned())], None);
         while let Some((folder, written)) = queue.pop() {
             for line in written.replace("\\\n", " ").lines() {
-                let line = line.split(" #").next().unwrap_or_default().trim();
+                let spaced = format!(" {}", line.replace('\t', " "));
+                let line = spaced.split(" #").next().unwrap_or_default().trim();
                 let (option, value) = line
                     .split_once([' ', '='])
                     .map_or((line, ""), |(option, value)| (option, value.trim()));
@@ -132,6 +133,7 @@ impl Requirements {
                     _ => {
                         index = line
                             .split_once("/whl/")
+                            .filter(|_| line.starts_with('-'))
                             .map(|(_, tag)| tag.trim_end_matches('/').to_owned())
                             .or(index);
                         self.pins.extend(pin(line));
@@ -177,7 +179,7 @@ mod tests {
     #[test]
     fn pins_and_included_files_are_found_through_a_loop() {
         let folder = tempfile::tempdir().unwrap();
-        let main = "\u{feff}# torch==1\r\n-r base.txt\r\n--extra-index-url https://x/whl/cu118/\r\n./w/a-1-py3-none-any.whl\r\nnumpy>=2\r\nmlx==1; sys_platform == 'darwin'\r\n";
+        let main = "\u{feff}# torch==1\r\n-r base.txt\r\n--extra-index-url https://x/whl/cu118/\r\n./w/a-1-py3-none-any.whl\r\n#-i https://x/whl/cpu\r\nb @ https://x/whl/b.zip\r\nnumpy>=2\r\nmlx==1; sys_platform == 'darwin'\r\n";
         std::fs::write(folder.path().join("r.txt"), main).unwrap();
         std::fs::write(
             folder.path().join("base.txt"),

@@ -166,7 +166,9 @@ impl Log {
             (Some((at, began)), true) => at.abs_diff(began) >= 500,
             (None, true) => false,
         };
-        if self.is_anonymous() && (self.is_one_gpu || self.sample.len() >= MOST_ANONYMOUS) {
+        // Nothing says which GPU the row is of, or when.
+        let is_anonymous = key.is_empty() && at.is_none();
+        if is_anonymous && (self.is_one_gpu || self.sample.len() >= MOST_ANONYMOUS) {
             self.is_one_gpu = true;
             for (key, earlier) in std::mem::take(&mut self.sample) {
                 self.sample.push((key, Reading { index: 0, ..earlier }));
@@ -205,18 +207,10 @@ impl Log {
             ),
             (
                 self.is_one_gpu,
-                "the log has no index or timestamp, so its rows are read as one GPU over time",
+                "the log has no index, and no timestamp that can be read, so its rows are read as one GPU over time",
             ),
         ];
         caveats.into_iter().filter_map(|(applies, caveat)| applies.then_some(caveat)).collect()
-    }
-
-    /// Nothing says which GPU a row is of, or when.
-    fn is_anonymous(&self) -> bool {
-        !self.columns.iter().any(|column| {
-            ["index", "uuid", "pci.bus_id", "bus_id", "serial", "timestamp"]
-                .contains(&column.as_str())
-        })
     }
 }
 

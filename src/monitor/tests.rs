@@ -147,8 +147,8 @@ fn a_saved_log_reads_alike_in_every_shape() {
         read("NVIDIA L40S, 97, 400\n", Some("gpu_name,utilization.gpu,memory.used")),
         "0: 0/97/400"
     );
-    assert!(
-        read(&format!("utilization.gpu [%]\n{}", "97 %\n".repeat(20)), None)
-            .ends_with("18: 0/97/?; 19: 0/97/?")
-    );
+    for (header, row) in [("", ""), ("timestamp, ", "03:12.3, ")] {
+        let log = format!("{header}utilization.gpu [%]\n{}", format!("{row}97 %\n").repeat(20));
+        assert!(read(&log, None).ends_with("18: 0/97/?; 19: 0/97/?"), "{log}");
+    }
 }

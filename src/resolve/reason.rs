@@ -70,6 +70,10 @@ impl Reason {
                 let host = device.cpu.unwrap_or("x86_64");
                 (format!("{file} is built for {built_for}, and hosts with {gpu} run Linux on {host}"), format!("build it for Linux on {host}"))
             }
+            Self::NoKernelImage { missing: 0, toolkit, .. } => (
+                format!("{file} needs CUDA libraries that have no code for {gpu} (compute capability {capability})"),
+                rebuild_advice(capability, *toolkit, toolkits),
+            ),
             Self::NoKernelImage { has, missing, of, toolkit } => {
                 let part = if missing == of { format!("{file} has") } else { format!("{missing} of the {of} modules in {file} have") };
                 let reason = format!("{part} no code for {gpu} (compute capability {capability}), only {}", has.join(", "));

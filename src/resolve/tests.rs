@@ -262,3 +262,15 @@ fn force_overrides_a_verdict_and_still_prefers_what_runs() {
         .collect();
     assert_eq!(order, [("H100 SXM", Outcome::Runs), ("A100 PCIe 80GB", Outcome::Fails)]);
 }
+
+#[test]
+fn a_program_with_no_kernels_of_its_own_fails_where_its_cublas_has_none() {
+    let blas = Binary {
+        needs: vec!["libcudart.so.13".into(), "libcublas.so.13".into()],
+        runtime: crate::cuda::Runtime::Shared(13),
+        modules: Vec::new(),
+        ..fixture("cuda13.0-sm75-to-sm120")
+    };
+    assert_eq!(short(&verdict(&blas, "V100", "")), "fails no-kernel-image");
+    assert_eq!(short(&verdict(&blas, "T4", "")), "runs");
+}

@@ -223,6 +223,13 @@ fn judge_host(
     (Some(Driver::newest_of(compat.native.branch)), problem)
 }
 
+/// Such a library has code only for what its own toolkit can build.
+fn calls_kernels_of_nvidias(binary: &Binary) -> bool {
+    const LIBRARIES: [&str; 6] =
+        ["libcublas", "libcufft", "libcurand", "libcusolver", "libcusparse", "libnpp"];
+    binary.needs.iter().any(|need| LIBRARIES.iter().any(|library| need.starts_with(library)))
+}
+
 /// `None` for a file that has nothing to do with the GPU.
 fn judge_binary(
     binary: &Binary,
@@ -258,7 +265,9 @@ fn judge_binary(
             .and_then(|chip| chip.last_cuda)
             .zip(toolkit)
             .is_some_and(|(last, used)| used.major > last.major);
-    if !fits.is_empty() && missing.len() == fits.len() || is_dropped && !missing.is_empty() {
+    if !fits.is_empty() && missing.len() == fits.len()
+        || is_dropped && (!missing.is_empty() || calls_kernels_of_nvidias(binary))
+    {
         return fails(no_image);
     }
 

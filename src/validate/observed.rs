@@ -34,6 +34,8 @@ pub struct Host {
     /// As many as the job may use.
     pub cpus: u32,
     pub cudnn: Option<u64>,
+    #[serde(default)]
+    pub is_arm: bool,
 }
 
 /// All that was seen on one more node of a cluster.

@@ -160,7 +160,7 @@ fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> resolve::Ver
         name: gpu.name,
         first_driver: None,
         last_branch: None,
-        cpu: Some("x86_64"),
+        cpu: Some(if host.is_arm { "aarch64" } else { "x86_64" }),
         ..Device::with_capability(gpu.capability, toolkits)
     };
     // What counts is the libcuda that was loaded, which may be a newer compat one.
