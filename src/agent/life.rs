@@ -205,7 +205,10 @@ impl Agent {
                 ))))
             }
             Check::Restore => json!(
-                async { results::restore(&*self.store()?, &*self.machine.files(&job)).await }.await
+                async {
+                    results::restore(&*self.store()?, &*self.machine.checkpoint_places(&job)).await
+                }
+                .await
             ),
         }
     }

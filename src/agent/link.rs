@@ -282,6 +282,24 @@ impl Tree for Link {
     }
 }
 
+/// The places on the pod where the job keeps its checkpoint.
+pub struct CheckpointPlaces<'a>(pub &'a Link);
+
+#[async_trait]
+impl Tree for CheckpointPlaces<'_> {
+    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+        self.0.read(pieces).await
+    }
+
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+        self.0.transfer::<()>(Request::WriteBack(pieces.to_vec()), &data).await.map(drop)
+    }
+
+    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+        self.0.transfer::<()>(Request::CommitBack(entries.to_vec()), &[]).await.map(drop)
+    }
+}
+
 #[async_trait]
 impl Folder for Link {
     async fn list(&self, patterns: &[String]) -> Moved<Listing> {

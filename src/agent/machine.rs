@@ -23,6 +23,10 @@ pub trait Machine: Send + Sync {
     fn log(&self, run: &str) -> Arc<Log>;
     /// The job's folder.
     fn files(&self, job: &Job) -> Arc<dyn Folder>;
+    /// Where a checkpoint is written back, which may be outside that folder.
+    fn checkpoint_places(&self, job: &Job) -> Arc<dyn Folder> {
+        self.files(job)
+    }
     fn prune(&self, kept: &[String]) -> io::Result<()>;
     fn store(&self, job: &Job, secrets: &Secrets) -> Moved<Arc<dyn Store>>;
     /// Runs the host, smoke or program check, and gives what it observed.

@@ -21,10 +21,11 @@ mod system;
 mod tunnel;
 
 pub use life::Agent;
-pub use link::{Link, LinkError};
+pub use link::{CheckpointPlaces, Link, LinkError};
 pub use machine::{Landlord, Machine};
 #[cfg(test)]
 pub use machine::{Process, Signal};
+pub use state::AFTER_SAVING;
 #[cfg(test)]
 pub use state::State;
 pub use system::System;

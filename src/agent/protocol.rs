@@ -67,6 +67,9 @@ pub enum Request {
     Read(Vec<Piece>),
     Write(Vec<Piece>),
     Commit(Vec<Entry>),
+    /// As `Write` and `Commit`, to where the job keeps its checkpoint.
+    WriteBack(Vec<Piece>),
+    CommitBack(Vec<Entry>),
     /// Starts the command unless `id` is known. Gives its exit code, if any, and its output from `offset`.
     Exec {
         id: String,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::log::Log;
 use super::protocol::{End, Ending, Job};
 use crate::transfer::store::{self, Store};
-use crate::transfer::{Folder, Listing, Moved, TransferError, Tree, copy, persist};
+use crate::transfer::{Folder, Listing, Moved, TransferError, Tree, Unsaved, copy, persist};
 
 pub const OUTPUTS: &str = "outputs";
 const INDEX: &str = "result.json";
@@ -15,6 +15,9 @@ pub struct Saved {
     pub attempt: u32,
     pub end: End,
     pub outputs: Listing,
+    /// What the store would not take.
+    #[serde(default)]
+    pub failed: Vec<Unsaved>,
     /// The offset at which each part of the log starts.
     log_parts: Vec<u64>,
 }
@@ -36,8 +39,13 @@ pub(super) async fn save(
     let failed: std::collections::HashSet<&String> =
         unsaved.iter().map(|unsaved| &unsaved.path).collect();
     outputs.entries.retain(|entry| !failed.contains(&entry.path));
-    outputs.skipped.extend(unsaved.iter().cloned());
-    let mut saved = Saved { attempt: job.attempt, end, outputs, log_parts: Vec::new() };
+    let mut saved = Saved {
+        attempt: job.attempt,
+        end,
+        outputs,
+        failed: unsaved.clone(),
+        log_parts: Vec::new(),
+    };
     // Indexed before the log too, since a long log could use up the time that is left.
     store::put_json(store, INDEX, &saved).await?;
     let mut offset = 0;

@@ -84,6 +84,7 @@ impl Agent {
 
     async fn perform(&self, request: Request, payload: Bytes) -> Answer {
         let files = || self.machine.files(&lock(&self.memory).state.spec);
+        let places = || self.machine.checkpoint_places(&lock(&self.memory).state.spec);
         match request {
             Request::Status { seen, log_offset } => self.status(seen, log_offset).await,
             Request::Arm { now, limits } => {
@@ -144,6 +145,8 @@ impl Agent {
             },
             Request::Write(pieces) => answer(&files().write(&pieces, payload).await),
             Request::Commit(entries) => answer(&files().commit(&entries).await),
+            Request::WriteBack(pieces) => answer(&places().write(&pieces, payload).await),
+            Request::CommitBack(entries) => answer(&places().commit(&entries).await),
             Request::Exec { id, argv, offset } => self.exec(id, &argv, offset).await,
             Request::EndExec { id } => {
                 let exec = lock(&self.memory).execs.remove(&id);

@@ -10,7 +10,7 @@ use crate::basics::Time;
 /// Before the job is released, a pod whose client has gone quiet is of no use to anyone.
 const LEASE: Duration = Duration::from_secs(300);
 /// With the results safe in the store, the pod only waits for a client that is about to ask.
-const AFTER_SAVING: Duration = Duration::from_secs(30);
+pub const AFTER_SAVING: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -163,6 +163,11 @@ impl Machine for System {
         Arc::new(Disk::new(&self.work, Durability::None).reading_from(sources))
     }
 
+    fn checkpoint_places(&self, job: &Job) -> Arc<dyn Folder> {
+        let sources = job.checkpoints.iter().map(|path| (place_of(path), self.work.join(path)));
+        Arc::new(Disk::new(&self.work, Durability::None).reading_from(sources).writing_in_place())
+    }
+
     fn prune(&self, kept: &[String]) -> io::Result<()> {
         let kept: std::collections::HashSet<&Path> =
             kept.iter().flat_map(|path| Path::new(path).ancestors()).collect();

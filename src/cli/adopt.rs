@@ -67,7 +67,15 @@ pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
                 refuse(
                     format!(
                         "validation {} did not pass: {}",
-                        validation.id, validation.ranking[0].comparison.reason
+                        validation.id,
+                        text::join(
+                            validation
+                                .ranking
+                                .iter()
+                                .filter(|contender| is_named(&contender.gpu))
+                                .map(|contender| &contender.comparison.reason),
+                            "; "
+                        )
                     ),
                     "mend that, and validate again",
                 )
@@ -82,6 +90,14 @@ pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
                     validation.id
                 ),
                 "validate without --rehearse, or pass --force",
+            ));
+        } else if job.wanted.count != validation.gpu_count {
+            return Err(refuse(
+                format!(
+                    "validation {} was of {} GPUs, and the job file has {}",
+                    validation.id, validation.gpu_count, job.wanted.count
+                ),
+                "set its gpu.count to match, or pass --force",
             ));
         } else if job.on_pod.command.is_some()
             && Identity::of(&job)?.program != validation.identity.program

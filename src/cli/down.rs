@@ -7,6 +7,7 @@ use super::attach::see_through;
 use super::context::{Opened, leave_report};
 use super::output::Output;
 use super::{Context, signals};
+use crate::basics::time::{secs, show_duration};
 use crate::basics::{Failure, Result};
 use crate::provider::runpod::Account;
 use crate::provider::{PodName, Provider};
@@ -53,6 +54,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         let is_elsewhere = |opened: &Opened| {
             opened.session.run().is_rehearsal || opened.session.run().job.own.is_some()
         };
+        let kept: Vec<String> = opened
+            .iter()
+            .filter_map(|opened| opened.session.run().kept_for_outputs()?.pod.clone())
+            .collect();
         let needs_no_key = !opened.is_empty() && opened.iter().all(is_elsewhere);
         let account = if needs_no_key { Account::find()? } else { Some(Account::require()?) };
         for runpod in account.map(|account| context.runpod(account, false)).transpose()?.iter() {
@@ -60,7 +65,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
                 .pods()
                 .await?
                 .into_iter()
-                .filter(|pod| PodName::parse(&pod.name).is_some())
+                .filter(|pod| PodName::parse(&pod.name).is_some() && !kept.contains(&pod.id))
                 .collect();
             for (pod, ended) in ours
                 .iter()
@@ -107,9 +112,23 @@ async fn stop(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
             () = session.interrupted(Interrupts::any) => {}
         }
     }
+    if let Some(kept) = session.refresh().kept_for_outputs().filter(|_| has_job && !at_once) {
+        let left = show_duration(kept.limits.deadline.since(session.now()));
+        return Err(Failure::provider(
+            "outputs-not-saved",
+            format!(
+                "not all outputs of run {} arrived, so its pod is kept, and bills, for {left}",
+                before.id
+            ),
+            format!(
+                "run `gpudeploy pull {0} --into DIR`, or give them up with `gpudeploy down {0}`",
+                before.id
+            ),
+        ));
+    }
     session.end_now().await;
     // The pods are gone; this only lets the record say so.
-    let _ = tokio::time::timeout(crate::basics::time::secs(10), see_through(opened)).await;
+    let _ = tokio::time::timeout(secs(10), see_through(opened)).await;
     let run = session.refresh();
     if let Some(pod) = run
         .attempts

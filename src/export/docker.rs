@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::Exported;
 use crate::basics::text::{join, quote};
+use crate::transfer::{is_glob, place_of};
 
 /// In the build's context: the job's files, and gpudeploy with its launcher and installer.
 pub const JOB_FOLDER: &str = "job";
@@ -40,14 +41,20 @@ pub fn commands(exported: &Exported) -> String {
     );
     options.extend(exported.secrets.iter().map(|name| format!("-e {name}")));
     let copy = |output: &String| {
-        format!(
-            "docker cp {} outputs/\n",
-            quote(&format!("{name}:{}", std::path::Path::new("/job").join(output).display()))
-        )
+        // Docker expands no glob, so the folder that holds its matches is copied.
+        let plain = |path: &str| join(path.split('/').take_while(|part| !is_glob(part)), "/");
+        let (source, place) = (plain(output), plain(&place_of(output)));
+        let source = if output.starts_with('/') { source } else { format!("/job/{source}") };
+        let (source, folder) = match place.as_str() {
+            "" => (format!("{}/.", source.trim_end_matches('/')), ""),
+            place => (source, place.rsplit_once('/').map_or("", |(folder, _)| folder)),
+        };
+        let folder = quote(&format!("outputs/{folder}"));
+        format!("mkdir -p {folder} && docker cp {} {folder}\n", quote(&format!("{name}:{source}")))
     };
     let copies: String = job.outputs.iter().chain(&job.checkpoints).map(copy).collect();
     format!(
-        "#!/bin/sh\ncd \"$(dirname \"$0\")\" && docker build -t {tag} . || exit\ntimeout {} docker run {} {tag}\ncode=$?\nmkdir -p outputs\n{copies}echo 'once the outputs are safe: docker rm -f {name}'\nexit $code\n",
+        "#!/bin/sh\ncd \"$(dirname \"$0\")\" && docker build -t {tag} . || exit\ntimeout {} docker run {} {tag}\ncode=$?\n{copies}echo 'once the outputs are safe: docker rm -f {name}'\nexit $code\n",
         exported.max_time.as_secs(),
         join(options, " "),
     )

@@ -1,5 +1,6 @@
 //! Brings a job's results to this machine, from its pod or from the store.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
@@ -9,8 +10,8 @@ use crate::agent::Link;
 use crate::agent::results::{OUTPUTS, Saved};
 use crate::basics::time::secs;
 use crate::basics::{Failure, Result, text};
-use crate::transfer::store::{Store, restore_checkpoint};
-use crate::transfer::{Folder, Listing, Tree, Unsaved, copy_changed, persist};
+use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
+use crate::transfer::{Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist};
 
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 
@@ -101,14 +102,32 @@ impl Session {
         if let Err(error) = saved.complete_log(store, &self.local.log(saved.attempt)).await {
             self.warn(&format!("the end of the log could not be fetched: {error}"));
         }
-        self.fetch(saved.outputs.clone(), &*store.folder(OUTPUTS), into).await
+        let mut collected = self.fetch(saved.outputs.clone(), &*store.folder(OUTPUTS), into).await;
+        collected.failed.extend(saved.failed.iter().cloned());
+        collected
     }
 
-    /// The best that is left of a job whose pod was lost. Returns the number of files.
-    pub async fn collect_checkpoint(&self, into: &dyn Folder) -> usize {
-        let Ok(store) = self.local.store() else { return 0 };
-        restore_checkpoint(&*store.unwrap_or_else(|| self.local.checkpoints()), into)
-            .await
-            .unwrap_or(0)
+    /// The best that is left of a job whose pod was lost. It never replaces newer files, such as the job's final ones.
+    pub async fn collect_checkpoint(&self, into: &dyn Folder) -> Collected {
+        let Ok(store) = self.local.store() else { return Collected::default() };
+        let store = store.unwrap_or_else(|| self.local.checkpoints());
+        let saved = list_checkpoint(&*store).await.unwrap_or_default();
+        let times: HashMap<&str, i64> =
+            saved.iter().map(|entry| (&*entry.path, entry.modified_ns)).collect();
+        let here = into.list(&self.run().job.on_pod.checkpoint_names()).await.unwrap_or_default();
+        let is_newer = |entry: &Entry| {
+            !entry.is_dir && times.get(&*entry.path).is_some_and(|time| entry.modified_ns > *time)
+        };
+        if here.entries.iter().any(is_newer) {
+            let why = "newer files are in its place; `gpudeploy pull --into DIR` puts it elsewhere";
+            return Collected {
+                absent: vec![Unsaved { path: "the last checkpoint".into(), why: why.into() }],
+                ..Collected::default()
+            };
+        }
+        Collected {
+            files: restore_checkpoint(&*store, into).await.unwrap_or(0),
+            ..Collected::default()
+        }
     }
 }

@@ -4,9 +4,9 @@ use indicatif::HumanBytes;
 
 use super::outcome::Setback;
 use super::stages::Staging;
-use crate::agent::LinkError;
 use crate::agent::protocol::{self, Check, Request};
 use crate::agent::results::Restored;
+use crate::agent::{CheckpointPlaces, LinkError};
 use crate::basics::{Exit, Failure, text};
 use crate::size::tune;
 use crate::transfer::store::{all_or_error, restore_checkpoint};
@@ -81,15 +81,17 @@ impl Staging<'_> {
             .await
     }
 
-    /// An old model among the uploads, or on the volume, must not pass for one that the job saved.
+    /// An old model among the uploads, on the volume, or where the outputs land, must not pass for one that the job saved.
     pub(super) async fn note_stale_outputs(&self) -> Result<(), Setback> {
         let names = self.session.run().job.on_pod.output_names();
         let listing = persist(|| self.link.list(&names))
             .await
             .map_err(|error| LinkError::Refused(error.to_string()))?;
+        let here = self.session.local.outputs().list(&names).await.unwrap_or_default();
         let stale: Vec<_> = listing
             .entries
             .iter()
+            .chain(&here.entries)
             .map(|entry| (entry.size, entry.modified_ns))
             .take(10_000)
             .collect();
@@ -103,7 +105,7 @@ impl Staging<'_> {
         let step = session.begin("resume");
         let restored = match session.run().job.on_pod.store {
             Some(_) => self.link.check(Check::Restore).await?,
-            None => restore_checkpoint(&*session.local.checkpoints(), self.link)
+            None => restore_checkpoint(&*session.local.checkpoints(), &CheckpointPlaces(self.link))
                 .await
                 .map(Restored::Files),
         };

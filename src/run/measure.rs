@@ -7,7 +7,7 @@ use super::{Run, State};
 use crate::agent::log::{Decoder, Log, Stream};
 use crate::basics::{Failure, Home, OrFail, Result, lines};
 use crate::compare::{Metric, Reader, Readings, Sample};
-use crate::transfer::place_of;
+use crate::transfer::{Disk, Durability, place_of};
 
 /// Lies beside the outputs of a simulated run.
 pub const SIMULATED_FILE: &str = "SIMULATED.txt";
@@ -59,7 +59,10 @@ pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
     }
     for name in metrics.iter().filter_map(|metric| metric.file.as_ref()).collect::<BTreeSet<_>>() {
         let path = run.outputs_dir.join(place_of(name));
-        if path.exists() {
+        let here = Disk::new(&run.outputs_dir, Durability::None)
+            .list_now(&[place_of(name)])
+            .unwrap_or_default();
+        if here.entries.iter().any(|entry| attempt.has_written(entry)) {
             readings.merge(read_file(
                 &path,
                 metrics.iter().filter(|metric| metric.file.as_ref() == Some(name)),

@@ -14,7 +14,7 @@ use crate::monitor::{Finding, Usage};
 use crate::provider::PodName;
 use crate::provider::runpod::Endpoint;
 use crate::resolve::Candidate;
-use crate::transfer::Unsaved;
+use crate::transfer::{Entry, Unsaved};
 use crate::validate::Stage;
 
 /// How long a create with no answer may still turn into a pod.
@@ -72,6 +72,8 @@ pub struct Series {
     pub sweep: Option<String>,
     pub trial: usize,
     pub params: BTreeMap<String, String>,
+    /// It exited 0 and failed its phase's checks, so it is nobody's baseline.
+    pub failed_checks: bool,
     /// Another run may follow on its pod.
     pub hands_over: bool,
     /// The limits that its pod already had. Keeping them spares the calls that would rename it.
@@ -191,6 +193,11 @@ impl Attempt {
             .fold(self.limits.deadline, Time::min)
     }
 
+    /// False for an output that was there before the job began.
+    pub fn has_written(&self, output: &Entry) -> bool {
+        !self.stale_outputs.contains(&(output.size, output.modified_ns))
+    }
+
     pub fn may_still_land(&self, now: Time) -> bool {
         now < self.started_at + LATE_CREATE
     }
@@ -215,6 +222,17 @@ impl Attempt {
 impl Run {
     pub fn is_collected(&self) -> bool {
         self.attempts.iter().any(|attempt| attempt.collected)
+    }
+
+    /// The pod that is kept because it has outputs that are nowhere else.
+    pub fn kept_for_outputs(&self) -> Option<&Attempt> {
+        self.attempts.iter().find(|attempt| {
+            attempt.is_live()
+                && attempt.kept_until.is_some()
+                && attempt.condemned_at.is_none()
+                && attempt.end.is_some()
+                && !attempt.collected
+        })
     }
 
     /// Attempts are numbered from 1, in order.

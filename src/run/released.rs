@@ -6,9 +6,9 @@ use super::collect::Collected;
 use super::follow::Tail;
 use super::outcome::Setback;
 use super::{Event, Session};
-use crate::agent::Link;
 use crate::agent::log::Decoder;
 use crate::agent::protocol::{End, Ending, Progress, Request, Saving};
+use crate::agent::{AFTER_SAVING, Link};
 use crate::basics::time::show_duration;
 use crate::basics::{Exit, Failure, Time};
 use crate::transfer::Unsaved;
@@ -88,10 +88,18 @@ impl Session {
         Ok(end)
     }
 
-    fn record_collected(&self, number: u32, collected: &Collected) {
+    pub(super) fn record_collected(&self, number: u32, collected: &Collected) {
         self.update(|run| {
             run.unsaved = collected.unsaved();
             run.attempt_mut(number).collected = collected.failed.is_empty();
+        });
+    }
+
+    fn record_lost(&self, why: &str) {
+        let names = self.run().job.on_pod.output_names();
+        self.update(|run| {
+            run.unsaved =
+                names.iter().map(|path| Unsaved { path: path.clone(), why: why.into() }).collect()
         });
     }
 
@@ -121,33 +129,34 @@ impl Session {
                 }
                 _ if self.attempt(number).collected => {}
                 found => {
-                    let files = self.collect_checkpoint(&*outputs).await;
-                    let why = match found {
+                    let checkpoint = self.collect_checkpoint(&*outputs).await;
+                    self.record_lost(&match &found {
                         Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
-                        Ok(_) if files > 0 => {
+                        Ok(_) if checkpoint.files > 0 => {
                             "the pod went first; the last checkpoint saved is in their place".into()
                         }
-                        Ok(_) => "the pod went before they were saved".into(),
-                    };
-                    let lost = run
-                        .job
-                        .on_pod
-                        .output_names()
-                        .into_iter()
-                        .map(|path| Unsaved { path, why: why.clone() })
-                        .collect::<Vec<_>>();
-                    self.update(|run| run.unsaved.clone_from(&lost));
+                        Ok(_) => "the pod went before they were all saved".into(),
+                    });
+                    self.update(|run| run.unsaved.extend(checkpoint.unsaved()));
+                    return found.err();
                 }
             }
+            None
         };
-        tokio::select! {
+        let unreadable_store = tokio::select! {
             biased;
-            () = self.interrupted(|seen| seen.stops > 1) => {}
-            () = rescue => {}
-        }
+            () = self.interrupted(|seen| seen.stops > 1) => {
+                if !self.attempt(number).collected {
+                    self.record_lost("the pod was ended at once, as the second interrupt asked");
+                }
+                None
+            }
+            unreadable = rescue => unreadable,
+        };
         let attempt = self.attempt(number);
         let unwatched_for =
             self.now().since(last_heard.or(attempt.released_at).unwrap_or_default());
+        let was_away = last_heard.is_none() || unwatched_for >= AFTER_SAVING;
         match (attempt.end, setback) {
             (Some(end), _) => self.outcome_of(number, end),
             (None, Setback::BadHost(failure)) if ended.is_err() => Err(failure.into()),
@@ -162,6 +171,17 @@ impl Session {
                     "use --volume or --store, or raise --linger",
                 )
                 .into())
+            }
+            // Likewise. One that can resume asks the store itself, from its next pod.
+            (None, Setback::BadHost(_))
+                if let Some(store) =
+                    unreadable_store.filter(|_| was_away && !run.job.can_resume()) =>
+            {
+                let message = format!(
+                    "the pod is gone, and only the store knows whether the job had ended: {}",
+                    store.message
+                );
+                Err(Failure::provider("end-unknown", message, store.next).into())
             }
             (None, setback) => Err(setback),
         }

@@ -10,7 +10,8 @@ const HANDOVER: std::time::Duration = secs(5);
 pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     let is_usable = |attempt: &&Attempt| {
         attempt.is_live()
-            && attempt.kept_until.or(attempt.spare_until).is_some()
+            // The next run of a series clears the folder, so a pod that is kept for its outputs is not for it.
+&& if run.series.is_some() { attempt.spare_until } else { attempt.kept_until }.is_some()
             && attempt.fault.is_none()
             && now + HANDOVER < attempt.due()
     };

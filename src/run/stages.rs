@@ -67,7 +67,7 @@ impl Staging<'_> {
         self.install(!session.run().simulated && run.job.own.is_none()).await?;
         self.program(&host).await?;
         self.other_nodes().await?;
-        if run.series.as_ref().is_some_and(|series| series.phase.is_some()) {
+        if run.series.is_some() {
             self.note_stale_outputs().await?;
         }
         if run.attempts.iter().any(|earlier| earlier.released_at.is_some()) {

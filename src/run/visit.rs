@@ -127,7 +127,10 @@ impl Session {
         if let (Some(link), Some(attempt)) = (self.reach().await, self.run().reachable_pod()) {
             tokio::select! {
                 biased;
-                collected = self.collect_from_pod(&link, into) => return Ok(("pod", collected)),
+                collected = self.collect_from_pod(&link, into) => {
+                    self.end_once_pulled(&collected).await;
+                    return Ok(("pod", collected));
+                }
                 () = self.pod_is_gone(attempt.number, &link) => {}
             }
         }
@@ -143,15 +146,30 @@ impl Session {
             return Ok(("this machine", self.fetch(listing, &*here, into).await));
         }
         match self.collect_checkpoint(into).await {
-            0 => Err(saved.err().unwrap_or_else(|| {
-                let next = "use --volume or --store to keep results beyond the pod";
-                Failure::provider(
-                    "nothing-saved",
-                    format!("run {} has no pod that answers, and no saved outputs", run.id),
-                    next,
-                )
-            })),
-            files => Ok(("last checkpoint", Collected { files, ..Collected::default() })),
+            Collected { files: 0, absent, .. } if absent.is_empty() => {
+                Err(saved.err().unwrap_or_else(|| {
+                    let next = "use --volume or --store to keep results beyond the pod";
+                    Failure::provider(
+                        "nothing-saved",
+                        format!("run {} has no pod that answers, and no saved outputs", run.id),
+                        next,
+                    )
+                }))
+            }
+            collected => Ok(("last checkpoint", collected)),
+        }
+    }
+
+    /// A pod that was kept for its outputs alone has no more use once they are here.
+    async fn end_once_pulled(&self, collected: &Collected) {
+        let run = self.refresh();
+        let Some(attempt) = run.kept_for_outputs().filter(|_| collected.failed.is_empty()) else {
+            return;
+        };
+        self.record_collected(attempt.number, collected);
+        if run.job.on_pod.keep_on_failure.is_none() {
+            self.end_now().await;
+            self.note(&self.run().summary(self.now()));
         }
     }
 

@@ -11,6 +11,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use async_trait::async_trait;
 use bytes::Bytes;
 
+use super::sources::Sources;
 use super::store::Store;
 use super::{Entry, Folder, Listing, Moved, Piece, TransferError, Tree, listing, names, split};
 use crate::basics::http::LARGEST_BODY;
@@ -33,7 +34,11 @@ pub enum Durability {
 pub struct Disk {
     root: Arc<Path>,
     /// Names that are read from somewhere else than under `root`.
-    sources: Arc<[(String, PathBuf)]>,
+    sources: Arc<Sources>,
+    /// They are written there too.
+    writes_in_place: bool,
+    /// A store may not keep times, and nothing changes a file in one.
+    trusts_times: bool,
     obey_gitignore: bool,
     durability: Durability,
     has_unsynced: Arc<AtomicBool>,
@@ -43,7 +48,9 @@ impl Disk {
     pub fn new(root: &Path, durability: Durability) -> Self {
         Self {
             root: root.into(),
-            sources: [].into(),
+            sources: Arc::default(),
+            writes_in_place: false,
+            trusts_times: true,
             obey_gitignore: false,
             durability,
             has_unsynced: Arc::default(),
@@ -51,7 +58,11 @@ impl Disk {
     }
 
     pub fn reading_from(self, sources: impl IntoIterator<Item = (String, PathBuf)>) -> Self {
-        Self { sources: sources.into_iter().collect(), ..self }
+        Self { sources: Arc::new(Sources::new(sources)), ..self }
+    }
+
+    pub fn writing_in_place(self) -> Self {
+        Self { writes_in_place: true, ..self }
     }
 
     pub fn obeying_gitignore(self) -> Self {
@@ -60,13 +71,20 @@ impl Disk {
 
     pub fn source_of(&self, name: &str) -> Moved<PathBuf> {
         let path = if name.is_empty() { PathBuf::new() } else { names::to_path(name)? };
-        let nearest = self
-            .sources
-            .iter()
-            .filter(|(place, _)| path.starts_with(place))
-            .max_by_key(|(place, _)| place.len());
-        let (place, source) = nearest.map_or(("", &*self.root), |(place, source)| (place, source));
-        Ok(source.iter().chain(path.strip_prefix(place).unwrap_or(&path)).collect())
+        let (source, rest) = self.sources.find(&path).unwrap_or((&self.root, &path));
+        Ok(source.iter().chain(rest).collect())
+    }
+
+    /// A folder that may be reached through links, and the path below it, which may not.
+    fn target_of(&self, name: &str) -> Moved<(PathBuf, PathBuf)> {
+        let path = names::to_path(name)?;
+        Ok(match self.sources.find(&path).filter(|_| self.writes_in_place) {
+            Some((source, rest)) if rest.iter().next().is_some() => (source.into(), rest.into()),
+            Some((source, _)) => {
+                (source.with_file_name(""), source.file_name().unwrap_or_default().into())
+            }
+            None => (self.root.to_path_buf(), path),
+        })
     }
 
     pub fn list_now(&self, patterns: &[String]) -> Moved<Listing> {
@@ -82,7 +100,7 @@ impl Disk {
         found.entries.sort_by(|a, b| a.path.cmp(&b.path));
         found.entries.dedup_by(|a, b| a.path == b.path);
         found.skipped.retain(|skipped| {
-            !patterns.contains(&skipped.path)
+            skipped.why != listing::LINKED_FOLDER
                 || !found.entries.iter().any(|entry| entry.path == skipped.path)
         });
         Ok(found)
@@ -111,35 +129,13 @@ impl Disk {
             }
             let read = (&file).take(piece.len).read_to_end(&mut data)?;
             let now = listing::entry(String::new(), &file.metadata()?);
-            if (read as u64, now.size, now.modified_ns)
-                != (piece.len, piece.entry.size, piece.entry.modified_ns)
+            if (read as u64, now.size) != (piece.len, piece.entry.size)
+                || self.trusts_times && now.modified_ns != piece.entry.modified_ns
             {
                 return Err(TransferError::Failed("it changed while it was being copied".into()));
             }
         }
         Ok(data.into())
-    }
-
-    /// Makes the folders down to `relative`, and follows no link on the way, since one could lead outside.
-    fn make_folders(&self, relative: &Path) -> Moved<PathBuf> {
-        fs::create_dir_all(&self.root)?;
-        let mut folder = self.root.to_path_buf();
-        for part in relative {
-            folder.push(part);
-            match fs::create_dir(&folder) {
-                Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                    return Err(error.into());
-                }
-                Err(_) if !folder.symlink_metadata()?.is_dir() => {
-                    return Err(TransferError::Failed(format!(
-                        "{} is a file or a link, not a folder",
-                        folder.display()
-                    )));
-                }
-                _ => {}
-            }
-        }
-        Ok(folder)
     }
 
     fn write_now(&self, pieces: &[Piece], data: &Bytes) -> Moved<()> {
@@ -148,20 +144,19 @@ impl Disk {
             && cfg!(target_os = "linux");
         let mut made = None;
         for (piece, data) in split(pieces, data)? {
-            let relative = names::to_path(&piece.entry.path)?;
+            let (root, relative) = self.target_of(&piece.entry.path)?;
             let folder = if piece.entry.is_dir {
                 &relative
             } else {
                 relative.parent().unwrap_or(Path::new(""))
             };
-            if made.as_deref() != Some(folder) {
-                self.make_folders(folder)?;
-                made = Some(folder.to_owned());
+            if made.replace(root.join(folder)) != made {
+                make_folders(&root, folder)?;
             }
             if piece.entry.is_dir {
                 continue;
             }
-            let target = self.root.join(&relative);
+            let target = root.join(&relative);
             let part = part_of(&target);
             let file = open_part(&part, true)?;
             file.write_all_at(&data, piece.offset)?;
@@ -199,7 +194,7 @@ impl Disk {
 
     fn commit_now(&self, entries: &[Entry]) -> Moved<()> {
         for entry in entries {
-            let target = self.root.join(names::to_path(&entry.path)?);
+            let target = self.target_of(&entry.path).map(|(root, relative)| root.join(relative))?;
             let part = part_of(&target);
             match open_part(&part, false) {
                 Ok(file) if file.metadata()?.len() >= entry.size => {
@@ -223,15 +218,39 @@ impl Disk {
     }
 
     fn holds_now(&self, entry: &Entry) -> bool {
-        let here = names::to_path(&entry.path)
+        let here = self
+            .target_of(&entry.path)
             .ok()
-            .and_then(|path| self.root.join(path).symlink_metadata().ok());
+            .and_then(|(root, path)| root.join(path).symlink_metadata().ok());
         here.map(|metadata| listing::entry(String::new(), &metadata)).is_some_and(|here| {
             here.is_dir == entry.is_dir
                 && (entry.is_dir
-                    || (here.size, here.modified_ns) == (entry.size, entry.modified_ns))
+                    || here.size == entry.size
+                        && (here.modified_ns == entry.modified_ns || !self.trusts_times))
         })
     }
+}
+
+/// Makes the folders down to `relative`, and follows no link on the way, since one could lead outside.
+fn make_folders(root: &Path, relative: &Path) -> Moved<()> {
+    fs::create_dir_all(root)?;
+    let mut folder = root.to_path_buf();
+    for part in relative {
+        folder.push(part);
+        match fs::create_dir(&folder) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                return Err(error.into());
+            }
+            Err(_) if !folder.symlink_metadata()?.is_dir() => {
+                return Err(TransferError::Failed(format!(
+                    "{} is a file or a link, not a folder",
+                    folder.display()
+                )));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// Named by a hash, since the target's own name may already be as long as names get.
@@ -295,7 +314,7 @@ impl Folder for Disk {
 #[async_trait]
 impl Store for Disk {
     fn folder(&self, name: &str) -> Arc<dyn Tree> {
-        Arc::new(Self::new(&self.root.join(name), self.durability))
+        Arc::new(Self { trusts_times: false, ..Self::new(&self.root.join(name), self.durability) })
     }
 
     async fn put(&self, name: &str, data: Bytes) -> Moved<()> {

@@ -5,10 +5,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::disk::PART_PREFIX;
+use super::sources::Glob;
 use super::{Entry, Listing, Moved, TransferError, Unsaved, names};
 
 /// Their listing must fit in one reply.
 const MOST_FILES: usize = 500_000;
+pub const LINKED_FOLDER: &str = "it is a link to a folder; name it to include it";
 
 pub fn entry(path: String, metadata: &Metadata) -> Entry {
     let is_dir = metadata.is_dir();
@@ -44,14 +46,8 @@ pub fn add(source: &Path, name: &str, obey_gitignore: bool, listing: &mut Listin
 
 /// Adds what a glob matches. `source` is where the name `name` would lie if it were literal.
 pub fn add_matches(source: &Path, name: &str, listing: &mut Listing) -> Moved<bool> {
-    let parts: Vec<&str> = name.split('/').collect();
-    let Some(literal) = parts.iter().position(|part| part.contains(['*', '?', '[', '{'])) else {
-        return Ok(false);
-    };
-    let Ok(glob) = globset::GlobBuilder::new(name).literal_separator(true).build() else {
-        return Ok(false);
-    };
-    let (glob, depth) = (glob.compile_matcher(), parts.len() - literal);
+    let Some(Glob { matcher, folder: above, depth }) = Glob::of(name) else { return Ok(false) };
+
     let folder = source.ancestors().nth(depth).unwrap_or(source);
     let mut found = false;
     let walker = ignore::WalkBuilder::new(folder)
@@ -59,8 +55,8 @@ pub fn add_matches(source: &Path, name: &str, listing: &mut Listing) -> Moved<bo
         .max_depth((!name.contains("**")).then_some(depth))
         .build();
     for item in walker.flatten().filter(|item| item.depth() > 0) {
-        let name = child_name(&parts[..literal].join("/"), item.path(), folder);
-        if glob.is_match(&name) {
+        let name = child_name(&above, item.path(), folder);
+        if matcher.is_match(&name) {
             found |= add(item.path(), &name, false, listing)?;
         }
     }
@@ -103,7 +99,7 @@ fn walk(source: &Path, name: &str, obey_gitignore: bool, listing: &mut Listing) 
         match item.path().metadata() {
             Ok(_) if path.is_empty() => {}
             Ok(found) if found.is_dir() && item.path_is_symlink() && item.depth() > 0 => {
-                skip(path, "it is a link to a folder; name it to include it".into());
+                skip(path, LINKED_FOLDER.into());
             }
             Ok(found) if found.is_dir() || found.is_file() => {
                 listing.entries.push(entry(path, &found))

@@ -7,6 +7,7 @@ mod listing;
 pub mod memory;
 mod names;
 mod s3;
+mod sources;
 pub mod store;
 #[cfg(test)]
 mod tests;
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use copy::{FIRST_BATCH, Unsaved, copy, copy_changed, persist};
 pub use disk::{Disk, Durability};
-pub use names::place_of;
+pub use names::{is_glob, place_of};
 pub use s3::{Bucket, S3};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

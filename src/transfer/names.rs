@@ -51,15 +51,21 @@ pub fn to_path(name: &str) -> Moved<PathBuf> {
 }
 
 /// Where a path that the user gave lands on the other side: a relative one keeps its place, and
-/// any other goes by its last part. The folder itself is the empty name.
+/// any other goes by its last part, or a glob from its last plain one. The folder itself is the empty name.
 pub fn place_of(path: &str) -> String {
     let path = Path::new(path);
     let stays_inside =
         path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    let parts = path.components().filter(|part| matches!(part, Component::Normal(_)));
-    to_name(&if stays_inside {
-        parts.collect()
-    } else {
-        PathBuf::from(path.file_name().unwrap_or_default())
-    })
+    let parts: Vec<_> =
+        path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
+    let first = match parts.iter().position(|part| is_glob(&part.as_os_str().to_string_lossy())) {
+        _ if stays_inside => 0,
+        Some(glob) => glob.saturating_sub(1),
+        None => parts.len() - usize::from(path.file_name().is_some()),
+    };
+    to_name(&parts[first..].iter().collect::<PathBuf>())
+}
+
+pub fn is_glob(part: &str) -> bool {
+    part.contains(['*', '?', '[', '{'])
 }

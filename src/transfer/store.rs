@@ -17,6 +17,8 @@ use super::{Entry, Folder, Moved, TransferError, Tree, Unsaved, copy, persist};
 const CHECKPOINT_INDEX: &str = "checkpoint.json";
 /// Files must rest this long to count as written.
 const QUIET: Duration = Duration::from_secs(2);
+/// A checkpoint that changes for longer than this, and than its interval, is worth a word.
+const LONGEST_WRITE: Duration = Duration::from_secs(60);
 
 /// One run's place on a volume, in a bucket or on this machine.
 #[async_trait]
@@ -71,34 +73,44 @@ pub async fn keep_checkpoints(
     every: Duration,
     complain: impl Fn(String),
 ) -> Infallible {
-    let mut pause = every;
+    let (mut pause, mut busy_for) = (every, Duration::ZERO);
     loop {
         tokio::time::sleep(pause).await;
         let saved = save_checkpoint(from, patterns, store).await;
-        pause = if saved == Ok(false) { every.min(QUIET) } else { every };
-        if let Err(error) = saved {
-            complain(format!("the checkpoint was not saved: {error}"));
+        (pause, busy_for) = match saved {
+            Ok(Some(_)) => (every.min(QUIET), busy_for + pause.min(QUIET) + QUIET),
+            _ => (every, Duration::ZERO),
+        };
+        match saved {
+            Err(error) => complain(format!("the checkpoint was not saved: {error}")),
+            Ok(Some(busy)) if busy_for > every.max(LONGEST_WRITE) => {
+                complain(format!(
+                    "the checkpoint is not being saved, since {busy} never stops changing; keep such files out of --checkpoint"
+                ));
+                busy_for = Duration::ZERO;
+            }
+            Ok(_) => {}
         }
     }
 }
 
-/// Returns false, and keeps the last checkpoint, if the job is in the middle of writing one.
+/// If the job is in the middle of writing one, keeps the last checkpoint and returns a file that is changing.
 pub(super) async fn save_checkpoint(
     from: &dyn Folder,
     patterns: &[String],
     store: &dyn Store,
-) -> Moved<bool> {
+) -> Moved<Option<String>> {
     let list = || async { persist(|| from.list(patterns)).await.map(|listing| listing.entries) };
     let entries = list().await?;
     let mut index: Checkpoints = get_json(store, CHECKPOINT_INDEX).await?.unwrap_or_default();
     if entries.iter().all(|entry| entry.is_dir)
         || index.current.is_some_and(|slot| index.slots[slot % 2] == entries)
     {
-        return Ok(true);
+        return Ok(None);
     }
     tokio::time::sleep(QUIET).await;
-    if list().await? != entries {
-        return Ok(false);
+    if let Some(busy) = first_change(&entries, &list().await?) {
+        return Ok(Some(busy));
     }
     let slot = index.current.map_or(0, |current| (current + 1) % 2);
     let wanted: HashSet<&Entry> = entries.iter().collect();
@@ -115,12 +127,25 @@ pub(super) async fn save_checkpoint(
         persist(|| store.remove(&name)).await?;
     }
     let unsaved = copy(&changed, from, &*store.folder(&slot_name(slot)), &|_| {}).await;
-    if list().await? != entries {
-        return Ok(false);
+    if let Some(busy) = first_change(&entries, &list().await?) {
+        return Ok(Some(busy));
     }
     all_or_error(unsaved)?;
     (index.current, index.slots[slot]) = (Some(slot), entries);
-    put_json(store, CHECKPOINT_INDEX, &index).await.map(|()| true)
+    put_json(store, CHECKPOINT_INDEX, &index).await.map(|()| None)
+}
+
+fn first_change(before: &[Entry], now: &[Entry]) -> Option<String> {
+    let files = |entries: &[Entry]| {
+        entries.iter().filter(|entry| !entry.is_dir).cloned().collect::<HashSet<_>>()
+    };
+    files(before).symmetric_difference(&files(now)).map(|entry| entry.path.clone()).min()
+}
+
+/// The files of the last whole checkpoint.
+pub async fn list_checkpoint(store: &dyn Store) -> Moved<Vec<Entry>> {
+    let index: Checkpoints = get_json(store, CHECKPOINT_INDEX).await?.unwrap_or_default();
+    Ok(index.current.map(|slot| index.slots[slot % 2].clone()).unwrap_or_default())
 }
 
 /// Returns how many files were restored; 0 when no checkpoint was ever saved.

@@ -146,8 +146,8 @@ fn uploads_obey_gitignore_unless_named_and_globs_match() {
     assert_eq!(listed(&disk, &["*.log"]), "key.log");
     assert_eq!(listed(&disk, &["**/a.*"]), "src/a.log src/a.py");
     assert_eq!(
-        ["./a/b/", ".", "../x/y", "/v/model.pt"].map(place_of),
-        ["a/b", "", "y", "model.pt"]
+        ["./a/b/", ".", "..", "../x/y", "/v/model.pt", "/v/runs/*/m.pt", "../*.pt"].map(place_of),
+        ["a/b", "", "", "y", "model.pt", "runs/*/m.pt", "*.pt"]
     );
 }
 
@@ -163,7 +163,7 @@ async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() 
     for step in ["1", "2", "3"] {
         pod.set("weights", step);
         pod.set("step", step);
-        assert_eq!(save_checkpoint(&pod, &patterns, &store).await, Ok(true));
+        assert_eq!(save_checkpoint(&pod, &patterns, &store).await, Ok(None));
         assert_eq!(restored().await, (step.into(), step.into()));
     }
     pod.set("weights", "4");
@@ -171,6 +171,38 @@ async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() 
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         pod.set("step", "4");
     };
-    assert_eq!(tokio::join!(save_checkpoint(&pod, &patterns, &store), finish_writing).0, Ok(false));
+    assert_eq!(
+        tokio::join!(save_checkpoint(&pod, &patterns, &store), finish_writing).0,
+        Ok(Some("step".into()))
+    );
     assert_eq!(restored().await, ("3".into(), "3".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_checkpoint_that_never_rests_is_complained_of_by_its_busy_file() {
+    let (pod, store, complaints) = (Memory::default(), Memory::default(), Mutex::new(Vec::new()));
+    let append = async {
+        for second in 0..100 {
+            pod.set("train.log", "x".repeat(second));
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+    };
+    let (patterns, every) = (["train.log".to_owned()], std::time::Duration::from_secs(10));
+    tokio::select! {
+        () = append => {}
+        never = store::keep_checkpoints(&pod, &patterns, &store, every, |words| lock(&complaints).push(words)) => match never {},
+    }
+    assert!(
+        matches!(&lock(&complaints)[..], [only] if only.contains("train.log never stops changing"))
+    );
+}
+
+#[tokio::test]
+async fn a_store_that_rounds_times_still_gives_its_files_back() {
+    let (root, back) = (tempfile::tempdir().unwrap(), Memory::default());
+    write(root.path(), &[("outputs/model", "1")]);
+    let entry = Entry { path: "model".into(), size: 1, mode: 0o644, modified_ns: 7, is_dir: false };
+    let folder = store::Store::folder(&Disk::new(root.path(), Durability::None), "outputs");
+    assert_eq!(copy(&[entry], &*folder, &back, &|_| {}).await, []);
+    assert_eq!(back.content("model").unwrap(), "1");
 }

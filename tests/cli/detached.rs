@@ -269,3 +269,118 @@ fn outputs_that_cannot_land_are_named_and_their_pod_is_kept_for_a_pull() {
     world.run(&["down", "last"]).exits(0);
     world.assert_no_pod_is_left();
 }
+
+#[test]
+fn a_checkpoint_outside_the_jobs_folder_is_put_back_where_the_job_looks() {
+    let world = World::new(json!({}));
+    let checkpoint = world.outside("ckpt");
+    let job = format!(
+        "if [ $GPUDEPLOY_ATTEMPT = 2 ]; then cp {checkpoint}/step model; else mkdir {checkpoint}; echo 41 >{checkpoint}/step; sleep 600; fi"
+    );
+    let mut run = world.start_job(
+        &job,
+        &["--checkpoint", &checkpoint, "--checkpoint-every", "1s", "--output", "model"],
+    );
+    wait_for_a_checkpoint(&world);
+    std::fs::remove_dir_all(&checkpoint).unwrap();
+    world.control(json!({ "remove": world.pods()[0]["id"] }));
+    run.finish().exits(0);
+    assert_eq!(world.read("out/model"), "41\n");
+}
+
+fn wait_for_a_checkpoint(world: &World) {
+    let is_whole = |file: &std::path::PathBuf| {
+        file.ends_with("checkpoint.json")
+            && std::fs::read_to_string(file).unwrap().contains(r#""current":0"#)
+    };
+    eventually("a checkpoint", || {
+        files_under(&world.home().join("runs")).into_iter().find(is_whole)
+    });
+}
+
+#[test]
+fn an_old_checkpoint_never_replaces_a_newer_file() {
+    let world = World::new(json!({}));
+    let mut run = world.start_job(
+        "echo old >ckpt; sleep 600",
+        &["--checkpoint", "ckpt", "--checkpoint-every", "1s", "--attempts", "1"],
+    );
+    wait_for_a_checkpoint(&world);
+    world.write("out/ckpt", "final");
+    world.control(json!({ "remove": world.pods()[0]["id"] }));
+    run.finish().exits(4).says("newer files are in its place");
+    world.run(&["pull", "--into", "other"]).exits(0);
+    assert_eq!(
+        (world.read("out/ckpt"), world.read("other/ckpt")),
+        ("final".into(), "old\n".into())
+    );
+}
+
+#[test]
+fn a_second_interrupt_during_the_download_is_no_success() {
+    let world = World::new(json!({}));
+    // Its download fails and is tried again, which leaves time for the interrupts.
+    world.write("out/res", "a file where the folder should go");
+    let mut run = world.start_job("mkdir res; echo a >res/a", &["--output", "res"]);
+    let report = run
+        .wait_for("it exited 0")
+        .signal(Signal::INT)
+        .signal(Signal::TERM)
+        .finish()
+        .exits(4)
+        .json();
+    assert!(report["unsaved"][0]["path"].as_str().unwrap().starts_with("res"), "{report}");
+}
+
+#[test]
+fn down_keeps_a_pod_whose_outputs_did_not_arrive_and_a_pull_ends_it() {
+    let world = World::new(json!({}));
+    world.write("out/res", "a file where the folder should go");
+    world
+        .job(
+            &format!("mkdir res; echo a >res/a; touch {}; sleep 600", world.outside("written")),
+            &["--output", "res", "--detach"],
+        )
+        .exits(0);
+    eventually("the output", || std::fs::metadata(world.outside("written")).ok());
+    world.run(&["down", "--all"]).exits(4).says("its pod is kept");
+    world.run(&["pull", "--into", "elsewhere"]).exits(0).says("confirmed gone");
+    assert_eq!(world.read("elsewhere/res/a"), "a\n");
+    world.assert_no_pod_is_left();
+}
+
+#[test]
+fn a_job_whose_end_is_on_a_volume_that_cannot_be_read_is_not_called_lost() {
+    let world = World::offline();
+    let (volume, mount) = (world.outside(""), format!("v1:{}", world.outside("")));
+    let world = world.with_runpod(
+        json!({ "volumes": [{ "id": "v1", "data_center": "EU-RO-1", "folder": volume }] }),
+    );
+    world.job(&world.gate(), &["--volume", &mount, "--detach"]).exits(0);
+    world.kill_guardian();
+    world.control(json!({ "remove": world.pods()[0]["id"] }));
+    assert_eq!(
+        world.run(&["attach", "--json"]).exits(4).says("RUNPOD_S3_ACCESS_KEY_ID").json()["cause"],
+        "end-unknown"
+    );
+}
+
+#[test]
+fn a_file_that_the_store_refused_is_a_failure_of_the_pull() {
+    let world = World::offline();
+    let (volume, mount) = (world.outside(""), format!("v1:{}", world.outside("")));
+    let job = format!(
+        "mkdir -p {volume}/gpudeploy/$GPUDEPLOY_RUN/outputs/model/in-the-way; echo 1 >model"
+    );
+    world
+        .job(
+            &job,
+            &["--rehearse", "--volume", &mount, "--rehearse-volume", &volume, "--output", "model"],
+        )
+        .exits(0)
+        .says("not all in the store");
+    assert_eq!(
+        world.run(&["pull", "--into", "again", "--json"]).exits(4).json()["unsaved"][0]["path"],
+        "model"
+    );
+}

@@ -268,6 +268,12 @@ fn the_docker_context_holds_all_that_its_command_needs_and_no_secret() {
             &format!("VALUE={AWKWARD}"),
             "--secret",
             "TOKEN",
+            "--output",
+            "a/model",
+            "--output",
+            "runs/*/log",
+            "--output",
+            "*.pt",
             "--into",
             "image",
         ])
@@ -291,6 +297,9 @@ fn the_docker_context_holds_all_that_its_command_needs_and_no_secret() {
             .read("image/arguments")
             .contains(&format!("\0--gpus\01\0-e\0VALUE={AWKWARD}\0-e\0TOKEN\0"))
     );
+    for copy in [":/job/a/model\0outputs/a\0", ":/job/runs\0outputs/\0", ":/job/.\0outputs/\0"] {
+        assert!(world.read("image/arguments").contains(copy), "{copy:?}");
+    }
     assert!(!(dockerfile + &world.read("image/run.sh")).contains("not-to-be-written"));
     // With no GPU here, the gate stops the job.
     let gated = program(&world, "env", &["-C", "image/job", &command[0], &command[1], &command[2]])

@@ -322,3 +322,28 @@ fn a_request_without_the_token_does_nothing() {
         files_under(&world.home()).into_iter().find(|path| path.ends_with("token")).unwrap();
     assert_eq!(send(Some(&std::fs::read_to_string(token).unwrap())), (200, true));
 }
+
+#[test]
+fn globs_travel_both_ways_from_inside_the_folder_and_from_elsewhere() {
+    let world = World::new(json!({}));
+    world.write("data/a.csv", "a");
+    world.write("data/a.txt", "not sent");
+    world.write("../outside/more/b.csv", "b");
+    let runs = world.outside("runs");
+    let job = format!("mkdir -p {runs}/1; cat data/* more/* >{runs}/1/model; echo c >c.pt");
+    let flags = [
+        "--upload",
+        "data/*.csv",
+        "--upload",
+        "../outside/more/*.csv",
+        "--output",
+        &format!("{runs}/*/model"),
+        "--output",
+        "*.pt",
+    ];
+    world.job(&job, &flags).exits(0);
+    assert_eq!(
+        (world.read("out/runs/1/model"), world.read("out/c.pt")),
+        ("ab".into(), "c\n".into())
+    );
+}

@@ -208,3 +208,14 @@ fn sixty_four_trials_finish_exactly_once_though_the_client_is_killed_half_way() 
     assert!(busiest < 60 && billed(&world) <= 1.5);
     world.assert_no_pod_is_left();
 }
+
+#[test]
+fn a_trial_whose_outputs_did_not_arrive_keeps_its_pod_and_stops_the_sweep() {
+    let world = World::new(json!({}));
+    world.write("out/2/res", "a file where the folder should go");
+    let job = ["--command", "mkdir res; echo {x} >res/a", "--output", "res", "--into", "out"];
+    world.run(&[&["sweep", "--param", "x=1,2,3", "--parallel", "1"][..], &job].concat()).exits(4);
+    world.run(&["pull", "trial-2", "--into", "saved"]).exits(0);
+    assert_eq!((world.read("saved/res/a").as_str(), world.path("out/3").exists()), ("2\n", false));
+    world.assert_no_pod_is_left();
+}

@@ -343,3 +343,51 @@ fn compare_reads_runs_and_files_and_gives_the_saving() {
         .exits(2)
         .says("named twice");
 }
+
+#[test]
+fn neither_an_old_local_output_nor_a_refused_baseline_passes() {
+    let world = World::new(json!({}));
+    let validate = |command: &str| {
+        world.run(&[
+            "validate",
+            "--from",
+            "A6000",
+            "--to",
+            "L40S",
+            "--metric",
+            "loss",
+            "--speed-within",
+            "900%",
+            "--into",
+            "out",
+            "--output",
+            "model",
+            "--command",
+            command,
+        ])
+    };
+    let on_the_baseline = r#"echo loss=1; echo 1 >model; case $GPUDEPLOY_SIMULATED_GPU in *A6000) echo 'CUDA error: no kernel image is available for execution on the device';; esac"#;
+    for _ in 0..2 {
+        validate(on_the_baseline).exits(6).says("on the baseline, production failed");
+    }
+    validate("echo loss=1").exits(1).says("the job did not write it");
+}
+
+#[test]
+fn a_cap_that_the_job_did_not_use_up_says_nothing_against_the_gpu() {
+    let validate = |world: &World, more: &[&str]| {
+        world.run(
+            &[&["validate", "--json", "--from", "A6000", "--command", "sleep 600"], more].concat(),
+        )
+    };
+    each([json!([{ "is_stuck": true }]), json!([])], |hosts| {
+        let ran = validate(
+            &World::new(json!({ "hosts": hosts })),
+            &["--to", "L40S", "--max-time", "15s"],
+        );
+        assert_eq!(ran.exits(5).json()["verdict"], "inconclusive");
+    });
+    validate(&World::new(json!({})), &["--to", "2xL40S"])
+        .exits(2)
+        .says("set the job's gpu.count to 2");
+}

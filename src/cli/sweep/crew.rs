@@ -293,6 +293,8 @@ impl<'a> Crew<'a> {
                 }
                 return false;
             }
+            // The next trials' outputs would not arrive either, and each would keep a pod.
+            Some(failure) if run.kept_for_outputs().is_some() => self.stop(failure),
             Some(failure) if is_canary && !self.is_halted() => self.stop(Failure {
                 message: format!(
                     "the first trial failed, so no other was started: {}",

@@ -64,6 +64,8 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
             job.on_pod.command,
             job.on_pod.env,
             job.uploads,
+            job.own.as_ref().map(|terms| (&terms.site, terms.force_cpu)),
+            job.identity.image.split('@').next(),
             trials,
             args.launch.rehearse
         ])

@@ -106,6 +106,18 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         args.to.iter().map(|gpu| on(gpu, &None)).collect::<Result<Vec<_>>>()?,
         from.as_ref().map(|gpu| on(gpu, &args.from_on)).transpose()?,
     );
+    // The record, and `adopt`, have one count for all candidates.
+    if let Some(other) =
+        jobs.iter().map(|job| job.job.wanted.count).find(|count| *count != base.job.wanted.count)
+    {
+        return Err(Failure::input(
+            format!("--to names {other} GPUs, and the job has {}", base.job.wanted.count),
+            format!(
+                "set the job's gpu.count to {other}, and give the old count in --from, as in 1xA6000"
+            ),
+        ));
+    }
+    course.record.baseline_gpu_count = baseline_job.as_ref().map(|job| job.job.wanted.count);
     let mut sides = Vec::new();
     for (gpu, job) in args.to.iter().zip(jobs) {
         sides.push(course.resolve(gpu, job).await?);
@@ -248,7 +260,8 @@ fn choose_baseline(
 fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> Contender {
     let is_against = side.failure.is_some()
         && match failure.exit {
-            Exit::No | Exit::Capped => true,
+            Exit::No => true,
+            Exit::Capped => side.is_too_slow,
             Exit::NothingToRent => {
                 !["out-of-stock", "over-max-price", "not-offered"].contains(&failure.cause.as_str())
             }

@@ -37,6 +37,8 @@ pub struct Side {
     pub price: Option<Usd>,
     dearest: Usd,
     pub failure: Option<Failure>,
+    /// The job itself ran into its phase's cap, as against a slow boot or the cap on the whole validation.
+    pub is_too_slow: bool,
     pub samples: Vec<Sample>,
     measured_by: Vec<Run>,
 }
@@ -69,6 +71,7 @@ impl Course<'_> {
                 + job.job.disk_usd_per_hour,
             job,
             failure,
+            is_too_slow: false,
             samples: Vec::new(),
             measured_by: Vec::new(),
         };
@@ -232,9 +235,14 @@ impl Course<'_> {
                 ));
             }
             let diagnosis = run.finished().and_then(|attempt| session.diagnose(attempt.number));
-            run.outcome()
-                .or_else(|| evidence::check(&run, &step.checks, diagnosis))
-                .map_or(Ok(()), Err)?;
+            side.is_too_slow = evidence::outlasted(&run, step);
+            run.outcome().map_or(Ok(()), Err)?;
+            if let Some(failure) = evidence::check(&run, &step.checks, diagnosis) {
+                session.update(|run| {
+                    run.series.iter_mut().for_each(|series| series.failed_checks = true)
+                });
+                return Err(failure);
+            }
             (phase.status, phase.detail) = match run
                 .last_pod()
                 .and_then(|pod| pod.stages.iter().find(|stage| stage.name == "smoke"))
@@ -279,14 +287,16 @@ impl Course<'_> {
             .find_map(|run| run.attempts.first())
             .map_or(now, |first| first.started_at);
         let time_left = self.caps.max_time.map(|cap| (begun + cap).since(now));
-        if cost_left.is_some_and(|left| left <= Usd::ZERO)
-            || time_left.is_some_and(|left| left < secs(1))
-        {
+        let spent = [
+            ("max-cost", cost_left.is_some_and(|left| left <= Usd::ZERO)),
+            ("max-time", time_left.is_some_and(|left| left < secs(1))),
+        ];
+        if let Some((cap, _)) = spent.into_iter().find(|(_, is_spent)| *is_spent) {
             return Err(Failure::new(
                 Exit::Capped,
-                "max-cost",
+                cap,
                 "the validation as a whole reached its cap",
-                "raise --max-cost or --max-time",
+                format!("raise --{cap}"),
             ));
         }
         prepared.caps.max_cost =

@@ -1,7 +1,7 @@
 //! What past validations and runs say of a job. Simulated ones count only for what is itself simulated.
 
 use super::Validation;
-use super::plan::Check;
+use super::plan::{Check, Step};
 use crate::basics::{Exit, Failure};
 use crate::catalog::FaultOf;
 use crate::compare::Verdict;
@@ -41,9 +41,10 @@ pub fn measured(
             .ranking
             .iter()
             .filter(|contender| contender.comparison.quality == Verdict::Pass);
-        for side in
-            good.map(|contender| &contender.comparison.candidate).chain(&validation.baseline)
-        {
+        let baseline = validation.baseline.iter().filter(|_| {
+            validation.baseline_gpu_count.is_none_or(|count| count == validation.gpu_count)
+        });
+        for side in good.map(|contender| &contender.comparison.candidate).chain(baseline) {
             if let Some((gpu, seconds)) = side.gpu.clone().zip(side.seconds) {
                 found.seconds.entry(gpu).or_insert(seconds);
             }
@@ -113,12 +114,22 @@ pub fn is_on(run: &Run, job: &Job) -> bool {
 pub fn is_baseline_for(run: &Run, like: &Run, job: &Job) -> bool {
     let Some((attempt, other)) = run.finished().zip(like.finished()) else { return false };
     run.state == State::Succeeded
-        && run.series.as_ref().is_some_and(|series| series.phase.is_some())
+        && run.series.as_ref().is_some_and(|series| series.phase.is_some() && !series.failed_checks)
         && (&run.job.identity, &run.job.on_pod.command, run.simulated)
             == (&like.job.identity, &like.job.on_pod.command, like.simulated)
         && (&attempt.program_digest, run.job.wanted.count)
-            == (&other.program_digest, like.job.wanted.count)
+            == (&other.program_digest, job.wanted.count)
         && is_on(run, job)
+}
+
+/// Whether the job began, and then used up what its phase allows.
+pub fn outlasted(run: &Run, step: &Step) -> bool {
+    let is_phases = match run.failure.as_ref().map(|failure| failure.cause.as_str()) {
+        Some("max-time") => run.caps.max_time == Some(step.max_time.0),
+        Some("max-cost") => run.caps.max_cost == step.max_cost.as_ref().map(|cap| cap.0),
+        cause => cause == Some("idle"),
+    };
+    is_phases && run.attempts.iter().any(|attempt| attempt.released_at.is_some())
 }
 
 /// What a phase's checks find wrong with a run that exited 0.
@@ -137,12 +148,12 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
             found.fix,
         ));
     }
-    let stale = &run.finished()?.stale_outputs;
+    let attempt = run.finished()?;
     let here = Disk::new(&run.outputs_dir, Durability::None);
     let problem = |output: &String| {
         let listing = here.list_now(&[place_of(output)]).unwrap_or_default();
         let files = || listing.entries.iter().filter(|entry| !entry.is_dir);
-        let fresh = || files().filter(|entry| !stale.contains(&(entry.size, entry.modified_ns)));
+        let fresh = || files().filter(|entry| attempt.has_written(entry));
         match () {
             () if fresh().any(|entry| entry.size > 0) => None,
             () if fresh().next().is_some() => Some(format!("the output {output} is empty")),

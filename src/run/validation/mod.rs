@@ -26,6 +26,7 @@ pub struct Validation {
     pub identity: Identity,
     pub command: String,
     pub gpu_count: u32,
+    pub baseline_gpu_count: Option<u32>,
     pub phases: Vec<Phase>,
     pub baseline: Option<Side>,
     /// Best first: those that pass, by their cost per run.
