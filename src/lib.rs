@@ -2,6 +2,9 @@
 //!
 //! The product is the command line. This library exists for the binary, and exports nothing else.
 
+// A Windows build is only ever the client, which leaves the pod's half of the shared modules unused.
+#![cfg_attr(windows, allow(dead_code, unused_imports))]
+
 mod agent;
 mod basics;
 mod bench;

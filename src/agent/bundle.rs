@@ -9,6 +9,7 @@ use bytes::Bytes;
 use flate2::{Compress, Compression, FlushCompress, Status};
 
 use crate::basics::home::write_private;
+use crate::basics::os::IS_LIKE_A_POD;
 use crate::basics::{Failure, Home, OrFail, Result, sha256_hex};
 use crate::cuda::{Binary, Format, Version};
 use crate::inspect;
@@ -94,9 +95,10 @@ fn find_build() -> Result<PathBuf> {
     if cfg!(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")) {
         return Ok(own);
     }
-    let beside = own.with_file_name(BESIDE_US);
+    // An installer may have put only a link on the PATH.
+    let beside = own.canonicalize().unwrap_or(own).with_file_name(BESIDE_US);
     let next = format!(
-        "put the Linux x86-64 build at {}, or name it in GPUDEPLOY_AGENT",
+        "put the Linux x86-64 build, which every release archive and wheel has, at {}, or name it in GPUDEPLOY_AGENT",
         beside.display()
     );
     beside.exists().then_some(beside).ok_or_else(|| {
@@ -106,7 +108,7 @@ fn find_build() -> Result<PathBuf> {
 
 /// This machine's loader and libraries, for a build that an older image could not start.
 fn libraries_for(binary: &Binary) -> Vec<(String, PathBuf)> {
-    if binary.glibc <= Some(OLDEST_GLIBC) || !cfg!(target_arch = "x86_64") {
+    if binary.glibc <= Some(OLDEST_GLIBC) || !IS_LIKE_A_POD {
         return Vec::new();
     }
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
@@ -124,11 +126,14 @@ fn libraries_for(binary: &Binary) -> Vec<(String, PathBuf)> {
 
 fn pack(files: &[(String, PathBuf)]) -> io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
-    archive.mode(tar::HeaderMode::Deterministic);
-    // BusyBox's tar cannot read sparse entries.
-    archive.sparse(false);
     for (name, path) in files {
-        archive.append_file(name, &mut File::open(path)?)?;
+        // A header of our own, since the file may have lost its mode in a zip, or never have had one.
+        let (file, mut header) = (File::open(path)?, tar::Header::new_gnu());
+        header.set_size(file.metadata()?.len());
+        header.set_mode(0o755);
+        header.set_uid(0);
+        header.set_gid(0);
+        archive.append_data(&mut header, name, file)?;
     }
     // In one call: the streaming encoder is generic, and so takes many seconds in a dev build.
     let archive = archive.into_inner()?;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use super::probe;
+use crate::basics::os;
 use crate::basics::time::secs;
 use crate::validate::observed::{Host, ProbeFailure, Probed};
 
@@ -68,7 +68,7 @@ pub async fn through_entrypoint(environment: Environment) -> Environment {
     let Some(start) = memchr::memmem::find(&output, MARK) else { return environment };
     let pair = |entry: &[u8]| {
         let (name, value) = entry.split_at(memchr::memchr(b'=', entry)?);
-        Some((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(&value[1..]).to_owned()))
+        Some((os::os_string(name.into()), os::os_string(value[1..].into())))
     };
     output[start + MARK.len()..].split(|&byte| byte == 0).filter_map(pair).collect()
 }
@@ -122,7 +122,7 @@ fn with_host_driver(environment: &Environment, scratch: &Path) -> Environment {
                 .iter()
                 .any(|start| file.file_name().to_string_lossy().starts_with(start))
             {
-                let _ = std::os::unix::fs::symlink(file.path(), links.join(file.file_name()));
+                let _ = os::symlink(file.path(), links.join(file.file_name()));
             }
         }
         folders.insert(0, links);

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::log::{Log, Stream};
 use super::machine::{Process, Signal};
-use crate::basics::process;
+use crate::basics::os;
 use crate::basics::redact::Redactor;
 
 async fn pump(
@@ -54,7 +54,7 @@ impl Group {
         let err = pump(child.stderr.take(), Stream::Err, redactor, log);
         let ((exit, exited), (drain, drained)) = (watch::channel(None), watch::channel(false));
         tokio::spawn(async move {
-            exit.send_replace(Some(child.wait().await.map_or(-1, process::exit_code)))
+            exit.send_replace(Some(child.wait().await.map_or(-1, os::exit_code)))
         });
         tokio::spawn(async move {
             tokio::join!(out, err);
@@ -64,7 +64,7 @@ impl Group {
     }
 
     fn is_alive(&self) -> bool {
-        process::living().any(|process| process.group == self.group.as_raw_pid())
+        os::living().any(|process| process.group == self.group.as_raw_pid())
     }
 }
 

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::Landlord;
-use crate::basics::process;
+use crate::basics::os;
 
 /// Every process of a pod inherits this, set to the pod's id.
 pub const MARK_VARIABLE: &str = "GPUDEPLOY_POD";
@@ -26,11 +26,11 @@ pub fn end_processes(id: &str) {
         .filter(|pid| has(*pid, "cmdline", id));
     let mark = format!("{MARK_VARIABLE}={id}");
     for _ in 0..100 {
-        let is_ours = |living: &process::Living| {
+        let is_ours = |living: &os::Living| {
             agent.is_some_and(|agent| [living.session, living.pid.as_raw_pid()].contains(&agent))
                 || has(living.pid.as_raw_pid(), "environ", &mark)
         };
-        if process::living()
+        if os::living()
             .filter(|living| living.pid != getpid() && is_ours(living))
             .filter(|living| kill_process(living.pid, Signal::KILL).is_ok())
             .count()

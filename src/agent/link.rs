@@ -10,8 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::log::{Decoder, Stream};
-use super::protocol::{self, Check, Garbled, LONG_POLL, Limits, Request, Status};
-use super::serve::ARM_LIMIT;
+use super::protocol::{self, ARM_LIMIT, Check, Garbled, LONG_POLL, Limits, Request, Status};
 use crate::basics::http::{self as net, Http, TransportError, header};
 use crate::basics::time::secs;
 use crate::basics::{Clock, Time, lock, text};

@@ -2,14 +2,14 @@
 //!
 //! It is a series of records: 1 for stdout or 2 for stderr, a little-endian u32 length, and that many bytes.
 
-use std::fs::{File, OpenOptions};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::fs::File;
 use std::path::Path;
 use std::sync::Mutex;
 
 use tokio::sync::watch;
 
 use crate::basics::lock;
+use crate::basics::os::{self, FileExt};
 
 /// The most that one read returns.
 pub const CHUNK: u64 = 1 << 20;
@@ -39,14 +39,8 @@ pub struct Log {
 impl Log {
     /// Continues the file if there is one. A file that cannot be opened leaves a log in memory.
     pub fn open(path: &Path) -> Self {
-        let file = OpenOptions::new()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(path)
-            .ok();
+        let file =
+            os::private().read(true).write(true).create(true).truncate(false).open(path).ok();
         let on_disk = file
             .as_ref()
             .and_then(|file| file.metadata().ok())

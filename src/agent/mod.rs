@@ -2,24 +2,32 @@
 
 pub mod bundle;
 mod environment;
+#[cfg(unix)]
 mod group;
+#[cfg(unix)]
 pub mod guest;
+#[cfg(unix)]
 mod job;
+#[cfg(unix)]
 mod life;
 mod link;
 pub mod log;
 mod machine;
+#[cfg(unix)]
 pub mod nodes;
 pub mod probe;
 mod program;
 pub mod protocol;
 mod python;
 pub mod results;
+#[cfg(unix)]
 mod serve;
 mod state;
+#[cfg(unix)]
 mod system;
 mod tunnel;
 
+#[cfg(unix)]
 pub use life::Agent;
 pub use link::{CheckpointPlaces, Link, LinkError};
 pub use machine::{Landlord, Machine};
@@ -28,4 +36,5 @@ pub use machine::{Process, Signal};
 pub use state::AFTER_SAVING;
 #[cfg(test)]
 pub use state::State;
+#[cfg(unix)]
 pub use system::System;

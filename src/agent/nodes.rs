@@ -16,7 +16,7 @@ use super::environment::Environment;
 use super::protocol::{Check, Job};
 use super::{Machine, System};
 use crate::basics::time::secs;
-use crate::basics::{env_var, process, random_hex, text};
+use crate::basics::{env_var, os, process, random_hex, text};
 use crate::validate::observed::{Node, ProbeFailure, Probed};
 
 const STEP: &str = "gpudeploy-job";
@@ -79,7 +79,7 @@ pub async fn spread(command: &str) -> io::Result<i32> {
     );
     loop {
         tokio::select! {
-            status = srun.wait() => return status.map(|status| first_code().unwrap_or(process::exit_code(status))),
+            status = srun.wait() => return status.map(|status| first_code().unwrap_or(os::exit_code(status))),
             _ = terminate.recv() => drop(tokio::process::Command::new("/bin/sh").args(["-c", &pass_on]).status().await),
         }
     }
@@ -121,11 +121,10 @@ pub async fn task(command: &str) -> io::Result<i32> {
     let (group, own) = (rustix::process::getpgrp().as_raw_pid(), rustix::process::getpid());
     is_stopping |= std::os::unix::process::ExitStatusExt::signal(&status)
         == Some(SignalKind::terminate().as_raw_value());
-    while is_stopping && process::living().any(|living| living.group == group && living.pid != own)
-    {
+    while is_stopping && os::living().any(|living| living.group == group && living.pid != own) {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
-    let code = process::exit_code(status);
+    let code = os::exit_code(status);
     if let Some(path) = std::env::var_os(FIRST_FAILURE).filter(|_| code != 0) {
         let _ = std::fs::File::create_new(path).and_then(|mut file| write!(file, "{code}"));
     }

@@ -25,6 +25,8 @@ pub const RECEIVER_HEADER: &str = "x-gpudeploy-receiver";
 pub const CHECKSUM_HEADER: &str = "x-gpudeploy-blake3";
 /// Well inside the 100 s after which the proxy cuts a call.
 pub const LONG_POLL: Duration = Duration::from_secs(20);
+/// How long the client lets an `Arm` travel, and so how old the time in it can be.
+pub const ARM_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -11,16 +11,13 @@ use tokio::time::timeout;
 use super::job::wind_down;
 use super::life::{Agent, Exec, Memory, Task};
 use super::protocol::{
-    self, Check, Garbled, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
+    self, ARM_LIMIT, Check, Garbled, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
 };
 use super::state::State;
 use crate::basics::http::{self as net, header};
 use crate::basics::time::secs;
 use crate::basics::{lock, server, sha256_hex};
 use crate::transfer::TransferError;
-
-/// How long the client lets an `Arm` travel, and so how old the time in it can be.
-pub(super) const ARM_LIMIT: std::time::Duration = secs(5);
 
 type Answer = Result<(Bytes, String), String>;
 

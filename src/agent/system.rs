@@ -1,7 +1,6 @@
 //! The real machine under the agent: its disk, its processes and its GPUs.
 
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -20,6 +19,7 @@ use super::protocol::{Check, Job, Secrets, StoreKind, Tuning};
 use super::state::State;
 use super::{nodes, probe, python};
 use crate::basics::home::write_private;
+use crate::basics::os::FileExt;
 use crate::basics::redact::Redactor;
 use crate::basics::{env_var, lock};
 use crate::device::{SIMULATED_GPU, sampler};

@@ -1,10 +1,10 @@
 //! Where the ledger, cache and catalog overrides live.
 
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use super::os::create_private_dir;
 use super::{Failure, Result};
 
 #[derive(Clone, Debug)]
@@ -44,10 +44,6 @@ impl Home {
     pub fn run_dir(&self, run: &str) -> PathBuf {
         self.data.join("runs").join(run)
     }
-}
-
-pub fn create_private_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 /// Replaces a file in one step, readable by its owner alone, and returns once it is on disk.

@@ -5,6 +5,7 @@ pub mod home;
 pub mod http;
 pub mod lines;
 pub mod money;
+pub mod os;
 pub mod process;
 pub mod redact;
 pub mod server;

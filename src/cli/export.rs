@@ -1,6 +1,5 @@
 //! `export`.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use serde_json::json;
@@ -11,7 +10,7 @@ use super::plan::JobArgs;
 use crate::agent::bundle::Bundle;
 use crate::basics::time::secs;
 use crate::basics::typed::{Count, Gigabytes};
-use crate::basics::{Exit, Failure, OrFail, Result, text};
+use crate::basics::{Exit, Failure, OrFail, Result, os, text};
 use crate::export::docker::{JOB_FOLDER, TOOL_FOLDER};
 use crate::export::{self, Exported, plain_name};
 use crate::provider::own::{self, LAUNCHER, Own, Site};
@@ -160,7 +159,7 @@ async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) ->
             ("bin/gpudeploy", "#!/bin/sh\nexec sh \"$(dirname \"$0\")/../run\" \"$@\"\n"),
         ] {
             std::fs::write(tools.join(name), script)?;
-            std::fs::set_permissions(tools.join(name), PermissionsExt::from_mode(0o755))?;
+            os::set_mode(&std::fs::File::open(tools.join(name))?, 0o755)?;
         }
         std::io::Result::Ok(())
     };

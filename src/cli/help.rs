@@ -85,8 +85,9 @@ pub fn command() -> Command {
         listing += &format!("{header}{task}:{header:#}\n");
         for example in examples {
             let name = name_in(example);
-            let about =
-                command.find_subcommand(name).and_then(Command::get_about).map(ToString::to_string);
+            // Not every platform has every command.
+            let Some(own) = command.find_subcommand(name) else { continue };
+            let about = own.get_about().map(ToString::to_string);
             listing += &format!("  {literal}{name:12}{literal:#} {}\n", about.unwrap_or_default());
             command = command.mut_subcommand(name, |own| {
                 own.after_help(format!("Example:\n  gpudeploy {example}"))

@@ -1,20 +1,13 @@
 //! The other parts that this binary plays. They are not for users, and may change with any release.
 
-use std::sync::Arc;
-
 use serde_json::json;
 
 use super::Context;
 use super::context::leave_report;
 use super::output::Output;
-use crate::agent::{Agent, System, probe};
-use crate::basics::http::Network;
+use crate::agent::probe;
 use crate::basics::time::secs;
-use crate::basics::{Clock, Failure, OrFail, Result, Time, env_var};
-use crate::provider::runpod::bootstrap::{
-    BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE,
-};
-use crate::provider::runpod::{Account, Endpoint, KEY_VARIABLE, OwnPod, Runpod};
+use crate::basics::{OrFail, Result};
 use crate::provider::simulator;
 use crate::run::guardian;
 
@@ -22,13 +15,16 @@ pub const NOT_BY_HAND: &str = "gpudeploy starts this command itself";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    #[cfg(unix)]
     Agent,
+    #[cfg(unix)]
     #[command(subcommand)]
     Pod(super::pod::Command),
     ManPages {
         folder: std::path::PathBuf,
     },
     Probe,
+    #[cfg(unix)]
     Simulator,
     Guardian {
         run: String,
@@ -39,67 +35,19 @@ pub enum Command {
 
 pub async fn run(command: Command) -> Result<Output> {
     match command {
-        Command::Agent => agent().await?,
+        #[cfg(unix)]
+        Command::Agent => super::pod::rented().await?,
+        #[cfg(unix)]
         Command::Pod(command) => super::pod::run(command).await?,
         Command::ManPages { folder } => super::help::write_man_pages(&folder)?,
         Command::Probe => probe::perform().or_fail("the probe failed", NOT_BY_HAND)?,
+        #[cfg(unix)]
         Command::Simulator => {
             simulator::run().await.or_fail("the simulator failed", NOT_BY_HAND)?
         }
         Command::Guardian { run, may_rent } => guard(&run, may_rent).await?,
     }
     Ok(Output::new(json!({}), ""))
-}
-
-/// Runs in the folder that the bootstrap chose.
-async fn agent() -> Result<()> {
-    let variable = |name: &str| {
-        env_var(name).ok_or_else(|| Failure::input(format!("{name} is not set"), NOT_BY_HAND))
-    };
-    let boot_deadline = Time::from_secs(
-        variable(BOOT_DEADLINE_VARIABLE)?.parse().or_fail(BOOT_DEADLINE_VARIABLE, NOT_BY_HAND)?,
-    );
-    let address = format!(
-        "{}:{}",
-        env_var("GPUDEPLOY_BIND").unwrap_or_else(|| "0.0.0.0".into()),
-        variable(PORT_VARIABLE)?
-    );
-    let system = std::env::current_dir()
-        .and_then(|folder| System::new(&folder))
-        .or_fail("the agent's folder", NOT_BY_HAND)?;
-    let (clock, account) = (
-        Clock::system(),
-        Account {
-            endpoint: Endpoint::from_env()?,
-            key: env_var(KEY_VARIABLE).unwrap_or_default().into(),
-        },
-    );
-    let runpod = Runpod::new(Arc::new(Network::new()?), account, clock.clone());
-    let own_pod = OwnPod {
-        runpod,
-        id: env_var("RUNPOD_POD_ID").unwrap_or_default(),
-        runpodctl: Some("runpodctl"),
-    };
-    // The receiver may hold the port for a moment longer.
-    let mut tries = 0;
-    let listener = loop {
-        match tokio::net::TcpListener::bind(&address).await {
-            Err(_) if tries < 100 => tokio::time::sleep(secs(1) / 50).await,
-            bound => {
-                break bound.or_fail(format_args!("could not listen on {address}"), NOT_BY_HAND)?;
-            }
-        }
-        tries += 1;
-    };
-    let (agent, life) = Agent::start(
-        Arc::new(system),
-        Arc::new(own_pod),
-        clock,
-        variable(TOKEN_HASH_VARIABLE)?,
-        boot_deadline,
-    );
-    tokio::join!(life, agent.listen(listener));
-    Ok(())
 }
 
 async fn guard(run: &str, may_rent: bool) -> Result<()> {

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use super::Context;
 use super::plan::pin_to_volume;
 use crate::agent::protocol::StoreKind;
+use crate::basics::os::{IS_LIKE_A_POD, create_private_dir};
 use crate::basics::{Exit, Failure, OrFail, Result, Usd, random_hex};
 use crate::provider::own::{Own, Site, Terms};
 use crate::provider::runpod::{Account, Endpoint};
@@ -87,6 +88,14 @@ impl LaunchArgs {
         mut prepared: Prepared,
         lineage: Lineage,
     ) -> Result<Draft> {
+        let is_here =
+            prepared.job.own.as_ref().is_some_and(|terms| !matches!(terms.site, Site::Ssh(_)));
+        if (self.rehearse || is_here) && !IS_LIKE_A_POD {
+            return Err(Failure::input(
+                "--rehearse, --on local and --on slurm run the pod's agent on this machine, which must be Linux on x86-64",
+                "use `gpudeploy plan`, or --on ssh://HOST with such a machine, or WSL",
+            ));
+        }
         let (id, ledger) = (PodName::new_run_id(), context.ledger()?);
         if !lineage.is_later {
             ledger.check()?;
@@ -328,8 +337,7 @@ fn new_run(
 
 fn stand_in_volume(context: &Context, run: &str, named: Option<PathBuf>) -> Result<PathBuf> {
     let empty = context.home.run_dir(run).join("volume");
-    let folder =
-        named.map_or_else(|| crate::basics::home::create_private_dir(&empty).map(|()| empty), Ok);
+    let folder = named.map_or_else(|| create_private_dir(&empty).map(|()| empty), Ok);
     folder
         .and_then(|folder| folder.canonicalize())
         .or_fail("the rehearsal's volume", "give --rehearse-volume a folder that exists")

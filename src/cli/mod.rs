@@ -9,6 +9,7 @@ mod compare;
 mod context;
 mod cost;
 mod diagnose;
+#[cfg(unix)]
 mod doctor;
 mod down;
 mod exec;
@@ -27,6 +28,7 @@ mod matrix;
 mod monitor;
 mod output;
 mod plan;
+#[cfg(unix)]
 mod pod;
 mod ps;
 mod pull;
@@ -76,6 +78,7 @@ enum Command {
     /// Find the cause of a failure in a log or a run
     Diagnose(diagnose::Args),
     /// Run the stages on this machine's GPUs
+    #[cfg(unix)]
     Doctor(doctor::Args),
     /// Say whether runs, logs or metrics files are as good as their baseline, and cheaper
     Compare(compare::Args),
@@ -127,6 +130,15 @@ enum Command {
 
 /// Runs the command that this process was started with.
 pub fn main() -> ExitCode {
+    // Windows gives the first thread an eighth of the stack that Linux does.
+    let roomy = cfg!(windows)
+        .then(|| std::thread::Builder::new().stack_size(8 << 20).spawn(parse_and_run).ok());
+    roomy
+        .flatten()
+        .map_or_else(parse_and_run, |thread| thread.join().unwrap_or(ExitCode::from(101)))
+}
+
+fn parse_and_run() -> ExitCode {
     let args = with_default_command(std::env::args_os().collect());
     let wants_json = args.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json");
     let parsed = help::command().try_get_matches_from(args);
@@ -179,6 +191,7 @@ fn nearest_command(word: &str) -> Option<String> {
 fn dispatch(cli: Cli) -> Result<Output> {
     let mut runtime = match cli.command {
         // The deadline must hold while a transfer keeps one thread busy.
+        #[cfg(unix)]
         Command::Internal(
             internal::Command::Agent | internal::Command::Pod(pod::Command::Serve { .. }),
         ) => tokio::runtime::Builder::new_multi_thread(),
@@ -200,6 +213,7 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::Inspect(args) => inspect::run(&context(true)?, args).await,
             Command::Check(args) => check::run(&context(true)?, args).await,
             Command::Diagnose(args) => diagnose::run(&context(true)?, args).await,
+            #[cfg(unix)]
             Command::Doctor(args) => doctor::run(&context(true)?, args).await,
             Command::Compare(args) => compare::run(&context(true)?, args).await,
             Command::Validate(args) => validate::run(&context(true)?, *args).await,

@@ -1,6 +1,5 @@
 //! Turns Ctrl-C, SIGTERM and a hang-up into requests that a run can act on in its own time.
 
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::run::{Interrupts, Session};
@@ -16,7 +15,27 @@ pub fn listen() -> watch::Sender<Interrupts> {
     interrupts
 }
 
+#[cfg(windows)]
 fn forward(interrupts: &watch::Sender<Interrupts>) {
+    use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close};
+    let (Ok(mut c), Ok(mut pause), Ok(mut close)) = (ctrl_c(), ctrl_break(), ctrl_close()) else {
+        return;
+    };
+    let interrupts = interrupts.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                _ = c.recv() => interrupts.send_modify(|seen| seen.stops += 1),
+                _ = pause.recv() => interrupts.send_modify(|seen| seen.stops += 1),
+                _ = close.recv() => interrupts.send_modify(|seen| seen.hung_up = true),
+            }
+        }
+    });
+}
+
+#[cfg(unix)]
+fn forward(interrupts: &watch::Sender<Interrupts>) {
+    use tokio::signal::unix::{SignalKind, signal};
     let hang_up = (!ignores_hang_up()).then(SignalKind::hangup);
     for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::quit()]
         .into_iter()

@@ -1,11 +1,10 @@
 //! A folder or a virtual environment: every native file and wheel in it, each read once.
 
 use std::collections::HashSet;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::in_parallel;
-use crate::basics::{Exit, Failure, Result};
+use crate::basics::{Exit, Failure, Result, os};
 use crate::cuda::{Binary, Format};
 
 const MOST_ENTRIES: usize = 1_000_000;
@@ -41,10 +40,12 @@ pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
         }
         let name = entry.file_name().to_string_lossy();
         let is_code = |file: &std::fs::Metadata| {
-            may_be_native(&name) || name.ends_with(".whl") || file.mode() & 0o111 != 0
+            may_be_native(&name)
+                || name.ends_with(".whl")
+                || os::mode(file).is_some_and(|mode| mode & 0o111 != 0)
         };
         if entry.path().metadata().is_ok_and(|file| {
-            file.is_file() && is_code(&file) && seen.insert((file.dev(), file.ino()))
+            file.is_file() && is_code(&file) && os::file_id(&file).is_none_or(|id| seen.insert(id))
         }) {
             if name.ends_with(".whl") { &mut wheels } else { &mut files }
                 .push(entry.path().to_owned());

@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 
+use crate::basics::os::slashed;
 use crate::basics::{Exit, Failure, OrFail, Result};
 use crate::cuda::{Binary, Format, Place};
 
@@ -58,7 +59,7 @@ pub fn map(path: &Path) -> Result<Mmap> {
 }
 
 pub fn file(path: &Path) -> Result<Binary> {
-    bytes(&path.to_string_lossy(), &map(path)?)
+    bytes(&slashed(path), &map(path)?)
 }
 
 pub fn is_package(path: &Path) -> bool {
@@ -70,7 +71,7 @@ pub fn all(path: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
     let mut binaries = match is_package(path) {
         false => vec![file(path)?],
         true if path.is_dir() => folder::read(path, cache)?,
-        true => wheel::read(&path.to_string_lossy(), &map(path)?, cache)?,
+        true => wheel::read(&slashed(path), &map(path)?, cache)?,
     };
     binaries.retain(|binary| !binary.is_packaged || binary.format != Format::Other);
     binaries.sort_by(|a, b| a.path.cmp(&b.path));

@@ -6,8 +6,8 @@ use std::process::Stdio;
 use toml::{Table, Value};
 
 use super::requirements::{Kind, Requirements};
-use crate::basics::text;
 use crate::basics::time::secs;
+use crate::basics::{os, text};
 use crate::cuda::{Binary, Version};
 use crate::resolve::Package;
 
@@ -142,7 +142,7 @@ impl Uv<'_> {
         let relative = |binary: Binary| {
             let path = Path::new(&binary.path)
                 .strip_prefix(&site)
-                .map_or(binary.path.clone(), |path| path.display().to_string());
+                .map_or(binary.path.clone(), os::slashed);
             Binary { path, ..binary }
         };
         Ok(found.into_iter().map(relative).collect())
@@ -150,7 +150,7 @@ impl Uv<'_> {
 
     /// Beside our cache and not in /tmp, which may be too small for a framework.
     fn scratch(&self) -> std::io::Result<tempfile::TempDir> {
-        crate::basics::home::create_private_dir(self.cache)?;
+        os::create_private_dir(self.cache)?;
         tempfile::tempdir_in(self.cache)
     }
 

@@ -11,7 +11,9 @@ use crate::agent::results::{OUTPUTS, Saved};
 use crate::basics::time::secs;
 use crate::basics::{Failure, Result, text};
 use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
-use crate::transfer::{Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist};
+use crate::transfer::{
+    Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist, take_case_clashes,
+};
 
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 
@@ -40,12 +42,15 @@ impl Collected {
 impl Session {
     pub(super) async fn fetch(
         &self,
-        listing: Listing,
+        mut listing: Listing,
         from: &dyn Tree,
         into: &dyn Folder,
     ) -> Collected {
         let step = self.begin("outputs");
-        let (_, failed) =
+        let ignores_case = cfg!(any(windows, target_os = "macos"));
+        let clashes =
+            if ignores_case { take_case_clashes(&mut listing.entries) } else { Vec::new() };
+        let (_, mut failed) =
             copy_changed(&listing.entries, from, into, &step.counting(listing.bytes())).await;
         let files = listing
             .entries
@@ -53,6 +58,7 @@ impl Session {
             .filter(|entry| !entry.is_dir)
             .count()
             .saturating_sub(failed.len());
+        failed.extend(clashes);
         if failed.is_empty() {
             step.done(format!("{}, {}", text::plural(files, "file"), HumanBytes(listing.bytes())));
         }

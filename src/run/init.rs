@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use regex::Regex;
 use serde::Serialize;
 
+use crate::basics::os::slashed;
 use crate::basics::{Failure, OrFail, Result, text};
 use crate::cuda::Format;
 use crate::inspect;
@@ -112,7 +113,12 @@ fn files_in(root: &Path, folders: &[&str]) -> Vec<(String, PathBuf)> {
     });
     files
         .filter(|path| path.is_file())
-        .filter_map(|path| Some((path.strip_prefix(root).ok()?.to_str()?.to_owned(), path)))
+        .filter_map(|path| {
+            Some((
+                slashed(path.strip_prefix(root).ok().filter(|name| name.to_str().is_some())?),
+                path,
+            ))
+        })
         .collect()
 }
 

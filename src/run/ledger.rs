@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::Run;
 use super::validation::Validation;
-use crate::basics::home::create_private_dir;
+use crate::basics::os::create_private_dir;
 use crate::basics::{Exit, Failure, Home, Result, Time, lock, text};
 
 const FILE: &str = "ledger.sqlite";

@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::command::{Started, started};
 use crate::agent::protocol::ProgramPath;
+use crate::basics::os::slashed;
 use crate::basics::{Failure, OrFail, Result};
 use crate::cuda::Binary;
 use crate::inspect;
@@ -105,11 +106,11 @@ impl Cargo {
 
     fn is_on_volume(&self, path: &Path) -> bool {
         self.volume.as_ref().is_some_and(|volume| path.starts_with(volume))
-            || self.sees_this_disk && path.is_absolute()
+            || self.sees_this_disk && path.has_root()
     }
 
     fn read_in_place(&mut self, path: &Path) -> Result<()> {
-        if self.sees_this_disk && path.is_absolute() && path.is_file() {
+        if self.sees_this_disk && path.has_root() && path.is_file() {
             self.read(&path.to_string_lossy(), path)?;
         }
         Ok(())
@@ -137,17 +138,14 @@ impl Cargo {
         let place = self.upload(path, base)?;
         for companion in &requirements.companions {
             let beside = tidy(&Path::new(&place).with_file_name("").join(companion));
-            if beside.starts_with("..") || beside.is_absolute() {
+            if beside.starts_with("..") || beside.has_root() {
                 let message = format!(
                     "{path} names {}, which is outside the job's folder",
                     companion.display()
                 );
                 return Err(Failure::input(message, "run the job from a folder that holds both"));
             }
-            self.send(
-                beside.to_string_lossy().into_owned(),
-                tidy(&requirements.folder().join(companion)),
-            )?;
+            self.send(slashed(&beside), tidy(&requirements.folder().join(companion)))?;
         }
         self.tools.push("uv".into());
         Ok((place, requirements))
@@ -204,8 +202,8 @@ impl Cargo {
             self.tools.push(word.rsplit('/').next().unwrap_or_default().to_owned());
         }
         let path = tidy(&found.folder.join(word));
-        let text = path.to_string_lossy().into_owned();
-        let is_outside = path.is_absolute() || path.starts_with("..");
+        let text = slashed(&path);
+        let is_outside = path.has_root() || path.starts_with("..");
         let is_by_name = !found.is_script && !word.contains('/');
         let is_system = SYSTEM_FOLDERS.iter().any(|folder| path.starts_with(folder));
         // A file inside an uploaded folder comes from wherever that folder does.
@@ -215,7 +213,7 @@ impl Cargo {
             .filter(|source| !is_outside && source.is_file());
         let is_local = !self.is_on_volume(&path)
             && !is_system
-            && !found.folder.is_absolute()
+            && !found.folder.has_root()
             && (uploaded.is_some() || base.join(&path).is_file());
 
         if is_local && !is_by_name {
@@ -229,9 +227,9 @@ impl Cargo {
         let could_be_on_pod = is_by_name
             || is_system
             || self.is_on_volume(&path)
-            || path.is_absolute() && self.has_own_image;
+            || path.has_root() && self.has_own_image;
         if found.must_exist && !could_be_on_pod {
-            let next = if path.is_absolute() {
+            let next = if path.has_root() {
                 "check the path; a file on a network volume needs --volume"
             } else {
                 "check the path, or build it first"
@@ -247,11 +245,7 @@ impl Cargo {
             self.read_in_place(&path)?;
         }
         if !is_by_name && !is_system || is_by_name && self.has_own_image {
-            let path = if is_by_name {
-                word.clone()
-            } else {
-                Path::new(".").join(&path).to_string_lossy().into_owned()
-            };
+            let path = if is_by_name { word.clone() } else { slashed(&Path::new(".").join(&path)) };
             self.programs.push(ProgramPath { path, required: found.must_exist && !is_by_name });
         }
         Ok(None)
@@ -275,7 +269,7 @@ impl Cargo {
                     .map(|folder| (beside(Path::new(&place), folder), beside(&source, folder)))
                     .find(|(place, source)| source.is_file() && !place.starts_with(".."));
                 if let Some((place, source)) = found {
-                    let place = place.to_string_lossy().into_owned();
+                    let place = slashed(&place);
                     if self.read(&place, &source)? && !place.starts_with('/') {
                         self.uploads.push((place, source));
                         listing = self.list()?;

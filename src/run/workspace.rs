@@ -12,7 +12,7 @@ use crate::agent::bundle::Bundle;
 use crate::agent::log::Log;
 use crate::agent::protocol::{Secrets, StoreKind};
 use crate::basics::home::write_private;
-use crate::basics::{Failure, Home, OrFail, Result, process};
+use crate::basics::{Failure, Home, OrFail, Result, os, process};
 use crate::cuda::Binary;
 use crate::inspect;
 use crate::transfer::store::Store;
@@ -115,9 +115,7 @@ impl Workspace {
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
                 .stderr(log);
-            process::in_new_session(&mut command)
-                .spawn()
-                .map(|_| *self.has_guardian.get_or_init(|| ()))
+            os::spawn_apart(&mut command).map(|_| *self.has_guardian.get_or_init(|| ()))
         };
         spawn().or_fail("could not start the guardian", NO_ROOM)
     }

@@ -1,8 +1,7 @@
 //! A folder on this machine's disk.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read, Seek};
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,6 +14,7 @@ use super::sources::Sources;
 use super::store::Store;
 use super::{Entry, Folder, Listing, Moved, Piece, TransferError, Tree, listing, names, split};
 use crate::basics::http::LARGEST_BODY;
+use crate::basics::os::{self, FileExt};
 
 pub const PART_PREFIX: &str = ".gpudeploy-part-";
 /// Above this many files at once, one sync of the file system is much faster than one each.
@@ -163,6 +163,7 @@ impl Disk {
             if piece.is_whole() {
                 self.finish(&file, &piece.entry, &part, &target, defers_sync)?;
             } else if self.durability != Durability::None {
+                #[cfg(target_os = "linux")]
                 start_writeback(&file, piece);
             }
         }
@@ -181,7 +182,7 @@ impl Disk {
             file.set_len(entry.size)?;
         }
         // Some volumes keep neither modes nor times; the content is what must not be lost.
-        let _ = file.set_permissions(Permissions::from_mode(entry.mode & 0o777 | 0o600));
+        let _ = os::set_mode(file, entry.mode & 0o777 | 0o600);
         let _ =
             file.set_modified(UNIX_EPOCH + Duration::from_nanos(entry.modified_ns.max(0) as u64));
         if defers_sync {
@@ -260,17 +261,12 @@ fn part_of(target: &Path) -> PathBuf {
 }
 
 fn open_part(part: &Path, create: bool) -> io::Result<File> {
-    OpenOptions::new()
-        .write(true)
-        .create(create)
-        .mode(0o600)
-        .custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32)
-        .open(part)
+    os::private().write(true).create(create).open(part)
 }
 
 /// Lets the disk work while the rest arrives, so that the last sync is short.
+#[cfg(target_os = "linux")]
 fn start_writeback(file: &File, piece: &Piece) {
-    #[cfg(target_os = "linux")]
     let _ = rustix::fs::fadvise(
         file,
         piece.offset,

@@ -1,12 +1,13 @@
 //! Finds the files that a pattern names on a disk.
 
 use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use super::disk::PART_PREFIX;
 use super::sources::Glob;
 use super::{Entry, Listing, Moved, TransferError, Unsaved, names};
+use crate::basics::os;
 
 /// Their listing must fit in one reply.
 const MOST_FILES: usize = 500_000;
@@ -14,12 +15,16 @@ pub const LINKED_FOLDER: &str = "it is a link to a folder; name it to include it
 
 pub fn entry(path: String, metadata: &Metadata) -> Entry {
     let is_dir = metadata.is_dir();
-    let modified_ns =
-        metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec());
+    let modified_ns = metadata
+        .modified()
+        .ok()
+        .and_then(|at| at.duration_since(UNIX_EPOCH).ok())
+        .map_or(0, |since| since.as_nanos().try_into().unwrap_or(i64::MAX));
     Entry {
         path,
         size: if is_dir { 0 } else { metadata.len() },
-        mode: metadata.mode() & 0o777,
+        // Windows keeps no modes, and any file may be a script.
+        mode: os::mode(metadata).unwrap_or(0o755),
         modified_ns,
         is_dir,
     }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use copy::{FIRST_BATCH, Unsaved, copy, copy_changed, persist};
 pub use disk::{Disk, Durability};
-pub use names::{is_glob, place_of};
+pub use names::{is_glob, place_of, take_case_clashes};
 pub use s3::{Bucket, S3};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

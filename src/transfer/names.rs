@@ -1,11 +1,10 @@
 //! Names that travel: relative, and never able to leave the folder that they land in.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::{Moved, TransferError};
-use crate::basics::text;
+use super::{Entry, Moved, TransferError, Unsaved};
+use crate::basics::{os, text};
 
 /// Bytes that are not UTF-8 travel as private-use characters from here up, so that such a file is not lost.
 const ESCAPES: u32 = 0xF700;
@@ -18,9 +17,12 @@ fn escaped_byte(c: char) -> Option<u8> {
 }
 
 pub fn to_name(path: &Path) -> String {
+    if cfg!(windows) {
+        return from_windows(&os::slashed(path));
+    }
     let escape = |byte: &u8| char::from_u32(ESCAPES + u32::from(*byte)).unwrap_or_default();
     let mut name = String::new();
-    for chunk in path.as_os_str().as_bytes().utf8_chunks() {
+    for chunk in path.as_os_str().as_encoded_bytes().utf8_chunks() {
         for c in chunk.valid().chars() {
             match escaped_byte(c) {
                 Some(_) => name.extend(c.to_string().as_bytes().iter().map(escape)),
@@ -40,6 +42,9 @@ pub fn to_path(name: &str) -> Moved<PathBuf> {
             text::excerpt(name)
         )));
     }
+    if cfg!(windows) {
+        return Ok(name.split('/').map(for_windows).collect());
+    }
     let mut bytes = Vec::with_capacity(name.len());
     for c in name.chars() {
         match escaped_byte(c) {
@@ -47,7 +52,56 @@ pub fn to_path(name: &str) -> Moved<PathBuf> {
             None => bytes.extend(c.encode_utf8(&mut [0; 4]).as_bytes()),
         }
     }
-    Ok(OsString::from_vec(bytes).into())
+    Ok(os::os_string(bytes).into())
+}
+
+/// What Windows forbids in a name is stored as the private-use character that WSL and Cygwin have for it.
+const WINDOWS_ESCAPES: u32 = 0xF000;
+
+/// One part of a name. Left as it is, `a\..\..\b`, `c:b` or `nul` would not be a file in its folder.
+fn for_windows(part: &str) -> String {
+    let stem = part.split('.').next().unwrap_or_default().trim_end().to_uppercase();
+    let is_device = ["CON", "PRN", "AUX", "NUL", "CONIN$", "CONOUT$"].contains(&stem.as_str())
+        || stem.chars().count() == 4
+            && ["COM", "LPT"].iter().any(|port| {
+                stem.strip_prefix(port).is_some_and(|rest| rest.starts_with(char::is_numeric))
+            });
+    let spell = |(at, c): (usize, char)| {
+        let is_forbidden = c < ' '
+            || r#"\<>:"|?*"#.contains(c)
+            || at == 0 && is_device
+            || at + 1 == part.len() && ". ".contains(c);
+        char::from_u32(WINDOWS_ESCAPES + u32::from(c)).filter(|_| is_forbidden).unwrap_or(c)
+    };
+    part.char_indices().map(spell).collect()
+}
+
+fn from_windows(name: &str) -> String {
+    let plain = |c: char| {
+        char::from_u32(u32::from(c).checked_sub(WINDOWS_ESCAPES)?)
+            .filter(|c| c.is_ascii() && !"\0/".contains(*c))
+    };
+    name.chars().map(|c| plain(c).unwrap_or(c)).collect()
+}
+
+/// Takes out the files that a disk which ignores case would write over earlier ones.
+pub fn take_case_clashes(entries: &mut Vec<Entry>) -> Vec<Unsaved> {
+    let (mut first, mut clashes) = (HashMap::new(), Vec::new());
+    entries.retain(|entry| {
+        let (earlier, is_dir) =
+            first.entry(entry.path.to_lowercase()).or_insert((entry.path.clone(), entry.is_dir));
+        let is_clear = *earlier == entry.path || *is_dir && entry.is_dir;
+        if !is_clear {
+            clashes.push(Unsaved {
+                path: entry.path.clone(),
+                why: format!(
+                    "this disk cannot tell it from {earlier}; rename it with `gpudeploy exec`"
+                ),
+            });
+        }
+        is_clear
+    });
+    clashes
 }
 
 /// Where a path that the user gave lands on the other side: a relative one keeps its place, and
@@ -68,4 +122,40 @@ pub fn place_of(path: &str) -> String {
 
 pub fn is_glob(part: &str) -> bool {
     part.contains(['*', '?', '[', '{'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_windows_forbids_is_respelled_and_comes_back() {
+        for part in
+            [r"a\..\..\b", "12:30:00", "c:x", "nul", "Con.txt", "com1", ".. ", "end.", "why?\n"]
+        {
+            let spelled = for_windows(part);
+            assert!(
+                spelled != part && !spelled.contains(['\\', ':']) && !spelled.ends_with(['.', ' ']),
+                "{part}"
+            );
+            assert_eq!(from_windows(&spelled), part);
+        }
+        for part in ["model.pt", ".hidden", "console", "comb", "é [1]"] {
+            assert_eq!(for_windows(part), part);
+        }
+    }
+
+    #[test]
+    fn only_files_that_differ_by_case_alone_clash() {
+        let entry = |path: &str| Entry {
+            path: path.into(),
+            size: 0,
+            mode: 0,
+            modified_ns: 0,
+            is_dir: !path.contains('.'),
+        };
+        let mut entries = ["A", "A/x.pt", "a", "a/x.pt", "a/y.pt"].map(entry).to_vec();
+        let clashes = take_case_clashes(&mut entries);
+        assert_eq!((clashes.len(), clashes[0].path.as_str(), entries.len()), (1, "a/x.pt", 4));
+    }
 }

@@ -25,3 +25,4 @@ mod specification;
 mod stores;
 mod sweep;
 mod validation;
+mod windows;

@@ -12,7 +12,7 @@ use super::launch::LaunchArgs;
 use super::output::{Output, table};
 use super::plan::JobArgs;
 use super::{Context, signals};
-use crate::basics::home::create_private_dir;
+use crate::basics::os::create_private_dir;
 use crate::basics::time::show_duration;
 use crate::basics::typed::Count;
 use crate::basics::{Clock, Exit, Failure, OrFail, Result, Usd, sha256_hex, text};

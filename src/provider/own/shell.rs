@@ -6,7 +6,7 @@ use base64::Engine;
 use tokio::io::AsyncWriteExt;
 
 use crate::basics::time::secs;
-use crate::basics::{process, text};
+use crate::basics::{os, text};
 use crate::provider::ApiError;
 use crate::provider::runpod::KEY_VARIABLE;
 
@@ -56,7 +56,7 @@ impl Shell {
             .map(|(name, _)| name)
             .filter(is_outer_jobs)
             .for_each(|name| _ = command.env_remove(name));
-        process::in_new_session(
+        os::in_new_session(
             command
                 .env_remove(KEY_VARIABLE)
                 .stdin(Stdio::piped())

@@ -18,7 +18,7 @@ use super::sandbox;
 use super::scenario::Scenario;
 use crate::basics::http::{Http, Network, Request, Response};
 use crate::basics::time::secs;
-use crate::basics::{lock, process};
+use crate::basics::{lock, os};
 use crate::device::SIMULATED_GPU;
 use crate::provider::runpod::bootstrap::PORT_VARIABLE;
 use crate::provider::runpod::{KEY_VARIABLE, URL_VARIABLE};
@@ -115,7 +115,7 @@ impl Containers {
             .flatten()
             .collect();
         let mut command = self.command(pod, &argv, port)?;
-        process::in_new_session(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
+        os::in_new_session(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
         let mut command = tokio::process::Command::from(command);
         let mut child = command.spawn()?;
         let session_of = |child: &tokio::process::Child| child.id().unwrap_or_default() as i32;
@@ -167,8 +167,7 @@ fn free_port() -> io::Result<u16> {
 /// Everything in a container's session was started by it.
 fn kill_session(session: i32) {
     for _ in 0..50 {
-        let members: Vec<_> =
-            process::living().filter(|process| process.session == session).collect();
+        let members: Vec<_> = os::living().filter(|process| process.session == session).collect();
         if members.is_empty() {
             return;
         }
@@ -231,7 +230,7 @@ impl Hosts for Containers {
         };
         json!({
             "stdout": text(|output| &output.stdout), "stderr": text(|output| &output.stderr),
-            "exitCode": output.as_ref().map(|output| process::exit_code(output.status)),
+            "exitCode": output.as_ref().map(|output| os::exit_code(output.status)),
             "timedOut": timed_out, "truncated": false, "durationMs": started.elapsed().as_millis() as u64,
         })
     }

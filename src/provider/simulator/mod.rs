@@ -3,9 +3,12 @@
 //! Only the API, the proxy and the hosts are simulated. What runs in a pod is the real bootstrap and agent.
 
 mod cloud;
+#[cfg(unix)]
 mod container;
 mod documents;
+#[cfg(unix)]
 mod process;
+mod rehearsal;
 mod routes;
 mod sandbox;
 mod scenario;
@@ -13,7 +16,9 @@ mod server;
 
 #[cfg(test)]
 pub use cloud::{Cloud, Hosts, SimPod};
-pub use process::{Rehearsal, ToRehearsal, run};
+#[cfg(unix)]
+pub use process::run;
+pub use rehearsal::{Rehearsal, ToRehearsal};
 #[cfg(test)]
 pub use scenario::{Effect, HostPlan, PodKey};
 pub use scenario::{Scenario, Volume};

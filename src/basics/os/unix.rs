@@ -1,0 +1,77 @@
+use std::ffi::OsString;
+use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+pub use std::os::unix::fs::{FileExt, symlink};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus};
+
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// For a file that only its owner can read, and that is never reached through a link.
+pub fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.mode(0o600).custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32);
+    options
+}
+
+pub fn mode(file: &Metadata) -> Option<u32> {
+    Some(file.mode() & 0o777)
+}
+
+pub fn set_mode(file: &File, mode: u32) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(mode))
+}
+
+/// The same for every link to one file.
+pub fn file_id(file: &Metadata) -> Option<(u64, u64)> {
+    Some((file.dev(), file.ino()))
+}
+
+pub fn os_string(bytes: Vec<u8>) -> OsString {
+    std::os::unix::ffi::OsStringExt::from_vec(bytes)
+}
+
+/// Puts the child in a session of its own, out of reach of the terminal's signals.
+pub fn in_new_session(command: &mut Command) -> &mut Command {
+    // SAFETY: setsid is a single system call, which is safe between fork and exec.
+    unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) }
+}
+
+/// For a child that must outlive this process.
+pub fn spawn_apart(command: &mut Command) -> io::Result<Child> {
+    in_new_session(command).spawn()
+}
+
+/// As a shell reports it: 128 and up for a signal.
+pub fn exit_code(status: ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}
+
+pub struct Living {
+    pub pid: rustix::process::Pid,
+    pub group: i32,
+    pub session: i32,
+}
+
+/// Every process but the zombies, which in a container may never be reaped. Empty without `/proc`.
+pub fn living() -> impl Iterator<Item = Living> {
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
+        let pid = rustix::process::Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let stat = std::fs::read(entry.path().join("stat")).ok()?;
+        let after_name = str::from_utf8(&stat[memchr::memrchr(b')', &stat)? + 1..]).ok()?;
+        let [state, _parent, group, session] =
+            *after_name.split_whitespace().take(4).collect::<Vec<_>>()
+        else {
+            return None;
+        };
+        (state != "Z").then_some(Living {
+            pid,
+            group: group.parse().ok()?,
+            session: session.parse().ok()?,
+        })
+    })
+}
