@@ -1,4 +1,4 @@
-//! The one door to the network, so that the same logic also runs against an in-memory one.
+//! How Runpod and the agent are called, so that the same logic also runs against an in-memory one.
 
 use std::time::Duration;
 

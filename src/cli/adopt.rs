@@ -57,7 +57,11 @@ pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
     let newest = about().find(|validation| !validation.simulated).or(about().next());
     let mut validation = newest.cloned().ok_or_else(|| {
         refuse(
-            format!("{} has no such validation", file.display()),
+            format!(
+                "{} has not been validated on {}",
+                file.display(),
+                args.to.as_deref().unwrap_or("any GPU")
+            ),
             "run `gpudeploy validate --to GPU` first",
         )
     })?;

@@ -12,8 +12,8 @@ use crate::basics::{Exit, Failure, Result, text};
 use crate::compare::{
     Comparison, Limits, Metric, MetricArgs, Sample, Verdict, choose_metrics, compare,
 };
+use crate::run::job_file::read_job_file;
 use crate::run::measure;
-use crate::run::prepare::read_job_file;
 use crate::run::validation::report::{METRIC_HEADER, metric_rows};
 
 pub const USUAL_LIMITS: Limits = Limits { quality_pct: 5.0, speed_pct: 5.0, min_saving_pct: None };

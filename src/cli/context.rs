@@ -2,28 +2,21 @@
 
 use std::sync::Arc;
 
-use super::output::Output;
 use super::terminal::{Shown, Terminal};
-use crate::basics::home::write_private;
 use crate::basics::http::{Http, Network};
-use crate::basics::{Clock, Failure, Home, Result, text};
-use crate::catalog::{Catalog, Cloud, FaultOf, Gpu, Offer};
+use crate::basics::{Clock, Failure, Home, Result};
+use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
 use crate::provider::own::Own;
 use crate::provider::runpod::{Account, Endpoint, Ration, Rationed, Runpod, URL_VARIABLE};
 use crate::provider::simulator::ToRehearsal;
 use crate::provider::{Pod, Provider};
-use crate::run::advice::advise;
 use crate::run::identity::Identity;
-use crate::run::measure::SIMULATED_FILE;
 use crate::run::prepare::Prepared;
 use crate::run::software::Survey;
 use crate::run::validation::evidence;
 use crate::run::{Ledger, Run, Session, Workspace, gc};
-use crate::transfer::Unsaved;
-
-const REPORT_FILE: &str = "gpudeploy-run.json";
 
 #[derive(Clone)]
 pub struct Context {
@@ -84,37 +77,6 @@ impl Context {
         .await
     }
 
-    /// The member of a family that everything sized for it fits on, and the count in a name such as `8xH100`.
-    pub fn smallest_of(&self, name: &str) -> Result<(Gpu, Option<u32>)> {
-        let found = self.catalog.choose_gpus(name)?;
-        let gpu =
-            found.gpus.iter().filter(|gpu| gpu.capability.is_some()).min_by_key(|gpu| gpu.vram_gb);
-        let gpu = gpu.ok_or_else(|| {
-            Failure::input(format!("{name} does not run CUDA"), "choose an NVIDIA GPU")
-        })?;
-        if found.gpus.iter().any(|other| other.vram_gb != gpu.vram_gb) {
-            self.terminal.line(&format!(
-                "note: `{name}` comes with more memory too; this is for the {}",
-                gpu.name
-            ));
-        }
-        Ok((gpu.clone(), found.count))
-    }
-
-    /// Each GPU that can be rented, once, cheapest first: in the secure cloud where it is there.
-    pub async fn prices(&self, offline: bool) -> Result<Vec<(Gpu, Offer)>> {
-        let (mut offers, _) = self.offers(&[Cloud::Secure, Cloud::Community], 1, offline).await?;
-        offers.sort_by_key(|offer| (offer.cloud, offer.usd_per_gpu_hour));
-        let mut seen = std::collections::HashSet::new();
-        let named = offers
-            .into_iter()
-            .filter_map(|offer| Some((self.catalog.gpu_of_offer(&offer.id)?, offer)));
-        let mut priced: Vec<(Gpu, Offer)> =
-            named.filter(|(gpu, _)| seen.insert(gpu.name.clone())).collect();
-        priced.sort_by_key(|(_, offer)| offer.usd_per_gpu_hour);
-        Ok(priced)
-    }
-
     pub fn ledger(&self) -> Result<Arc<Ledger>> {
         Ledger::open(&self.home).map(Arc::new)
     }
@@ -143,26 +105,6 @@ impl Context {
             ));
         }
         Some(pods)
-    }
-
-    /// Live with a key. Without one, or with Runpod out of reach, the dated snapshot and no provider.
-    pub async fn offers(
-        &self,
-        clouds: &[Cloud],
-        count: u32,
-        offline: bool,
-    ) -> Result<(Vec<Offer>, Option<Arc<Runpod>>)> {
-        if let Some(account) = if offline { None } else { Account::find()? } {
-            let runpod = self.runpod(account, false)?;
-            match tokio::join!(runpod.offers(clouds, count), self.warn_of_strays(&*runpod)).0 {
-                Ok(offers) => return Ok((offers, Some(runpod))),
-                Err(error) if error.status() == Some(401) => return Err(error.into()),
-                Err(error) => self
-                    .terminal
-                    .warn(&format!("{error}; showing the prices of {}", self.catalog.prices.date)),
-            }
-        }
-        Ok((self.catalog.prices.offers(), None))
     }
 
     pub fn find(&self, wanted: &str) -> Result<Opened> {
@@ -236,24 +178,6 @@ impl Context {
         }
     }
 
-    pub fn warn_of_unsaved(&self, unsaved: &[Unsaved]) {
-        const MOST_SHOWN: usize = 20;
-        self.terminal.clear();
-        for file in unsaved.iter().take(MOST_SHOWN) {
-            self.terminal.warn(&format!(
-                "not saved: {} ({})",
-                text::excerpt(&file.path),
-                text::excerpt(&file.why)
-            ));
-        }
-        if unsaved.len() > MOST_SHOWN {
-            self.terminal.warn(&format!(
-                "and {} more were not saved; --json lists them all",
-                unsaved.len() - MOST_SHOWN
-            ));
-        }
-    }
-
     /// Works without a key as far as it can: logs and outputs need none.
     pub fn open(&self, run: Run, ledger: Arc<Ledger>) -> Result<Opened> {
         let workspace =
@@ -296,60 +220,6 @@ impl Context {
         );
         Ok(Opened { session, workspace, has_key })
     }
-
-    /// The report of a run that this process saw to its end, or left running.
-    pub fn conclude(&self, session: &Session) -> Output {
-        let (run, now) = (session.refresh(), session.now());
-        self.warn_of_unsaved(&run.unsaved);
-        let report = run.report(now);
-        // A job that could not use its GPU may well exit 0.
-        let found = run
-            .last_pod()
-            .filter(|_| run.state == crate::run::State::Succeeded)
-            .and_then(|attempt| session.diagnose(attempt.number));
-        if let Some(found) =
-            found.filter(|found| found.cause == "cpu-fallback" || found.fault_of == FaultOf::Host)
-        {
-            self.terminal.warn(&format!(
-                "the job may not have used the GPU ({}): {}",
-                found.cause, found.line
-            ));
-        }
-        if let Some(usage) = report.usage.as_ref().and_then(|usage| usage.summary()) {
-            self.terminal.line(&format!(
-                "GPU use{}: {usage}.",
-                if run.simulated { " (simulated)" } else { "" }
-            ));
-        }
-        let served = run
-            .finished()
-            .filter(|_| run.state == crate::run::State::Succeeded)
-            .or(run.last_pod().filter(|_| run.job.on_pod.port.is_some()));
-        let advice = served
-            .map(|pod| {
-                advise(&run, pod, || session.local.program().unwrap_or_default(), &self.catalog)
-            })
-            .unwrap_or_default();
-        advice.iter().for_each(|advice| self.terminal.line(&format!("advice: {advice}")));
-        if report.unconfirmed_creates > 0 {
-            self.terminal.warn("a create got no answer; the guardian watches for its pod, and so does `gpudeploy gc`");
-        }
-        if run.attempts.iter().any(|attempt| {
-            attempt.is_live() && attempt.condemned_at.is_none() && attempt.kept_until.is_some()
-        }) {
-            self.terminal.line(&format!("The pod is kept: run again with --reuse, look with `gpudeploy exec {0}`, or end it with `gpudeploy down {0}`.", run.id));
-        }
-        if leave_report(&run, &report) {
-            self.terminal.line(&format!(
-                "Outputs{}: {}",
-                if run.simulated { " (simulated)" } else { "" },
-                run.outputs_dir.display()
-            ));
-        }
-        let mut json = serde_json::json!(report);
-        json["advice"] = serde_json::json!(advice);
-        Output { closing: Some(run.summary(now)), ..Output::new(json, "").failing(run.outcome()) }
-    }
 }
 
 impl Opened {
@@ -370,32 +240,5 @@ impl Opened {
         if self.has_key && self.session.run().is_open() {
             let _ = self.workspace.spawn_guardian(false);
         }
-    }
-}
-
-/// Puts the report beside the outputs, so that they say where they came from. False if there are none.
-pub fn leave_report(run: &Run, report: &crate::run::report::Report) -> bool {
-    let has_outputs = run.state != crate::run::State::Running
-        && std::fs::read_dir(&run.outputs_dir).is_ok_and(|mut files| files.next().is_some());
-    if has_outputs && run.attempts.iter().any(|attempt| attempt.released_at.is_some()) {
-        let _ = write_private(
-            &run.outputs_dir.join(REPORT_FILE),
-            format!("{:#}\n", serde_json::json!(report)).as_bytes(),
-        );
-        mark_simulated(run, &run.outputs_dir);
-        return true;
-    }
-    false
-}
-
-/// A real run into the same folder takes the mark away again.
-pub fn mark_simulated(run: &Run, folder: &std::path::Path) {
-    const WORDS: &str =
-        "These outputs are from a simulated pod. They are no evidence about real hardware.\n";
-    let mark = folder.join(SIMULATED_FILE);
-    if run.simulated {
-        let _ = write_private(&mark, WORDS.as_bytes());
-    } else if std::fs::read(&mark).is_ok_and(|words| words == WORDS.as_bytes()) {
-        let _ = std::fs::remove_file(mark);
     }
 }

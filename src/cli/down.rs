@@ -4,7 +4,8 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use super::attach::see_through;
-use super::context::{Opened, leave_report};
+use super::conclusion::leave_report;
+use super::context::Opened;
 use super::output::Output;
 use super::{Context, signals};
 use crate::basics::time::{secs, show_duration};

@@ -126,11 +126,16 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         ),
     ];
     parts.extend(notes(&model).iter().map(|note| format!("Note: {note}.")));
+    let stored_as = if chosen.quantization == UNQUANTIZED {
+        "unquantized".into()
+    } else {
+        format!("as {}", chosen.quantization)
+    };
     parts.push(match &gpu {
         Some((name, _)) => format!(
-            "{} {count} x {name} as {}.",
+            "{} {count} x {name}, {}.",
             if fits(chosen) { "It fits on" } else { "It does not fit on" },
-            chosen.quantization
+            stored_as
         ),
         None => {
             let rows = listed.iter().map(|(gpu, offer, count)| {
@@ -140,7 +145,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
                     (offer.usd_per_gpu_hour * *count).to_string(),
                 ]
             });
-            table([&*format!("fits as {}", chosen.quantization), "GB", "per hour"], rows)
+            table([&*format!("fits {stored_as}"), "GB", "per hour"], rows)
         }
     });
     let gpus: Vec<Value> = listed.iter().map(|(gpu, offer, count)| json!({ "gpu": gpu.name, "count": count, "vram_gb": gpu.vram_gb, "usd_per_hour": offer.usd_per_gpu_hour * *count, "price_date": offer.date })).collect();

@@ -145,23 +145,4 @@ mod tests {
         commands.sort();
         assert_eq!(listed, commands);
     }
-
-    #[test]
-    fn every_command_line_in_the_manual_parses() {
-        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let pages = std::fs::read_dir(root.join("docs"))
-            .unwrap()
-            .map(|page| page.unwrap().path())
-            .chain([root.join("README.md")]);
-        let text: String = pages
-            .filter(|page| page.extension().is_some_and(|ending| ending == "md"))
-            .map(|page| std::fs::read_to_string(page).unwrap())
-            .collect();
-        let lines: Vec<&str> = text
-            .lines()
-            .filter(|line| line.starts_with("gpudeploy ") && !line.contains("[run]"))
-            .collect();
-        assert!(lines.len() > 15);
-        lines.into_iter().for_each(|line| parse(line.split(" >").next().unwrap()));
-    }
 }

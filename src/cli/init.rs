@@ -9,7 +9,7 @@ use super::Context;
 use super::output::Output;
 use crate::basics::{Failure, OrFail, Result};
 use crate::run::init::Draft;
-use crate::run::prepare::JOB_FILE;
+use crate::run::job_file::JOB_FILE;
 
 #[derive(clap::Args)]
 pub struct Args {

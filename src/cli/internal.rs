@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Context;
-use super::context::leave_report;
+use super::conclusion::leave_report;
 use super::output::Output;
 use crate::agent::probe;
 use crate::basics::time::secs;

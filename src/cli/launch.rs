@@ -1,5 +1,6 @@
 //! From a prepared job to a run in the ledger. `run`, `validate` and `sweep` all rent through here.
 
+use std::collections::BTreeMap;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,13 +9,14 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
 use super::Context;
+use super::conclusion::RUNS_FOLDER;
 use super::plan::pin_to_volume;
 use crate::agent::protocol::StoreKind;
 use crate::basics::os::{IS_LIKE_A_POD, create_private_dir};
-use crate::basics::{Exit, Failure, OrFail, Result, Usd, random_hex};
+use crate::basics::{Exit, Failure, OrFail, Result, Usd, env_var, random_hex};
 use crate::provider::own::{Own, Site, Terms};
 use crate::provider::runpod::{Account, Endpoint};
-use crate::provider::simulator::{Rehearsal, Scenario, Volume};
+use crate::provider::simulator::{HostPlan, Rehearsal, Scenario, Volume};
 use crate::provider::{PodName, Provider};
 use crate::resolve::Plan;
 use crate::run::prepare::Prepared;
@@ -315,7 +317,7 @@ fn new_run(
             )
         }),
     };
-    let outputs_dir = into.unwrap_or_else(|| PathBuf::from("gpudeploy-runs").join(&id));
+    let outputs_dir = into.unwrap_or_else(|| PathBuf::from(RUNS_FOLDER).join(&id));
     Ok(Run {
         outputs_dir: std::path::absolute(outputs_dir).or_fail("--into", "name a folder")?,
         store_expires: job
@@ -367,6 +369,7 @@ fn rehearse(
         sandbox: true,
         data_centers: center.into_iter().collect(),
         volumes: volume.into_iter().collect(),
+        hosts: vec![HostPlan { env: way_out(), ..HostPlan::default() }],
         ..Scenario::default()
     })?;
     if needs_sandbox && !simulator.is_sandboxed {
@@ -384,6 +387,20 @@ fn rehearse(
         context.terminal.line(&format!("SIMULATED: Runpod and the GPU are simulated, and nothing is billed. The command really runs here, in a scratch folder, {sandbox}."));
     }
     Ok(simulator)
+}
+
+/// A rehearsed pod reaches a package index as this machine does.
+fn way_out() -> BTreeMap<String, String> {
+    let names = [
+        "SSL_CERT_FILE",
+        "SSL_CERT_DIR",
+        "REQUESTS_CA_BUNDLE",
+        "HTTPS_PROXY",
+        "https_proxy",
+        "NO_PROXY",
+        "no_proxy",
+    ];
+    names.into_iter().filter_map(|name| Some((name.into(), env_var(name)?))).collect()
 }
 
 fn ask() -> Result<()> {

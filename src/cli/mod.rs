@@ -6,6 +6,7 @@ mod bench;
 mod check;
 mod cluster;
 mod compare;
+mod conclusion;
 mod context;
 mod cost;
 mod diagnose;
@@ -30,6 +31,7 @@ mod output;
 mod plan;
 #[cfg(unix)]
 mod pod;
+mod prices;
 mod ps;
 mod pull;
 mod run;
@@ -168,7 +170,7 @@ fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
         ["help", "-h", "--help", "-V", "--version"].iter().any(|own| word == own)
             || word.to_str().is_some_and(Command::has_subcommand)
     };
-    let has_job = || std::path::Path::new(crate::run::prepare::JOB_FILE).exists();
+    let has_job = || std::path::Path::new(crate::run::job_file::JOB_FILE).exists();
     if args
         .iter()
         .skip(1)
@@ -182,6 +184,20 @@ fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
 
 /// For a word that may have been meant as a command.
 fn nearest_command(word: &str) -> Option<String> {
+    // What other tools call them.
+    const KNOWN_AS: [(&str, &str); 6] = [
+        ("down", "stop kill cancel terminate delete rm"),
+        ("ps", "status list ls jobs queue"),
+        ("pull", "download fetch get cp"),
+        ("exec", "ssh shell"),
+        ("run", "launch up start deploy apply"),
+        ("gpus", "prices offers"),
+    ];
+    if let Some((ours, _)) =
+        KNOWN_AS.iter().find(|(_, theirs)| theirs.split(' ').any(|theirs| theirs == word))
+    {
+        return Some((*ours).into());
+    }
     let cli = Cli::command();
     let names =
         cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);

@@ -2,18 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
+use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::Context;
 use super::output::{Output, or_dash, table};
 use crate::basics::time::show_duration;
-use crate::basics::{Failure, OrFail, Result};
+use crate::basics::{Failure, OrFail, Result, text};
 use crate::provider::Provider;
 use crate::provider::own::Own;
 use crate::provider::runpod::Runpod;
 use crate::resolve::{self, Plan};
 use crate::run::identity::Identity;
-use crate::run::prepare::{JOB_FILE, Prepared, prepare};
+use crate::run::job_file::JOB_FILE;
+use crate::run::prepare::{Prepared, prepare};
 use crate::run::settings::Settings;
 
 #[derive(clap::Args)]
@@ -56,6 +58,25 @@ impl JobArgs {
             context.terminal.line("note: --allow-cuda13 is no longer needed; the driver is worked out from the program");
         }
         let mut prepared = self.read(context, self.settings.clone())?;
+        let on_pod = &prepared.job.on_pod;
+        if on_pod.command.is_none()
+            && on_pod.trial.is_none()
+            && prepared.binaries.is_empty()
+            && on_pod.requirements.is_none()
+        {
+            let above = std::env::current_dir()
+                .ok()
+                .filter(|_| prepared.job.file.is_none())
+                .and_then(|here| {
+                    here.ancestors().map(|folder| folder.join(JOB_FILE)).find(|file| file.exists())
+                });
+            let hint = above
+                .map(|file| format!("; to run {}, name it", file.display()))
+                .unwrap_or_default();
+            context
+                .terminal
+                .line(&format!("note: there is no command, so a run only proves a pod{hint}"));
+        }
         prepared.warnings.iter().for_each(|warning| context.terminal.warn(warning));
         context
             .survey(self.deep, offline, async |survey| survey.complete(&mut prepared).await)
@@ -161,8 +182,18 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .map_or(if prepared.job.own.is_some() { "" } else { "Live prices." }.into(), |date| {
             format!("Prices of {date}, and no stock; with a key both are live.")
         });
-    Ok(Output::new(json, format!("{}{prices}", describe(&plan)))
-        .failing(plan.candidates.is_empty().then(|| plan.refusal())))
+    let (files, bytes) = prepared.upload_size;
+    let job = prepared.job.on_pod.command.as_ref().map(|command| {
+        format!(
+            "Job: {}\nUploads: {}, {}\n\n",
+            text::excerpt(command),
+            text::plural(files, "file"),
+            HumanBytes(bytes)
+        )
+    });
+    let refusal = plan.candidates.is_empty().then(|| plan.refusal_beside_table());
+    Ok(Output::new(json, format!("{}{}{prices}", job.unwrap_or_default(), describe(&plan)))
+        .failing(refusal))
 }
 
 fn describe(plan: &Plan) -> String {

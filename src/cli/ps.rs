@@ -52,8 +52,14 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
                 run.id,
                 run.job.own.as_ref().map_or("Runpod".into(), |terms| terms.site.to_string())
             ));
-        } else if has_gone && is_unwatched && opened.has_key {
-            let _ = tokio::time::timeout(secs(5), opened.session.settled()).await;
+        } else if is_unwatched && opened.has_key {
+            // The new guardian gets a moment to record what happened while nobody watched.
+            let catch_up = async {
+                if has_gone || opened.session.has_job_ended().await {
+                    opened.session.settled().await
+                }
+            };
+            let _ = tokio::time::timeout(secs(5), catch_up).await;
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::Context;
-use super::context::mark_simulated;
+use super::conclusion::mark_simulated;
 use super::output::Output;
 use crate::basics::{Failure, OrFail, Result, text};
 use crate::transfer::{Disk, Durability};

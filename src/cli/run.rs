@@ -9,7 +9,7 @@ use super::{Context, signals};
 use crate::basics::time::show_duration;
 use crate::basics::{Clock, Result, Usd, text};
 use crate::resolve::{Candidate, Outcome};
-use crate::run::{Evidence, Ledger, Run, State, forward, preflight, reuse};
+use crate::run::{Evidence, Ledger, Run, State, forward, preflight, resume, reuse};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +23,9 @@ pub struct Args {
     /// Use the pod that --keep-on-failure kept, sending only changed files
     #[arg(long, value_name = "RUN", num_args = 0..=1)]
     reuse: Option<Option<String>>,
+    /// Start with the --checkpoint that an earlier run brought home
+    #[arg(long, value_name = "RUN")]
+    resume: Option<String>,
 }
 
 pub async fn run(context: &Context, args: Args) -> Output {
@@ -38,12 +41,29 @@ pub async fn run(context: &Context, args: Args) -> Output {
 
 async fn start(context: &Context, args: Args) -> Result<Output> {
     let (mut prepared, rehearses) = (args.job.prepare(context, false).await?, args.launch.rehearse);
+    if let Some(earlier) = &args.resume {
+        let earlier = context.ledger()?.find(earlier)?;
+        if earlier.simulated && !rehearses {
+            context
+                .terminal
+                .warn(&format!("run {} was simulated, and so is its checkpoint", earlier.id));
+        }
+        resume::send_checkpoint(&earlier, &mut prepared.job)?;
+    }
     context.consult_ledger(&mut prepared, rehearses)?;
     let find = |wanted: Option<String>| {
         reuse::find(&*context.ledger()?, wanted.as_deref(), rehearses, Clock::system().now())
     };
     let lineage = Lineage { kept: args.reuse.map(find).transpose()?, ..Lineage::default() };
     let draft = args.launch.draft(context, prepared, lineage).await?;
+    let on_pod = &draft.run.job.on_pod;
+    if on_pod.command.is_some()
+        && on_pod.output_names().is_empty()
+        && on_pod.port.is_none()
+        && draft.run.job.mount.is_none()
+    {
+        context.terminal.line("note: no --output is named, so only the log comes back");
+    }
     let listener = if args.detach { None } else { forward::listen(&draft.run).await? };
     match &draft.run.job.own {
         Some(terms) => {

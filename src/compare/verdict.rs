@@ -208,6 +208,12 @@ pub fn compare(
     }
     found.verdict = problems.iter().map(|(verdict, _)| *verdict).max().unwrap_or_default();
     found.reason = match found.verdict {
+        Verdict::Pass if let Some(loss) = found.run_saving_pct.filter(|saving| *saving <= -0.5) => {
+            format!(
+                "every metric is within its limit, but a run costs {:.0}% more; --min-saving 0% would fail it",
+                -loss
+            )
+        }
         Verdict::Pass => "every metric is within its limit".into(),
         worst => text::join(
             problems.iter().filter(|(verdict, _)| *verdict == worst).map(|(_, why)| why),

@@ -81,6 +81,14 @@ impl Plan {
 
     /// Why there is nothing to rent, told by the nearest miss.
     pub fn refusal(&self) -> Failure {
+        let mut failure = self.refusal_beside_table();
+        if self.rejected.len() > 1 {
+            failure.next += "; `gpudeploy plan` gives the reason for each GPU";
+        }
+        failure
+    }
+
+    pub fn refusal_beside_table(&self) -> Failure {
         let distance = |rejected: &&Rejected| match rejected.cause {
             OUT_OF_STOCK => 0,
             "over-max-price" | "not-validated" => 1,
@@ -89,19 +97,12 @@ impl Plan {
             _ => 2,
         };
         match self.rejected.iter().min_by_key(distance) {
-            Some(nearest) => {
-                let others = if self.rejected.len() > 1 {
-                    "; `gpudeploy plan` gives the reason for each GPU"
-                } else {
-                    ""
-                };
-                Failure::new(
-                    Exit::NothingToRent,
-                    nearest.cause,
-                    format!("nothing to rent: {}", nearest.reason),
-                    format!("{}{others}", nearest.fix),
-                )
-            }
+            Some(nearest) => Failure::new(
+                Exit::NothingToRent,
+                nearest.cause,
+                format!("nothing to rent: {}", nearest.reason),
+                &nearest.fix,
+            ),
             None => Failure::new(
                 Exit::NothingToRent,
                 OUT_OF_STOCK,

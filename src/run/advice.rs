@@ -57,7 +57,7 @@ pub fn advise(
         };
         if let Some(other) = plan.candidates.iter().find(would_do) {
             let date = other.price_date.as_deref().unwrap_or_default();
-            advice.push(format!("peak {peak_gb:.0} GB of {}: the {} would do, at {}/h on {date}; `gpudeploy validate` measures whether a run costs less there", has.vram_gb, other.gpu, other.usd_per_hour));
+            advice.push(format!("peak {peak_gb:.0} GB of {}: {} would do, at {}/h on {date}; `gpudeploy validate` measures whether a run costs less there", has.vram_gb, if other.count == 1 { format!("the {}", other.gpu) } else { format!("{} x {}", other.count, other.gpu) }, other.usd_per_hour));
         }
     }
     advice

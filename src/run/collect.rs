@@ -1,6 +1,6 @@
 //! Brings a job's results to this machine, from its pod or from the store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use indicatif::HumanBytes;
@@ -10,6 +10,7 @@ use crate::agent::Link;
 use crate::agent::results::{OUTPUTS, Saved};
 use crate::basics::time::secs;
 use crate::basics::{Failure, Result, text};
+use crate::size::tune;
 use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
 use crate::transfer::{
     Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist, take_case_clashes,
@@ -62,10 +63,10 @@ impl Session {
         if failed.is_empty() {
             step.done(format!("{}, {}", text::plural(files, "file"), HumanBytes(listing.bytes())));
         }
-        let missing = listing
-            .missing
-            .into_iter()
-            .map(|path| Unsaved { path, why: "the job did not write it".into() });
+        let is_over = self.run().attempts.iter().any(|attempt| attempt.end.is_some());
+        let why =
+            if is_over { "the job did not write it" } else { "the job has not written it so far" };
+        let missing = listing.missing.into_iter().map(|path| Unsaved { path, why: why.into() });
         Collected { files, failed, absent: missing.chain(listing.skipped).collect() }
     }
 
@@ -83,6 +84,44 @@ impl Session {
                 Some(pause) => tokio::time::sleep(pause).await,
                 None => return collected,
             }
+        }
+    }
+
+    /// Where an output was forgotten or misspelled, names what the job did write.
+    pub(super) async fn mention_unnamed(&self, link: &Link, collected: &Collected) {
+        let run = self.run();
+        let names = run.job.on_pod.output_names();
+        if run.series.is_some() || !names.is_empty() && collected.absent.is_empty() {
+            return;
+        }
+        let look = async {
+            let mut written = link.list(&[String::new()]).await.ok()?.entries;
+            let uploads = self.local.uploads().list(&run.job.upload_names()).await.ok()?.entries;
+            let sent: HashSet<&str> = uploads
+                .iter()
+                .map(|entry| &*entry.path)
+                .chain([tune::CONFIG_FILE, tune::SCRIPT_FILE])
+                .collect();
+            let named: HashSet<String> =
+                link.list(&names).await.ok()?.entries.into_iter().map(|entry| entry.path).collect();
+            let is_clutter = |path: &str| {
+                path.split('/').any(|part| part.starts_with('.') || part == "__pycache__")
+            };
+            written.retain(|entry| {
+                !(entry.is_dir
+                    || sent.contains(&*entry.path)
+                    || named.contains(&entry.path)
+                    || is_clutter(&entry.path))
+            });
+            Some(written).filter(|written| !written.is_empty())
+        };
+        if let Ok(Some(written)) = tokio::time::timeout(secs(3), look).await {
+            let names =
+                text::excerpt(&text::join(written.iter().take(10).map(|entry| &entry.path), ", "));
+            self.warn(&format!(
+                "not saved, since no --output names {}: {names}",
+                if written.len() == 1 { "it".into() } else { format!("these {}", written.len()) }
+            ));
         }
     }
 

@@ -86,6 +86,19 @@ pub fn started(command: &str) -> Vec<Started> {
     found
 }
 
+/// The literal words that follow each program, with the values of `--name=value`.
+pub fn arguments(command: &str) -> Vec<String> {
+    let words = simple_commands(command).into_iter().flat_map(|words| words.into_iter().skip(1));
+    let value = |word: Word| {
+        word.text
+            .rsplit('=')
+            .next()
+            .filter(|value| word.is_literal && !["", ".", ".."].contains(value))
+            .map(String::from)
+    };
+    words.filter_map(value).collect()
+}
+
 fn simple_commands(command: &str) -> Vec<Vec<Word>> {
     let mut commands: Vec<Vec<Word>> = vec![Vec::new()];
     let (mut word, mut quote, mut is_redirect) = (None::<Word>, None, false);

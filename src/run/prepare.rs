@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::command::fill;
+use super::job_file::read_job_file;
 use super::profile::{self, PROFILE_VARIABLE};
 use super::programs::Cargo;
 use super::settings::Settings;
 use super::wanted::wanted;
-use super::{Caps, Job};
+use super::{Caps, Job, slips};
 use crate::agent::protocol;
 use crate::basics::time::{LONGEST, secs};
 use crate::basics::typed::Span;
-use crate::basics::{Failure, OrFail, Result, Usd, env_var, text};
+use crate::basics::{Failure, OrFail, Result, Usd, env_var};
 use crate::catalog::Catalog;
 use crate::compare::Rule;
 use crate::cuda::Binary;
@@ -24,7 +25,6 @@ use crate::provider::runpod::KEY_VARIABLE;
 use crate::resolve::Wanted;
 use crate::transfer::place_of;
 
-pub const JOB_FILE: &str = "gpudeploy.toml";
 const VOLUME_PATH: &str = "/runpod-volume";
 const USUAL_DISK_GB: u32 = 40;
 /// A server never exits, and is easily forgotten.
@@ -42,6 +42,8 @@ pub struct Prepared {
     pub metrics: BTreeMap<String, Rule>,
     pub requires_validation: bool,
     pub warnings: Vec<String>,
+    /// Files, and bytes.
+    pub upload_size: (usize, u64),
 }
 
 /// Paths in a job file are relative to the file, and paths in flags to the current folder.
@@ -64,7 +66,9 @@ pub fn prepare(
     );
     let (command_base, smoke_base) = (base(flags.command.is_some()), base(flags.smoke.is_some()));
     let requirements_base = base(flags.requirements.is_some());
+    let given: Vec<String> = flags.params.iter().map(|(name, _)| name.clone()).collect();
     let settings = flags.over(file);
+    given.iter().try_for_each(|name| check_is_used(name, &settings))?;
     let own = own_terms(&settings)?;
     let is_here = own.as_ref().is_some_and(|terms| !matches!(terms.site, Site::Ssh(_)));
     let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
@@ -156,6 +160,11 @@ pub fn prepare(
     let max_cost = settings.budget.max_cost.as_ref().map(|cap| cap.0).filter(|_| !is_free);
     let usual_time: Option<Duration> =
         if has_command { max_cost.is_none().then_some(secs(12 * 3600)) } else { Some(secs(600)) };
+    let skipped = uploads
+        .skipped
+        .iter()
+        .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why));
+    let warnings = skipped.chain(slips::find(&on_pod, &uploads, command_base)).collect();
     let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
     Ok(Prepared {
         caps: Caps {
@@ -205,11 +214,11 @@ pub fn prepare(
         metrics: settings.metrics,
         requires_validation: settings.require_validation,
         requirements: requirements.map(|(_, requirements)| requirements),
-        warnings: uploads
-            .skipped
-            .iter()
-            .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why))
-            .collect(),
+        warnings,
+        upload_size: (
+            uploads.entries.iter().filter(|entry| !entry.is_dir).count(),
+            uploads.bytes(),
+        ),
     })
 }
 
@@ -220,15 +229,25 @@ fn sets_up_python(command: &str) -> bool {
         .any(|word| command.contains(word))
 }
 
-pub fn read_job_file(path: &Path) -> Result<Settings> {
-    match text::read(path)? {
-        // Taken as it is, it would rent a pod only to validate it.
-        blank if blank.trim().is_empty() => Err(Failure::input(
-            format!("{} is empty", path.display()),
-            "write the job in it, or remove it",
-        )),
-        written => text::parse_toml(&written, path),
-    }
+/// A mistyped name would pay for another job than the one that was meant.
+fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
+    let Settings { command, smoke, upload, output, checkpoint, env, .. } = settings;
+    let mut templates = command
+        .iter()
+        .chain(smoke)
+        .chain(upload)
+        .chain(output)
+        .chain(checkpoint)
+        .chain(env.iter().map(|(_, value)| value));
+    let only = BTreeMap::from([(param.to_owned(), String::new())]);
+    templates.any(|template| fill(template, &only, false) != *template).then_some(()).ok_or_else(
+        || {
+            Failure::input(
+                format!("the job never uses {{{param}}}"),
+                format!("put {{{param}}} in its command, or leave out --param {param}"),
+            )
+        },
+    )
 }
 
 fn own_terms(settings: &Settings) -> Result<Option<Terms>> {

@@ -72,6 +72,7 @@ impl Session {
         let (drained, collected) = tokio::join!(show_end, self.collect_from_pod(link, &*outputs));
         self.record_collected(number, &collected);
         drained?;
+        self.mention_unnamed(link, &collected).await;
         let saving = tail
             .until(|status| Some(status.saving.clone()).filter(|saving| *saving != Saving::Pending))
             .await?;

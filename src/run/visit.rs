@@ -9,7 +9,7 @@ use super::collect::Collected;
 use super::{Event, Interrupts, Session, State};
 use crate::agent::Link;
 use crate::agent::log::Decoder;
-use crate::agent::protocol::Request;
+use crate::agent::protocol::{Progress, Request};
 use crate::basics::time::secs;
 use crate::basics::{Failure, Result, random_hex};
 use crate::transfer::Folder;
@@ -29,6 +29,14 @@ impl Session {
             () = self.pod_is_gone(attempt.number, &link) => false,
         };
         is_up.then_some(link)
+    }
+
+    /// As its agent says, whatever the ledger does.
+    pub async fn has_job_ended(&self) -> bool {
+        let Some(link) = self.reach().await else { return false };
+        link.status(None, None)
+            .await
+            .is_ok_and(|(status, _)| matches!(status.job, Progress::Ended(_)))
     }
 
     async fn pod_is_gone(&self, number: u32, link: &Link) {
@@ -80,8 +88,7 @@ impl Session {
                             .skip(told)
                             .for_each(|finding| self.warn(&finding.message));
                         told = status.findings.len();
-                        let is_over =
-                            matches!(status.job, crate::agent::protocol::Progress::Ended(_));
+                        let is_over = matches!(status.job, Progress::Ended(_));
                         if decoder.offset >= status.log_size && (is_over || !follows) {
                             return;
                         }

@@ -196,6 +196,7 @@ fn fit_gives_the_tiers_or_the_best_quantization_that_fits() {
         );
     }
     let config = json!({ "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336, "vocab_size": 128256, "torch_dtype": "bfloat16" });
+    let config = config.to_string().replace('}', r#","time_step_limit": [0.0, Infinity]}"#);
     world.write("m/config.json", format!("\u{feff}{config}\r\n"));
     for (gpu, users, quantization, code) in [
         ("L4", "1", "none", 0),

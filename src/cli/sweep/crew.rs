@@ -13,7 +13,7 @@ use super::Args;
 use crate::basics::time::show_duration;
 use crate::basics::{Clock, Exit, Failure, Result, Time, Usd, text};
 use crate::cli::attach::see_through;
-use crate::cli::context::leave_report;
+use crate::cli::conclusion::leave_report;
 use crate::cli::launch::{Launched, Lineage};
 use crate::cli::{Context, plan};
 use crate::compare::Metric;

@@ -8,6 +8,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use self::crew::Crew;
+use super::conclusion::RUNS_FOLDER;
 use super::launch::LaunchArgs;
 use super::output::{Output, table};
 use super::plan::JobArgs;
@@ -18,7 +19,6 @@ use crate::basics::typed::Count;
 use crate::basics::{Clock, Exit, Failure, OrFail, Result, Usd, sha256_hex, text};
 use crate::compare::{Better, Metric, MetricArgs, Reader, choose_metrics};
 use crate::provider::PodName;
-use crate::run::prepare::Prepared;
 use crate::run::sweep::{Params, grid};
 use crate::run::validation::report::figure;
 use crate::run::{Run, State, measure};
@@ -53,7 +53,12 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     args.job.settings.params = trials[0].clone().into_iter().collect();
     let mut base = args.job.prepare(context, false).await?;
     context.consult_ledger(&mut base, args.launch.rehearse)?;
-    check_params_are_used(context, &args.job, &base, &trials)?;
+    if base.job.on_pod.command.is_none() {
+        return Err(Failure::input(
+            "there is no command to sweep",
+            "name a job file, or give --command",
+        ));
+    }
     let metrics = choose_metrics(&args.metrics, &base.metrics)?;
     Reader::new(&metrics)?;
     let job = &base.job;
@@ -73,12 +78,10 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     );
     let (id, _lock) = open(context, &args, &key)?;
 
-    let folder = base
-        .into
-        .clone()
-        .unwrap_or_else(|| Path::new("gpudeploy-runs").join(format!("sweep-{id}")));
+    let folder =
+        base.into.clone().unwrap_or_else(|| Path::new(RUNS_FOLDER).join(format!("sweep-{id}")));
     let quiet = context.within_sweep(&id);
-    let mut crew = Crew::new(&quiet, &args, &base, &metrics, (&id, &key), &trials, folder)?;
+    let mut crew = Crew::new(&quiet, &args, &base, &metrics, (&id, &key), &trials, folder.clone())?;
     crew.announce().await?;
     crew.interrupts = signals::listen();
     let halt = crew.work().await;
@@ -129,6 +132,13 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
         "{mark} {id}: {finished} of {} trials finished, and it {verb} {cost}; {fate}.",
         trials.len()
     );
+    if folder.exists() {
+        context.terminal.line(&format!(
+            "Outputs{}: {}, in a folder for each trial",
+            if simulated { " (simulated)" } else { "" },
+            folder.display()
+        ));
+    }
     let (mut json, text) = rank(context, &results, &metrics, args.csv);
     (json["sweep"], json["cost_usd"], json["simulated"]) =
         (json!(id), json!(cost), json!(simulated));
@@ -137,37 +147,6 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
         .get()
         .map_or(Value::Null, |(cost, time)| json!({ "cost_usd": cost, "seconds": time.as_secs() }));
     Ok(Output { closing: Some(closing), ..Output::new(json, text).failing(failure) })
-}
-
-/// A name that the job never uses would pay for the same trial many times.
-fn check_params_are_used(
-    context: &Context,
-    job: &JobArgs,
-    base: &Prepared,
-    trials: &[Params],
-) -> Result<()> {
-    if base.job.on_pod.command.is_none() {
-        return Err(Failure::input(
-            "there is no command to sweep",
-            "name a job file, or give --command",
-        ));
-    }
-    for (name, first) in &trials[0] {
-        let Some(other) = trials.iter().map(|trial| &trial[name]).find(|value| *value != first)
-        else {
-            continue;
-        };
-        let changed = job.variant(context, base, |settings| {
-            settings.params.push((name.clone(), other.clone()))
-        })?;
-        if (&changed.job.on_pod, &changed.job.uploads) == (&base.job.on_pod, &base.job.uploads) {
-            return Err(Failure::input(
-                format!("the job never uses {{{name}}}"),
-                format!("put {{{name}}} in its command, or leave out --param {name}"),
-            ));
-        }
-    }
-    Ok(())
 }
 
 /// The sweep to resume, or a new one, and the lock that keeps a second process out of it.
@@ -243,9 +222,17 @@ fn rank(
         key(*a).unwrap_or(f64::INFINITY).total_cmp(&key(*b).unwrap_or(f64::INFINITY))
     });
     if readings.iter().any(Option::is_some) && key(order[0]).is_none() {
+        let names = readings.iter().flatten().flat_map(|found| &found.names).map(String::as_str);
+        let meant = metrics
+            .first()
+            .filter(|metric| !metric.is_guess)
+            .and_then(|metric| text::nearest(&metric.name, names, 1).pop());
+        let next = meant.map_or("name it with --metric".into(), |name| {
+            format!("did you mean `{name}`? --resume ranks them again for free")
+        });
         context
             .terminal
-            .warn("no trial reported the metric, so they are not ranked; name it with --metric");
+            .warn(&format!("no trial reported the metric, so they are not ranked; {next}"));
     }
 
     let (mut runs, mut waiting, mut rows) = (Vec::new(), Vec::new(), Vec::new());

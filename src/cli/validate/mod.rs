@@ -8,6 +8,7 @@ use serde_json::json;
 
 use self::phases::{Course, Side};
 use super::compare::{Criteria, USUAL_LIMITS, describe, exit_of, samples};
+use super::conclusion::RUNS_FOLDER;
 use super::launch::LaunchArgs;
 use super::output::{Output, table};
 use super::plan::JobArgs;
@@ -76,7 +77,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         folder: std::path::absolute(
             base.into
                 .clone()
-                .unwrap_or_else(|| Path::new("gpudeploy-runs").join(format!("validation-{id}"))),
+                .unwrap_or_else(|| Path::new(RUNS_FOLDER).join(format!("validation-{id}"))),
         )
         .or_fail("--into", "name a folder")?,
         interrupts: Default::default(),

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 
 use crate::basics::time::secs;
 use crate::basics::{Clock, Exit, Failure, Result, Usd, text};
-use crate::cli::context::leave_report;
+use crate::cli::conclusion::leave_report;
 use crate::cli::launch::{LaunchArgs, Lineage};
 use crate::cli::{Context, plan};
 use crate::compare::{self, Comparison, Metric, Sample, Verdict};

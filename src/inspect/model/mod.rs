@@ -5,6 +5,7 @@ pub mod safetensors;
 mod source;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use regex::Regex;
 use serde_json::Value;
 
 use self::source::Source;
@@ -94,7 +95,11 @@ fn sum(parts: Vec<Weights>) -> Option<Weights> {
 
 async fn json(source: &Source, name: &str) -> Result<Option<Value>> {
     let parse = |bytes: Vec<u8>| {
-        serde_json::from_str(&text::decode(&bytes)?).map_err(|error| error.to_string())
+        // Python writes these into JSON, which has no such numbers.
+        let not_finite =
+            Regex::new(r"([:,\[]\s*)-?(?:Infinity|NaN)\b").expect("the pattern is fixed");
+        serde_json::from_str(&not_finite.replace_all(&text::decode(&bytes)?, "${1}null"))
+            .map_err(|error| error.to_string())
     };
     source
         .read(name, LARGEST_CONFIG)

@@ -20,5 +20,5 @@ pub use cloud::{Cloud, Hosts, SimPod};
 pub use process::run;
 pub use rehearsal::{Rehearsal, ToRehearsal};
 #[cfg(test)]
-pub use scenario::{Effect, HostPlan, PodKey};
-pub use scenario::{Scenario, Volume};
+pub use scenario::{Effect, PodKey};
+pub use scenario::{HostPlan, Scenario, Volume};

@@ -1,0 +1,70 @@
+//! Slips that would show only after a pod is paid for. Each is a warning, since the user may mean it.
+
+use std::path::Path;
+
+use super::command::{arguments, started};
+use crate::agent::protocol::Job;
+use crate::basics::os::slashed;
+use crate::basics::text;
+use crate::transfer::{Listing, place_of};
+
+/// `base` is the folder that the command's paths start from.
+pub fn find(job: &Job, uploads: &Listing, base: &Path) -> Vec<String> {
+    let Some(command) = &job.command else { return Vec::new() };
+    let outputs = job.output_names();
+    let is_left_behind = |name: &String| {
+        let place = place_of(name);
+        let covers = |other: &String| {
+            Path::new(other).starts_with(&place)
+                || Path::new(&place).starts_with(other) && outputs.contains(other)
+        };
+        !Path::new(name).has_root()
+            && base.join(name).exists()
+            && !uploads.entries.iter().map(|entry| &entry.path).chain(&outputs).any(covers)
+    };
+    let (mut named, mut slips) = (arguments(command), Vec::new());
+    for found in started(command) {
+        let word = found.word.text;
+        if found.is_script && word.ends_with(".py") {
+            named.extend(modules_beside(&word, base));
+        } else if !found.is_script && !word.contains('/') && base.join(&word).is_file() {
+            slips
+                .push(format!("the pod looks for `{word}` on its PATH; the file here is ./{word}"));
+        }
+    }
+    named.retain(is_left_behind);
+    named.sort();
+    named.dedup();
+    if !named.is_empty() {
+        let names = text::excerpt(&named.join(", "));
+        slips.push(format!(
+            "the job names {names}, which is here and is not sent; --upload sends it"
+        ));
+    }
+    for entry in &uploads.entries {
+        match entry.path.rsplit_once('/').unwrap_or(("", &entry.path)) {
+            (_, ".env") => slips.push(format!("{} is uploaded, with any keys in it; .gitignore keeps it here, and --secret hands over one key", entry.path)),
+            (folder, "pyvenv.cfg") => slips.push(format!("the virtual environment {folder} is uploaded, and will not work there; add it to .gitignore")),
+            _ => {}
+        }
+    }
+    slips
+}
+
+/// The files and folders that a script's imports would be, if they were its own.
+fn modules_beside(script: &str, base: &Path) -> Vec<String> {
+    let source = text::read(&base.join(script)).unwrap_or_default();
+    let imported = source.lines().filter_map(|line| {
+        let rest = line
+            .trim_start()
+            .strip_prefix("import ")
+            .or(line.trim_start().strip_prefix("from "))?;
+        rest.split(|c: char| !(c.is_alphanumeric() || c == '_'))
+            .next()
+            .filter(|name| !name.is_empty())
+    });
+    imported
+        .flat_map(|name| [format!("{name}.py"), name.into()])
+        .map(|name| slashed(&Path::new(script).with_file_name(name)))
+        .collect()
+}
