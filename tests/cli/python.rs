@@ -8,7 +8,7 @@ use crate::harness::*;
 
 const OFFLINE: &str = "--no-index\n--find-links wheels\n";
 
-fn path_with_uv() -> String {
+pub fn path_with_uv() -> String {
     format!("{}:{}", tool("uv/bin").display(), std::env::var("PATH").unwrap())
 }
 
@@ -44,7 +44,7 @@ fn wheel(world: &World, name: &str, version: &str, requires: &[&str], files: &[(
         .exits(0);
 }
 
-fn publish_torch(world: &World) {
+pub fn publish_torch(world: &World) {
     wheel(world, "nvidia-cuda-runtime", "13.2.86", &[], &[]);
     wheel(world, "nvidia-cuda-runtime-cu12", "12.8.90", &[], &[]);
     wheel(world, "torch", "2.16.0", &["nvidia-cuda-runtime"], &[]);

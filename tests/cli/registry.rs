@@ -15,7 +15,7 @@ fn descriptor(kind: &str, data: &[u8]) -> Value {
     json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "size": data.len(), "digest": format!("sha256:{}", hex::encode(sha2::Sha256::digest(data))) })
 }
 
-struct Repository(&'static str);
+pub struct Repository(pub &'static str);
 
 impl Repository {
     fn url(&self, path: &str) -> String {
@@ -52,7 +52,7 @@ impl Repository {
         descriptor(kind, body.to_string().as_bytes())
     }
 
-    fn image(&self, tag: &str, cpu: &str, config: Value, layers: Vec<Vec<u8>>) -> Value {
+    pub fn image(&self, tag: &str, cpu: &str, config: Value, layers: Vec<Vec<u8>>) -> Value {
         let config = json!({ "os": "linux", "architecture": cpu, "config": config }).to_string();
         let layers: Vec<Value> =
             layers.into_iter().map(|layer| self.blob("layer.v1.tar+gzip", layer)).collect();
