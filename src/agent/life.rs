@@ -51,7 +51,6 @@ pub struct Agent {
     pub(super) landlord: Arc<dyn Landlord>,
     pub(super) clock: Clock,
     pub(super) token_sha256: String,
-    pub(super) instance: u64,
     pub(super) memory: Mutex<Memory>,
     pub(super) revision: watch::Sender<u64>,
     pub(super) tasks: mpsc::UnboundedSender<Task>,
@@ -96,14 +95,12 @@ impl Agent {
             watch: Watch::default(),
             busy_at: Time(0),
         };
-        let (memory, revision, instance) =
-            (Mutex::new(memory), watch::Sender::new(0), fastrand::u64(..1 << 52));
+        let (memory, revision) = (Mutex::new(memory), watch::Sender::new(0));
         let agent = Arc::new(Self {
             machine,
             landlord,
             clock,
             token_sha256,
-            instance,
             memory,
             revision,
             tasks,

@@ -219,12 +219,9 @@ pub struct Secrets {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub revision: u64,
-    /// Changes when the agent starts again.
-    pub instance: u64,
     pub simulated: bool,
     /// False after a restart, which loses the secrets.
     pub is_configured: bool,
-    pub limits: Option<Limits>,
     /// Whether the pod's own key can read the pod, once that has been tried.
     pub own_key_works: Option<bool>,
     pub trial: Progress,

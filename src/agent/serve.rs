@@ -168,10 +168,8 @@ impl Agent {
         let memory = lock(&self.memory);
         let status = Status {
             revision: *self.revision.borrow(),
-            instance: self.instance,
             simulated: self.machine.is_simulated(),
             is_configured: memory.secrets.is_some(),
-            limits: memory.state.limits,
             own_key_works: memory.own_key_works,
             trial: memory.state.trial,
             job: memory.state.job,

@@ -52,8 +52,11 @@ pub struct Gpu {
 impl Gpu {
     /// A driver reports up to an eighth less than the label.
     pub fn reported_mib(&self) -> std::ops::Range<u64> {
-        let label = u64::from(self.vram_gb) * 1024;
-        label * 86 / 100..label * 102 / 100
+        Self::least_reported_mib(self.vram_gb)..u64::from(self.vram_gb) * 1024 * 102 / 100
+    }
+
+    pub fn least_reported_mib(vram_gb: u32) -> u64 {
+        u64::from(vram_gb) * 1024 * 86 / 100
     }
 
     pub fn could_report(&self, memory_mib: u64) -> bool {

@@ -2,6 +2,7 @@
 
 mod code;
 mod target;
+pub mod throttle;
 mod version;
 
 pub use code::{Binary, Compression, Entry, Format, Kind, Module, Place, Runtime};

@@ -84,7 +84,7 @@ pub fn affinity(program: &[Binary], wanted: &Wanted, catalog: &Catalog) -> Vec<V
         );
         common.extend(
             (wanted.min_vram_gb > 0)
-                .then(|| rule(MEMORY, "Gt", [u64::from(wanted.min_vram_gb) * 1024 * 86 / 100])),
+                .then(|| rule(MEMORY, "Gt", [Gpu::least_reported_mib(wanted.min_vram_gb)])),
         );
         for keys in DRIVER_PARTS {
             for drivers in least.map_or(vec![Vec::new()], |least| from_driver(least, keys)) {

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::{Reading, Usage, percent};
 use crate::basics::{Usd, text};
 use crate::catalog::Health;
+use crate::cuda::throttle::{HARDWARE, HARDWARE_HEAT, HEAT, POWER_BRAKE};
 
-/// Slowdowns for heat, or by the hardware. A power cap is normal at full load, and shows only in the clock.
-const SLOWED: u64 = 0x8 | 0x20 | 0x40 | 0x80;
+/// A power cap is normal at full load, and shows only in the clock.
+const SLOWED: u64 = HARDWARE | HEAT | HARDWARE_HEAT | POWER_BRAKE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

@@ -13,14 +13,7 @@ pub use findings::{Finding, Kind};
 pub use usage::Usage;
 pub use watch::Watch;
 
-/// NVML's reasons for a lower clock that are worth a name.
-const THROTTLES: [(u64, &str); 5] = [
-    (0x4, "power cap"),
-    (0x8, "hardware slowdown"),
-    (0x20, "heat"),
-    (0x40, "hardware heat"),
-    (0x80, "power brake"),
-];
+use crate::cuda::throttle::REASONS;
 
 /// One GPU at one moment. `None` is a counter that could not be read.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -61,10 +54,10 @@ impl Reading {
     pub fn throttle_reasons(&self) -> Option<Vec<&'static str>> {
         let bits = self.throttle_bits?;
         Some(
-            THROTTLES
+            REASONS
                 .into_iter()
-                .filter(|(bit, _)| bits & bit != 0)
-                .map(|(_, reason)| reason)
+                .filter(|(bit, ..)| bits & bit != 0)
+                .map(|(_, reason, _)| reason)
                 .collect(),
         )
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::Reading;
 use crate::basics::lines::{cells, number};
 use crate::basics::{Time, text};
+use crate::cuda::throttle::REASONS;
 
 const MOST_GPUS: usize = 1024;
 /// Where nothing tells rows apart, more than a machine holds are one GPU over time.
@@ -15,14 +16,6 @@ const COMPLAINTS: [&str; 5] = [
     "Unable to determine the device handle",
     "No devices were found",
     "is not a valid field to query",
-];
-/// The columns of throttle reasons that are logged one by one.
-const REASONS: [(&str, u64); 5] = [
-    ("sw_power_cap", 0x4),
-    ("hw_slowdown", 0x8),
-    ("sw_thermal_slowdown", 0x20),
-    ("hw_thermal_slowdown", 0x40),
-    ("hw_power_brake_slowdown", 0x80),
 ];
 
 #[derive(Default)]
@@ -135,7 +128,7 @@ impl Log {
         };
         let one_by_one = REASONS
             .iter()
-            .filter_map(|(name, bit)| Some(if reason(name)? == "Active" { *bit } else { 0 }))
+            .filter_map(|(bit, _, name)| Some(if reason(name)? == "Active" { *bit } else { 0 }))
             .reduce(|all, bit| all | bit);
         let mut reading = Reading {
             name: cell(&["name"]).map(text::excerpt),

@@ -7,7 +7,7 @@ use super::follow::Tail;
 use super::outcome::Setback;
 use super::{Event, Session};
 use crate::agent::log::Decoder;
-use crate::agent::protocol::{End, Ending, Progress, Request, Saving};
+use crate::agent::protocol::{self, End, Ending, Progress, Request, Saving};
 use crate::agent::{AFTER_SAVING, Link};
 use crate::basics::time::show_duration;
 use crate::basics::{Exit, Failure, Time};
@@ -43,6 +43,13 @@ impl Session {
         }
         link.tell(Request::Release { run: run.id.clone() }).await?;
         if detach {
+            if link
+                .call::<protocol::Status>(&Request::PING, &[])
+                .await
+                .is_ok_and(|(status, _)| status.own_key_works == Some(false))
+            {
+                self.warn("the pod's own key could not read the pod, so it may not end itself: keep this machine on, or run `gpudeploy gc` from cron");
+            }
             return Err(Setback::Detached);
         }
         let step = self.begin("job");

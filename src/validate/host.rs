@@ -6,13 +6,13 @@ use super::observed::{Gpu, Host, Probed};
 use super::{Fault, Judgement};
 use crate::basics::text;
 use crate::catalog::{self, Catalog};
-use crate::cuda::Version;
+use crate::cuda::{Version, throttle};
 
 /// Memory reads about 6.5% under the label, and more with ECC on.
 const LEAST_MEMORY_PCT: u64 = 88;
 const MOST_USED_MIB: u64 = 1024;
-/// Hardware slowdown, thermal slowdown and power brake. Idle, application clocks and the power cap are normal.
-const FAULTY_THROTTLING: u64 = 0x8 | 0x40 | 0x80;
+/// Idle, application clocks and the power cap are normal.
+const FAULTY_THROTTLING: u64 = throttle::HARDWARE | throttle::HARDWARE_HEAT | throttle::POWER_BRAKE;
 
 pub struct Order<'a> {
     pub gpu: &'a catalog::Gpu,

@@ -74,7 +74,11 @@ fn a_refused_key_and_a_missing_receiver_are_found_and_the_key_is_remembered() {
         "stages=passed receiver=failed create-body=passed proxy-chunk=passed exec-part=passed pod-key-delete=failed \
          logs-after-deletion=observed disk-after-restart=observed pod-key-stop=failed"
     );
-    world.job(&world.gate(), &["--detach"]).exits(0).says("That FAILED on this account");
+    world
+        .job(&world.gate(), &["--detach"])
+        .exits(0)
+        .says("That FAILED on this account")
+        .says("it may not end itself");
 }
 
 #[test]

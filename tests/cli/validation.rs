@@ -391,3 +391,23 @@ fn a_cap_that_the_job_did_not_use_up_says_nothing_against_the_gpu() {
         .exits(2)
         .says("set the job's gpu.count to 2");
 }
+
+#[test]
+fn a_job_files_limit_reads_alike_however_it_is_written_and_saved() {
+    let world = World::offline();
+    world.write("old.log", "loss=1");
+    world.write("new.log", "loss=1.07");
+    let compare = |within: &str| {
+        world.write(
+            "gpudeploy.toml",
+            format!("\u{feff}[metrics]\r\nloss = {{ better = 'Lower', within = {within} }}\r\n"),
+        );
+        world.run(&["compare", "--baseline", "old.log", "--candidate", "new.log"])
+    };
+    for (within, code) in
+        [("'8%'", 0), ("\"8 %\"", 0), ("'8\u{a0}%'", 0), ("'6%'", 1), ("\"6 %\"", 1)]
+    {
+        compare(within).exits(code);
+    }
+    compare("8%").exits(2).says("line 2: string values must be quoted");
+}

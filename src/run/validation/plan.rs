@@ -81,7 +81,9 @@ impl Plan {
                 "give it run = \"command\" and checks = [\"metrics\"]",
             );
         } else if !plan.phases.iter().all(|phase| {
-            names.insert(&phase.name) && phase.name.chars().all(|c| c.is_alphanumeric() || c == '-')
+            names.insert(&phase.name)
+                && !phase.name.is_empty()
+                && phase.name.chars().all(|c| c.is_alphanumeric() || c == '-')
         }) {
             return refuse(
                 "each phase needs a name of its own, of letters, digits and -",
