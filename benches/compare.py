@@ -191,20 +191,28 @@ def inspection(scratch: Path, env: dict[str, str]) -> None:
 
 def monitor(scratch: Path, env: dict[str, str]) -> None:
     headers = next(PEERS.parent.glob("nvml/targets/*/include"))
-    subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-I", headers, REPOSITORY / "tests/stand_in/nvml.cpp", "-o", scratch / "libnvidia-ml.so.1"], check=True)
-    with_gpus = env | {"LD_LIBRARY_PATH": str(scratch), "STAND_IN_GPUS": "8"}
-    live = subprocess.Popen([GPUDEPLOY, "monitor", "--csv"], env=with_gpus, stdout=subprocess.DEVNULL)
+    sources = [REPOSITORY / "tests/stand_in/nvml.cpp", REPOSITORY / "benches/nvml_for_gpustat.c"]
+    subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-I", headers, *sources, "-o", scratch / "libnvidia-ml.so.1"], check=True)
 
-    def cpu_seconds() -> float:
-        """Of the monitor and the sampler that it starts."""
-        family = [live.pid, *(pid for task in Path(f"/proc/{live.pid}/task").iterdir() for pid in (task / "children").read_text().split())]
-        return sum(int((task / "schedstat").read_text().split()[0]) for pid in family for task in Path(f"/proc/{pid}/task").iterdir()) / 1e9
+    def share_of_a_core(command: Command) -> float:
+        live = subprocess.Popen(command, env=env | {"LD_LIBRARY_PATH": str(scratch), "STAND_IN_GPUS": "8"}, stdout=subprocess.DEVNULL)
 
-    time.sleep(2)
-    before = cpu_seconds()
-    time.sleep(30)
-    print(f"sampling 8 GPUs    {(cpu_seconds() - before) / 30:.3%} of a core")
-    live.terminate()
+        def cpu_seconds() -> float:
+            """Of the command and any sampler that it starts."""
+            family = [live.pid, *(pid for task in Path(f"/proc/{live.pid}/task").iterdir() for pid in (task / "children").read_text().split())]
+            return sum(int((task / "schedstat").read_text().split()[0]) for pid in family for task in Path(f"/proc/{pid}/task").iterdir()) / 1e9
+
+        time.sleep(2)
+        before = cpu_seconds()
+        time.sleep(30)
+        if live.poll() is not None:
+            sys.exit(f"{command} exited")
+        share = (cpu_seconds() - before) / 30
+        live.terminate()
+        return share
+
+    ours, peer = share_of_a_core([GPUDEPLOY, "monitor", "--csv"]), share_of_a_core([PEERS / "gpustat", "-i", "1"])
+    print(f"sampling 8 GPUs    {ours:.3%} of a core  gpustat {peer:.3%}: {peer / ours:.1f} times as much")
 
     for name, hours in ("an hour", 1), ("a week", 168):
         with (scratch / "smi.csv").open("w") as log:

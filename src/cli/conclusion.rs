@@ -11,7 +11,7 @@ use crate::catalog::FaultOf;
 use crate::run::advice::advise;
 use crate::run::measure::SIMULATED_FILE;
 use crate::run::report::Report;
-use crate::run::{Run, Session, State};
+use crate::run::{Run, Session, State, resume};
 use crate::transfer::Unsaved;
 
 const REPORT_FILE: &str = "gpudeploy-run.json";
@@ -85,7 +85,9 @@ impl Context {
                 if run.simulated { " (simulated)" } else { "" },
                 run.outputs_dir.display()
             ));
-            if run.state != State::Succeeded && run.job.can_resume() {
+            if run.state != State::Succeeded
+                && resume::send_checkpoint(&run, &mut run.job.clone()).is_ok()
+            {
                 self.terminal.line(&format!(
                     "To go on from its checkpoint, run it again with --resume {}.",
                     run.id

@@ -8,6 +8,7 @@ use super::Context;
 use super::conclusion::mark_simulated;
 use super::output::Output;
 use crate::basics::{Failure, OrFail, Result, text};
+use crate::run::State;
 use crate::transfer::{Disk, Durability};
 
 #[derive(clap::Args)]
@@ -28,6 +29,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let pulled = opened.session.pull(&Disk::new(&into, Durability::AtCommit)).await;
     opened.revive_guardian();
     let (from, collected) = pulled?;
+    if run.state != State::Running {
+        opened.session.note_checkpoint(&collected, &into);
+    }
     context.warn_of_unsaved(&collected.unsaved());
     if collected.files > 0 {
         mark_simulated(&run, &into);

@@ -126,19 +126,18 @@ async fn go_through_pods(
 fn report(mut findings: Findings, runs: &[Run], cost: Usd) -> Output {
     let exit = findings::verdict(&findings);
     let simulated = runs.iter().any(|run| run.simulated || !run.endpoint.is_runpod_itself());
-    let items = Item::ALL.map(|item| {
-        let found = findings.remove(&item).unwrap_or_else(|| Status::Untried.because("no pod got that far"));
-        let consequence = item.consequence().filter(|_| found.status == Status::Failed);
+    let found = Item::ALL.map(|item| {
+        let found = findings
+            .remove(&item)
+            .unwrap_or_else(|| Status::Untried.because("no pod got that far"));
+        (item, item.consequence().filter(|_| found.status == Status::Failed), found)
+    });
+    let items = found.each_ref().map(|(item, consequence, found)| {
         json!({ "item": item, "question": item.question(), "status": found.status, "detail": found.detail, "consequence": consequence })
     });
-    let rows = items.iter().map(|item| {
-        let word = |key: &str| item[key].as_str().map(String::from);
-        let detail: Vec<String> = word("detail").into_iter().chain(word("consequence")).collect();
-        [
-            word("question").unwrap_or_default(),
-            word("status").unwrap_or_default(),
-            detail.join(". So "),
-        ]
+    let rows = found.map(|(item, consequence, found)| {
+        let so = consequence.map(|consequence| format!(". So {consequence}")).unwrap_or_default();
+        [item.question().into(), format!("{:?}", found.status).to_lowercase(), found.detail + &so]
     });
     let version = env!("CARGO_PKG_VERSION");
     let closing = match simulated {

@@ -23,7 +23,7 @@ const USUAL: [&str; 11] = [
     "reward",
 ];
 const RATE_WORDS: &str = "throughput mfu";
-const TIME_WORDS: &str = "latency time second ms";
+const TIME_WORDS: &str = "latency time second";
 const LOWER_WORDS: &str = "loss error perplexity ppl mse rmse mae mape smape wer cer";
 const HIGHER_WORDS: &str = "acc accuracy f1 map auc auroc reward precision recall";
 
@@ -119,10 +119,14 @@ fn implied_by(name: &str) -> (Option<Better>, bool) {
             })
         })
     };
+    let spaced = name.replace([' ', '-', '(', ')'], "_").replace('/', "_per_") + "_";
     let is_rate = has(RATE_WORDS)
-        || name.replace([' ', '-'], "_").contains("per_sec")
-        || ["/s", "/sec", "/second"].iter().any(|unit| name.trim_end_matches(')').ends_with(unit));
-    match (has(LOWER_WORDS), has(HIGHER_WORDS), has(TIME_WORDS)) {
+        || ["s", "sec", "second"].iter().any(|unit| spaced.contains(&format!("_per_{unit}_")));
+    let is_time = has(TIME_WORDS)
+        || spaced.starts_with("ms_per_")
+        || spaced.contains("_ms_per_")
+        || spaced.trim_end_matches('_').ends_with("_ms");
+    match (has(LOWER_WORDS), has(HIGHER_WORDS), is_time) {
         _ if has("loss") => (Some(Better::Lower), false),
         (false, false, _) if is_rate => (Some(Better::Higher), true),
         (false, false, true) => (Some(Better::Lower), true),

@@ -276,9 +276,12 @@ fn a_name_implies_a_direction_only_by_whole_words() {
     let cases = [
         ("valLoss val/squared_error mape val/smape reward_loss", "lower"),
         ("sentiment_accuracy mAP50-95 top1_acc f1 rewards/mean", "higher"),
-        ("ms/step train_runtime latency_p50 seconds", "lower speed"),
-        ("it/s tokens/sec samples_per_second throughput", "higher speed"),
-        ("val/ssim eval/success_rate heatmap_size time_to_accuracy", "unclear"),
+        ("ms/step step_ms sec/step_time train_runtime latency_p50 seconds", "lower speed"),
+        (
+            "it/s tokens/sec tokens/second/gpu tokens/sec/gpu samples_per_second throughput",
+            "higher speed",
+        ),
+        ("val/ssim ms_ssim val/ms_ssim eval/success_rate heatmap_size time_to_accuracy", "unclear"),
     ];
     for (names, expected) in cases {
         for name in names.split(' ') {

@@ -1,6 +1,7 @@
 //! Brings a job's results to this machine, from its pod or from the store.
 
 use std::collections::{HashMap, HashSet};
+use std::path::Path;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
@@ -84,6 +85,13 @@ impl Session {
                 Some(pause) => tokio::time::sleep(pause).await,
                 None => return collected,
             }
+        }
+    }
+
+    /// Remembers a folder that has just got all of the checkpoint, since `--resume` must never send half of one.
+    pub fn note_checkpoint(&self, collected: &Collected, folder: &Path) {
+        if collected.files > 0 && collected.failed.is_empty() && self.run().job.can_resume() {
+            self.update(|run| run.checkpoint_in = Some(folder.into()));
         }
     }
 

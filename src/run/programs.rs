@@ -54,7 +54,12 @@ pub fn reader(uploads: &[(String, PathBuf)]) -> Disk {
 impl Cargo {
     /// Returns its place on the pod.
     pub fn upload(&mut self, path: &str, base: &Path) -> Result<String> {
-        self.send(place_of(&tidy(Path::new(path)).to_string_lossy()), tidy(&base.join(path)))
+        let (written, source) = (tidy(Path::new(path)), tidy(&base.join(path)));
+        // What exists is no glob, whatever brackets its folders have.
+        let is_elsewhere = (written.has_root() || written.starts_with("..")) && source.exists();
+        let name =
+            written.file_name().filter(|_| is_elsewhere).map_or(written.as_path(), Path::new);
+        self.send(place_of(&name.to_string_lossy()), source)
     }
 
     fn send(&mut self, place: String, source: PathBuf) -> Result<String> {

@@ -56,6 +56,8 @@ pub struct Run {
     pub detached: bool,
     pub stop_requested: bool,
     pub unsaved: Vec<Unsaved>,
+    /// The folder on this machine that its checkpoint last reached whole.
+    pub checkpoint_in: Option<PathBuf>,
     /// How far the provider's clock was ahead of this machine's when the run was made.
     pub clock_offset_ms: Option<i64>,
     pub series: Option<Series>,

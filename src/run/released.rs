@@ -96,7 +96,12 @@ impl Session {
         Ok(end)
     }
 
-    pub(super) fn record_collected(&self, number: u32, collected: &Collected) {
+    fn record_collected(&self, number: u32, collected: &Collected) {
+        self.note_checkpoint(collected, &self.run().outputs_dir);
+        self.record_arrival(number, collected);
+    }
+
+    pub(super) fn record_arrival(&self, number: u32, collected: &Collected) {
         self.update(|run| {
             run.unsaved = collected.unsaved();
             run.attempt_mut(number).collected = collected.failed.is_empty();
@@ -138,6 +143,7 @@ impl Session {
                 _ if self.attempt(number).collected => {}
                 found => {
                     let checkpoint = self.collect_checkpoint(&*outputs).await;
+                    self.note_checkpoint(&checkpoint, &run.outputs_dir);
                     self.record_lost(&match &found {
                         Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
                         Ok(_) if checkpoint.files > 0 => {

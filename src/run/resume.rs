@@ -1,10 +1,11 @@
 //! Starts a new run from the checkpoint that an earlier one brought home.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use super::{Job, Run};
 use crate::basics::{Failure, OrFail, Result};
-use crate::transfer::{Disk, Durability};
+use crate::transfer::{Disk, Durability, Entry};
 
 /// Each file is named by itself, so that no `.gitignore` can leave half a checkpoint out.
 pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
@@ -19,24 +20,33 @@ pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
             "on a volume it is still there, so leave --resume out; otherwise name a relative --checkpoint",
         ));
     }
-    let saved = Disk::new(&earlier.outputs_dir, Durability::None);
-    let next = "name the same --checkpoint as that run; `gpudeploy pull` fetches what it saved";
-    let mut files = saved
+    let next = format!(
+        "name the same --checkpoint as that run; `gpudeploy pull {} --into DIR` fetches the last whole one",
+        earlier.id
+    );
+    let none = || {
+        Failure::input(
+            format!("run {} has no whole checkpoint of this job on this machine", earlier.id),
+            &next,
+        )
+    };
+    let saved = Disk::new(earlier.checkpoint_in.as_ref().ok_or_else(none)?, Durability::None);
+    let files = saved
         .list_now(&job.on_pod.checkpoint_names())
-        .or_fail("the checkpoint cannot be listed", next)?
+        .or_fail("the checkpoint cannot be listed", &next)?
         .entries;
-    files.retain(|entry| !entry.is_dir);
+    let source = |file: Entry| {
+        Ok((file.path.clone(), saved.source_of(&file.path).or_fail(&file.path, "rename the file")?))
+    };
+    let files: BTreeMap<String, PathBuf> =
+        files.into_iter().filter(|entry| !entry.is_dir).map(source).collect::<Result<_>>()?;
     if files.is_empty() {
-        return Err(Failure::input(
-            format!("{} has no checkpoint of this job", earlier.outputs_dir.display()),
-            next,
-        ));
+        return Err(none());
     }
     // First, so that they win over older files of the same names.
-    for file in files {
-        let source = saved.source_of(&file.path).or_fail(&file.path, "rename the file")?;
-        job.uploads.retain(|(place, _)| *place != file.path);
-        job.uploads.insert(0, (file.path, source));
-    }
+    job.uploads.retain(|(place, _)| !files.contains_key(place));
+    job.uploads.splice(..0, files);
+    // The trial is usually the job itself, and would write over them.
+    job.on_pod.trial = None;
     Ok(())
 }

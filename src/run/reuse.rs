@@ -9,9 +9,10 @@ const HANDOVER: std::time::Duration = secs(5);
 
 pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     let is_usable = |attempt: &&Attempt| {
+        // The next run of a series clears the folder, so a pod that is kept for its outputs is not for it.
+        let until = if run.series.is_some() { attempt.spare_until } else { attempt.kept_until };
         attempt.is_live()
-            // The next run of a series clears the folder, so a pod that is kept for its outputs is not for it.
-&& if run.series.is_some() { attempt.spare_until } else { attempt.kept_until }.is_some()
+            && until.is_some()
             && attempt.fault.is_none()
             && now + HANDOVER < attempt.due()
     };

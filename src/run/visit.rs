@@ -11,7 +11,7 @@ use crate::agent::Link;
 use crate::agent::log::Decoder;
 use crate::agent::protocol::{Progress, Request};
 use crate::basics::time::secs;
-use crate::basics::{Failure, Result, random_hex};
+use crate::basics::{Exit, Failure, Result, random_hex};
 use crate::transfer::Folder;
 
 const GLANCE: Duration = Duration::from_millis(100);
@@ -173,11 +173,16 @@ impl Session {
         let Some(attempt) = run.kept_for_outputs().filter(|_| collected.failed.is_empty()) else {
             return;
         };
-        self.record_collected(attempt.number, collected);
-        if run.job.on_pod.keep_on_failure.is_none() {
+        self.record_arrival(attempt.number, collected);
+        let has_failed = run.failure.as_ref().is_some_and(|failure| failure.exit == Exit::No);
+        let is_held = match run.job.on_pod.keep_on_failure.filter(|_| has_failed) {
+            Some(span) => self.keep(attempt.number, span).await,
+            None => false,
+        };
+        if !is_held {
             self.end_now().await;
-            self.note(&self.run().summary(self.now()));
         }
+        self.note(&self.run().summary(self.now()));
     }
 
     /// Runs a command beside the job, with no input, and returns its exit code.

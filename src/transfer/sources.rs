@@ -1,5 +1,6 @@
 //! Which file a travelling name stands for, where that is not the one under the root.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use globset::{GlobBuilder, GlobMatcher};
@@ -25,30 +26,37 @@ impl Glob {
 
 /// Each place, with where it really is.
 #[derive(Default)]
-pub struct Sources(Vec<(String, PathBuf, Option<Glob>)>);
+pub struct Sources {
+    places: HashMap<PathBuf, PathBuf>,
+    globs: Vec<(Glob, PathBuf)>,
+}
 
 impl Sources {
     pub fn new(sources: impl IntoIterator<Item = (String, PathBuf)>) -> Self {
-        Self(
-            sources
-                .into_iter()
-                .map(|(place, source)| (place.clone(), source, Glob::of(&place)))
-                .collect(),
-        )
+        let mut all = Self::default();
+        for (place, source) in sources {
+            all.globs.extend(Glob::of(&place).map(|glob| (glob, source.clone())));
+            all.places.insert(place.into(), source);
+        }
+        all
     }
 
     /// The nearest source that covers the name, and the rest of the name below it.
     pub fn find<'a>(&'a self, name: &'a Path) -> Option<(&'a Path, &'a Path)> {
-        let covering = self.0.iter().filter_map(|(place, source, glob)| {
-            let found = match (name.strip_prefix(place), glob) {
-                (Ok(rest), _) => (source.as_path(), rest),
-                (_, Some(glob)) if name.ancestors().any(|part| glob.matcher.is_match(part)) => {
-                    (source.ancestors().nth(glob.depth)?, name.strip_prefix(&glob.folder).ok()?)
-                }
-                _ => return None,
+        name.ancestors().find_map(|place| {
+            let is_match = |glob: &Glob| {
+                Path::new(&glob.folder) == place
+                    && name.ancestors().any(|part| glob.matcher.is_match(part))
             };
-            Some((place.len(), found))
-        });
-        covering.max_by_key(|(length, _)| *length).map(|(_, found)| found)
+            let by_glob = self
+                .globs
+                .iter()
+                .find(|(glob, _)| is_match(glob))
+                .and_then(|(glob, source)| source.ancestors().nth(glob.depth));
+            Some((
+                by_glob.or(self.places.get(place).map(PathBuf::as_path))?,
+                name.strip_prefix(place).ok()?,
+            ))
+        })
     }
 }

@@ -339,7 +339,7 @@ fn down_keeps_a_pod_whose_outputs_did_not_arrive_and_a_pull_ends_it() {
     world
         .job(
             &format!("mkdir res; echo a >res/a; touch {}; sleep 600", world.outside("written")),
-            &["--output", "res", "--detach"],
+            &["--output", "res", "--detach", "--keep-on-failure", "1m"],
         )
         .exits(0);
     eventually("the output", || std::fs::metadata(world.outside("written")).ok());

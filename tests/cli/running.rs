@@ -330,7 +330,10 @@ fn globs_travel_both_ways_from_inside_the_folder_and_from_elsewhere() {
     world.write("data/a.txt", "not sent");
     world.write("../outside/more/b.csv", "b");
     let runs = world.outside("runs");
-    let job = format!("mkdir -p {runs}/1; cat data/* more/* >{runs}/1/model; echo c >c.pt");
+    world.write("../outside/run[1]/c.csv", "c");
+    let job = format!(
+        "mkdir -p {runs}/1; cat data/* more/* c.csv >{runs}/1/model; echo c >c.pt; echo d >{runs}/d.pt"
+    );
     let flags = [
         "--upload",
         "data/*.csv",
@@ -339,11 +342,15 @@ fn globs_travel_both_ways_from_inside_the_folder_and_from_elsewhere() {
         "--output",
         &format!("{runs}/*/model"),
         "--output",
-        "*.pt",
+        "**/*.pt",
+        "--output",
+        &format!("{runs}/d.pt"),
+        "--upload",
+        "../outside/run[1]/c.csv",
     ];
     world.job(&job, &flags).exits(0);
     assert_eq!(
-        (world.read("out/runs/1/model"), world.read("out/c.pt")),
-        ("ab".into(), "c\n".into())
+        ["runs/1/model", "c.pt", "d.pt"].map(|name| world.read(&format!("out/{name}"))).concat(),
+        "abcc\nd\n"
     );
 }

@@ -53,7 +53,7 @@ fn each_shortcoming_of_a_runpod_fails_its_own_item() {
     let (_world, report) = selftest(awkward, 1);
     assert_eq!(
         statuses(&report),
-        "stages=passed receiver=passed create-body=passed proxy-chunk=failed exec-part=failed pod-key-delete=failed \
+        "stages=passed receiver=passed create-body=passed proxy-chunk=failed exec-part=untried pod-key-delete=failed \
          logs-after-deletion=observed disk-after-restart=observed pod-key-stop=passed"
     );
     assert!(
@@ -94,5 +94,24 @@ fn nothing_is_rented_unasked_and_an_interrupt_ends_the_pod() {
         .exits(130)
         .json();
     assert!(!statuses(&report).contains("passed"));
+    world.assert_no_pod_is_left();
+}
+
+#[test]
+fn a_lost_pod_and_a_create_that_is_refused_for_its_gpu_fail_no_item() {
+    let forbidden =
+        json!({ "on": "POST /v2/pods$", "effect": { "status": 403 }, "skip": 1, "times": 2 });
+    let world = World::new(json!({ "faults": [forbidden] }));
+    let mut run = world.start(&["selftest", "--yes", "--json"]);
+    eventually("the creates that are refused", || (world.creates().len() >= 3).then_some(()));
+    world.control(json!({ "remove": world.pods()[0]["id"] }));
+    let found = statuses(&run.finish().exits(6).json());
+    assert!(
+        found.contains("create-body=untried")
+            && !found.contains("failed")
+            && found.ends_with("pod-key-stop=passed"),
+        "{found}"
+    );
+    assert_eq!(world.pods().len(), 3);
     world.assert_no_pod_is_left();
 }

@@ -84,12 +84,34 @@ fn a_stopped_run_goes_on_from_its_checkpoint() {
         "--json",
     ];
     world.run(&job).exits(1).says("run it again with --resume");
-    let report =
-        world.run(&[&job[..], &["--resume", "last", "--upload", "."]].concat()).exits(1).json();
+    let report = world
+        .run(
+            &[
+                &job[..],
+                &["--resume", "last", "--upload", ".", "--smoke", "echo trial >ckpt/step.pt"],
+            ]
+            .concat(),
+        )
+        .exits(1)
+        .json();
     assert_eq!(
         world.read(&format!("{}/ckpt/step.pt", report["outputs_dir"].as_str().unwrap())),
         "x\nx\n"
     );
     assert_eq!(world.read("gpudeploy-runs/.gitignore"), "*\n");
-    world.run(&["--command", "true", "--resume", "last"]).exits(2).says("has no checkpoint");
+    world.run(&["--command", "true", "--resume", "last"]).exits(2).says("has no whole checkpoint");
+
+    world.write("half/ckpt/step.pt/in-the-way", "");
+    let ran = world.run(&[&job[..], &["--into", "half"]].concat()).exits(1);
+    assert!(!ran.stderr.contains("--resume"));
+    let resume = || {
+        world.run(
+            &[&job[..], &["--resume", ran.json()["run"].as_str().unwrap(), "--into", "on"]]
+                .concat(),
+        )
+    };
+    resume().exits(2).says("has no whole checkpoint");
+    world.run(&["pull", "--into", "whole"]).exits(0);
+    resume().exits(1);
+    assert_eq!(world.read("on/ckpt/step.pt"), "x\nx\n");
 }

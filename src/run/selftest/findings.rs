@@ -117,6 +117,8 @@ pub struct Climb {
     pub largest: Option<usize>,
     /// The first size that did not pass, and why.
     pub stopped_at: Option<(usize, String)>,
+    /// As against a key that may not, or a host that cannot, at any size.
+    pub met_a_limit: bool,
 }
 
 impl Climb {
@@ -125,7 +127,11 @@ impl Climb {
         let stopped =
             self.stopped_at.as_ref().map(|(bytes, why)| format!("{bytes} bytes failed ({why})"));
         let words: Vec<String> = passed.into_iter().chain(stopped).collect();
-        let status = if self.largest >= Some(needed) { Status::Passed } else { Status::Failed };
+        let status = match () {
+            () if self.largest >= Some(needed) => Status::Passed,
+            () if self.met_a_limit => Status::Failed,
+            () => Status::Untried,
+        };
         status.because(format!("{}; gpudeploy sends {needed}", words.join(", and ")))
     }
 }

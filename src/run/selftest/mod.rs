@@ -14,9 +14,11 @@ use crate::agent::LinkError;
 use crate::agent::protocol::{Request, Way};
 use crate::basics::time::secs;
 use crate::basics::{Failure, Result, random_hex};
+use crate::provider::ApiError;
 use crate::provider::runpod::{EXEC_PART, Runpod, bootstrap};
 use crate::resolve::Plan;
 use crate::transfer::{Entry, FIRST_BATCH, Piece, Tree};
+use crate::validate;
 use findings::{Climb, Finding, Findings, Item, Status};
 
 /// On either side of the two limits that Runpod has documented.
@@ -36,15 +38,18 @@ pub async fn examine(session: &Session, runpod: &Runpod, plan: Plan, findings: &
         let attempt = session.attempt(number);
         let link = session.link(&attempt);
         let staging = Staging { session, number, link: &link };
-        let proved = tokio::select! {
-            biased;
-            proved = session.unless_stopped(staging.prove()) => proved?,
-            setback = session.watch_over(number, &link) => Err(setback),
-        };
+        let bench = Bench { staging, runpod, pod: attempt.pod.as_deref().unwrap_or_default() };
+        let proved =
+            session.unless_stopped(bench.watched(async { Ok(staging.prove().await) })).await??;
+        let has_failed_a_stage = session
+            .attempt(number)
+            .stages
+            .iter()
+            .any(|stage| stage.status == validate::Status::Failed);
         // A pod whose GPU is bad can still answer all the rest.
         let stages = match proved {
             Ok(()) => Status::Passed.because(format!("on {}", attempt.candidate.gpu)),
-            Err(Setback::BadHost(failure)) if session.attempt(number).armed_at.is_some() => {
+            Err(Setback::BadHost(failure)) if has_failed_a_stage => {
                 Status::Failed.because(format!("on {}: {}", attempt.candidate.gpu, failure.message))
             }
             Err(setback) => return Err(setback),
@@ -52,7 +57,6 @@ pub async fn examine(session: &Session, runpod: &Runpod, plan: Plan, findings: &
         if !findings.contains_key(&Item::Stages) || stages.status == Status::Failed {
             findings.insert(Item::Stages, stages);
         }
-        let bench = Bench { staging, runpod, pod: attempt.pod.as_deref().unwrap_or_default() };
         // Before the deadline, whose ending of the pod would pass for the pod key's.
         let left = session.attempt(number).limits.stop_at.since(session.now());
         match session.unless_stopped(timeout(left, bench.go_through(findings))).await? {
@@ -72,6 +76,29 @@ struct Bench<'a> {
 }
 
 impl Bench<'_> {
+    /// For work during which the pod should stay as it is.
+    async fn watched<T>(
+        &self,
+        work: impl Future<Output = Result<T, Setback>>,
+    ) -> Result<T, Setback> {
+        let Staging { session, number, link } = self.staging;
+        tokio::select! {
+            biased;
+            done = work => done,
+            setback = session.watch_over(number, link) => Err(setback),
+        }
+    }
+
+    /// What was seen of a pod that no longer answers afterwards says nothing of Runpod.
+    async fn if_pod_lives<T>(&self, work: impl Future<Output = T>) -> Result<T, Setback> {
+        self.watched(async {
+            let seen = work.await;
+            self.staging.link.status(None, None).await?;
+            Ok(seen)
+        })
+        .await
+    }
+
     async fn go_through(&self, findings: &mut Findings) -> Result<(), Setback> {
         let Staging { session, link, .. } = self.staging;
         for item in Item::ALL {
@@ -81,10 +108,10 @@ impl Bench<'_> {
             session.begin(item.question());
             let finding = match item {
                 Item::Stages => continue,
-                Item::Receiver => self.receiver().await?,
+                Item::Receiver => self.watched(self.receiver()).await?,
                 Item::CreateBody => self.create_body().await?,
-                Item::ProxyChunk => self.proxy_chunk().await,
-                Item::ExecPart => self.exec_part().await,
+                Item::ProxyChunk => self.if_pod_lives(self.proxy_chunk()).await?,
+                Item::ExecPart => self.if_pod_lives(self.exec_part()).await?,
                 Item::PodKeyDelete | Item::LogsAfterDeletion => {
                     return self.deletion(findings).await;
                 }
@@ -125,7 +152,12 @@ impl Bench<'_> {
         let (name, needed) =
             (session.run().pod_name(0, session.now()), Runpod::size_of_our_create());
         let sizes = [needed].into_iter().chain(CREATE_SIZES);
-        let climb = climb(sizes, async |bytes| self.runpod.try_create(&name, bytes).await).await;
+        let climb = climb(
+            sizes,
+            async |bytes| self.runpod.try_create(&name, bytes).await,
+            |error| error.status() == Some(413),
+        )
+        .await;
         for pod in session.provider.pods().await?.iter().filter(|pod| pod.name == name.to_string())
         {
             end_confirmed(&*session.provider, &pod.id).await?;
@@ -151,15 +183,24 @@ impl Bench<'_> {
             );
             Ok(())
         };
-        let mut finding = climb(CHUNK_SIZES, there_and_back).await.judge(FIRST_BATCH as usize);
+        let mut finding =
+            climb(CHUNK_SIZES, there_and_back, |_| true).await.judge(FIRST_BATCH as usize);
         finding.detail += &speed;
         finding
     }
 
     async fn exec_part(&self) -> Finding {
-        climb(PART_SIZES, async |bytes| self.runpod.try_exec(self.pod, &noise(bytes)).await)
-            .await
-            .judge(EXEC_PART)
+        let is_limit = |error: &ApiError| {
+            matches!(error, ApiError::Declined(_))
+                || matches!(error.status(), Some(400 | 413 | 422))
+        };
+        climb(
+            PART_SIZES,
+            async |bytes| self.runpod.try_exec(self.pod, &noise(bytes)).await,
+            is_limit,
+        )
+        .await
+        .judge(EXEC_PART)
     }
 
     /// Both items, since the log must be read before the pod goes, and the pod must go whatever its key may do.
@@ -204,7 +245,7 @@ impl Bench<'_> {
     async fn own_key(&self, way: Way) -> Result<Finding, Setback> {
         let (Staging { session, link, .. }, started) = (self.staging, Instant::now());
         // A pod that something else has already ended proves nothing about its key.
-        link.status(None, None).await?;
+        self.if_pod_lives(async {}).await?;
         let mut answer = None;
         loop {
             // The reply is lost when the pod goes at once, and so is a request that never arrived.
@@ -243,6 +284,7 @@ impl Bench<'_> {
 async fn climb<E: ToString>(
     sizes: impl IntoIterator<Item = usize>,
     mut attempt: impl AsyncFnMut(usize) -> Result<(), E>,
+    is_limit: impl Fn(&E) -> bool,
 ) -> Climb {
     let mut climb = Climb::default();
     for bytes in sizes {
@@ -251,7 +293,8 @@ async fn climb<E: ToString>(
         if attempt(bytes).await.is_err()
             && let Err(why) = attempt(bytes).await
         {
-            climb.stopped_at = Some((bytes, why.to_string()));
+            (climb.stopped_at, climb.met_a_limit) =
+                (Some((bytes, why.to_string())), is_limit(&why));
             break;
         }
         climb.largest = Some(bytes);
