@@ -28,6 +28,7 @@ use crate::size::tune;
 use crate::transfer::store::Store;
 use crate::transfer::{Disk, Durability, Folder, Moved, S3, TransferError, place_of};
 use crate::validate::observed::Host;
+use crate::validate::setup::may_bring_libraries;
 
 /// The bootstrap's timer backs up the agent, a little later.
 const TIMER_DELAY_S: i64 = 3;
@@ -113,12 +114,8 @@ impl System {
         {
             seen = Err(failure);
         }
-        // A command that sets its own library path, or installs things first, may find what we cannot.
-        let command = job.command.as_deref().unwrap_or_default();
         if let Ok(program) = &mut seen
-            && [environment::LIBRARY_PATH, "activate", "install ", "source "]
-                .iter()
-                .any(|word| command.contains(word))
+            && job.command.as_deref().is_some_and(may_bring_libraries)
         {
             program.unlisted.extend(program.missing_libraries.drain(..).map(|(file, _)| file));
         }

@@ -24,6 +24,7 @@ use crate::provider::own::{Site, Terms};
 use crate::provider::runpod::KEY_VARIABLE;
 use crate::resolve::Wanted;
 use crate::transfer::place_of;
+use crate::validate::setup::may_bring_python;
 
 const VOLUME_PATH: &str = "/runpod-volume";
 const USUAL_DISK_GB: u32 = 40;
@@ -100,7 +101,7 @@ pub fn prepare(
         .map(|path| cargo.requirements(path, requirements_base))
         .transpose()?;
     let uses_python = requirements.is_some()
-        || cargo.starts_python() && !command.as_deref().is_some_and(sets_up_python);
+        || cargo.starts_python() && !command.as_deref().is_some_and(may_bring_python);
     let uploads = cargo.add_libraries()?;
     cargo.add_engines(&uploads)?;
     let upload_gb = uploads.bytes().div_ceil(1_000_000_000) as u32;
@@ -220,13 +221,6 @@ pub fn prepare(
             uploads.bytes(),
         ),
     })
-}
-
-/// A command that installs packages, or picks an environment, does not run the Python that the pod starts with.
-fn sets_up_python(command: &str) -> bool {
-    ["activate", "install ", "source ", "uv ", "conda ", "/bin/python"]
-        .iter()
-        .any(|word| command.contains(word))
 }
 
 /// A mistyped name would pay for another job than the one that was meant.

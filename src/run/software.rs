@@ -12,6 +12,7 @@ use crate::inspect::uv::{Unresolved, Uv};
 use crate::inspect::{self, layers};
 use crate::resolve::builds::of_packages;
 use crate::resolve::{ImageFacts, Package};
+use crate::validate::setup::may_replace_torch;
 
 /// That of the catalog's images first.
 const PYTHONS: [u32; 7] = [12, 13, 11, 10, 14, 9, 15];
@@ -293,14 +294,6 @@ impl Survey<'_> {
             }
         }
     }
-}
-
-fn may_replace_torch(command: &str) -> bool {
-    let steps = || command.split(['&', ';', '\n']);
-    steps().any(|step| {
-        step.contains("install ") && ["torch", "vllm", "-r "].iter().any(|word| step.contains(word))
-    }) || steps()
-        .any(|step| ["uv run", "uv sync", "activate"].iter().any(|word| step.contains(word)))
 }
 
 fn has_cpu_torch(packages: &[Package]) -> bool {

@@ -3,6 +3,7 @@
 mod host;
 pub mod observed;
 mod program;
+pub mod setup;
 mod smoke;
 #[cfg(test)]
 mod tests;

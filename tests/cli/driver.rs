@@ -172,6 +172,9 @@ fn the_program_stage_loads_eagerly_and_takes_a_slow_jit_for_unknown() {
             ["cause"],
         "missing-library"
     );
+    // The file that it sources may put that library on the path.
+    let command = format!(". /dev/null; {} || true", fixture("cuda13.0-sm75-to-sm120"));
+    world.job(&command, &[]).exits(0).says("could not be listed");
 }
 
 #[test]
