@@ -18,6 +18,8 @@ pub const VERSION: Version = Version::new(1, 1, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
+/// The agent is started with only the hash of the token, since others may read its environment.
+pub const TOKEN_HASH_VARIABLE: &str = "GPUDEPLOY_TOKEN_SHA256";
 /// On every reply of the agent, with its protocol version. A reply without it is the proxy's.
 pub const AGENT_HEADER: &str = "x-gpudeploy-agent";
 /// On every reply of the bootstrap's receiver.

@@ -6,14 +6,13 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::internal::NOT_BY_HAND;
 use crate::agent::guest::{Guest, end_processes};
+use crate::agent::protocol::TOKEN_HASH_VARIABLE;
 use crate::agent::{Agent, System, nodes};
 use crate::basics::http::Network;
 use crate::basics::time::secs;
 use crate::basics::{Clock, Failure, OrFail, Result, Time, env_var};
 use crate::provider::own::{PORT_FILE, relay};
-use crate::provider::runpod::bootstrap::{
-    BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE,
-};
+use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
 use crate::provider::runpod::{Account, Endpoint, KEY_VARIABLE, OwnPod, Runpod};
 
 /// An agent that no client has armed by then has been forgotten.

@@ -13,15 +13,13 @@ use super::Layer;
 use super::schedule::{GPU, Schedule};
 use super::wire::{Wire, clock};
 use crate::agent::log::{Log, Stream};
-use crate::agent::protocol::{Check, Job, RECEIVER_HEADER, Secrets};
+use crate::agent::protocol::{Check, Job, RECEIVER_HEADER, Secrets, TOKEN_HASH_VARIABLE};
 use crate::agent::{Agent, Landlord, Machine, Process, Signal, State};
 use crate::basics::http::{Request, Response, response};
 use crate::basics::time::secs;
 use crate::basics::{Time, lock};
 use crate::provider::runpod::OwnPod;
-use crate::provider::runpod::bootstrap::{
-    BOOT_DEADLINE_VARIABLE, DEADLINE_VARIABLE, TOKEN_HASH_VARIABLE,
-};
+use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, DEADLINE_VARIABLE};
 use crate::provider::simulator::{Cloud, Hosts, SimPod};
 use crate::transfer::memory::Memory;
 use crate::transfer::store::Store;

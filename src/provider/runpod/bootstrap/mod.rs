@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::{Endpoint, URL_VARIABLE};
+use crate::agent::protocol::TOKEN_HASH_VARIABLE;
 use crate::basics::sha256_hex;
 use crate::provider::PodSpec;
 
 pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
 pub const DEADLINE_VARIABLE: &str = "GPUDEPLOY_DEADLINE";
-pub const TOKEN_HASH_VARIABLE: &str = "GPUDEPLOY_TOKEN_SHA256";
 pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
 /// Starts a line of the container's log that says why the agent will never start.
 pub const FATAL_PREFIX: &str = "gpudeploy: fatal: ";
