@@ -241,7 +241,7 @@ fn measurements_order_the_plan_and_open_the_gate_only_when_they_are_real() {
         plan["candidates"].as_array().unwrap().iter().map(word).collect::<Vec<_>>().join(", ")
     };
     let gated = || world.run(&["plan", "--gpu-type", "L40S"]);
-    world.run(&["adopt"]).exits(1).says("no such validation");
+    world.run(&["adopt"]).exits(1).says("has not been validated on any GPU");
 
     let report = world
         .run(&["validate", "--json", "--to", "L4,H100 PCIe,A40,L40S", "--min-saving", "1%"])
