@@ -51,6 +51,18 @@ fn a_detached_run_can_be_looked_into_and_attached_to() {
 }
 
 #[test]
+fn under_nohup_a_hang_up_changes_nothing() {
+    let world = World::new(json!({}));
+    let job = format!("echo started; {}; echo done", world.gate());
+    let args = [BINARY, "--json", "--gpu-type", "L40S", "--command", &job];
+    let mut run = Started::new(&mut world.program("nohup", &args));
+    run.wait_for("started\n").signal(Signal::HUP);
+    world.open_gate();
+    assert_eq!(run.finish().exits(0).says("done\n").json()["state"], "succeeded");
+    world.assert_no_pod_is_left();
+}
+
+#[test]
 fn a_hang_up_during_the_job_detaches_and_the_guardian_brings_the_outputs_home() {
     let world = World::new(json!({}));
     let mut run = world.start_job(

@@ -1,7 +1,6 @@
 //! `export`, against a real kube-apiserver, real Slurm and a real shell.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 
 use serde_json::{Value, json};
 
@@ -9,14 +8,7 @@ use crate::everywhere::{AWKWARD, Target};
 use crate::harness::*;
 
 fn program(world: &World, name: &str, args: &[&str]) -> Ran {
-    Started::new(
-        Command::new(name)
-            .args(args)
-            .env_clear()
-            .envs(world.env.iter().cloned())
-            .current_dir(world.path("")),
-    )
-    .finish()
+    Started::new(&mut world.program(name, args)).finish()
 }
 
 fn with_kubernetes() -> World {

@@ -90,8 +90,22 @@ pub struct Started {
     output: [tempfile::NamedTempFile; 2],
 }
 
+/// Under `nohup`, children would inherit the ignoring of hang-ups. They do not inherit a handler that does nothing.
+fn let_children_hear_hang_ups() {
+    extern "C" fn nothing(_: libc::c_int) {}
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    // SAFETY: the handler touches nothing.
+    ONCE.call_once(|| unsafe {
+        let before = libc::signal(libc::SIGHUP, nothing as *const () as libc::sighandler_t);
+        if before != libc::SIG_IGN {
+            libc::signal(libc::SIGHUP, before);
+        }
+    });
+}
+
 impl Started {
     pub fn new(command: &mut Command) -> Self {
+        let_children_hear_hang_ups();
         let output = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
         let child = command
             .stdin(Stdio::null())
@@ -261,7 +275,12 @@ impl World {
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(BINARY);
+        self.program(BINARY, args)
+    }
+
+    /// Any program, in the project's folder and with this world's variables alone.
+    pub fn program(&self, name: &str, args: &[&str]) -> Command {
+        let mut command = Command::new(name);
         command.args(args).env_clear().envs(self.env.iter().cloned()).current_dir(self.path(""));
         command
     }

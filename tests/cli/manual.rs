@@ -1,7 +1,6 @@
 //! Runs every command line that the manual shows, as it is written there, through a shell.
 
 use std::io::{BufRead, BufReader, Write};
-use std::process::Command;
 
 use serde_json::json;
 
@@ -33,13 +32,7 @@ fn lines_of(page: &std::path::Path) -> Vec<String> {
 }
 
 fn shell(world: &World, line: &str) -> Started {
-    Started::new(
-        Command::new("sh")
-            .args(["-c", line])
-            .env_clear()
-            .envs(world.env.iter().cloned())
-            .current_dir(world.path("")),
-    )
+    Started::new(&mut world.program("sh", &["-c", line]))
 }
 
 /// Answers every request with the config of a small model, and has no weights.

@@ -1,7 +1,5 @@
 //! The Windows client under Wine, with this build as its agent.
 
-use std::process::Command;
-
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -21,13 +19,7 @@ fn installed(has_agent: bool) -> World {
 }
 
 fn start(world: &World, args: &[&str]) -> Started {
-    let mut command = Command::new("wine");
-    command
-        .arg(world.outside("gpudeploy.exe"))
-        .args(args)
-        .env_clear()
-        .envs(world.env.iter().cloned());
-    Started::new(command.current_dir(world.path("")))
+    Started::new(world.program("wine", &[&world.outside("gpudeploy.exe")]).args(args))
 }
 
 #[test]
