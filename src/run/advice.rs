@@ -23,13 +23,8 @@ pub fn advise(
         .findings
         .iter()
         .find(|finding| finding.kind == Kind::IdleGpus && finding.gpus.len() < finding.gpu_count);
-    if let Some(idle) = idle {
-        advice.push(format!(
-            "{}: --gpu-count {} would do",
-            idle.message,
-            idle.gpu_count - idle.gpus.len()
-        ));
-    }
+    let count = idle.map_or(pod.candidate.count, |idle| (idle.gpu_count - idle.gpus.len()) as u32);
+    advice.extend(idle.map(|idle| format!("{}: --gpu-count {count} would do", idle.message)));
     let usage = pod.usage.as_ref().filter(|usage| {
         run.job.own.is_none()
             && usage.samples >= LEAST_SAMPLES
@@ -41,6 +36,7 @@ pub fn advise(
         let min_vram_gb = (peak_gb * HEADROOM).ceil() as u32;
         let wanted = Wanted {
             gpus: Vec::new(),
+            count,
             min_vram_gb,
             pick: None,
             measured: Default::default(),
@@ -51,13 +47,18 @@ pub fn advise(
         let plan = resolve::plan(&wanted, &program(), &catalog.prices.offers(), catalog);
         // A MIG slice has the memory and a fraction of the cores.
         let would_do = |other: &&resolve::Candidate| {
-            other.usd_per_hour < has.usd_per_hour
+            other.usd_per_hour * has.count < has.usd_per_hour * count
                 && other.vram_gb < has.vram_gb
                 && !other.gpu.contains("MIG")
         };
         if let Some(other) = plan.candidates.iter().find(would_do) {
             let date = other.price_date.as_deref().unwrap_or_default();
-            advice.push(format!("peak {peak_gb:.0} GB of {}: {} would do, at {}/h on {date}; `gpudeploy validate` measures whether a run costs less there", has.vram_gb, if other.count == 1 { format!("the {}", other.gpu) } else { format!("{} x {}", other.count, other.gpu) }, other.usd_per_hour));
+            let how_many = if count == 1 { "the".into() } else { format!("{count} x") };
+            advice.push(format!(
+                "peak {peak_gb:.0} GB of {}: {how_many} {} would do, at {}/h on {date}; \
+                 `gpudeploy validate` measures whether a run costs less there",
+                has.vram_gb, other.gpu, other.usd_per_hour
+            ));
         }
     }
     advice
