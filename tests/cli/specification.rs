@@ -26,7 +26,10 @@ impl Specification {
         document["paths"]["/v2/pods"]["get"]["parameters"]
             .as_array_mut()
             .unwrap()
-            .push(json!({ "name": "cursor", "schema": { "type": "string" } }));
+            .extend([
+                json!({ "name": "cursor", "schema": { "type": "string" } }),
+                json!({ "name": "limit", "schema": { "type": "integer", "minimum": 1, "maximum": 1000 } }),
+            ]);
         Self(document)
     }
 
