@@ -9,6 +9,7 @@ mod driver;
 mod everywhere;
 mod exports;
 mod harness;
+mod http;
 mod images;
 mod killed;
 mod manual;

@@ -1,7 +1,5 @@
 //! Runs every command line that the manual shows, as it is written there, through a shell.
 
-use std::io::{BufRead, BufReader, Write};
-
 use serde_json::json;
 
 use crate::driver::host;
@@ -37,31 +35,13 @@ fn shell(world: &World, line: &str) -> Started {
 
 /// Answers every request with the config of a small model, and has no weights.
 fn hub() -> String {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut connection in listener.incoming().flatten() {
-            let head: Vec<String> = BufReader::new(&connection)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty())
-                .collect();
-            let (status, body) = match head[0].contains("/config.json") {
-                true => (
-                    "200 OK",
-                    std::fs::read_to_string(tool("models/SmolLM2-135M-Instruct/config.json"))
-                        .unwrap(),
-                ),
-                false => ("404 No", String::new()),
-            };
-            let _ = write!(
-                connection,
-                "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-                body.len()
-            );
-        }
-    });
-    address
+    crate::http::serve(|head| match head[0].contains("/config.json") {
+        true => (
+            "200 OK".into(),
+            std::fs::read(tool("models/SmolLM2-135M-Instruct/config.json")).unwrap(),
+        ),
+        false => ("404 No".into(), Vec::new()),
+    })
 }
 
 /// The reader's project, accounts and machines, as the manual's examples take them to be.

@@ -1,6 +1,5 @@
 //! `tune`, `matrix` and `fit`.
 
-use std::io::{BufRead, BufReader, Write};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -27,26 +26,24 @@ fn tune_gives_the_laptop_example_and_follows_the_cgroup() {
         world.write("cgroup/cgroup.controllers", "cpu\n");
         world.write("proc/self/cgroup", "0::/\n");
         std::os::unix::fs::symlink(BINARY, world.path("proc/self/exe")).ok();
-        let mut command = Command::new("bwrap");
-        command.args([
-            "--dev-bind",
-            "/",
-            "/",
-            "--bind",
-            "cgroup",
-            "/sys/fs/cgroup",
-            "--bind",
-            "proc",
-            "/proc",
-            "--setenv",
-            "LD_PRELOAD",
-        ]);
+        let mut command = world.program(
+            "bwrap",
+            &[
+                "--dev-bind",
+                "/",
+                "/",
+                "--bind",
+                "cgroup",
+                "/sys/fs/cgroup",
+                "--bind",
+                "proc",
+                "/proc",
+                "--setenv",
+                "LD_PRELOAD",
+            ],
+        );
         command.arg(stand_ins().join("cores.so")).args([BINARY, "tune", "--into", "out"]);
-        Started::new(
-            command.env_clear().envs(world.env.iter().cloned()).current_dir(world.path("")),
-        )
-        .finish()
-        .exits(0);
+        Started::new(&mut command).finish().exits(0);
         (
             serde_json::from_str::<Value>(&world.read("out/gpu_config.json")).unwrap(),
             world.read("out/set_gpu_env.sh"),
@@ -229,27 +226,17 @@ fn fit_gives_the_tiers_or_the_best_quantization_that_fits() {
 
 /// A hub that redirects, as Hugging Face does, and honours ranges. Returns its address, and how much it has sent.
 fn hub() -> (String, std::sync::Arc<std::sync::atomic::AtomicUsize>) {
-    let (listener, sent) = (
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-        std::sync::Arc::<std::sync::atomic::AtomicUsize>::default(),
-    );
-    let (address, counter) = (format!("http://{}", listener.local_addr().unwrap()), sent.clone());
-    std::thread::spawn(move || {
-        for mut connection in listener.incoming().flatten() {
-            let head: Vec<String> = BufReader::new(&connection)
-                .lines()
-                .map_while(Result::ok)
-                .take_while(|line| !line.is_empty())
-                .collect();
-            let path = head[0].split(' ').nth(1).unwrap();
-            let most = head
-                .iter()
-                .find_map(|line| line.strip_prefix("range: bytes=0-")?.parse::<usize>().ok())
-                .unwrap()
-                + 1;
-            let (status, mut body) = match path
-                .strip_prefix("/files/")
-                .map(|file| std::fs::read(tool("models").join(file)))
+    let sent = std::sync::Arc::<std::sync::atomic::AtomicUsize>::default();
+    let counter = sent.clone();
+    let address = crate::http::serve(move |head| {
+        let path = head[0].split(' ').nth(1).unwrap();
+        let most = head
+            .iter()
+            .find_map(|line| line.strip_prefix("range: bytes=0-")?.parse::<usize>().ok())
+            .unwrap()
+            + 1;
+        let (status, mut body) =
+            match path.strip_prefix("/files/").map(|file| std::fs::read(tool("models").join(file)))
             {
                 None if !head.contains(&"authorization: Bearer hf_secret".into()) => {
                     ("401 No".into(), Vec::new())
@@ -266,15 +253,9 @@ fn hub() -> (String, std::sync::Arc<std::sync::atomic::AtomicUsize>) {
                 Some(Ok(content)) => ("206 Part".into(), content),
                 Some(Err(_)) => ("404 No".into(), Vec::new()),
             };
-            body.truncate(most);
-            counter.fetch_add(body.len(), std::sync::atomic::Ordering::Relaxed);
-            let _ = write!(
-                connection,
-                "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
-                body.len()
-            )
-            .and(connection.write_all(&body));
-        }
+        body.truncate(most);
+        counter.fetch_add(body.len(), std::sync::atomic::Ordering::Relaxed);
+        (status, body)
     });
     (address, sent)
 }
