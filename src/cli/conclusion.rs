@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use super::Context;
-use super::output::Output;
+use super::output::{Output, simulated_mark};
 use crate::basics::home::write_private;
 use crate::basics::text;
 use crate::catalog::FaultOf;
@@ -56,10 +56,7 @@ impl Context {
             ));
         }
         if let Some(usage) = report.usage.as_ref().and_then(|usage| usage.summary()) {
-            self.terminal.line(&format!(
-                "GPU use{}: {usage}.",
-                if run.simulated { " (simulated)" } else { "" }
-            ));
+            self.terminal.line(&format!("GPU use{}: {usage}.", simulated_mark(run.simulated)));
         }
         let served = run
             .finished()
@@ -82,7 +79,7 @@ impl Context {
         if leave_report(&run, &report) {
             self.terminal.line(&format!(
                 "Outputs{}: {}",
-                if run.simulated { " (simulated)" } else { "" },
+                simulated_mark(run.simulated),
                 run.outputs_dir.display()
             ));
             if run.state != State::Succeeded

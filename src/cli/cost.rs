@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Context;
-use super::output::{Output, or_dash, table};
+use super::output::{Output, or_dash, simulated_mark, table};
 use crate::basics::time::show_duration;
 use crate::basics::typed::Span;
 use crate::basics::{Clock, Result, Time, Usd, text};
@@ -61,7 +61,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .into_iter()
         .filter(|total| !total.simulated || total.seconds > 0.0);
     let line = |row: Row| {
-        let key = format!("{}{}", row.key, if row.simulated { " (simulated)" } else { "" });
+        let key = format!("{}{}", row.key, simulated_mark(row.simulated));
         let (time, lost) = (
             show_duration(Duration::from_secs_f64(row.seconds)),
             format!("{:.0}%", row.lost_pct()),

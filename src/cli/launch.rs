@@ -90,8 +90,7 @@ impl LaunchArgs {
         mut prepared: Prepared,
         lineage: Lineage,
     ) -> Result<Draft> {
-        let is_here =
-            prepared.job.own.as_ref().is_some_and(|terms| !matches!(terms.site, Site::Ssh(_)));
+        let is_here = prepared.job.own.as_ref().is_some_and(Terms::is_here);
         if (self.rehearse || is_here) && !IS_LIKE_A_POD {
             return Err(Failure::input(
                 "--rehearse, --on local and --on slurm run the pod's agent on this machine, which must be Linux on x86-64",

@@ -110,3 +110,8 @@ pub fn write_files(folder: Option<&Path>, files: &[(&str, String)]) -> Result<St
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
+
+/// Follows the name of whatever may be simulated.
+pub fn simulated_mark(is_simulated: bool) -> &'static str {
+    if is_simulated { " (simulated)" } else { "" }
+}

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Context;
-use super::output::{Output, or_dash, table};
+use super::output::{Output, or_dash, simulated_mark, table};
 use crate::basics::time::{secs, show_duration};
 use crate::basics::{Clock, Result, Usd};
 use crate::provider::runpod::Account;
@@ -85,8 +85,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let rows = runs.iter().map(|run| {
         let (report, live) =
             (run.report(now), run.attempts.iter().find(|attempt| attempt.is_live()));
-        let state =
-            format!("{}{}", run.state.word(), if run.simulated { " (simulated)" } else { "" });
+        let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
         let left = live.map(|attempt| show_duration(attempt.limits.deadline.since(now)));
         let age = format!("{} ago", show_duration(now.since(run.created_at)));
         [

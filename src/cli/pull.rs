@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::Context;
 use super::conclusion::mark_simulated;
-use super::output::Output;
+use super::output::{Output, simulated_mark};
 use crate::basics::{Failure, OrFail, Result, text};
 use crate::run::State;
 use crate::transfer::{Disk, Durability};
@@ -52,7 +52,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "run": run.id, "simulated": run.simulated, "from": from, "files": collected.files,
         "outputs_dir": into.to_string_lossy(), "unsaved": collected.unsaved(),
     });
-    let simulated = if run.simulated { " (simulated)" } else { "" };
+    let simulated = simulated_mark(run.simulated);
     Ok(Output::new(
         json,
         format!(

@@ -71,7 +71,7 @@ pub fn prepare(
     let settings = flags.over(file);
     given.iter().try_for_each(|name| check_is_used(name, &settings))?;
     let own = own_terms(&settings)?;
-    let is_here = own.as_ref().is_some_and(|terms| !matches!(terms.site, Site::Ssh(_)));
+    let is_here = own.as_ref().is_some_and(Terms::is_here);
     let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
     let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
     let mut cargo = Cargo {

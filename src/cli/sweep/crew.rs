@@ -15,6 +15,7 @@ use crate::basics::{Clock, Exit, Failure, Result, Time, Usd, text};
 use crate::cli::attach::see_through;
 use crate::cli::conclusion::leave_report;
 use crate::cli::launch::{Launched, Lineage};
+use crate::cli::output::simulated_mark;
 use crate::cli::{Context, plan};
 use crate::compare::Metric;
 use crate::run::prepare::Prepared;
@@ -309,8 +310,7 @@ impl<'a> Crew<'a> {
             self.trials[trial].iter().map(|(name, value)| format!("{name}={value}")),
             " ",
         ));
-        let state =
-            format!("{}{}", run.state.word(), if run.simulated { " (simulated)" } else { "" });
+        let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
         self.context.terminal.line(&format!(
             "[{}/{}] run {} {state}: {values}",
             self.finished.get(),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use self::crew::Crew;
 use super::conclusion::RUNS_FOLDER;
 use super::launch::LaunchArgs;
-use super::output::{Output, table};
+use super::output::{Output, simulated_mark, table};
 use super::plan::JobArgs;
 use super::{Context, signals};
 use crate::basics::os::create_private_dir;
@@ -135,7 +135,7 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     if folder.exists() {
         context.terminal.line(&format!(
             "Outputs{}: {}, in a folder for each trial",
-            if simulated { " (simulated)" } else { "" },
+            simulated_mark(simulated),
             folder.display()
         ));
     }
@@ -254,8 +254,7 @@ fn rank(
                 figure(value)
             }
         };
-        let state =
-            format!("{}{}", run.state.word(), if run.simulated { " (simulated)" } else { "" });
+        let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
         let took =
             run.finished().and_then(|attempt| attempt.end).map(|end| end.took).unwrap_or_default();
         let (time, cost) = if as_csv {

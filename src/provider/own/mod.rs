@@ -97,6 +97,11 @@ pub struct Terms {
 }
 
 impl Terms {
+    /// Whether the job sees this machine's disk, and runs this machine's build as its agent.
+    pub fn is_here(&self) -> bool {
+        !matches!(self.site, Site::Ssh(_))
+    }
+
     pub fn candidate(&self, gpu: &str, count: u32) -> Candidate {
         Candidate {
             gpu: gpu.into(),
