@@ -21,6 +21,8 @@ pub struct Wanted {
     pub clouds: Vec<Cloud>,
     pub data_center: Option<String>,
     pub image: Option<ImageFacts>,
+    /// Catalog images that the provider could not find, and that are not chosen again.
+    pub missing_images: Vec<String>,
     /// Programs that the command starts by name.
     pub tools: Vec<String>,
     /// False when the pod is only to be validated.
@@ -230,7 +232,8 @@ fn images_to_try(
             None => Ok(vec![named.clone()]),
         };
     }
-    let suitable = needs.suitable(catalog);
+    let mut suitable = needs.suitable(catalog);
+    suitable.retain(|image| !wanted.missing_images.contains(&image.name));
     match catalog.images.images.iter().max_by_key(|image| (image.glibc, image.layers.len())) {
         Some(fullest) if suitable.is_empty() && wanted.force => Ok(vec![facts(fullest)]),
         Some(fullest) if suitable.is_empty() => {

@@ -3,6 +3,7 @@
 mod budgets;
 mod cases;
 mod clusters;
+mod containers;
 mod detached;
 mod diagnosis;
 mod driver;

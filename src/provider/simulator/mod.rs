@@ -6,6 +6,7 @@ mod cloud;
 #[cfg(unix)]
 mod container;
 mod documents;
+mod engine;
 #[cfg(unix)]
 mod process;
 mod rehearsal;
@@ -16,6 +17,7 @@ mod server;
 
 #[cfg(test)]
 pub use cloud::{Cloud, Hosts, SimPod};
+pub use engine::ContainerPlan;
 #[cfg(unix)]
 pub use process::run;
 pub use rehearsal::{Rehearsal, ToRehearsal};

@@ -87,6 +87,8 @@ pub struct HostPlan {
     /// In a sandbox: the root to use in place of this machine's, and more to show read-only, by its path inside.
     pub root: Option<PathBuf>,
     pub mounts: BTreeMap<String, PathBuf>,
+    /// Start the pod in a real container.
+    pub container: Option<super::ContainerPlan>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,0 +1,1 @@
+//! Rehearsals and exports in real containers.
