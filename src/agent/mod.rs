@@ -8,6 +8,7 @@ mod group;
 pub mod guest;
 #[cfg(unix)]
 mod job;
+pub mod libraries;
 #[cfg(unix)]
 mod life;
 mod link;

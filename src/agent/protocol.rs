@@ -159,6 +159,7 @@ pub struct Job {
     pub trial: Option<String>,
     pub env: BTreeMap<String, String>,
     pub programs: Vec<ProgramPath>,
+    pub libraries: super::libraries::Libraries,
     /// The place of the list of Python packages to install.
     pub requirements: Option<String>,
     /// The command runs the Python on the pod's `PATH`, so its packages are part of the program.

@@ -17,7 +17,7 @@ use super::log::Log;
 use super::machine::{Machine, Process};
 use super::protocol::{Check, Job, Secrets, StoreKind, Tuning};
 use super::state::State;
-use super::{nodes, probe, python};
+use super::{libraries, nodes, probe, python};
 use crate::basics::home::write_private;
 use crate::basics::os::FileExt;
 use crate::basics::redact::Redactor;
@@ -63,6 +63,7 @@ impl System {
                 .map(|(name, value)| (name.clone(), value.clone()));
             let mut environment = environment::for_job(&variables.collect());
             environment.extend(self.mark.iter().map(|id| (MARK_VARIABLE.into(), id.into())));
+            libraries::extend_path(&mut environment, job, &self.root);
             if job.requirements.is_some() {
                 environment::add_venv(&mut environment, &self.root.join("python"));
             }
@@ -100,6 +101,7 @@ impl System {
     }
 
     async fn observe_program(&self, job: &Job) -> Value {
+        libraries::choose(&self.pod_environment(job).0, job, &self.root, &self.work).await;
         let mut seen =
             probe::program(&job.programs, &self.pod_environment(job).0, &self.work).await;
         if let Ok(program) = &mut seen

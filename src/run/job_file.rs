@@ -10,7 +10,7 @@ use crate::basics::{Failure, Result, text};
 pub const JOB_FILE: &str = "gpudeploy.toml";
 
 /// Keys that are spelled nothing like what they mean, or that belong in a table.
-const MEANT: [(&str, &str); 6] = [
+const MEANT: [(&str, &str); 7] = [
     (
         "max_cost max_time save_time idle_limit linger",
         "put it in a table, as in budget = { max_cost = 5 }",
@@ -22,7 +22,8 @@ const MEANT: [(&str, &str); 6] = [
     ("input inputs files data workdir", "did you mean `upload`?"),
     ("results artifacts download", "did you mean `output`?"),
     ("run cmd script entrypoint", "did you mean `command`?"),
-    ("pip packages dependencies", "did you mean `requirements`?"),
+    ("pip package dependencies", "did you mean `packages`, or `requirements`?"),
+    ("build install prepare", "did you mean `setup`?"),
 ];
 
 pub fn read_job_file(path: &Path) -> Result<Settings> {

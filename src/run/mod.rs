@@ -20,6 +20,7 @@ pub mod install;
 mod job;
 pub mod job_file;
 mod ledger;
+mod libraries;
 mod lifecycle;
 pub mod measure;
 mod nodes;

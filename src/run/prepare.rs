@@ -102,7 +102,7 @@ pub fn prepare(
         .transpose()?;
     let uses_python = requirements.is_some()
         || cargo.starts_python() && !command.as_deref().is_some_and(may_bring_python);
-    let uploads = cargo.add_libraries()?;
+    let uploads = cargo.add_libraries(&settings, force, catalog)?;
     cargo.add_engines(&uploads)?;
     let upload_gb = uploads.bytes().div_ceil(1_000_000_000) as u32;
     let disk_gb =
@@ -124,6 +124,7 @@ pub fn prepare(
             .map(|(name, value)| (name.clone(), fill(value, &params, false)))
             .collect(),
         programs: cargo.programs,
+        libraries: cargo.libraries,
         requirements: requirements.as_ref().map(|(place, _)| place.clone()),
         uses_python,
         outputs: filled(&settings.output),
@@ -165,7 +166,8 @@ pub fn prepare(
         .skipped
         .iter()
         .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why));
-    let warnings = skipped.chain(slips::find(&on_pod, &uploads, command_base)).collect();
+    let warnings =
+        skipped.chain(cargo.warnings).chain(slips::find(&on_pod, &uploads, command_base)).collect();
     let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
     Ok(Prepared {
         caps: Caps {

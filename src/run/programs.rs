@@ -3,6 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::command::{Started, started};
+use crate::agent::libraries::Libraries;
 use crate::agent::protocol::ProgramPath;
 use crate::basics::os::slashed;
 use crate::basics::{Failure, OrFail, Result};
@@ -30,10 +31,12 @@ pub struct Cargo {
     pub packages: Vec<PathBuf>,
     pub programs: Vec<ProgramPath>,
     pub tools: Vec<String>,
+    pub libraries: Libraries,
+    pub warnings: Vec<String>,
 }
 
 /// Resolves `.` and `..` by the text alone.
-fn tidy(path: &Path) -> PathBuf {
+pub(super) fn tidy(path: &Path) -> PathBuf {
     let mut tidy = PathBuf::new();
     for part in path.components().filter(|part| *part != Component::CurDir) {
         if part == Component::ParentDir && tidy.file_name().is_some() {
@@ -62,7 +65,7 @@ impl Cargo {
         self.send(place_of(&name.to_string_lossy()), source)
     }
 
-    fn send(&mut self, place: String, source: PathBuf) -> Result<String> {
+    pub(super) fn send(&mut self, place: String, source: PathBuf) -> Result<String> {
         match self.uploads.iter().find(|(other, _)| *other == place) {
             Some((_, other)) if *other != source => {
                 let message = format!(
@@ -86,7 +89,7 @@ impl Cargo {
     }
 
     /// False if it had been read already.
-    fn read(&mut self, place: &str, source: &Path) -> Result<bool> {
+    pub(super) fn read(&mut self, place: &str, source: &Path) -> Result<bool> {
         if self.inspect.iter().any(|(known, _)| known == place) {
             return Ok(false);
         }
@@ -256,47 +259,7 @@ impl Cargo {
         Ok(None)
     }
 
-    /// Adds the libraries that the programs need: those beside them by `$ORIGIN`, and those among the uploads.
-    pub fn add_libraries(&mut self) -> Result<Listing> {
-        let (mut listing, mut next) = (self.list()?, 0);
-        while let Some((binary, (place, source))) =
-            self.binaries.get(next).cloned().zip(self.inspect.get(next).cloned())
-        {
-            next += 1;
-            for library in &binary.needs {
-                let origins = binary.runpath.iter().filter_map(|folder| {
-                    folder.strip_prefix("$ORIGIN").or(folder.strip_prefix("${ORIGIN}"))
-                });
-                let beside = |file: &Path, folder: &str| {
-                    tidy(&file.with_file_name(format!(".{folder}/{library}")))
-                };
-                let found = origins
-                    .map(|folder| (beside(Path::new(&place), folder), beside(&source, folder)))
-                    .find(|(place, source)| source.is_file() && !place.starts_with(".."));
-                if let Some((place, source)) = found {
-                    let place = slashed(&place);
-                    if self.read(&place, &source)? && !place.starts_with('/') {
-                        self.uploads.push((place, source));
-                        listing = self.list()?;
-                    }
-                } else if let Some(entry) = listing
-                    .entries
-                    .iter()
-                    .find(|entry| entry.path.rsplit('/').next() == Some(library))
-                {
-                    self.read(
-                        &entry.path,
-                        &reader(&self.uploads)
-                            .source_of(&entry.path)
-                            .or_fail(&entry.path, "rename the file")?,
-                    )?;
-                }
-            }
-        }
-        Ok(listing)
-    }
-
-    fn list(&self) -> Result<Listing> {
+    pub(super) fn list(&self) -> Result<Listing> {
         let names: Vec<String> = self.uploads.iter().map(|(place, _)| place.clone()).collect();
         let listing = reader(&self.uploads)
             .list_now(&names)

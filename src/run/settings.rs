@@ -8,6 +8,7 @@ use serde::de::{self, Deserializer};
 
 use crate::basics::typed::{Count, Gigabytes, Money, Span, Word, typed};
 use crate::compare::Rule;
+use crate::cuda::Version;
 use crate::provider::own::Site;
 use crate::resolve::Pick;
 
@@ -16,6 +17,10 @@ typed! {
         let (local, remote) = text.split_once(':').unwrap_or((text, text));
         let ports = local.trim().parse().ok().zip(remote.trim().parse().ok().filter(|port| *port > 0));
         ports.ok_or(format!("`{text}` is not a port; write it like 8000, or LOCAL:POD"))
+    };
+    PythonVersion(Version) = |text: &str| {
+        let version = text.trim().parse().ok().filter(|version: &Version| version.major == 3 && version.minor >= 7);
+        version.ok_or(format!("`{text}` is not a Python version from 3.7 on; write it like 3.11, and in a job file in quotes"))
     };
     Where(Option<Site>) = |text: &str| (!text.trim().eq_ignore_ascii_case("runpod")).then(|| text.parse()).transpose();
     Clouds(CloudChoice) = |text: &str| CloudChoice::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not secure, community or any"));
@@ -60,7 +65,8 @@ pub struct Settings {
     #[arg(long, value_name = "TEXT", help_heading = "Job")]
     pub command: Option<String>,
     /// A short trial that must exit 0 before the job starts
-    #[arg(long, value_name = "TEXT", help_heading = "Job")]
+    #[arg(long, visible_alias = "trial", value_name = "TEXT", help_heading = "Job")]
+    #[serde(alias = "trial")]
     pub smoke: Option<String>,
     /// A name to find the run by
     #[arg(long, help_heading = "Job")]
@@ -69,9 +75,6 @@ pub struct Settings {
     #[arg(long, value_name = "PATH", help_heading = "Job")]
     #[serde(deserialize_with = "one_or_many")]
     pub binary: Vec<String>,
-    /// requirements.txt, pyproject.toml or uv.lock: judged before renting, and installed on the pod
-    #[arg(long, value_name = "FILE", help_heading = "Job")]
-    pub requirements: Option<String>,
     /// Set a variable for the job
     #[arg(long, value_name = "K=V", value_parser = pair, help_heading = "Job")]
     #[serde(deserialize_with = "pairs")]
@@ -94,6 +97,24 @@ pub struct Settings {
     /// Offer this HTTP port of the job on localhost; the idle limit is then 30m by default
     #[arg(long, value_name = "[LOCAL:]PORT", help_heading = "Job")]
     pub port: Option<Ports>,
+
+    /// requirements.txt, pyproject.toml, uv.lock or environment.yml: checked before renting, and installed on the pod
+    #[arg(long, value_name = "FILE", help_heading = "Environment")]
+    pub requirements: Option<String>,
+    /// A Python package to install, such as tiktoken or 'numpy<2'
+    #[arg(long = "package", value_name = "SPEC", help_heading = "Environment")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub packages: Vec<String>,
+    /// [default: the project's .python-version or requires-python, else the image's]
+    #[arg(long, value_name = "X.Y", help_heading = "Environment")]
+    pub python: Option<PythonVersion>,
+    /// A system package to install with apt-get
+    #[arg(long, value_name = "NAME", help_heading = "Environment")]
+    #[serde(deserialize_with = "one_or_many")]
+    pub apt: Vec<String>,
+    /// A shell script to run on the pod before the job, such as a build; it stops at its first error
+    #[arg(long, value_name = "TEXT", help_heading = "Environment")]
+    pub setup: Option<String>,
 
     /// Send a file, folder or glob; a folder obeys .gitignore
     #[arg(long, value_name = "PATH", help_heading = "Files")]
@@ -242,6 +263,10 @@ impl Settings {
             profile: self.profile.or(file.profile),
             port: self.port.or(file.port),
             requirements: self.requirements.or(file.requirements),
+            packages: list(self.packages, file.packages),
+            python: self.python.or(file.python),
+            apt: list(self.apt, file.apt),
+            setup: self.setup.or(file.setup),
             binary: list(self.binary, file.binary),
             env: [file.env, self.env].concat(),
             secrets: [file.secrets, self.secrets].concat(),
