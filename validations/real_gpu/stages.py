@@ -1,0 +1,99 @@
+"""Records what the driver says, and takes this machine through the stages and two jobs."""
+
+import importlib.util
+import json
+import re
+import runpy
+import shutil
+import zlib
+from typing import Any
+
+from .evidence import DRIVER, ROOT, Evidence, Finished
+
+FRAMEWORKS = [name for name in ("torch", "jax", "cupy") if importlib.util.find_spec(name)]
+
+
+def ask_driver(evidence: Evidence, what: str) -> Any:
+    finished = evidence.run([*DRIVER, what])
+    if finished.code:
+        raise RuntimeError(finished.stderr)
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def find_gpu(evidence: Evidence) -> str | None:
+    """Returns the problem, if CUDA does not start."""
+    host = evidence.recording["host"] = evidence.probe("Host")
+    if "Err" in host:
+        return json.dumps(host["Err"])
+    evidence.recording["driver"] = ask_driver(evidence, "record")
+    # A stand-in driver has its own wording.
+    evidence.recording["simulated"] = evidence.recording["driver"]["errors"].get("0") != "no error"
+    return None
+
+
+def record(evidence: Evidence) -> None:
+    for name in ("Smoke", "Hardware"):
+        reply = evidence.recording[name.lower()] = evidence.probe(name)
+        evidence.claim(f"the {name} probe answers", "Ok", reply.get("Err", "Ok"))
+    gpu = evidence.host["gpus"][0]
+    cards = evidence.recording["hardware"]["Ok"]
+    evidence.measure("what `tune` sees", json.dumps(cards))
+    evidence.measure("what the host stage sees", json.dumps(gpu))
+    if shutil.which("nvidia-smi"):
+        evidence.recording["nvidia_smi"] = evidence.run(["nvidia-smi", "-q", "-x"]).stdout
+    else:
+        evidence.skip("nvidia-smi's report is recorded", "no nvidia-smi")
+
+
+def statuses(finished: Finished) -> dict[str, str]:
+    return {stage["name"]: stage["status"] for stage in finished.json()["stages"]}
+
+
+def doctor(evidence: Evidence) -> None:
+    passed = {"host": "passed", "smoke": "passed", "program": "skipped"}
+    total_mib = sum(gpu["memory_mib"] for gpu in evidence.host["gpus"])
+    for number in range(1, 6):
+        finished = evidence.gpudeploy("doctor")
+        stages = finished.json()["stages"]
+        evidence.claim(f"doctor {number} passes", passed, statuses(finished))
+        evidence.claim(f"doctor {number} is quick", "10 s at most", f"{finished.seconds:.1f} s", finished.seconds <= 10)
+        evidence.claim(f"doctor {number} has no warning", [], [text for stage in stages for text in stage["warnings"]])
+        tested = re.search(r"(\d+) MiB", stages[1]["detail"])
+        enough = tested is not None and int(tested[1]) >= 0.8 * total_mib
+        evidence.claim(f"doctor {number} tests the memory", f"80% of {total_mib} MiB", stages[1]["detail"], enough)
+    with evidence.start([*DRIVER, "hold"]) as neighbour:
+        is_holding = "holding\n" in (neighbour.stdout or [])
+        finished = evidence.gpudeploy("doctor")
+        evidence.recording["doctor_beside_a_neighbour"] = finished.json()["stages"]
+        evidence.claim("doctor passes beside a busy process", passed, statuses(finished))
+        evidence.claim("that process survives", True, is_holding and neighbour.poll() is None)
+
+
+def jobs(evidence: Evidence) -> None:
+    example = ROOT / "examples/mandelbrot"
+    finished = evidence.gpudeploy("run", example, "--on", "local", "--into", "mandelbrot")
+    evidence.recording["mandelbrot"] = finished.json()["stages"]
+    evidence.claim(
+        "examples/mandelbrot runs",
+        "succeeded",
+        finished.json()["state"] if not finished.code else finished.stderr[-300:],
+    )
+    if not finished.code:
+        png = (evidence.scratch / "mandelbrot/mandelbrot.png").read_bytes()
+        rows = zlib.decompressobj().decompress(png.split(b"IDAT", 1)[1])
+        # Each row starts with its filter byte.
+        pixels = b"".join(rows[start + 1 : start + 257] for start in range(0, len(rows), 257))
+        expected = runpy.run_path(str(example / "render.py"))["on_cpu"](256)
+        different = sum(a != b for a, b in zip(pixels, expected)) + abs(len(expected) - len(pixels))
+        evidence.claim("its pixels match the CPU's", "0.5% of 65536 differ at most", different, different <= 327)
+
+    if not FRAMEWORKS:
+        return evidence.skip("each framework passes the program stage", "no torch, JAX or CuPy")
+    finished = evidence.gpudeploy("run", "--on", "local", "--command", "python3 -c 'print(1)'", limit=150)
+    stages = evidence.recording["python_job"] = finished.json()["stages"]
+    program = next(stage for stage in stages if stage["name"] == "program")
+    evidence.claim("a Python job runs", "succeeded", finished.json()["state"])
+    evidence.claim("its program stage has no warning", [], program["warnings"])
+    for name in FRAMEWORKS:
+        holds = program["status"] == "passed" and name in program["detail"]
+        evidence.claim(f"{name} passes the program stage", "passed", program["detail"], holds)
