@@ -44,6 +44,30 @@ pub fn add_venv(environment: &mut Environment, venv: &Path) {
     );
 }
 
+/// Adds what activating the job's conda environment sets, which the installer saved. The job's own variables win.
+pub fn activate_conda(
+    environment: &mut Environment,
+    prefix: &Path,
+    own: &BTreeMap<String, String>,
+) {
+    let saved = std::fs::read(prefix.join("gpudeploy-activation.json")).unwrap_or_default();
+    let variables: BTreeMap<String, String> = serde_json::from_slice(&saved).unwrap_or_default();
+    let ours = variables.into_iter().filter(|(name, _)| !own.contains_key(name));
+    environment.extend(ours.map(|(name, value)| (name.into(), value.into())));
+}
+
+/// NVIDIA's images put their toolkit on the library path, where its cuBLAS hides the one that torch's wheel was built for.
+/// Other programs still find the toolkit, since those images also list it in ld.so.conf.
+pub fn drop_toolkit_libraries(environment: &mut Environment) {
+    let Some(path) = environment.get_mut(OsStr::new(LIBRARY_PATH)) else { return };
+    let is_toolkit = |folder: &PathBuf| {
+        folder.to_string_lossy().starts_with("/usr/local/cuda") && folder.ends_with("lib64")
+    };
+    let kept: Vec<PathBuf> =
+        std::env::split_paths(path).filter(|folder| !is_toolkit(folder)).collect();
+    *path = std::env::join_paths(kept).unwrap_or_default();
+}
+
 /// NGC images set up forward compatibility in their entrypoint, which our bootstrap replaces.
 /// It is run once and what it exports is kept, so that its banner stays out of the job's output.
 pub async fn through_entrypoint(environment: Environment) -> Environment {

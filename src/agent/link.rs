@@ -176,7 +176,11 @@ impl Link {
     }
 
     pub async fn tell(&self, request: Request) -> Result<(), LinkError> {
-        self.insist::<()>(|| request.clone()).await.map(drop)
+        self.ask(request).await
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, LinkError> {
+        self.insist(|| request.clone()).await.map(|(answer, _)| answer)
     }
 
     pub async fn status(
@@ -218,11 +222,25 @@ impl Link {
     ) -> Result<i32, LinkError> {
         let mut decoder = Decoder::default();
         loop {
-            let request =
-                Request::Exec { id: id.into(), argv: argv.into(), offset: decoder.offset };
+            let request = Request::Exec {
+                id: id.into(),
+                argv: argv.into(),
+                offset: decoder.offset,
+                is_logged: false,
+            };
             let (exit_code, records) = self.insist::<Option<i32>>(|| request.clone()).await?;
             decoder.feed(&records, &mut emit);
             if let Some(code) = exit_code {
+                return Ok(code);
+            }
+        }
+    }
+
+    /// Runs a command whose output goes to the run's log, and returns its exit code.
+    pub async fn execute_logged(&self, id: String, argv: &[String]) -> Result<i32, LinkError> {
+        let request = Request::Exec { id, argv: argv.into(), offset: u64::MAX, is_logged: true };
+        loop {
+            if let Some(code) = self.ask(request.clone()).await? {
                 return Ok(code);
             }
         }

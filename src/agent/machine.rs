@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use serde_json::Value;
 
 use super::log::Log;
-use super::protocol::{Check, Job, Secrets, Tuning, Way};
+use super::protocol::{Check, Job, Secrets, SetupRecord, Tuning, Way};
 use super::state::State;
 use crate::monitor::Reading;
 use crate::transfer::store::Store;
@@ -28,6 +28,10 @@ pub trait Machine: Send + Sync {
         self.files(job)
     }
     fn prune(&self, kept: &[String]) -> io::Result<()>;
+    /// Only `Recall` has an answer.
+    fn record_setup(&self, _step: SetupRecord) -> Option<Vec<String>> {
+        None
+    }
     fn store(&self, job: &Job, secrets: &Secrets) -> Moved<Arc<dyn Store>>;
     /// Runs the host, smoke or program check, and gives what it observed.
     async fn observe(&self, check: Check, job: &Job) -> Value;

@@ -23,6 +23,8 @@ mod python;
 pub mod results;
 #[cfg(unix)]
 mod serve;
+#[cfg(unix)]
+mod setup_record;
 mod state;
 #[cfg(unix)]
 mod system;

@@ -14,7 +14,7 @@ use crate::monitor::{Finding, Usage};
 use crate::transfer::{Bucket, Entry, Piece};
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 1, 0);
+pub const VERSION: Version = Version::new(1, 2, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -66,6 +66,7 @@ pub enum Request {
     EndBy(Way),
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
+    Setup(SetupRecord),
     List(Vec<String>),
     Holds(Vec<Entry>),
     Read(Vec<Piece>),
@@ -79,10 +80,23 @@ pub enum Request {
         id: String,
         argv: Vec<String>,
         offset: u64,
+        /// Its output goes to the run's log, and is read from there.
+        #[serde(default)]
+        is_logged: bool,
     },
     EndExec {
         id: String,
     },
+}
+
+/// The pod's record of the files that a setup left, which `Prune` keeps. The setup is named by a digest.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SetupRecord {
+    Begin,
+    End(String),
+    /// If this setup has run and its files are intact, gives the uploads that it changed.
+    Recall(String),
 }
 
 /// Of ending a pod through the provider's API.
@@ -162,6 +176,7 @@ pub struct Job {
     pub libraries: super::libraries::Libraries,
     /// The place of the list of Python packages to install.
     pub requirements: Option<String>,
+    pub install: Install,
     /// The command runs the Python on the pod's `PATH`, so its packages are part of the program.
     pub uses_python: bool,
     pub outputs: Vec<String>,
@@ -181,7 +196,49 @@ pub struct Job {
     pub health: Option<Health>,
 }
 
+/// What is installed on the pod before the job starts, besides its list of requirements.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Install {
+    pub apt: Vec<String>,
+    pub packages: Vec<String>,
+    pub setup: Option<String>,
+    /// The versions of Python that will do, the preferred one first. Empty for whichever is there.
+    pub pythons: Vec<crate::cuda::Version>,
+    pub project: Option<OwnProject>,
+    /// `None` where we do not know what the image's Python has.
+    pub image: Option<ImagePython>,
+    /// The command installs torch by itself, with NVIDIA's libraries as wheels.
+    pub brings_cuda_libraries: bool,
+}
+
+/// The job's own Python project, which is installed as an editable package.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnProject {
+    pub folder: String,
+    /// The job cannot run without it.
+    pub is_needed: bool,
+}
+
+/// What a rehearsal may take from this machine's Python, since the image has it too.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImagePython {
+    pub modules: Vec<String>,
+    /// Those that the job imports, each with what to install if this machine lacks it.
+    pub needed: BTreeMap<String, String>,
+}
+
 impl Job {
+    /// Whether the job may get a virtual or conda environment.
+    pub fn has_python_environment(&self) -> bool {
+        let install = &self.install;
+        self.requirements.is_some()
+            || !install.packages.is_empty()
+            || !install.pythons.is_empty()
+            || install.project.is_some()
+            || install.image.is_some()
+    }
+
     /// The outputs by the names that they travel under.
     pub fn output_names(&self) -> Vec<String> {
         self.outputs

@@ -1,5 +1,7 @@
 """Run by the agent, with the job's own Python: `list`, or a framework's name, and then `gpu` or `cpu`."""
 
+from __future__ import annotations
+
 import importlib.metadata
 import json
 import os
@@ -12,12 +14,16 @@ CPU_ONLY = 3
 
 def list_installed(on_gpu: bool) -> None:
     """Prints the frameworks, and the native files of those and of whatever uv installed."""
-    files, frameworks = [], {}
+    files: list[str] = []
+    frameworks: dict[str, str] = {}
+    has_cuda_libraries = False
+    sees_image = on_gpu or "GPUDEPLOY_SIMULATED_IMAGE" in os.environ
     for package in importlib.metadata.distributions():
-        # In a rehearsal, the packages of this machine say nothing of the image's.
-        if not on_gpu and not str(package.locate_file("")).startswith(os.environ.get("GPUDEPLOY_VENV", "\0")):
-            continue
         name = (package.metadata["Name"] or "").lower().replace("_", "-")
+        has_cuda_libraries |= name.startswith("nvidia-cublas")
+        # In a rehearsal, the packages of this machine say nothing of the image's.
+        if not sees_image and not str(package.locate_file("")).startswith(os.environ.get("GPUDEPLOY_VENV", "\0")):
+            continue
         module = next((module for module, pattern in FRAMEWORKS.items() if re.fullmatch(pattern, name)), None)
         if module in frameworks:
             continue
@@ -26,7 +32,7 @@ def list_installed(on_gpu: bool) -> None:
         is_ours = (package.read_text("INSTALLER") or "").strip() == "uv" and not name.startswith("nvidia-")
         if module or is_ours:
             files += [str(package.locate_file(file)) for file in package.files or [] if re.search(r"\.so(\.|$)", file.name)]
-    print("\n" + json.dumps({"files": files, "frameworks": frameworks}))
+    print("\n" + json.dumps({"files": files, "frameworks": frameworks, "has_cuda_libraries": has_cuda_libraries}))
 
 
 def multiply(framework: str, on_gpu: bool) -> None:
@@ -36,6 +42,9 @@ def multiply(framework: str, on_gpu: bool) -> None:
         if on_gpu and torch.version.cuda is None:
             sys.exit(CPU_ONLY)
         ones = torch.ones(64, 64, device="cuda" if on_gpu else "cpu")
+        # A cuBLAS of another release than torch's fails only in half precision.
+        if on_gpu and float((ones.half() @ ones.half()).float().sum()) != 64**3:
+            sys.exit("the product of two float16 matrices of ones is wrong")
     elif framework == "jax":
         names = [package.metadata["Name"] or "" for package in importlib.metadata.distributions()]
         if on_gpu and not any(re.match("jax.cuda", name) for name in names):

@@ -16,24 +16,31 @@ const CPU_ONLY: i32 = 3;
 const KEPT_OUTPUT: usize = 16 << 10;
 
 #[derive(Deserialize)]
-struct Installed {
+pub(super) struct Installed {
     files: Vec<String>,
     frameworks: BTreeMap<String, String>,
+    /// NVIDIA's libraries are installed as wheels.
+    pub has_cuda_libraries: bool,
 }
 
-/// Adds nothing where the pod has no Python.
+/// `None` where the pod has no Python.
+pub(super) async fn list(
+    environment: &Environment,
+    folder: &Path,
+    on_gpu: bool,
+) -> Option<Installed> {
+    let output = run("list", on_gpu, environment, folder).await?.ok()?;
+    serde_json::from_slice(output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?)
+        .ok()
+}
+
 pub(super) async fn observe(
+    Installed { files, frameworks, .. }: Installed,
     program: &mut Program,
     environment: &Environment,
     folder: &Path,
     on_gpu: bool,
 ) -> Probed<()> {
-    let listed = run("list", on_gpu, environment, folder).await.and_then(Result::ok);
-    let last_line = |output: Output| {
-        serde_json::from_slice(output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?)
-            .ok()
-    };
-    let Some(Installed { files, frameworks }) = listed.and_then(last_line) else { return Ok(()) };
     if !files.is_empty() {
         program.binaries.extend(probe::packaged(files, environment).await?);
     }

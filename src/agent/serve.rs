@@ -134,6 +134,7 @@ impl Agent {
                     .map_err(|error| format!("the job's folder could not be cleared: {error}"))?;
                 answer(&())
             }
+            Request::Setup(step) => answer(&self.machine.record_setup(step)),
             Request::List(patterns) => answer(&files().list(&patterns).await),
             Request::Holds(entries) => answer(&files().holds(&entries).await),
             Request::Read(pieces) => match files().read(&pieces).await {
@@ -144,7 +145,9 @@ impl Agent {
             Request::Commit(entries) => answer(&files().commit(&entries).await),
             Request::WriteBack(pieces) => answer(&places().write(&pieces, payload).await),
             Request::CommitBack(entries) => answer(&places().commit(&entries).await),
-            Request::Exec { id, argv, offset } => self.exec(id, &argv, offset).await,
+            Request::Exec { id, argv, offset, is_logged } => {
+                self.exec(id, &argv, offset, is_logged).await
+            }
             Request::EndExec { id } => {
                 let exec = lock(&self.memory).execs.remove(&id);
                 if let Some(exec) = exec {
@@ -233,14 +236,15 @@ impl Agent {
         answer(&())
     }
 
-    async fn exec(&self, id: String, argv: &[String], offset: u64) -> Answer {
+    async fn exec(&self, id: String, argv: &[String], offset: u64, is_logged: bool) -> Answer {
         let exec = {
             let mut memory = lock(&self.memory);
             if !memory.execs.contains_key(&id) {
-                let (output, secrets) = (
-                    self.machine.log(&format!("exec-{}", sha256_hex(&id))),
-                    memory.secrets.clone().unwrap_or_default(),
-                );
+                let output = match is_logged {
+                    true => memory.log.clone(),
+                    false => self.machine.log(&format!("exec-{}", sha256_hex(&id))),
+                };
+                let secrets = memory.secrets.clone().unwrap_or_default();
                 let started =
                     self.machine.start(argv, &memory.state.spec, &secrets, output.clone());
                 let process = started

@@ -15,24 +15,27 @@ use super::group::Group;
 use super::guest::MARK_VARIABLE;
 use super::log::Log;
 use super::machine::{Machine, Process};
-use super::protocol::{Check, Job, Secrets, StoreKind, Tuning};
+use super::protocol::{Check, Job, Secrets, SetupRecord, StoreKind, Tuning};
 use super::state::State;
-use super::{libraries, nodes, probe, python};
+use super::{libraries, nodes, probe, python, setup_record};
 use crate::basics::home::write_private;
 use crate::basics::os::FileExt;
 use crate::basics::redact::Redactor;
 use crate::basics::{env_var, lock};
+use crate::cuda::build_variables;
 use crate::device::{SIMULATED_GPU, sampler};
 use crate::monitor::Reading;
 use crate::size::tune;
 use crate::transfer::store::Store;
 use crate::transfer::{Disk, Durability, Folder, Moved, S3, TransferError, place_of};
-use crate::validate::observed::Host;
+use crate::validate::observed::{Host, Probed, Program};
 use crate::validate::setup::may_bring_libraries;
 
 /// The bootstrap's timer backs up the agent, a little later.
 const TIMER_DELAY_S: i64 = 3;
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+/// Runpod's images set this, and Hugging Face downloads then fail wherever hf_transfer is not installed.
+const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
 
 pub struct System {
     root: PathBuf,
@@ -41,6 +44,7 @@ pub struct System {
     pub mark: Option<String>,
     /// The environment in which CUDA started, and the UUIDs of the GPUs that it showed.
     settled: Mutex<Option<(Environment, Vec<String>)>>,
+    setup: Mutex<setup_record::Record>,
 }
 
 impl System {
@@ -50,11 +54,29 @@ impl System {
         // Keeps the job, which runs as the same user, out of this process's memory.
         #[cfg(target_os = "linux")]
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
-        Ok(Self { root: root.to_owned(), work, mark: None, settled: Mutex::default() })
+        Ok(Self {
+            root: root.to_owned(),
+            work,
+            mark: None,
+            settled: Mutex::default(),
+            setup: Mutex::default(),
+        })
+    }
+
+    fn venv(&self) -> PathBuf {
+        self.root.join("python")
     }
 
     /// For checks of the whole pod, whichever GPUs the job chooses to see.
     fn pod_environment(&self, job: &Job) -> (Environment, Vec<String>) {
+        let (mut environment, gpus) = self.base_environment(job);
+        if job.has_python_environment() {
+            environment::activate_conda(&mut environment, &self.venv(), &job.env);
+        }
+        (environment, gpus)
+    }
+
+    fn base_environment(&self, job: &Job) -> (Environment, Vec<String>) {
         lock(&self.settled).clone().unwrap_or_else(|| {
             let variables = job
                 .env
@@ -64,8 +86,11 @@ impl System {
             let mut environment = environment::for_job(&variables.collect());
             environment.extend(self.mark.iter().map(|id| (MARK_VARIABLE.into(), id.into())));
             libraries::extend_path(&mut environment, job, &self.root);
-            if job.requirements.is_some() {
-                environment::add_venv(&mut environment, &self.root.join("python"));
+            if self.mark.is_none() && !job.env.contains_key(FAST_DOWNLOADS) {
+                environment.remove(std::ffi::OsStr::new(FAST_DOWNLOADS));
+            }
+            if job.has_python_environment() {
+                environment::add_venv(&mut environment, &self.venv());
             }
             (environment, Vec::new())
         })
@@ -73,13 +98,22 @@ impl System {
 
     async fn observe_host(&self, job: &Job) -> Value {
         lock(&self.settled).take();
-        let mut environment = environment::through_entrypoint(self.pod_environment(job).0).await;
+        let mut environment = environment::through_entrypoint(self.base_environment(job).0).await;
         let seen = if job.force_cpu {
             environment.insert(VISIBLE_GPUS.into(), "".into());
             Ok(Host::default())
         } else {
             environment::settle(&mut environment, &self.root).await
         };
+        if job.install.brings_cuda_libraries {
+            self.prefer_wheel_libraries(&mut environment, job);
+        }
+        if job.install.setup.is_some() {
+            let gpus = seen.iter().flat_map(|host| &host.gpus);
+            let variables = build_variables(gpus.map(|gpu| gpu.capability)).into_iter();
+            let ours = variables.filter(|(name, _)| !job.env.contains_key(name));
+            environment.extend(ours.map(|(name, value)| (name.into(), value.into())));
+        }
         *lock(&self.settled) = Some((
             environment,
             seen.iter().flat_map(|host| &host.gpus).map(|gpu| gpu.uuid.clone()).collect(),
@@ -100,19 +134,34 @@ impl System {
         }))
     }
 
+    async fn observe_python(&self, program: &mut Program, job: &Job) -> Probed<()> {
+        let on_gpu = env_var(SIMULATED_GPU).is_none();
+        let Some(installed) = python::list(&self.pod_environment(job).0, &self.work, on_gpu).await
+        else {
+            return Ok(());
+        };
+        if installed.has_cuda_libraries
+            && let Some((environment, _)) = &mut *lock(&self.settled)
+        {
+            self.prefer_wheel_libraries(environment, job);
+        }
+        python::observe(installed, program, &self.pod_environment(job).0, &self.work, on_gpu).await
+    }
+
+    /// A path that the user chose, in the job or on their own machine, is left alone.
+    fn prefer_wheel_libraries(&self, environment: &mut Environment, job: &Job) {
+        if self.mark.is_none() && !job.env.contains_key(environment::LIBRARY_PATH) {
+            environment::drop_toolkit_libraries(environment);
+        }
+    }
+
     async fn observe_program(&self, job: &Job) -> Value {
         libraries::choose(&self.pod_environment(job).0, job, &self.root, &self.work).await;
         let mut seen =
             probe::program(&job.programs, &self.pod_environment(job).0, &self.work).await;
         if let Ok(program) = &mut seen
             && job.uses_python
-            && let Err(failure) = python::observe(
-                program,
-                &self.pod_environment(job).0,
-                &self.work,
-                env_var(SIMULATED_GPU).is_none(),
-            )
-            .await
+            && let Err(failure) = self.observe_python(program, job).await
         {
             seen = Err(failure);
         }
@@ -170,13 +219,18 @@ impl Machine for System {
     fn prune(&self, kept: &[String]) -> io::Result<()> {
         let kept: std::collections::HashSet<&Path> =
             kept.iter().flat_map(|path| Path::new(path).ancestors()).collect();
+        let setup = lock(&self.setup);
+        let from_setup: std::collections::HashSet<&Path> =
+            setup.left().flat_map(Path::ancestors).collect();
         let mut folders = vec![PathBuf::new()];
         while let Some(folder) = folders.pop() {
             for entry in std::fs::read_dir(self.work.join(&folder))? {
                 let entry = entry?;
                 // A link is removed and never followed, since it may lead into a volume.
                 let (name, kind) = (folder.join(entry.file_name()), entry.file_type()?);
-                match (kept.contains(&*name) && !kind.is_symlink(), kind.is_dir()) {
+                let is_kept =
+                    kept.contains(&*name) && !kind.is_symlink() || from_setup.contains(&*name);
+                match (is_kept, kind.is_dir()) {
                     (true, true) => folders.push(name),
                     (true, false) => {}
                     (false, true) => std::fs::remove_dir_all(entry.path())?,
@@ -185,6 +239,16 @@ impl Machine for System {
             }
         }
         Ok(())
+    }
+
+    fn record_setup(&self, step: SetupRecord) -> Option<Vec<String>> {
+        let mut record = lock(&self.setup);
+        match step {
+            SetupRecord::Begin => record.begin(&self.work),
+            SetupRecord::End(digest) => record.end(digest, &self.work),
+            SetupRecord::Recall(digest) => return record.recall(&digest, &self.work),
+        }
+        None
     }
 
     fn store(&self, job: &Job, secrets: &Secrets) -> Moved<Arc<dyn Store>> {
@@ -231,7 +295,7 @@ impl Machine for System {
     }
 
     fn tune(&self, job: &Job, tuning: Tuning) -> io::Result<()> {
-        let (mut environment, gpus) = self.pod_environment(job);
+        let (mut environment, gpus) = self.base_environment(job);
         // Another order would make a list of visible GPUs mean others than those that were proven.
         let has_chosen = environment.contains_key(std::ffi::OsStr::new(VISIBLE_GPUS));
         let wanted =

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use pep440_rs::{Version as Release, VersionSpecifiers};
 use serde::Deserialize;
 
+use super::Names;
 use crate::cuda::Version;
 
 #[derive(Debug, Deserialize)]
@@ -19,11 +20,32 @@ pub struct Build {
     pub image: Option<String>,
 }
 
+/// The libraries that some releases of a package take from the image.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LibraryNeeds {
+    pub package: String,
+    pub versions: VersionSpecifiers,
+    pub cuda: Version,
+    pub libraries: Names,
+}
+
+/// The oldest GPU that a package supports.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Floor {
+    pub names: Names,
+    pub versions: VersionSpecifiers,
+    pub capability: Version,
+}
+
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Builds {
     pub source: String,
     builds: Vec<Build>,
+    pub needs: Vec<LibraryNeeds>,
+    pub floors: Vec<Floor>,
     pub libraries: BTreeMap<String, String>,
 }
 

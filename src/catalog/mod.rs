@@ -8,8 +8,10 @@ mod images;
 mod lookup;
 mod name_parts;
 mod prices;
+mod python;
 pub mod sizing;
 mod toolkits;
+mod tools;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -18,15 +20,32 @@ use std::sync::Mutex;
 use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
-pub use builds::{Build, Builds};
+pub use builds::{Build, Builds, LibraryNeeds};
 pub use failures::{Failures, FaultOf};
 pub use gpus::{Class, Gpu, Gpus};
 pub use health::Health;
 pub use images::{Image, Images};
 pub use prices::{Cloud, Listing, Offer, Price, Prices};
+pub use python::Python;
 pub use toolkits::Toolkits;
+pub use tools::Tools;
 
 use crate::basics::{OrFail, Result, lock, text};
+
+/// A list of names, written as one string with spaces between them.
+#[derive(Debug, Default, serde::Deserialize)]
+#[serde(transparent)]
+pub struct Names(String);
+
+impl Names {
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.split_ascii_whitespace()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.iter().any(|listed| listed == name)
+    }
+}
 
 pub struct Catalog {
     pub gpus: Gpus,
@@ -35,6 +54,8 @@ pub struct Catalog {
     pub prices: Prices,
     pub failures: Failures,
     pub builds: Builds,
+    pub python: Python,
+    pub tools: Tools,
     pub tuning: sizing::Tuning,
     pub workloads: sizing::Workloads,
     pub serving: sizing::Serving,
@@ -57,6 +78,8 @@ impl Catalog {
             prices: read!("prices.toml"),
             failures: read!("failures.toml"),
             builds: read!("builds.toml"),
+            python: read!("python.toml"),
+            tools: read!("tools.toml"),
             health: read!("health.toml"),
             tuning: read!("tuning.toml"),
             workloads: read!("workloads.toml"),

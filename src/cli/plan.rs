@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::Context;
 use super::output::{Output, or_dash, table};
+use crate::agent::protocol::Install;
 use crate::basics::time::show_duration;
 use crate::basics::{Failure, OrFail, Result, text};
 use crate::provider::Provider;
@@ -63,6 +64,7 @@ impl JobArgs {
             && on_pod.trial.is_none()
             && prepared.binaries.is_empty()
             && on_pod.requirements.is_none()
+            && on_pod.install == Install::default()
         {
             let above = std::env::current_dir()
                 .ok()
@@ -96,6 +98,9 @@ impl JobArgs {
         let mut prepared = self.read(context, settings)?;
         (prepared.job.wanted.image, prepared.job.software) =
             (base.job.wanted.image.clone(), base.job.software.clone());
+        prepared.job.wanted.tools.clone_from(&base.job.wanted.tools);
+        let setup = prepared.job.on_pod.install.setup.take();
+        prepared.job.on_pod.install = Install { setup, ..base.job.on_pod.install.clone() };
         prepared.binaries.extend(base.job.software.clone());
         prepared.job.identity = Identity::of(&prepared.job)?;
         Ok(prepared)

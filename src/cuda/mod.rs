@@ -1,10 +1,12 @@
 //! CUDA's vocabulary: versions, targets, and the GPU code that a file holds.
 
+mod build;
 mod code;
 mod target;
 pub mod throttle;
 mod version;
 
+pub use build::build_variables;
 pub use code::{Binary, Compression, Entry, Format, Kind, Module, Place, Runtime};
 pub use target::{Scope, Target};
 pub use version::{Driver, Version};

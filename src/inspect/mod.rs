@@ -1,6 +1,7 @@
 //! Reads the GPU code and the needs of a file. Nothing is executed.
 
 mod cache;
+pub mod conda;
 mod cubin;
 mod elf;
 mod fatbin;
@@ -8,7 +9,9 @@ mod folder;
 pub mod layers;
 pub mod model;
 mod ptx;
+pub mod python;
 pub mod registry;
+pub mod requirement_line;
 pub mod requirements;
 #[cfg(test)]
 mod tests;
@@ -95,7 +98,7 @@ fn damaged(path: &str, damage: &Damage) -> Failure {
 }
 
 /// The results come in any order.
-fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let (next, threads) =
         (AtomicUsize::new(0), std::thread::available_parallelism().map_or(1, usize::from));
     let share = || {
@@ -104,7 +107,10 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> 
             .collect::<Vec<R>>()
     };
     std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads.min(MOST_THREADS)).map(|_| scope.spawn(share)).collect();
+        let worker = || std::thread::Builder::new().stack_size(python::source::STACK_SIZE);
+        let workers: Vec<_> = (0..threads.min(MOST_THREADS).min(items.len()))
+            .map(|_| worker().spawn_scoped(scope, share).expect("a thread can be started"))
+            .collect();
         workers
             .into_iter()
             .flat_map(|worker| {

@@ -2,18 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use regex::Regex;
+use toml::{Table, Value};
 
+use super::conda::Conda;
+use super::python::project::lookup;
+use super::requirement_line::{Line, Role};
 use crate::basics::{Failure, OrFail, Result, text};
 use crate::resolve::Package;
 
 const MOST_FILES: usize = 64;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Kind {
+    #[default]
     Text,
     Project,
     Lock,
+    Conda,
 }
 
 impl Kind {
@@ -21,155 +26,207 @@ impl Kind {
         match path.extension().and_then(|ending| ending.to_str()) {
             Some("lock") => Self::Lock,
             Some("toml") => Self::Project,
+            Some("yml" | "yaml") => Self::Conda,
             _ => Self::Text,
         }
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Requirements {
     pub path: PathBuf,
+    pub kind: Kind,
     /// The other files that installing it reads, relative to its folder.
     pub companions: Vec<PathBuf>,
+    /// Its lines and those of the lists that it includes. A conda file has those of its pip section.
+    pub lines: Vec<Line>,
     /// The packages that it names with an exact version.
     pub pins: Vec<Package>,
     /// Its `requires-python`.
     pub python: Option<pep440_rs::VersionSpecifiers>,
+    pub conda: Option<Conda>,
+    /// The packages that a pyproject.toml or a lock takes from other folders, relative to its own.
+    pub local_packages: Vec<(String, PathBuf)>,
+}
+
+fn items(value: Option<&Value>) -> impl Iterator<Item = &Value> {
+    value.and_then(Value::as_array).into_iter().flatten()
 }
 
 impl Requirements {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut found =
-            Self { path: path.into(), companions: Vec::new(), pins: Vec::new(), python: None };
+        let mut found = Self { path: path.into(), kind: Kind::of(path), ..Self::default() };
         let written = text::read(path)?;
         let name = path.file_name().unwrap_or_default();
-        match Kind::of(path) {
+        match found.kind {
             Kind::Text => found.read_lines(&written)?,
-            _ if name == "uv.lock" || name == "pyproject.toml" => {
-                found.read_toml(&text::parse_toml(&written, path)?)?
+            Kind::Conda => {
+                let conda = Conda::parse(&written, path)?;
+                found.read_lines(&conda.pip.join("\n"))?;
+                found.pins.extend(conda.pins());
+                found.conda = Some(conda);
+            }
+            Kind::Lock if name == "uv.lock" => {
+                found.read_lock(&text::parse_toml(&written, path)?)?
+            }
+            Kind::Project if name == "pyproject.toml" => {
+                found.read_project(&text::parse_toml(&written, path)?)?
             }
             _ => {
-                let next = "name a requirements.txt, pyproject.toml or uv.lock; `poetry export` writes the first";
+                let next = "name a requirements.txt, pyproject.toml, uv.lock or environment.yml; `poetry export` writes the first";
                 return Err(Failure::input(
                     format!("{} is not a list of packages that uv installs", path.display()),
                     next,
                 ));
             }
         }
+        if matches!(found.kind, Kind::Lock | Kind::Project) {
+            let beside = [".python-version", "uv.toml"].map(PathBuf::from);
+            let present: Vec<PathBuf> =
+                beside.into_iter().filter(|name| found.folder().join(name).is_file()).collect();
+            found.companions.extend(present);
+        }
         Ok(found)
+    }
+
+    /// The job's `packages`, as a list in `folder`.
+    pub fn of_packages(specs: &[String], folder: &Path) -> Self {
+        let lines: Vec<Line> =
+            specs.iter().filter_map(|spec| Line::parse(spec, Path::new(""))).collect();
+        Self {
+            path: folder.join("packages"),
+            companions: lines.iter().filter_map(|line| line.path.clone()).collect(),
+            pins: lines.iter().filter_map(Line::pin).collect(),
+            lines,
+            ..Self::default()
+        }
     }
 
     pub fn folder(&self) -> &Path {
         self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
     }
 
-    fn read_toml(&mut self, file: &toml::Table) -> Result<()> {
-        let (is_lock, project) = (Kind::of(&self.path) == Kind::Lock, file.get("project"));
-        let python = project
-            .and_then(|project| project.get("requires-python"))
-            .or(file.get("requires-python"));
-        self.python = python.and_then(|python| python.as_str()?.parse().ok());
-        let items = |value: Option<&toml::Value>| {
-            value.and_then(toml::Value::as_array).cloned().unwrap_or_default()
-        };
-        if is_lock {
-            self.folder()
-                .join("pyproject.toml")
-                .metadata()
-                .or_fail("uv.lock needs the pyproject.toml beside it", "put it there")?;
-            self.companions.push("pyproject.toml".into());
-            let package = |row: &toml::Value| {
-                Some(Package::new(row.get("name")?.as_str()?, row.get("version")?.as_str()?))
-            };
-            let all: Vec<Package> = items(file.get("package")).iter().filter_map(package).collect();
-            // Which of several versions applies is for uv to say.
-            self.pins = all
-                .iter()
-                .filter(|one| all.iter().filter(|other| other.name == one.name).count() == 1)
-                .cloned()
-                .collect();
-        } else if project.is_none() {
+    /// The packages that it names itself.
+    pub fn names(&self) -> Vec<String> {
+        let lines = self.lines.iter().filter_map(|line| line.name.clone());
+        let pins = self.pins.iter().map(|pin| pin.name.clone());
+        let local = self.local_packages.iter().map(|(name, _)| name.clone());
+        lines.chain(pins).chain(local).chain(self.conda.iter().flat_map(Conda::names)).collect()
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Line> {
+        self.lines.iter().filter(|line| line.role == Role::Source)
+    }
+
+    pub fn has_extra_index(&self) -> bool {
+        self.lines.iter().any(|line| line.role == Role::ExtraIndex)
+    }
+
+    fn read_lock(&mut self, file: &Table) -> Result<()> {
+        self.python = file.get("requires-python").and_then(|python| python.as_str()?.parse().ok());
+        self.folder()
+            .join("pyproject.toml")
+            .metadata()
+            .or_fail("uv.lock needs the pyproject.toml beside it", "put it there")?;
+        self.companions.push("pyproject.toml".into());
+        let word = |value: Option<&Value>| value.and_then(Value::as_str).map(String::from);
+        let mut all = Vec::new();
+        for row in items(file.get("package")) {
+            let Some(name) = word(row.get("name")) else { continue };
+            let source = |key: &str| word(row.get("source")?.get(key));
+            match ["editable", "directory", "path", "virtual"].into_iter().find_map(source) {
+                Some(path) if path == "." => {}
+                Some(path) => self.local_packages.push((name, path.into())),
+                None => all
+                    .extend(word(row.get("version")).map(|version| Package::new(&name, &version))),
+            }
+        }
+        // Which of several versions applies is for uv to say.
+        let is_only =
+            |one: &&Package| all.iter().filter(|other| other.name == one.name).count() == 1;
+        self.pins = all.iter().filter(is_only).cloned().collect();
+        Ok(())
+    }
+
+    fn read_project(&mut self, file: &Table) -> Result<()> {
+        if !file.contains_key("project") {
             let next = "list the packages under [project], or name a requirements.txt";
             return Err(Failure::input(
                 format!("{} has no [project] table", self.path.display()),
                 next,
             ));
-        } else {
-            let lines = items(project.and_then(|project| project.get("dependencies")));
-            // With a source of its own, a pin does not say which build it is.
-            let has_source = |pin: &Package| {
-                (|| file.get("tool")?.get("uv")?.get("sources")?.get(&pin.name))().is_some()
-            };
-            self.pins = lines
-                .iter()
-                .filter_map(|line| pin(line.as_str()?))
-                .filter(|pin| !has_source(pin))
-                .collect();
         }
-        let beside = [".python-version", "uv.toml"].map(PathBuf::from);
-        let present: Vec<PathBuf> =
-            beside.into_iter().filter(|name| self.folder().join(name).is_file()).collect();
-        self.companions.extend(present);
+        self.python = lookup(file, &["project", "requires-python"])
+            .and_then(|python| python.as_str()?.parse().ok());
+        let sources = lookup(file, &["tool", "uv", "sources"]).and_then(Value::as_table);
+        let source_of = |line: &Line| {
+            let is_it =
+                |(name, _): &(&String, &Value)| Some(Package::new(name, "").name) == line.name;
+            sources?.iter().find(is_it).map(|(_, source)| source)
+        };
+        for text in items(lookup(file, &["project", "dependencies"])).filter_map(Value::as_str) {
+            let Some(mut line) = Line::parse(text, Path::new("")) else { continue };
+            match source_of(&line) {
+                // With a source of its own, a pin does not say which build it is.
+                Some(source) => {
+                    let path = source.get("path").and_then(Value::as_str).map(PathBuf::from);
+                    if ["path", "git", "workspace"].iter().any(|key| source.get(key).is_some()) {
+                        line.role = Role::Source;
+                    }
+                    self.local_packages.extend(line.name.clone().zip(path));
+                }
+                None => self.pins.extend(line.pin()),
+            }
+            self.lines.push(line);
+        }
+        // A dynamic list of dependencies is usually read from a file.
+        let listed = lookup(file, &["tool", "setuptools", "dynamic", "dependencies", "file"]);
+        let files: Vec<PathBuf> =
+            items(listed).chain(listed).filter_map(Value::as_str).map(PathBuf::from).collect();
+        self.companions.extend(files);
         Ok(())
     }
 
     fn read_lines(&mut self, first: &str) -> Result<()> {
-        let (mut queue, mut index) = (vec![(PathBuf::new(), first.to_owned())], None);
-        while let Some((folder, written)) = queue.pop() {
-            for line in written.replace("\\\n", " ").lines() {
-                let spaced = format!(" {}", line.replace('\t', " "));
-                let line = spaced.split(" #").next().unwrap_or_default().trim();
-                let (option, value) = line
-                    .split_once([' ', '='])
-                    .map_or((line, ""), |(option, value)| (option, value.trim()));
-                let is_list = ["-r", "--requirement", "-c", "--constraint"].contains(&option);
-                let local = match option {
-                    _ if is_list => folder.join(value),
-                    "-f" | "--find-links" => folder.join(value),
-                    "-e" | "--editable" => value.split('[').next().unwrap_or_default().into(),
-                    _ if line.starts_with('.') || option.ends_with(".whl") => {
-                        option.split('[').next().unwrap_or_default().into()
+        let mut queue = vec![(PathBuf::new(), first.to_owned(), false)];
+        while let Some((folder, written, is_constraint)) = queue.pop() {
+            for line in
+                written.replace("\\\n", " ").lines().filter_map(|line| Line::parse(line, &folder))
+            {
+                self.pins.extend(line.pin());
+                if let Some(path) =
+                    line.path.as_ref().filter(|path| !self.companions.contains(path))
+                {
+                    if self.companions.len() >= MOST_FILES {
+                        let message = format!(
+                            "{} includes more than the limit of {MOST_FILES} files",
+                            self.path.display()
+                        );
+                        return Err(Failure::input(
+                            message,
+                            "check for a file that includes itself",
+                        ));
                     }
-                    _ => {
-                        index = line
-                            .split_once("/whl/")
-                            .filter(|_| line.starts_with('-'))
-                            .map(|(_, tag)| tag.trim_end_matches('/').to_owned())
-                            .or(index);
-                        self.pins.extend(pin(line));
-                        continue;
+                    if matches!(line.role, Role::Include | Role::Constraints) {
+                        queue.push((
+                            path.parent().unwrap_or(&folder).into(),
+                            text::read(&self.folder().join(path))?,
+                            is_constraint || line.role == Role::Constraints,
+                        ));
                     }
-                };
-                if line.contains("://") || self.companions.contains(&local) {
-                    continue;
-                } else if self.companions.len() >= MOST_FILES {
-                    let message = format!(
-                        "{} includes more than the limit of {MOST_FILES} files",
-                        self.path.display()
-                    );
-                    return Err(Failure::input(message, "check for a file that includes itself"));
-                } else if is_list {
-                    queue.push((
-                        local.parent().unwrap_or(&folder).into(),
-                        text::read(&self.folder().join(&local))?,
-                    ));
+                    self.companions.push(path.clone());
                 }
-                self.companions.push(local);
+                if !is_constraint && (line.role != Role::Include || line.path.is_none()) {
+                    self.lines.push(line);
+                }
             }
         }
+        let index = self.lines.iter().rev().find_map(Line::index_tag);
         let from_index =
             self.pins.iter_mut().filter(|pin| pin.name == "torch" && !pin.version.contains('+'));
         from_index.zip(index).for_each(|(torch, tag)| torch.version += &format!("+{tag}"));
         Ok(())
     }
-}
-
-/// `None` for a range, and for a pin under a marker other than Linux's.
-fn pin(line: &str) -> Option<Package> {
-    static PIN: std::sync::LazyLock<Regex> = std::sync::LazyLock::new(|| {
-        Regex::new(r#"^([\w.-]+) *(?:\[.*\])? *===? *([0-9][\w.+!]*) *(?:; *\w+ *== *['"][Ll]inux['"] *)?(?:--hash.*)?$"#).expect("the pattern is fixed")
-    });
-    PIN.captures(line.trim()).map(|found| Package::new(&found[1], &found[2]))
 }
 
 #[cfg(test)]

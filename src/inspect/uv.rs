@@ -5,20 +5,30 @@ use std::process::Stdio;
 
 use toml::{Table, Value};
 
+use super::requirement_line::{Line, Role};
 use super::requirements::{Kind, Requirements};
 use crate::basics::time::secs;
-use crate::basics::{os, text};
+use crate::basics::{env_var, os, text};
+use crate::catalog::Catalog;
 use crate::cuda::{Binary, Version};
 use crate::resolve::Package;
 
 const PLATFORM: &str = "x86_64-manylinux_2_39";
-const MOST_FROM_SOURCE: usize = 16;
+const MOST_FROM_SOURCE: usize = 32;
+/// pip looks for a package in every index, and uv by default only in the first that has its name. With this, uv goes on
+/// to the next index when no version in the first one fits, so a private package still wins over a public namesake.
+pub const INDEX_STRATEGY: &str = "unsafe-first-match";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unresolved {
     /// They would not install on the pod either.
     #[error("{0}")]
     Impossible(String),
+    /// Another version of Python may do.
+    #[error("{0}")]
+    NotForThisPython(String),
+    #[error("{0} has no wheel")]
+    NoWheel(String),
     #[error("{0}")]
     NotHere(String),
 }
@@ -33,92 +43,183 @@ pub struct Resolved {
     pub packages: Vec<Package>,
     /// Packages with no wheel, which the pod builds and which nothing here can judge.
     pub from_source: Vec<String>,
+    /// Each package's name, and the URL or path of one of its wheels.
+    pub wheels: Vec<(String, String)>,
+    /// Some folder or repository is installed too, whose modules are not known.
+    pub has_unknown_sources: bool,
     lock: Table,
 }
 
 pub struct Uv<'a> {
-    pub requirements: &'a Requirements,
+    /// The job's list, its `packages`, or both.
+    pub lists: &'a [&'a Requirements],
     pub python: Version,
     pub offline: bool,
     pub cache: &'a Path,
+    pub catalog: &'a Catalog,
+}
+
+fn word<'a>(row: &'a Value, key: &str) -> &'a str {
+    row.get(key).and_then(Value::as_str).unwrap_or_default()
+}
+
+fn take_rows(lock: &mut Table) -> Vec<Value> {
+    lock.remove("packages").and_then(|rows| rows.try_into().ok()).unwrap_or_default()
+}
+
+fn read_lock(path: &Path) -> Result<Table, Unresolved> {
+    let mut lock: Table = std::fs::read_to_string(path)?.parse().map_err(std::io::Error::other)?;
+    // uv would hold this machine's Python to it, and not the pod's.
+    lock.remove("requires-python");
+    Ok(lock)
+}
+
+impl Resolved {
+    fn of(mut lock: Table, mut from_source: Vec<String>, folder: &Path) -> Self {
+        let (rows, built): (Vec<_>, Vec<_>) = take_rows(&mut lock)
+            .into_iter()
+            .partition(|row| row.get("wheels").or(row.get("archive")).is_some());
+        let (folders, built): (Vec<_>, Vec<_>) =
+            built.iter().partition(|row| row.get("directory").is_some());
+        from_source.extend(built.iter().map(|row| word(row, "name").to_owned()));
+        let wheel = |row: &Value| {
+            let file = row.get("archive").or_else(|| row.get("wheels")?.get(0))?;
+            let url = file.get("url").and_then(Value::as_str).map(String::from);
+            Some((
+                word(row, "name").to_owned(),
+                url.unwrap_or_else(|| os::slashed(&folder.join(word(file, "path")))),
+            ))
+        };
+        let packages =
+            rows.iter().map(|row| Package::new(word(row, "name"), word(row, "version"))).collect();
+        let wheels = rows.iter().filter_map(wheel).collect();
+        lock.insert("packages".into(), rows.into());
+        Self { packages, from_source, wheels, has_unknown_sources: !folders.is_empty(), lock }
+    }
+
+    /// Adds packages that are installed over these.
+    fn extend(&mut self, mut later: Self) {
+        let is_replaced = |name: &str| later.packages.iter().any(|package| package.name == name);
+        let mut rows = take_rows(&mut self.lock);
+        rows.retain(|row| !is_replaced(word(row, "name")));
+        self.packages.retain(|package| !is_replaced(&package.name));
+        rows.extend(take_rows(&mut later.lock));
+        self.lock.insert("packages".into(), rows.into());
+        self.packages.extend(later.packages);
+        self.from_source.extend(later.from_source);
+        self.wheels.extend(later.wheels);
+        self.has_unknown_sources |= later.has_unknown_sources;
+    }
 }
 
 impl Uv<'_> {
     /// `installed` is kept where the requirements allow it, as it would be on the pod.
-    pub async fn resolve(&self, installed: Option<&Package>) -> Result<Resolved, Unresolved> {
-        let scratch = self.scratch()?;
-        let (lock_file, excluded) =
-            (scratch.path().join("pylock.toml"), scratch.path().join("excluded.txt"));
-        let (path, mut from_source) = (&self.requirements.path, Vec::new());
-        if Kind::of(path) == Kind::Lock {
-            self.run(
-                "export --frozen --no-dev --no-emit-local --format pylock.toml -o",
-                &[&lock_file],
-            )
-            .await?;
+    pub async fn resolve(&self, installed: &[Package]) -> Result<Resolved, Unresolved> {
+        match self.lists {
+            [lock] if lock.kind == Kind::Lock => self.export().await,
+            [lock, rest @ ..] if lock.kind == Kind::Lock => {
+                let mut locked = self.export().await?;
+                locked.extend(self.compile(rest, &locked.packages).await?);
+                Ok(locked)
+            }
+            lists => self.compile(lists, installed).await,
         }
-        while Kind::of(path) != Kind::Lock {
-            let preferred = installed.map(|package| {
-                format!("{{ name = {:?}, version = {:?} }}", package.name, package.release())
-            });
-            std::fs::write(
-                &lock_file,
-                format!(
-                    "lock-version = '1.0'\ncreated-by = 'gpudeploy'\npackages = [{}]",
-                    preferred.unwrap_or_default()
-                ),
-            )?;
-            std::fs::write(&excluded, from_source.join("\n"))?;
-            let paths = [
-                &lock_file,
+    }
+
+    async fn export(&self) -> Result<Resolved, Unresolved> {
+        let scratch = self.scratch()?;
+        let file = scratch.path().join("pylock.toml");
+        self.run("export --frozen --no-dev --no-emit-local --format pylock.toml -o", &[&file])
+            .await?;
+        let mut resolved = Resolved::of(read_lock(&file)?, Vec::new(), self.folder());
+        resolved.has_unknown_sources = !self.lists[0].local_packages.is_empty();
+        // A lock holds every platform's packages, and only uv can tell which are Linux's.
+        let listed = self.install(&resolved.lock, "--dry-run", scratch.path()).await?;
+        resolved.packages.retain(|package| {
+            listed
+                .lines()
+                .any(|line| line.trim() == format!("+ {}=={}", package.name, package.version))
+        });
+        Ok(resolved)
+    }
+
+    /// Leaves out, one by one, what uv would have to build.
+    async fn compile(
+        &self,
+        lists: &[&Requirements],
+        installed: &[Package],
+    ) -> Result<Resolved, Unresolved> {
+        let scratch = self.scratch()?;
+        let [lock_file, excluded_file, lines_file] =
+            ["pylock.toml", "excluded.txt", "lines.txt"].map(|name| scratch.path().join(name));
+        let preferred = installed.iter().map(|package| {
+            format!("{{ name = {:?}, version = {:?} }}", package.name, package.release())
+        });
+        let preferred = format!(
+            "lock-version = '1.0'\ncreated-by = 'gpudeploy'\npackages = [{}]",
+            text::join(preferred, ", ")
+        );
+        let sources: Vec<&Line> = lists.iter().flat_map(|list| list.sources()).collect();
+        let is_first_match = lists.iter().any(|list| list.has_extra_index())
+            && env_var("UV_INDEX_STRATEGY").is_none();
+        let strategy = if is_first_match {
+            format!("--index-strategy {INDEX_STRATEGY}")
+        } else {
+            String::new()
+        };
+        let mut from_source: Vec<String> = Vec::new();
+        let mut skips_sources = false;
+        loop {
+            let mut arguments = vec![
+                &*lock_file,
                 Path::new("--excludes"),
-                &excluded,
+                &excluded_file,
                 Path::new("--"),
-                Path::new(path.file_name().unwrap_or_default()),
+                &lines_file,
             ];
-            let Err(failure) = self.run(&self.for_pod("pip compile", "-o"), &paths).await else {
-                break;
-            };
-            let words = failure.to_string();
-            match words
-                .split_once("Wheels are required for `")
-                .and_then(|(_, rest)| rest.split('`').next())
-            {
-                Some(name) if from_source.len() < MOST_FROM_SOURCE => {
-                    from_source.push(name.to_owned())
+            let mut lines = Vec::new();
+            for list in lists {
+                if list.kind == Kind::Project {
+                    arguments.push(Path::new("pyproject.toml"));
+                    continue;
                 }
-                _ => return Err(failure),
+                let folder = std::path::absolute(list.folder())?;
+                let kept =
+                    list.lines.iter().filter(|line| !skips_sources || line.role != Role::Source);
+                lines.extend(kept.map(|line| line.written(&folder)));
+            }
+            let known =
+                from_source.iter().filter_map(|name| self.catalog.python.from_source.get(name));
+            lines.extend(known.flat_map(|dependencies| dependencies.iter().map(String::from)));
+            std::fs::write(&lock_file, &preferred)?;
+            std::fs::write(&excluded_file, from_source.join("\n"))?;
+            std::fs::write(&lines_file, lines.join("\n"))?;
+            match self
+                .run(&self.for_pod("pip compile", &format!("{strategy} -o")), &arguments)
+                .await
+            {
+                Ok(_) => {
+                    let mut resolved =
+                        Resolved::of(read_lock(&lock_file)?, from_source, scratch.path());
+                    resolved.has_unknown_sources |= !sources.is_empty();
+                    return Ok(resolved);
+                }
+                Err(Unresolved::NoWheel(name))
+                    if from_source.len() < MOST_FROM_SOURCE && !from_source.contains(&name) =>
+                {
+                    from_source.push(name)
+                }
+                Err(Unresolved::NotHere(_)) if !skips_sources && !sources.is_empty() => {
+                    skips_sources = true;
+                    from_source.extend(sources.iter().filter_map(|line| line.name.clone()));
+                }
+                Err(failure) => return Err(failure),
             }
         }
-        let mut lock: Table =
-            std::fs::read_to_string(&lock_file)?.parse().map_err(std::io::Error::other)?;
-        let word = |row: &Value, key: &str| {
-            row.get(key).and_then(Value::as_str).unwrap_or_default().to_owned()
-        };
-        let rows =
-            lock.remove("packages").and_then(|rows| rows.as_array().cloned()).unwrap_or_default();
-        let (rows, built): (Vec<_>, Vec<_>) =
-            rows.into_iter().partition(|row| row.get("wheels").or(row.get("archive")).is_some());
-        from_source.extend(
-            built.iter().filter(|row| row.get("directory").is_none()).map(|row| word(row, "name")),
-        );
-        let mut packages: Vec<Package> = rows
-            .iter()
-            .map(|row| Package::new(&word(row, "name"), &word(row, "version")))
-            .collect();
-        lock.insert("packages".into(), rows.into());
-        // uv would hold this machine's Python to it, and not the pod's.
-        lock.remove("requires-python");
-        if Kind::of(path) == Kind::Lock {
-            // A lock holds every platform's packages, and only uv can tell which are Linux's.
-            let listed = self.install(&lock, "--dry-run", scratch.path()).await?;
-            packages.retain(|package| {
-                listed
-                    .lines()
-                    .any(|line| line.trim() == format!("+ {}=={}", package.name, package.version))
-            });
-        }
-        Ok(Resolved { packages, from_source, lock })
+    }
+
+    fn folder(&self) -> &Path {
+        self.lists[0].folder()
     }
 
     /// Downloads the wheels and reads their real code. NVIDIA's own are left out, since they never decide.
@@ -184,7 +285,7 @@ impl Uv<'_> {
         command
             .args(["--no-python-downloads", "--color=never", "--no-progress"])
             .args(self.offline.then_some("--offline"));
-        command.args(words.split_whitespace()).args(paths).current_dir(self.requirements.folder());
+        command.args(words.split_whitespace()).args(paths).current_dir(self.folder());
         command.env("UV_NO_WRAP", "1").stdin(Stdio::null()).kill_on_drop(true);
         let limit = secs(if words.contains("install") { 3600 } else { 180 });
         let output = match tokio::time::timeout(limit, command.output()).await {
@@ -198,23 +299,32 @@ impl Uv<'_> {
         if output.status.success() {
             return Ok(said);
         }
-        let complaint =
-            said.find("error:").or(said.find('×')).map_or(&*said, |start| &said[start..]);
-        let hint = complaint.lines().find(|line| line.contains("Wheels are required"));
-        let words = text::excerpt(hint.unwrap_or(complaint).trim_start_matches("error: "));
-        let has = |phrases: &[&str]| phrases.iter().any(|phrase| complaint.contains(phrase));
-        // The pod has the network, may have a login or another Python, and can build.
-        let is_ours = has(&[
-            "network was disabled",
-            "could not be queried",
-            "building from source is disabled",
-            "Python version",
-            "ABI tag",
-        ]);
-        Err(if has(&["No solution found", "Couldn't parse", "Failed to parse"]) && !is_ours {
-            Unresolved::Impossible(words)
-        } else {
-            Unresolved::NotHere(words)
-        })
+        Err(classify(&said))
+    }
+}
+
+fn classify(said: &str) -> Unresolved {
+    let complaint = said.find("error:").or(said.find('×')).map_or(said, |start| &said[start..]);
+    let words = text::excerpt(complaint.trim_start_matches("error: "));
+    let has = |phrases: &[&str]| phrases.iter().any(|phrase| complaint.contains(phrase));
+    let unbuilt = complaint
+        .split_once("Wheels are required for `")
+        .and_then(|(_, rest)| rest.split('`').next());
+    if let Some(name) = unbuilt {
+        Unresolved::NoWheel(name.into())
+    // The pod has the network, may have a login, and can build.
+    } else if has(&[
+        "network was disabled",
+        "could not be queried",
+        "building from source is disabled",
+        "Failed to build",
+    ]) {
+        Unresolved::NotHere(words)
+    } else if has(&["Python version", "ABI tag"]) {
+        Unresolved::NotForThisPython(words)
+    } else if has(&["No solution found", "Couldn't parse", "Failed to parse"]) {
+        Unresolved::Impossible(words)
+    } else {
+        Unresolved::NotHere(words)
     }
 }

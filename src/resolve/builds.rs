@@ -4,8 +4,10 @@ use pep440_rs::Version as Release;
 use serde::{Deserialize, Serialize};
 
 use super::{Device, Host, Outcome, Verdict, judge};
-use crate::catalog::{Build, Catalog};
+use crate::catalog::{Build, Catalog, LibraryNeeds};
 use crate::cuda::{Binary, Entry, Format, Kind, Module, Place, Runtime, Version};
+
+const CPU_ONLY: &str = " (CPU only)";
 
 /// One release of a Python package. The name is normalised, and the version may end in `+cu118`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -112,8 +114,82 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
         .iter_mut()
         .filter(|_| has_triton)
         .for_each(|binary| binary.may_open.push("libnvrtc".into()));
-    // They bring their own libraries, and so ask nothing of the image.
+    for (package, needs) in library_needs(packages, catalog) {
+        if !binaries.iter().any(|binary| binary.path.starts_with(&format!("{} ", package.name))) {
+            let name = format!("{} {} (CUDA {})", package.name, package.release(), needs.cuda);
+            binaries.push(of_build(&name, "", needs.cuda, None, catalog));
+        }
+    }
+    binaries.extend(packages.iter().filter_map(|package| with_floor(package, catalog)));
+    // What they need of the image is found by `library_needs`.
     binaries.into_iter().map(|binary| Binary { is_packaged: true, ..binary }).collect()
+}
+
+/// The packages that use CUDA's libraries without depending on NVIDIA's wheels.
+pub fn library_needs<'a>(
+    packages: &'a [Package],
+    catalog: &'a Catalog,
+) -> Vec<(&'a Package, &'a LibraryNeeds)> {
+    let needs_of = |package: &'a Package| {
+        let release: Release = package.release().parse().ok()?;
+        let is_it =
+            |row: &&LibraryNeeds| row.package == package.name && row.versions.contains(&release);
+        Some((package, catalog.builds.needs.iter().find(is_it)?))
+    };
+    packages.iter().filter_map(needs_of).collect()
+}
+
+/// A package that is compiled on the pod has code for every GPU from its floor on. No version means the newest.
+fn with_floor(package: &Package, catalog: &Catalog) -> Option<Binary> {
+    let release = package.release().parse::<Release>().ok();
+    let floor = catalog.builds.floors.iter().find(|floor| {
+        floor.names.has(&package.name)
+            && release.as_ref().is_none_or(|release| floor.versions.contains(release))
+    })?;
+    let capabilities: std::collections::BTreeSet<Version> =
+        catalog.gpus.all().filter_map(|gpu| gpu.capability).collect();
+    let targets: Vec<String> =
+        capabilities.range(floor.capability..).map(|gpu| format!("sm_{}", gpu.arch())).collect();
+    let binary =
+        describe(&package.name, Version::default(), targets.iter().map(String::as_str), catalog)
+            .ok()?;
+    Some(Binary { runtime: Runtime::None, ..binary })
+}
+
+/// The frameworks among these packages that cannot use a GPU, each as a program with no GPU code.
+pub fn cpu_only_builds(packages: &[Package]) -> Vec<Binary> {
+    let has_cuda_plugin = packages.iter().any(|package| {
+        package.name.starts_with("jax-cuda")
+            || package.name == "jaxlib" && package.version.contains("+cu")
+    });
+    let is_for_cpu = |package: &&Package| match package.name.as_str() {
+        "torch" => package.variant().is_some_and(|variant| variant.starts_with("cpu")),
+        "jax" => !has_cuda_plugin,
+        "onnxruntime" => {
+            !packages.iter().any(|other| other.name == "onnxruntime-gpu" || other.name == "torch")
+        }
+        name => name == "tensorflow-cpu",
+    };
+    let program = |package: &Package| Binary {
+        path: format!("{} {}{CPU_ONLY}", package.name, package.release()),
+        format: Format::Described,
+        is_packaged: true,
+        ..Binary::default()
+    };
+    packages.iter().filter(is_for_cpu).map(program).collect()
+}
+
+/// For a program of [`cpu_only_builds`]: what is wrong with it, and the fix.
+pub fn explain_cpu_only(binary: &Binary) -> Option<(String, &'static str)> {
+    let build =
+        binary.path.strip_suffix(CPU_ONLY).filter(|_| binary.format == Format::Described)?;
+    let fix = match build.split(' ').next()? {
+        "jax" => "require `jax[cuda12]`",
+        "onnxruntime" => "require `onnxruntime-gpu`",
+        "torch" => "install torch from PyPI, or from one of PyTorch's CUDA indexes",
+        _ => "require `tensorflow[and-cuda]`",
+    };
+    Some((format!("the requirements install a {build} for the CPU alone"), fix))
 }
 
 fn of_build(
@@ -137,6 +213,11 @@ pub fn judge_and_advise(
     catalog: &Catalog,
 ) -> Verdict {
     let mut verdict = judge(program, device, host, &catalog.toolkits);
+    if verdict.cause == Some("no-gpu-code")
+        && let Some((reason, fix)) = program.iter().find_map(explain_cpu_only)
+    {
+        return Verdict { cause: Some("cpu-only-build"), reason, fix: Some(fix.into()), ..verdict };
+    }
     let is_blamed = |binary: &&Binary| {
         verdict.outcome >= Outcome::Partly && verdict.reason.contains(&binary.path)
     };
@@ -194,6 +275,13 @@ mod tests {
             ("torch==2.16.0", "L40S", 570, "fails", "use driver 580"),
             ("torch==2.16.0", "L40S", 580, "runs", ""),
             ("torch==2.9.0 nvidia-cuda-runtime==13.0.48", "L40S", 570, "fails", "use driver 580"),
+            ("torch==2.16.0+cu126", "L40S", 580, "unknown", "--deep"),
+            ("torch==2.12.0+cu128", "L40S", 580, "unknown", "--deep"),
+            ("torch==2.4.0 flash_attn==2.6.3", "T4", 580, "fails", "another GPU"),
+            ("torch==2.4.0 flash-attn==", "V100", 580, "fails", "another GPU"),
+            ("torch==2.4.0 flash-attn==1.0.9", "T4", 580, "runs", ""),
+            ("torch==2.4.0 flash-attn==", "A100", 580, "runs", ""),
+            ("onnxruntime-gpu==1.32.0", "L40S", 570, "fails", "use driver 580"),
             ("torch==2.16.0+cpu", "L40S", 580, "unknown", ""),
             ("torch==2.40.0", "L40S", 580, "unknown", "--deep"),
             ("torch==2.40.0", "L40S", 570, "fails", "use driver 580"),

@@ -22,6 +22,8 @@ const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 #[derive(Debug, Default)]
 pub struct Collected {
     pub files: usize,
+    /// Of the files that were to be fetched.
+    pub paths: HashSet<String>,
     /// Were there, and did not arrive.
     pub failed: Vec<Unsaved>,
     /// Were named and not there, or are not files that can be copied.
@@ -39,6 +41,33 @@ impl Collected {
     pub fn unsaved(&self) -> Vec<Unsaved> {
         [&self.failed[..], &self.absent].concat()
     }
+}
+
+/// The new files that have the last name of `missing`, or lie in a folder of that name.
+fn misplaced(missing: &str, written: &[Entry], uploads: &[Entry], fetched: &[Entry]) -> Vec<Entry> {
+    let name = missing.rsplit('/').next().unwrap_or_default();
+    // A name that matches everything, as in `out/*`, says nothing of where its files went.
+    let Some(glob) = globset::Glob::new(name).ok().filter(|_| name.contains(|c| c != '*')) else {
+        return Vec::new();
+    };
+    let matcher = glob.compile_matcher();
+    let uploaded: HashSet<(&str, u64, i64)> =
+        uploads.iter().map(|entry| (&*entry.path, entry.size, entry.modified_ns)).collect();
+    let fetched: HashSet<&str> = fetched.iter().map(|entry| &*entry.path).collect();
+    let is_it = |entry: &&Entry| {
+        !entry.is_dir
+            && !is_clutter(&entry.path)
+            && entry.path.split('/').any(|part| part == name || matcher.is_match(part))
+            && !uploaded.contains(&(&*entry.path, entry.size, entry.modified_ns))
+            && !fetched.contains(&*entry.path)
+    };
+    written.iter().filter(is_it).cloned().collect()
+}
+
+fn is_clutter(path: &str) -> bool {
+    path.split('/').any(|part| {
+        part.starts_with('.') || ["__pycache__", "site-packages", "node_modules"].contains(&part)
+    })
 }
 
 impl Session {
@@ -68,7 +97,8 @@ impl Session {
         let why =
             if is_over { "the job did not write it" } else { "the job has not written it so far" };
         let missing = listing.missing.into_iter().map(|path| Unsaved { path, why: why.into() });
-        Collected { files, failed, absent: missing.chain(listing.skipped).collect() }
+        let paths = listing.entries.into_iter().map(|entry| entry.path).collect();
+        Collected { files, paths, failed, absent: missing.chain(listing.skipped).collect() }
     }
 
     pub async fn collect_from_pod(&self, link: &Link, into: &dyn Folder) -> Collected {
@@ -78,7 +108,9 @@ impl Session {
         }
         loop {
             let collected = match persist(|| link.list(&names)).await {
-                Ok(listing) => self.fetch(listing, link, into).await,
+                Ok(listing) => {
+                    self.fetch(self.with_misplaced(listing, link).await, link, into).await
+                }
                 Err(error) => Collected::nothing(error),
             };
             match pauses.next().filter(|_| !collected.failed.is_empty()) {
@@ -86,6 +118,38 @@ impl Session {
                 None => return collected,
             }
         }
+    }
+
+    /// Adds the files that the job wrote under a missing output's name, but in another folder.
+    async fn with_misplaced(&self, mut listing: Listing, link: &Link) -> Listing {
+        let run = self.run();
+        if listing.missing.is_empty()
+            || run.attempts.last().is_none_or(|attempt| attempt.end.is_none())
+        {
+            return listing;
+        }
+        let everything = [String::new()];
+        let look = async {
+            let written = persist(|| link.list(&everything)).await.ok()?.entries;
+            let uploads =
+                self.local.uploads().list(&run.job.upload_names()).await.unwrap_or_default();
+            Some((written, uploads.entries))
+        };
+        let Ok(Some((written, uploads))) = tokio::time::timeout(secs(20), look).await else {
+            return listing;
+        };
+        for name in &listing.missing {
+            let found = misplaced(name, &written, &uploads, &listing.entries);
+            if !found.is_empty() {
+                let paths = text::excerpt(&text::join(
+                    found.iter().filter(|entry| !entry.is_dir).take(10).map(|entry| &entry.path),
+                    ", ",
+                ));
+                self.warn(&format!("the job did not write {name}, so {paths} is fetched in its place; correct `output`"));
+            }
+            listing.entries.extend(found);
+        }
+        listing
     }
 
     /// Remembers a folder that has just got all of the checkpoint, since `--resume` must never send half of one.
@@ -112,13 +176,11 @@ impl Session {
                 .collect();
             let named: HashSet<String> =
                 link.list(&names).await.ok()?.entries.into_iter().map(|entry| entry.path).collect();
-            let is_clutter = |path: &str| {
-                path.split('/').any(|part| part.starts_with('.') || part == "__pycache__")
-            };
             written.retain(|entry| {
                 !(entry.is_dir
                     || sent.contains(&*entry.path)
                     || named.contains(&entry.path)
+                    || collected.paths.contains(&entry.path)
                     || is_clutter(&entry.path))
             });
             Some(written).filter(|written| !written.is_empty())

@@ -1,9 +1,9 @@
 //! Reads just enough of a shell command to see what it starts, and fills in its parameters.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::PathBuf;
 
+use super::shell::{self, Word};
 use crate::basics::text;
 
 /// Words that run the rest of the line.
@@ -14,16 +14,8 @@ const WRAPPERS: [&str; 15] = [
 const INTERPRETERS: [&str; 9] =
     ["python", "sh", "bash", "perl", "node", "julia", "Rscript", "torchrun", "ruby"];
 /// Commands that cannot have created a program.
-const HARMLESS: [&str; 10] =
+pub const HARMLESS: [&str; 10] =
     ["cd", "export", "set", "echo", "mkdir", "chmod", "nvidia-smi", "true", "ls", "pwd"];
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Word {
-    pub text: String,
-    pub span: Range<usize>,
-    /// False if the shell would expand it.
-    is_literal: bool,
-}
 
 #[derive(Debug, PartialEq)]
 pub struct Started {
@@ -100,48 +92,7 @@ pub fn arguments(command: &str) -> Vec<String> {
 }
 
 fn simple_commands(command: &str) -> Vec<Vec<Word>> {
-    let mut commands: Vec<Vec<Word>> = vec![Vec::new()];
-    let (mut word, mut quote, mut is_redirect) = (None::<Word>, None, false);
-    // A here-document's lines are not commands.
-    let command = command.split("<<").next().unwrap_or_default();
-    let mut chars = command.char_indices().chain([(command.len(), '\n')]).peekable();
-    while let Some((at, c)) = chars.next() {
-        if quote.is_none() && (c.is_whitespace() || ";&|()<>".contains(c)) {
-            if let Some(word) = word
-                .take()
-                .filter(|word| !word.text.is_empty() && !std::mem::take(&mut is_redirect))
-            {
-                commands.last_mut().into_iter().for_each(|words| {
-                    words.push(Word { span: word.span.start..at, ..word.clone() })
-                });
-            }
-            if "<>".contains(c) {
-                is_redirect = true;
-                chars.next_if(|(_, next)| *next == '&');
-            } else if c == '\n' || !c.is_whitespace() {
-                commands.push(Vec::new());
-            }
-            continue;
-        }
-        if word.is_none() && c == '#' {
-            while chars.next_if(|(_, next)| *next != '\n').is_some() {}
-            continue;
-        }
-        let word = word.get_or_insert(Word { text: String::new(), span: at..at, is_literal: true });
-        match (quote, c) {
-            (None, '\'' | '"') => quote = Some(c),
-            (Some(open), _) if open == c => quote = None,
-            (None | Some('"'), '\\') => word.text.extend(
-                chars.next().map(|(_, escaped)| escaped).filter(|escaped| *escaped != '\n'),
-            ),
-            _ => {
-                word.is_literal &= !(quote != Some('\'') && "$`".contains(c)
-                    || quote.is_none() && "*?~".contains(c));
-                word.text.push(c);
-            }
-        }
-    }
-    commands
+    shell::parse(command).into_iter().map(|simple| simple.words).collect()
 }
 
 /// Replaces each `{name}`. With `for_shell`, the value stays one piece of text wherever the quotes around it leave it.

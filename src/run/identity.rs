@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, programs};
+use crate::agent::protocol::Install;
 use crate::basics::{OrFail, Result};
 
 const CODE_ENDINGS: [&str; 9] = ["py", "sh", "so", "ptx", "cubin", "fatbin", "whl", "jl", "pl"];
@@ -76,6 +77,11 @@ impl Identity {
         inputs.update(
             serde_json::json!([on_pod.command, on_pod.env, job.mount]).to_string().as_bytes(),
         );
+        // Only where set, so that the digests of jobs without them stay as they were recorded.
+        let Install { apt, packages, setup, .. } = &on_pod.install;
+        if !apt.is_empty() || !packages.is_empty() || setup.is_some() {
+            program.update(serde_json::json!([apt, packages, setup]).to_string().as_bytes());
+        }
         let short = |digest: blake3::Hasher| digest.finalize().to_hex()[..16].to_owned();
         Ok(Self {
             program: short(program),

@@ -1,25 +1,67 @@
-# Installs the Python packages that $1 lists, with uv. $GPUDEPLOY_VENV is already first on the PATH.
-# With $2 set to `image`, they go into the image's own Python where that can be written, so that a
-# framework which it already has, and which they allow, is not downloaded again.
+# Finds or creates a Python, and runs install.py with it. $GPUDEPLOY_VENV is already first on the PATH.
+# Takes $mode, $options and $installer, and for a conda environment $conda_file.
 set -e
-cd "$(dirname "./$1")"
-list=./$(basename "./$1")
+: "${mode:?}" "${options:?}" "${installer:?}" "${GPUDEPLOY_VENV:?}"
+# A simulated pod shares this machine's own system, unless it is in a container.
+if [ -n "${GPUDEPLOY_SIMULATED_POD:-}" ] && [ -z "${GPUDEPLOY_SIMULATED_IMAGE:-}" ]; then
+  mode=rehearsal
+fi
 
-if ! command -v uv >/dev/null; then
-  if ! python3 -m pip --version >/dev/null 2>&1; then
-    echo "the image has neither uv nor pip" >&2
+# From /, where pyenv finds no .python-version, and by its real path, since pyenv's shims write to their own folder.
+find_python() (
+  cd /
+  PATH=${PATH#"$GPUDEPLOY_VENV/bin:"}
+  python3 -c 'import sys; assert sys.version_info >= (3, 7); print(sys.executable)' 2>/dev/null || true
+)
+
+create_conda_environment() {
+  tool=$(command -v micromamba || command -v mamba || command -v conda || echo "${CONDA_EXE:-}")
+  if [ -z "$tool" ] && [ -f .gpudeploy/micromamba ]; then
+    tool=$PWD/.gpudeploy/micromamba
+    chmod +x "$tool"
+  elif [ -z "$tool" ]; then
+    echo "error: there is no micromamba or conda on the pod" >&2
     exit 1
   fi
-  python3 -m pip install --quiet --target "$GPUDEPLOY_VENV-uv" uv
-  PATH=$GPUDEPLOY_VENV-uv/bin:$PATH
-fi
+  file=$GPUDEPLOY_VENV.yml
+  if [ -d "$GPUDEPLOY_VENV/conda-meta" ] && [ "$(cat "$file.done" 2>/dev/null)" = "$conda_file" ]; then
+    return
+  fi
+  rm -rf "$GPUDEPLOY_VENV" "$file.done"
+  printf '%s\n' "$conda_file" >"$file"
+  if [ "$mode" = rehearsal ]; then
+    export MAMBA_ROOT_PREFIX="$GPUDEPLOY_VENV-conda" CONDA_PKGS_DIRS="$GPUDEPLOY_VENV-conda/pkgs"
+  fi
+  case $tool in
+    *micromamba) "$tool" create --yes --prefix "$GPUDEPLOY_VENV" --file "$file" ;;
+    *) CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$tool" env create --prefix "$GPUDEPLOY_VENV" --file "$file" ;;
+  esac
+  [ -e "$GPUDEPLOY_VENV/bin/micromamba" ] || [ "${tool##*/}" != micromamba ] ||
+    { mkdir -p "$GPUDEPLOY_VENV/bin" && cp "$tool" "$GPUDEPLOY_VENV/bin"; }
+  mv "$file" "$file.done"
+}
 
-if [ "$list" = ./uv.lock ]; then
-  exec uv sync --frozen --no-dev --no-install-local
+python=$(find_python)
+if [ -n "${conda_file:-}" ]; then
+  create_conda_environment
+  python=${python:-$GPUDEPLOY_VENV/bin/python}
+  [ -x "$python" ] || exit 0
+elif [ -z "$python" ] && command -v uv >/dev/null; then
+  uv venv --quiet --allow-existing --no-project "$GPUDEPLOY_VENV-base"
+  python=$GPUDEPLOY_VENV-base/bin/python
+  mode=shared
+elif [ -z "$python" ] && [ "$mode" = image ] && command -v apt-get >/dev/null; then
+  echo "the image has no Python, so apt-get installs one" >&2
+  apt-get -qq update || true
+  DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends \
+    python3 python3-pip python-is-python3 ca-certificates >/dev/null
+  python=$(find_python)
 fi
-can_write='import os, sys, sysconfig; sys.exit(not os.access(sysconfig.get_path("purelib"), os.W_OK))'
-if [ "$2" = image ] && python3 -c "$can_write" 2>/dev/null; then
-  exec uv pip install --python "$(command -v python3)" --break-system-packages -r "$list"
+if [ -z "$python" ]; then
+  echo "error: there is neither uv nor Python 3.7 or later on the pod" >&2
+  exit 1
 fi
-uv venv --quiet --allow-existing --system-site-packages "$GPUDEPLOY_VENV"
-exec uv pip install --python "$GPUDEPLOY_VENV/bin/python" -r "$list"
+# Not from the job's folder, whose modules could hide standard ones.
+export GPUDEPLOY_JOB_FOLDER="$PWD"
+cd /
+exec "$python" -c "$installer" "$mode" "$options"

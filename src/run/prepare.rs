@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::command::fill;
+use super::environment::{Environment, Parts, install_settings};
 use super::job_file::read_job_file;
 use super::profile::{self, PROFILE_VARIABLE};
 use super::programs::Cargo;
 use super::settings::Settings;
 use super::wanted::wanted;
-use super::{Caps, Job, slips};
+use super::{Caps, Job, held_back, slips};
 use crate::agent::protocol;
 use crate::basics::time::{LONGEST, secs};
 use crate::basics::typed::Span;
@@ -18,7 +19,6 @@ use crate::basics::{Failure, OrFail, Result, Usd, env_var};
 use crate::catalog::Catalog;
 use crate::compare::Rule;
 use crate::cuda::Binary;
-use crate::inspect::requirements::Requirements;
 use crate::provider::Mount;
 use crate::provider::own::{Site, Terms};
 use crate::provider::runpod::KEY_VARIABLE;
@@ -39,7 +39,8 @@ pub struct Prepared {
     pub into: Option<PathBuf>,
     pub binaries: Vec<Binary>,
     pub registry_auth: Option<String>,
-    pub requirements: Option<Requirements>,
+    /// What the job imports and starts, until the survey has checked it.
+    pub(super) environment: Environment,
     pub metrics: BTreeMap<String, Rule>,
     pub requires_validation: bool,
     pub warnings: Vec<String>,
@@ -67,6 +68,7 @@ pub fn prepare(
     );
     let (command_base, smoke_base) = (base(flags.command.is_some()), base(flags.smoke.is_some()));
     let requirements_base = base(flags.requirements.is_some());
+    let packages_base = base(!flags.packages.is_empty());
     let given: Vec<String> = flags.params.iter().map(|(name, _)| name.clone()).collect();
     let settings = flags.over(file);
     given.iter().try_for_each(|name| check_is_used(name, &settings))?;
@@ -74,7 +76,9 @@ pub fn prepare(
     let is_here = own.as_ref().is_some_and(Terms::is_here);
     let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
     let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
+    let mut install = install_settings::read(&settings, &params)?;
     let mut cargo = Cargo {
+        setup: install.setup.clone(),
         volume: mount.as_ref().map(|mount| mount.path.clone().into()),
         sees_this_disk: is_here,
         has_own_image: settings.image.is_some() || own.is_some(),
@@ -100,7 +104,25 @@ pub fn prepare(
         .as_deref()
         .map(|path| cargo.requirements(path, requirements_base))
         .transpose()?;
-    let uses_python = requirements.is_some()
+    let env: BTreeMap<String, String> = settings
+        .env
+        .iter()
+        .map(|(name, value)| (name.clone(), fill(value, &params, false)))
+        .collect();
+    let list_place = requirements.as_ref().map(|(place, _)| place.clone());
+    let parts = Parts {
+        install: &install,
+        commands: trial.iter().chain(&command).map(String::as_str).collect(),
+        env: &env,
+        list: requirements,
+        base: command_base,
+        packages_base,
+        force,
+    };
+    let environment = Environment::read(parts, &mut cargo, catalog)?;
+    install.brings_cuda_libraries = environment.trace.installs_torch();
+    let uses_python = !environment.lists().is_empty()
+        || environment.always_starts_python()
         || cargo.starts_python() && !command.as_deref().is_some_and(may_bring_python);
     let uploads = cargo.add_libraries(&settings, force, catalog)?;
     cargo.add_engines(&uploads)?;
@@ -118,14 +140,11 @@ pub fn prepare(
     let filled =
         |paths: &[String]| paths.iter().map(|path| fill(path, &params, false)).collect::<Vec<_>>();
     let on_pod = protocol::Job {
-        env: settings
-            .env
-            .iter()
-            .map(|(name, value)| (name.clone(), fill(value, &params, false)))
-            .collect(),
+        env,
+        install,
         programs: cargo.programs,
         libraries: cargo.libraries,
-        requirements: requirements.as_ref().map(|(place, _)| place.clone()),
+        requirements: list_place,
         uses_python,
         outputs: filled(&settings.output),
         checkpoints: filled(&settings.checkpoint),
@@ -166,8 +185,13 @@ pub fn prepare(
         .skipped
         .iter()
         .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why));
-    let warnings =
-        skipped.chain(cargo.warnings).chain(slips::find(&on_pod, &uploads, command_base)).collect();
+    let held_back =
+        held_back::warning(&held_back::find(&cargo.uploads, &uploads, &on_pod.output_names()));
+    let warnings = skipped
+        .chain(held_back)
+        .chain(cargo.warnings)
+        .chain(slips::find(&on_pod, &uploads, command_base))
+        .collect();
     let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
     Ok(Prepared {
         caps: Caps {
@@ -216,7 +240,7 @@ pub fn prepare(
         registry_auth: settings.registry_auth,
         metrics: settings.metrics,
         requires_validation: settings.require_validation,
-        requirements: requirements.map(|(_, requirements)| requirements),
+        environment,
         warnings,
         upload_size: (
             uploads.entries.iter().filter(|entry| !entry.is_dir).count(),
@@ -227,10 +251,11 @@ pub fn prepare(
 
 /// A mistyped name would pay for another job than the one that was meant.
 fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
-    let Settings { command, smoke, upload, output, checkpoint, env, .. } = settings;
+    let Settings { command, smoke, setup, upload, output, checkpoint, env, .. } = settings;
     let mut templates = command
         .iter()
         .chain(smoke)
+        .chain(setup)
         .chain(upload)
         .chain(output)
         .chain(checkpoint)

@@ -3,13 +3,14 @@
 use std::path::{Component, Path, PathBuf};
 
 use super::command::{Started, started};
+use super::install::place_beside;
 use crate::agent::libraries::Libraries;
 use crate::agent::protocol::ProgramPath;
 use crate::basics::os::slashed;
-use crate::basics::{Failure, OrFail, Result};
+use crate::basics::{Failure, OrFail, Result, text};
 use crate::cuda::Binary;
 use crate::inspect;
-use crate::inspect::requirements::Requirements;
+use crate::inspect::requirements::{Kind, Requirements};
 use crate::transfer::{Disk, Durability, Listing, place_of};
 
 /// What is found under these is the image's own, even if this machine has a file of that name.
@@ -18,12 +19,29 @@ const SYSTEM_FOLDERS: [&str; 8] =
 
 const PYTHON_LAUNCHERS: [&str; 5] = ["torchrun", "accelerate", "deepspeed", "vllm", "pytest"];
 
+/// Build tools, each with the file that names what it builds.
+const BUILD_FILES: [(&str, &str); 5] = [
+    ("make", "Makefile"),
+    ("make", "makefile"),
+    ("cmake", "CMakeLists.txt"),
+    ("cargo", "Cargo.toml"),
+    ("meson", "meson.build"),
+];
+
+fn outside_job(list: &str, path: &Path) -> Failure {
+    let message =
+        format!("{list} names {}, which is outside the job's folder or missing", path.display());
+    Failure::input(message, "run the job from a folder that holds both")
+}
+
 #[derive(Default)]
 pub struct Cargo {
     pub volume: Option<PathBuf>,
     pub has_own_image: bool,
     /// The job runs on this machine or shares its disk, so an absolute path is read where it is and not uploaded.
     pub sees_this_disk: bool,
+    /// The job's `setup` script, which runs before its command.
+    pub setup: Option<String>,
     pub uploads: Vec<(String, PathBuf)>,
     pub inspect: Vec<(String, PathBuf)>,
     pub binaries: Vec<Binary>,
@@ -81,7 +99,7 @@ impl Cargo {
         Ok(place)
     }
 
-    fn add_program(&mut self, place: &str, source: &Path) -> Result<()> {
+    pub(super) fn add_program(&mut self, place: &str, source: &Path) -> Result<()> {
         if self.read(place, source)? {
             self.programs.push(ProgramPath { path: format!("./{place}"), required: true });
         }
@@ -142,21 +160,60 @@ impl Cargo {
 
     /// Returns the list's place on the pod, with what it includes beside it.
     pub fn requirements(&mut self, path: &str, base: &Path) -> Result<(String, Requirements)> {
-        let requirements = Requirements::read(&tidy(&base.join(path)))?;
+        let list = Requirements::read(&tidy(&base.join(path)))?;
         let place = self.upload(path, base)?;
-        for companion in &requirements.companions {
-            let beside = tidy(&Path::new(&place).with_file_name("").join(companion));
-            if beside.starts_with("..") || beside.has_root() {
-                let message = format!(
-                    "{path} names {}, which is outside the job's folder",
-                    companion.display()
-                );
-                return Err(Failure::input(message, "run the job from a folder that holds both"));
+        self.send_companions(&list, &place)?;
+        for (name, folder) in &list.local_packages {
+            let source = tidy(&list.folder().join(folder));
+            match place_beside(&place, folder).filter(|_| source.exists()) {
+                Some(beside) => _ = self.send(slashed(&beside), source)?,
+                // The rest of a lock installs without it.
+                None if list.kind == Kind::Lock => self.warnings.push(format!(
+                    "{name} is not installed, since {} is not inside the job's folder",
+                    folder.display()
+                )),
+                None => return Err(outside_job(path, folder)),
             }
-            self.send(slashed(&beside), tidy(&requirements.folder().join(companion)))?;
+        }
+        if let Some(package) = list.conda.as_ref().and_then(|conda| conda.foreign_package()) {
+            return Err(Failure::new(
+                crate::basics::Exit::BadInput,
+                "bad-requirements",
+                format!(
+                    "{path} was exported on Windows or macOS: it lists {package}, which Linux does not have"
+                ),
+                "export it again with `conda env export --from-history`",
+            ));
+        }
+        Ok((place, list))
+    }
+
+    /// Uploads the files that a list reads, and asks for an image that can install it.
+    pub fn send_companions(&mut self, list: &Requirements, place: &str) -> Result<()> {
+        for companion in &list.companions {
+            let beside =
+                place_beside(place, companion).ok_or_else(|| outside_job(place, companion))?;
+            self.send(slashed(&beside), tidy(&list.folder().join(companion)))?;
         }
         self.tools.push("uv".into());
-        Ok((place, requirements))
+        Ok(())
+    }
+
+    /// Whether `setup` makes this program, so that a copy here is an old build, perhaps for another GPU.
+    pub(super) fn is_built_by_setup(&self, place: &str, base: &Path) -> bool {
+        let Some(setup) = &self.setup else { return false };
+        let name = place.rsplit('/').next().unwrap_or_default();
+        let is_word_in = |text: &str, word: &str| {
+            text.split(|c: char| !c.is_alphanumeric() && !"_-.+".contains(c))
+                .any(|other| other == word)
+        };
+        let recipes = BUILD_FILES.iter().filter(|(tool, _)| is_word_in(setup, tool));
+        let mut recipes = recipes.filter_map(|(_, file)| text::read(&base.join(file)).ok());
+        let is_compiled =
+            inspect::map(&base.join(place)).is_ok_and(|data| !data.starts_with(b"#!"));
+        let outputs: Vec<&str> = setup.split_whitespace().collect();
+        let is_output = outputs.windows(2).any(|pair| pair[0] == "-o" && is_word_in(pair[1], name));
+        is_compiled && (is_output || recipes.any(|recipe| is_word_in(&recipe, name)))
     }
 
     pub fn starts_python(&self) -> bool {
@@ -224,7 +281,8 @@ impl Cargo {
             && !found.folder.has_root()
             && (uploaded.is_some() || base.join(&path).is_file());
 
-        if is_local && !is_by_name {
+        let is_built = is_local && !found.is_script && self.is_built_by_setup(&text, base);
+        if is_local && !is_by_name && !is_built {
             let source = uploaded.unwrap_or_else(|| tidy(&base.join(&path)));
             let place = self.send(place_of(&text), source.clone())?;
             if !found.is_script {
@@ -234,6 +292,7 @@ impl Cargo {
         }
         let could_be_on_pod = is_by_name
             || is_system
+            || self.setup.is_some()
             || self.is_on_volume(&path)
             || path.has_root() && self.has_own_image;
         if found.must_exist && !could_be_on_pod {

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use super::command::{arguments, started};
 use crate::agent::protocol::Job;
-use crate::basics::os::slashed;
 use crate::basics::text;
 use crate::transfer::{Listing, place_of};
 
@@ -25,9 +24,7 @@ pub fn find(job: &Job, uploads: &Listing, base: &Path) -> Vec<String> {
     let (mut named, mut slips) = (arguments(command), Vec::new());
     for found in started(command) {
         let word = found.word.text;
-        if found.is_script && word.ends_with(".py") {
-            named.extend(modules_beside(&word, base));
-        } else if !found.is_script && !word.contains('/') && base.join(&word).is_file() {
+        if !found.is_script && !word.contains('/') && base.join(&word).is_file() {
             slips
                 .push(format!("the pod looks for `{word}` on its PATH; the file here is ./{word}"));
         }
@@ -49,22 +46,4 @@ pub fn find(job: &Job, uploads: &Listing, base: &Path) -> Vec<String> {
         }
     }
     slips
-}
-
-/// The files and folders that a script's imports would be, if they were its own.
-fn modules_beside(script: &str, base: &Path) -> Vec<String> {
-    let source = text::read(&base.join(script)).unwrap_or_default();
-    let imported = source.lines().filter_map(|line| {
-        let rest = line
-            .trim_start()
-            .strip_prefix("import ")
-            .or(line.trim_start().strip_prefix("from "))?;
-        rest.split(|c: char| !(c.is_alphanumeric() || c == '_'))
-            .next()
-            .filter(|name| !name.is_empty())
-    });
-    imported
-        .flat_map(|name| [format!("{name}.py"), name.into()])
-        .map(|name| slashed(&Path::new(script).with_file_name(name)))
-        .collect()
 }

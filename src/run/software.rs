@@ -1,21 +1,12 @@
 //! What a job's image and Python packages bring to the pod, found out before anything is rented.
 
-use std::path::Path;
-
 use super::prepare::Prepared;
 use crate::basics::{Exit, Failure, Home, Result, text};
 use crate::catalog::Catalog;
-use crate::cuda::{Binary, Version};
+use crate::cuda::Binary;
+use crate::inspect::layers;
 use crate::inspect::registry::{self, PLATFORM, RegistryError};
-use crate::inspect::requirements::{Kind, Requirements};
-use crate::inspect::uv::{Unresolved, Uv};
-use crate::inspect::{self, layers};
-use crate::resolve::builds::of_packages;
 use crate::resolve::{ImageFacts, Package};
-use crate::validate::setup::may_replace_torch;
-
-/// That of the catalog's images first.
-const PYTHONS: [u32; 7] = [12, 13, 11, 10, 14, 9, 15];
 
 pub struct Survey<'a> {
     pub home: &'a Home,
@@ -125,16 +116,7 @@ impl Survey<'_> {
             )),
             _ => {}
         }
-        // A program that brings its own kernels does not use whatever else the image has.
-        let is_self_contained =
-            !prepared.job.on_pod.uses_python && prepared.binaries.iter().any(Binary::uses_cuda);
-        let installs_its_own =
-            prepared.job.on_pod.command.as_deref().is_some_and(may_replace_torch);
-        let image = image.filter(|_| !is_self_contained && !installs_its_own);
-        let code = self.code(image.as_ref(), prepared.requirements.as_ref()).await?;
-        prepared.job.software = code.into_iter().map(Binary::condensed).collect();
-        prepared.binaries.extend(prepared.job.software.clone());
-        Ok(())
+        self.complete_environment(prepared, image.as_ref()).await
     }
 
     /// An error that `is_bearable` accepts is a warning, and leaves what the image's name says.
@@ -178,133 +160,4 @@ impl Survey<'_> {
         }
         Ok(SeenImage { found: Some(found), ..seen })
     }
-
-    /// The GPU code that a job would find: the image's, with the requirements installed over it.
-    pub async fn code(
-        &self,
-        image: Option<&SeenImage>,
-        requirements: Option<&Requirements>,
-    ) -> Result<Vec<Binary>> {
-        let is_exact =
-            requirements.is_some_and(|requirements| Kind::of(&requirements.path) == Kind::Lock);
-        // A lock is installed apart from whatever the image has.
-        let image = image.filter(|_| !is_exact);
-        let torch = image.and_then(|image| image.facts.torch.as_ref());
-        let mut own = image
-            .and_then(|image| image.code.clone())
-            .unwrap_or_else(|| of_packages(torch.cloned().as_slice(), self.catalog));
-        let Some(requirements) = requirements else { return Ok(own) };
-
-        let python =
-            image.and_then(|image| image.facts.python).unwrap_or_else(|| python_for(requirements));
-        let uv = Uv { requirements, python, offline: self.offline, cache: &self.home.cache };
-        let resolved = self.unless_not_here(
-            &requirements.path,
-            uv.resolve(torch).await,
-            "only their exact pins are judged before renting",
-        )?;
-        let mut packages =
-            resolved.as_ref().map_or(&requirements.pins, |resolved| &resolved.packages).clone();
-        if let Some(built) = resolved
-            .as_ref()
-            .map(|resolved| &resolved.from_source)
-            .filter(|built| !built.is_empty())
-        {
-            (self.note)(&format!(
-                "built from source on the pod, and judged only there: {}",
-                built.join(", ")
-            ));
-        }
-        let wanted = packages.iter().find(|package| package.name == "torch");
-        let names_a_build =
-            requirements.pins.iter().any(|pin| pin.name == "torch" && pin.version.contains('+'));
-        let is_kept = torch.zip(wanted).is_some_and(|(has, wanted)| {
-            let release = |package: &Package| package.release().parse::<pep440_rs::Version>().ok();
-            release(has) == release(wanted) && (has.version == wanted.version || !names_a_build)
-        });
-        if is_kept {
-            packages
-                .retain(|package| package.name != "torch" && !package.name.starts_with("nvidia-"));
-        } else if let Some((has, wanted)) = torch.zip(wanted) {
-            (self.note)(&format!(
-                "the requirements replace the image's torch {} with {}",
-                has.version, wanted.version
-            ));
-            own.retain(|binary| {
-                !binary.path.starts_with("torch ") && !binary.path.contains("/torch/")
-            });
-        }
-        if has_cpu_torch(&packages) {
-            (self.warn)("the requirements install a torch for the CPU alone");
-        }
-
-        let downloaded = match resolved.filter(|_| self.deep) {
-            Some(resolved) => {
-                (self.note)("downloading the wheels");
-                self.unless_not_here(
-                    &requirements.path,
-                    uv.download(&resolved, is_kept.then_some("torch")).await,
-                    "their wheels are not read",
-                )?
-            }
-            None => None,
-        };
-        match downloaded {
-            Some(code) => own.extend(code),
-            None => {
-                own.extend(of_packages(&packages, self.catalog));
-                let wheels = requirements
-                    .companions
-                    .iter()
-                    .filter(|path| path.extension().is_some_and(|ending| ending == "whl"));
-                for wheel in wheels {
-                    own.extend(inspect::all(
-                        &requirements.folder().join(wheel),
-                        Some(&self.home.cache),
-                    )?);
-                }
-            }
-        }
-        own.retain(Binary::uses_cuda);
-        Ok(own)
-    }
-
-    fn unless_not_here<T>(
-        &self,
-        path: &Path,
-        outcome: Result<T, Unresolved>,
-        loss: &str,
-    ) -> Result<Option<T>> {
-        match outcome {
-            Ok(found) => Ok(Some(found)),
-            Err(Unresolved::NotHere(why)) => {
-                (self.warn)(&format!(
-                    "the requirements could not be resolved here, so {loss}: {why}"
-                ));
-                Ok(None)
-            }
-            Err(Unresolved::Impossible(why)) => {
-                let message = format!("{} cannot be installed: {why}", path.display());
-                Err(Failure::new(
-                    Exit::BadInput,
-                    "bad-requirements",
-                    message,
-                    "correct the package that is named",
-                ))
-            }
-        }
-    }
-}
-
-fn has_cpu_torch(packages: &[Package]) -> bool {
-    packages.iter().any(|package| package.name == "torch" && package.version.ends_with("+cpu"))
-}
-
-fn python_for(requirements: &Requirements) -> Version {
-    let is_allowed = |minor: &u32| {
-        requirements.python.as_ref().is_none_or(|allowed| {
-            allowed.contains(&pep440_rs::Version::new([3, u64::from(*minor), 99]))
-        })
-    };
-    Version::new(3, PYTHONS.into_iter().find(is_allowed).unwrap_or(PYTHONS[0]))
 }

@@ -55,16 +55,7 @@ impl Staging<'_> {
         };
         self.smoke(&host).await?;
         self.store().await?;
-        if run.series.is_some() {
-            self.link
-                .tell(Request::Prune(
-                    uploads.entries.iter().map(|entry| entry.path.clone()).collect(),
-                ))
-                .await?;
-        }
-        self.upload(&uploads).await?;
-        self.tune(&host, &uploads).await?;
-        self.install(!session.run().simulated && run.job.own.is_none()).await?;
+        self.set_up(&host, &uploads).await?;
         self.program(&host).await?;
         self.other_nodes().await?;
         if run.series.is_some() {

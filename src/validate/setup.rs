@@ -36,6 +36,11 @@ pub fn may_replace_torch(command: &str) -> bool {
     })
 }
 
+/// Whether the words of one simple command activate an environment, or run something in one.
+pub fn enters_an_environment(words: &[&str]) -> bool {
+    Step(words.to_vec()).enters_an_environment()
+}
+
 /// The words of one simple command. Quotes are dropped, so that what `bash -c` is given counts too.
 struct Step<'a>(Vec<&'a str>);
 

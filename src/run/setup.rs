@@ -1,0 +1,222 @@
+//! Sets up a job's environment on its pod: system packages, Python packages, and the job's `setup` script.
+
+use super::Event;
+use super::follow::Tail;
+use super::install::{self, NO_SUCH_PYTHON};
+use super::outcome::Setback;
+use super::stages::Staging;
+use crate::agent::log::Stream;
+use crate::agent::protocol::{Request, SetupRecord};
+use crate::basics::{Exit, Failure, sha256_hex, text};
+use crate::cuda::build_variables;
+use crate::transfer::Listing;
+use crate::validate::observed::Host;
+use crate::validate::{Stage, Status};
+
+const KEPT_OUTPUT: usize = 64 << 10;
+const KEEP_HINT: &str = "--keep-on-failure keeps the pod meanwhile";
+
+fn last_line(output: &str) -> String {
+    text::excerpt(output.trim().lines().last().unwrap_or_default())
+}
+
+/// The part of an installer's output that says what went wrong.
+fn complaint(output: &str) -> String {
+    let lines: Vec<&str> = output.lines().collect();
+    let marks = ["error:", "×", "E:", "error    libmamba", "critical libmamba"];
+    let start = lines.iter().rposition(|line| {
+        marks.iter().any(|mark| line.starts_with(mark) || line.trim_start().starts_with('×'))
+    });
+    let Some(start) = start else { return last_line(output) };
+    let first = text::excerpt(lines[start..].join(" ").trim_start_matches("error:"));
+    // A failed build ends with its own cause, far below uv's first line.
+    match lines[start..]
+        .iter()
+        .rfind(|line| line.contains("Error: "))
+        .map(|line| text::excerpt(line))
+    {
+        Some(cause) if !first.contains(&cause) => {
+            format!("{}: {cause}", text::excerpt(lines[start].trim_start_matches("error:")))
+        }
+        _ => first,
+    }
+}
+
+impl Staging<'_> {
+    /// Uploads the job's files and sets up its environment. Within a series, a pod is set up only once.
+    pub(super) async fn set_up(&self, host: &Host, uploads: &Listing) -> Result<(), Setback> {
+        let run = self.session.run();
+        let (job, is_in_series) = (&run.job.on_pod, run.series.is_some());
+        // Only these leave files in the job's folder that the next run of the series needs.
+        let builds = job.install.setup.is_some()
+            || job.install.project.is_some()
+            || job.requirements.is_some()
+            || !job.install.packages.is_empty();
+        let digest = sha256_hex(
+            &serde_json::json!([job.install, job.requirements, run.job.upload_names()]).to_string(),
+        );
+        let mut changed_by_setup: Option<Vec<String>> = None;
+        if is_in_series {
+            if builds {
+                changed_by_setup =
+                    self.link.ask(Request::Setup(SetupRecord::Recall(digest.clone()))).await?;
+            }
+            self.link
+                .tell(Request::Prune(
+                    uploads.entries.iter().map(|entry| entry.path.clone()).collect(),
+                ))
+                .await?;
+        }
+        let mut to_send = uploads.clone();
+        to_send.entries.retain(|entry| {
+            changed_by_setup.as_ref().is_none_or(|changed| !changed.contains(&entry.path))
+        });
+        self.upload(&to_send).await?;
+        self.tune(host, uploads).await?;
+        if changed_by_setup.is_some() {
+            return Ok(());
+        }
+        if is_in_series && builds {
+            self.link.tell(Request::Setup(SetupRecord::Begin)).await?;
+        }
+        self.install_system_packages().await?;
+        self.install_python_packages(host).await?;
+        self.run_setup().await?;
+        if is_in_series && builds {
+            self.link.tell(Request::Setup(SetupRecord::End(digest))).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the script's exit code and the end of its output, which is shown only if it fails.
+    async fn run_installer(&self, name: &str, script: String) -> Result<(i32, String), Setback> {
+        let mut output = Vec::new();
+        let id = format!("{name}-{}", self.session.run().id);
+        let keep = |_, data: &[u8]| {
+            output.extend_from_slice(data);
+            output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+            self.session.reporter.report(Event::Detail(&last_line(&String::from_utf8_lossy(data))));
+        };
+        let code = self.link.execute(&id, &["/bin/sh".into(), "-c".into(), script], keep).await?;
+        let words = String::from_utf8_lossy(&output).into_owned();
+        if code != 0 {
+            self.session.reporter.report(Event::Output(Stream::Err, &output));
+        }
+        for line in words.lines().filter(|_| code == 0) {
+            line.strip_prefix("gpudeploy note: ")
+                .into_iter()
+                .for_each(|note| self.session.note(note));
+            line.strip_prefix("gpudeploy warning: ")
+                .into_iter()
+                .for_each(|warning| self.session.warn(warning));
+        }
+        Ok((code, words))
+    }
+
+    async fn install_system_packages(&self) -> Result<(), Setback> {
+        let run = self.session.run();
+        let Some(script) = install::apt_script(&run.job) else { return Ok(()) };
+        let step = self.session.begin("apt");
+        let (code, output) = self.run_installer("apt", script).await?;
+        let names = run.job.on_pod.install.apt.join(", ");
+        if code != 0 {
+            let message = format!("apt could not install {names}: {}", complaint(&output));
+            let next = format!("check the names against the image's distribution; {KEEP_HINT}");
+            return Err(Setback::Mendable(Failure::new(Exit::No, "install-failed", message, next)));
+        }
+        step.done(if output.contains("gpudeploy warning: ") {
+            "nothing was installed".into()
+        } else {
+            names
+        });
+        Ok(())
+    }
+
+    async fn install_python_packages(&self, host: &Host) -> Result<(), Setback> {
+        let run = self.session.run();
+        let (job, install) = (&run.job.on_pod, &run.job.on_pod.install);
+        let has_list = job.requirements.is_some() || !install.packages.is_empty();
+        // A real pod's own Python is ready as it is.
+        let is_ready =
+            !has_list && install.pythons.is_empty() && install.project.is_none() && !run.simulated;
+        // A build finds a real GPU's architecture by itself.
+        let capabilities = host.gpus.iter().filter(|_| host.simulated).map(|gpu| gpu.capability);
+        let script =
+            install::python_script(&run.job, build_variables(capabilities), &self.session.catalog)?;
+        let Some(script) = script.filter(|_| !is_ready) else { return Ok(()) };
+        let step = self.session.begin("install");
+        let (code, output) = self.run_installer("install", script).await?;
+        let origins = job
+            .requirements
+            .iter()
+            .map(String::as_str)
+            .chain((!install.packages.is_empty()).then_some("`packages`"));
+        let origins = text::join(origins, " and ");
+        if code == 0 {
+            let count = output.lines().filter(|line| line.trim_start().starts_with("+ ")).count();
+            step.done(if has_list {
+                format!("{} from {origins}", text::plural(count, "package"))
+            } else {
+                "the job's Python is ready".into()
+            });
+            return Ok(());
+        }
+        Err(Setback::Mendable(if code == NO_SUCH_PYTHON {
+            Failure::new(
+                Exit::No,
+                "python-unavailable",
+                complaint(&output),
+                "choose another version with --python, or install that one there",
+            )
+        } else {
+            let what = if has_list { origins } else { "the job's Python packages".into() };
+            let message = format!("{what} did not install: {}", complaint(&output));
+            Failure::new(
+                Exit::No,
+                "install-failed",
+                message,
+                format!("fix the error above; {KEEP_HINT}"),
+            )
+        }))
+    }
+
+    /// Its output goes to the run's log, as the trial's does.
+    async fn run_setup(&self) -> Result<(), Setback> {
+        let (session, run) = (self.session, self.session.run());
+        let Some(script) = run.job.on_pod.install.setup.clone() else { return Ok(()) };
+        let step = session.begin("setup");
+        let mut tail = Tail::new(session, self.number, self.link);
+        let argv = ["/bin/sh".into(), "-c".into(), install::setup_script(&script)];
+        let code = tokio::select! {
+            code = self.link.execute_logged(format!("setup-{}", run.id), &argv) => code?,
+            lost = tail.until(|_| None::<i32>) => lost?,
+        };
+        tail.until(|_| Some(())).await?;
+        tail.drain().await?;
+        let size = session.local.log(self.number).size();
+        session.update_attempt(self.number, |attempt| attempt.job_log_from = size);
+        let status = if code == 0 { Status::Passed } else { Status::Failed };
+        self.record(
+            &step,
+            Stage {
+                status,
+                seconds: step.seconds(),
+                ..Stage::skipped("setup", &format!("it exited {code}"))
+            },
+        );
+        if code == 0 {
+            return Ok(());
+        }
+        let line = session
+            .diagnose(self.number)
+            .map(|found| format!(": {}", found.line))
+            .unwrap_or_default();
+        let next = format!("`gpudeploy logs {}` shows its output; {KEEP_HINT}", run.id);
+        Err(Setback::Mendable(Failure::new(
+            Exit::No,
+            "setup-failed",
+            format!("setup exited {code}{line}"),
+            next,
+        )))
+    }
+}

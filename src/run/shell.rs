@@ -1,0 +1,230 @@
+//! Splits shell text into simple commands. It runs nothing, and expands nothing.
+
+use std::iter::Peekable;
+use std::ops::Range;
+use std::str::CharIndices;
+
+/// Deeper command substitutions are left as text.
+const MAX_NESTING: usize = 32;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Word {
+    /// Without its quotes.
+    pub text: String,
+    pub span: Range<usize>,
+    /// False if the shell would expand it.
+    pub is_literal: bool,
+}
+
+/// The operator that ends a command.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum End {
+    /// `;` or a new line.
+    #[default]
+    Next,
+    And,
+    Or,
+    Pipe,
+    Background,
+    OpenParen,
+    CloseParen,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Simple {
+    /// Without its redirections.
+    pub words: Vec<Word>,
+    pub end: End,
+    /// It is inside `$(…)`.
+    pub is_substituted: bool,
+    pub here_document: Option<String>,
+}
+
+/// Commands inside `$(…)` come before the command that holds them.
+pub fn parse(text: &str) -> Vec<Simple> {
+    let mut parser = Parser { text, chars: text.char_indices().peekable(), commands: Vec::new() };
+    parser.list(0);
+    parser.commands
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    chars: Peekable<CharIndices<'a>>,
+    commands: Vec<Simple>,
+}
+
+impl Parser<'_> {
+    fn position(&mut self) -> usize {
+        self.chars.peek().map_or(self.text.len(), |(at, _)| *at)
+    }
+
+    fn take(&mut self, wanted: char) -> bool {
+        self.chars.next_if(|(_, c)| *c == wanted).is_some()
+    }
+
+    fn skip_while(&mut self, test: impl Fn(char) -> bool) {
+        while self.chars.next_if(|(_, c)| test(*c)).is_some() {}
+    }
+
+    /// Reads to the end of the text or, inside a substitution, to its closing parenthesis.
+    fn list(&mut self, nesting: usize) {
+        let new = || Simple { is_substituted: nesting > 0, ..Simple::default() };
+        let mut command = new();
+        let mut open_parens = 0_usize;
+        // Here-documents start after the line that names them.
+        let mut delimiter: Option<String> = None;
+        let mut documents: Vec<(usize, String)> = Vec::new();
+        loop {
+            self.skip_while(|c| c != '\n' && c.is_whitespace());
+            let next = self.chars.peek().map(|(_, c)| *c);
+            let end = match next {
+                Some('#') => {
+                    self.skip_while(|c| c != '\n');
+                    continue;
+                }
+                Some('<' | '>') => {
+                    delimiter = self.redirection(nesting).or(delimiter);
+                    continue;
+                }
+                Some(c) if !";&|()\n".contains(c) => {
+                    let word = self.word(nesting);
+                    let is_descriptor = word.text.parse::<u8>().is_ok()
+                        && self.text[word.span.end..].starts_with(['<', '>']);
+                    command
+                        .words
+                        .extend(Some(word).filter(|w| !w.text.is_empty() && !is_descriptor));
+                    continue;
+                }
+                _ => match self.chars.next().map(|(_, c)| c) {
+                    Some('&') if self.chars.peek().is_some_and(|(_, c)| *c == '>') => continue,
+                    Some('&') if self.take('&') => End::And,
+                    Some('&') => End::Background,
+                    Some('|') if self.take('|') => End::Or,
+                    Some('|') => {
+                        self.take('&');
+                        End::Pipe
+                    }
+                    Some('(') => End::OpenParen,
+                    Some(')') => End::CloseParen,
+                    _ => End::Next,
+                },
+            };
+            let closes_substitution = end == End::CloseParen && open_parens == 0 && nesting > 0;
+            match end {
+                End::OpenParen => open_parens += 1,
+                End::CloseParen => open_parens = open_parens.saturating_sub(1),
+                _ => {}
+            }
+            if !command.words.is_empty() || end != End::Next {
+                documents.extend(delimiter.take().map(|word| (self.commands.len(), word)));
+                self.commands.push(Simple { end, ..std::mem::replace(&mut command, new()) });
+            }
+            if next == Some('\n') {
+                for (index, delimiter) in std::mem::take(&mut documents) {
+                    self.commands[index].here_document = Some(self.here_document(&delimiter));
+                }
+            }
+            if next.is_none() || closes_substitution {
+                return;
+            }
+        }
+    }
+
+    /// Skips one redirection. Returns its delimiter if it starts a here-document.
+    fn redirection(&mut self, nesting: usize) -> Option<String> {
+        let start = self.position();
+        self.skip_while(|c| "<>".contains(c));
+        let is_document = &self.text[start..self.position()] == "<<";
+        _ = self.take('&') || self.take('|') || is_document && self.take('-');
+        self.skip_while(|c| c == ' ' || c == '\t');
+        let target = self.word(nesting).text;
+        is_document.then_some(target)
+    }
+
+    fn here_document(&mut self, delimiter: &str) -> String {
+        let start = self.position();
+        loop {
+            let line_start = self.position();
+            self.skip_while(|c| c != '\n');
+            let is_last = self.text[line_start..self.position()].trim() == delimiter;
+            if !self.take('\n') || is_last {
+                return self.text[start..line_start].to_owned();
+            }
+        }
+    }
+
+    fn word(&mut self, nesting: usize) -> Word {
+        let start = self.position();
+        let mut word = Word { is_literal: true, ..Word::default() };
+        let mut quote = None;
+        let ends_word = |c: char| c.is_whitespace() || ";&|()<>".contains(c);
+        while let Some((at, c)) = self.chars.next_if(|(_, c)| quote.is_some() || !ends_word(*c)) {
+            match (quote, c) {
+                (None, '\'' | '"') => quote = Some(c),
+                (Some(open), _) if open == c => quote = None,
+                (Some('\''), _) => word.text.push(c),
+                (_, '\\') => match self.chars.next().map(|(_, escaped)| escaped) {
+                    None | Some('\n') => {}
+                    Some(escaped) if quote.is_some() && !"$`\"\\".contains(escaped) => {
+                        word.text.extend(['\\', escaped])
+                    }
+                    Some(escaped) => word.text.push(escaped),
+                },
+                (_, '$') if nesting < MAX_NESTING && self.take('(') => {
+                    self.list(nesting + 1);
+                    word.text += &self.text[at..self.position()];
+                    word.is_literal = false;
+                }
+                _ => {
+                    word.is_literal &= !("$`".contains(c) || quote.is_none() && "*?~".contains(c));
+                    word.text.push(c);
+                }
+            }
+        }
+        word.span = start..self.position();
+        word
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commands_are_split_at_operators_and_keep_their_words() {
+        let cases = [
+            ("a 'b c' && d || e | f & g", "a,b c And; d Or; e Pipe; f Background; g Next"),
+            ("a >out 2>&1 b &>log; c", "a,b Next; c Next"),
+            ("a --n $(b | c) --m d", "b Pipe; c CloseParen; a,--n,$(b | c),--m,d Next"),
+            ("cd \"$(dirname \"$0\")\"", "dirname,$0 CloseParen; cd,$(dirname \"$0\") Next"),
+            ("a <<'E' | b\nnot run\nE\nc # no", "a Pipe; b Next; c Next"),
+            ("a \\\n  b\n\n", "a,b Next"),
+            ("a \"x\\ny\" 'unclosed", "a,x\\ny,unclosed Next"),
+        ];
+        for (text, expected) in cases {
+            let show = |command: &Simple| {
+                let words: Vec<&str> = command.words.iter().map(|word| &*word.text).collect();
+                format!("{} {:?}", words.join(","), command.end)
+            };
+            assert_eq!(parse(text).iter().map(show).collect::<Vec<_>>().join("; "), expected);
+        }
+        assert_eq!(
+            parse("python - <<E\nimport a\nE")[0].here_document.as_deref(),
+            Some("import a\n")
+        );
+    }
+
+    #[test]
+    fn any_text_is_split_into_spans_that_lie_inside_it() {
+        let pieces =
+            ["a", "é", " ", "\n", "'", "\"", "\\", "$(", ")", "(", "<<", ">", "&", "|", "#", ";"];
+        let mut random = fastrand::Rng::with_seed(12);
+        let texts =
+            (0..3000).map(|_| (0..12).filter_map(|_| random.choice(pieces)).collect::<String>());
+        for text in texts.chain(["$(".repeat(100_000)]) {
+            for word in parse(&text).into_iter().flat_map(|command| command.words) {
+                assert!(text.get(word.span).is_some_and(|part| !part.is_empty()), "{text:?}");
+            }
+        }
+    }
+}
