@@ -21,6 +21,9 @@ use crate::basics::{env_var, text};
 /// Asked in place of every registry that is not on this machine.
 const MIRROR_VARIABLE: &str = "GPUDEPLOY_REGISTRY_MIRROR";
 const LARGEST_CONFIG: i64 = 16 << 20;
+/// Two replies that may come from a private registry, and as well from a firewall or a server in trouble.
+const NO_TOKEN: &str = "it gave no token";
+const FORBIDDEN: &str = "it answered 403";
 /// What every Runpod host runs.
 pub const PLATFORM: &str = "linux/amd64";
 
@@ -41,15 +44,17 @@ impl From<OciError> for RegistryError {
     fn from(error: OciError) -> Self {
         use OciErrorCode::{Denied, ManifestUnknown, NameUnknown, NotFound, Unauthorized};
         let refuses = |words: &str| {
-            ["denied", "unauthorized", "authentication", "incorrect"]
+            let words = words.to_lowercase();
+            ["denied", "unauthorized", "authentication", "authorization", "incorrect"]
                 .iter()
-                .any(|word| words.to_lowercase().contains(word))
+                .any(|word| words.contains(word))
+                || words.split(|c: char| !c.is_alphanumeric()).any(|word| word == "401")
         };
         match &error {
             OciError::UnauthorizedError { .. } => Self::Denied,
             OciError::AuthenticationFailure(words) if refuses(words) => Self::Denied,
             // A token server's own words could quote the login.
-            OciError::AuthenticationFailure(_) => Self::Unreachable("it gave no token".into()),
+            OciError::AuthenticationFailure(_) => Self::Unreachable(NO_TOKEN.into()),
             OciError::RegistryError { envelope, .. } => {
                 match envelope.errors.first().map(|first| &first.code) {
                     Some(ManifestUnknown | NameUnknown | NotFound) => Self::Missing,
@@ -57,6 +62,7 @@ impl From<OciError> for RegistryError {
                     _ => Self::Unreachable(text::excerpt(&envelope.to_string())),
                 }
             }
+            OciError::ServerError { code: 403, .. } => Self::Unreachable(FORBIDDEN.into()),
             OciError::ServerError { code, .. } => Self::Unreachable(format!("it answered {code}")),
             other => Self::Unreachable(text::excerpt(&chain(other))),
         }
@@ -100,6 +106,14 @@ pub async fn look_up(name: &str) -> Result<Image, RegistryError> {
         Err(RegistryError::Denied) => {
             let login = login(reference.resolve_registry()).ok_or(RegistryError::Denied)?;
             Ok(Image { is_private: true, ..read_as(login).await? })
+        }
+        Err(RegistryError::Unreachable(why)) if [NO_TOKEN, FORBIDDEN].contains(&why.as_str()) => {
+            let Some(login) = login(reference.resolve_registry()) else {
+                return Err(RegistryError::Unreachable(why));
+            };
+            let image = read_as(login).await?;
+            // The first reply may have been a passing fault.
+            Ok(Image { is_private: read_as(RegistryAuth::Anonymous).await.is_err(), ..image })
         }
         other => other,
     }

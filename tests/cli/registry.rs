@@ -252,3 +252,59 @@ fn an_unreachable_registry_is_a_warning_and_the_tag_still_counts() {
         ])
         .exits(0);
 }
+
+/// A registry whose token server answers a caller with no login by this status and web page. Returns its host.
+pub fn registry_behind_a_web_page(status: &'static str, page: &'static str) -> String {
+    let config = br#"{"os":"linux","architecture":"amd64"}"#;
+    let manifest = json!({
+        "schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json",
+        "config": descriptor("config.v1+json", config), "layers": [],
+    });
+    let address = crate::http::serve(move |head| {
+        let header = |name: &str| head.iter().find_map(|line| line.strip_prefix(name));
+        let path = head[0].split(' ').nth(1).unwrap();
+        let ok = |body: &[u8]| ("200 OK".to_owned(), body.to_vec());
+        match header("authorization: ") {
+            Some(_) if path.starts_with("/token") => ok(br#"{"token":"t"}"#),
+            None if path.starts_with("/token") => (status.into(), page.into()),
+            Some(_) if path.contains("/manifests/") => ok(manifest.to_string().as_bytes()),
+            Some(_) => ok(config),
+            None => {
+                let realm = format!("http://{}/token", header("host: ").unwrap());
+                (
+                    format!("401 Unauthorized\r\nwww-authenticate: Bearer realm=\"{realm}\""),
+                    page.into(),
+                )
+            }
+        }
+    });
+    address.replace("http://", "")
+}
+
+pub fn docker_login(world: &World, registry: &str) {
+    let logins = json!({ "auths": { registry: { "username": "tester", "password": "password" } } });
+    std::fs::create_dir_all(world.home().join(".docker")).unwrap();
+    std::fs::write(world.home().join(".docker/config.json"), logins.to_string()).unwrap();
+}
+
+#[test]
+fn a_registry_that_refuses_with_a_web_page_is_tried_with_the_users_login() {
+    let cases = [
+        ("401 Unauthorized", "<html><title>401 Authorization Required</title></html>", true),
+        ("401 Unauthorized", "<h1>Error 401</h1>", true),
+        // A firewall could say this too, so it refuses nothing by itself.
+        ("403 Forbidden", "<h1>403 Forbidden</h1> request 94012", false),
+    ];
+    each(cases, |(status, page, is_certain)| {
+        let (world, registry) = (World::offline(), registry_behind_a_web_page(status, page));
+        let plan = ["plan", "--command", "true", "--image", &format!("{registry}/team/app:1")];
+        if is_certain {
+            world.run(&plan).exits(2).says("docker login");
+        } else {
+            world.run(&plan).exits(0).says("judged by its name alone");
+        }
+        docker_login(&world, &registry);
+        world.run(&plan).exits(2).says("Runpod has no login for it");
+        world.run(&[&plan[..], &["--registry-auth", "mine"]].concat()).exits(0);
+    });
+}
