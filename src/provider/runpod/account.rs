@@ -47,7 +47,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// `None` when there is no key, in the environment or in runpodctl's settings.
+    /// `None` when there is no key, in the environment or in the settings of runpodctl and Runpod's Python SDK.
     pub fn find() -> Result<Option<Self>> {
         let key = match (env_var(KEY_VARIABLE), dirs::home_dir()) {
             (Some(key), _) => Some(key),
@@ -90,9 +90,39 @@ fn key_in(path: &Path) -> Result<Option<String>> {
         )
     };
     let settings: toml::Table = text::read(path)?.parse().map_err(unreadable)?;
-    let key = settings
-        .iter()
-        .find(|(name, _)| name.replace('_', "").eq_ignore_ascii_case("apikey"))
-        .and_then(|(_, key)| key.as_str());
-    Ok(key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty()))
+    Ok(key_among(&settings))
+}
+
+/// runpodctl writes the key at the top of the file, and the Python SDK under `[default]`.
+/// Other profiles may be of other accounts, so they are never guessed at.
+fn key_among(settings: &toml::Table) -> Option<String> {
+    let default_profile = settings.get("default").and_then(toml::Value::as_table);
+    [Some(settings), default_profile]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|(name, _)| name.replace('_', "").eq_ignore_ascii_case("apikey"))
+        .filter_map(|(_, key)| Some(key.as_str()?.trim().to_owned()))
+        .find(|key| !key.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_key_is_found_where_runpodctl_or_the_python_sdk_wrote_it() {
+        let cases = [
+            ("apikey = 'ctl'\napiurl = 'x'", Some("ctl")),
+            ("[default]\napi_key = 'sdk'", Some("sdk")),
+            ("apikey = ''\n[default]\napi_key = ' sdk '", Some("sdk")),
+            ("apikey = 'ctl'\n[default]\napi_key = 'sdk'", Some("ctl")),
+            ("[another]\napi_key = 'other'\n[default]\napi_key = 'sdk'", Some("sdk")),
+            ("[another]\napi_key = 'other'", None),
+            ("default = 1", None),
+        ];
+        for (file, expected) in cases {
+            assert_eq!(key_among(&file.parse().unwrap()).as_deref(), expected, "{file}");
+        }
+    }
 }
