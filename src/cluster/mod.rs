@@ -1,6 +1,7 @@
 //! What a cluster says of its GPUs, read from its own tools' output. Pure.
 
 pub mod kubernetes;
+pub mod site;
 pub mod slurm;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,7 @@
 //! Slurm's nodes, from `sinfo`.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use super::Holding;
 
@@ -8,7 +9,7 @@ use super::Holding;
 pub const SINFO: &str = "sinfo -h -N -O 'NodeList:256 ,PartitionName:128 ,StateLong:64 ,Gres:1024 ,GresUsed:1024 ,Available:8'";
 
 /// Each type and its count, from a list such as `gpu:a100:4(S:0-1),gpu:2,shard:8`. An untyped GPU's type is empty.
-fn gpus_in(gres: &str) -> Vec<(&str, u32)> {
+pub(super) fn gpus_in(gres: &str) -> Vec<(&str, u32)> {
     let mut depth = 0;
     let entries = gres.split(|c| {
         depth += i32::from(c == '(') - i32::from(c == ')');
@@ -86,4 +87,11 @@ pub fn holdings(listing: &str) -> Vec<Holding> {
 
 pub fn is_in_service(holding: &Holding) -> bool {
     takes_work(&holding.state)
+}
+
+/// Reads `[DAYS-][HOURS:]MINUTES:SECONDS`. `None` for `UNLIMITED` and the like.
+pub fn duration(text: &str) -> Option<Duration> {
+    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+    let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit));
+    seconds.sum::<Option<u64>>().map(Duration::from_secs)
 }

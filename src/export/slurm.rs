@@ -12,6 +12,12 @@ pub fn script(exported: &Exported, options: &[String]) -> String {
             .iter()
             .map(|option| format!("#SBATCH {}", quote(&option.replace(char::is_control, " ")))),
     );
+    if !options.iter().any(|option| option.starts_with("--cpus-per")) {
+        lines.push(
+            "# Most sites give one CPU by default. Ask for more with --cpus-per-task and --mem."
+                .into(),
+        );
+    }
     lines.extend(
         [
             "# Submit this from the folder that holds the job's files, with gpudeploy on the PATH.",

@@ -41,6 +41,8 @@ pub struct PodSpec<'a> {
     pub span: std::time::Duration,
     /// Hosts that have failed this run, by name.
     pub excluded: &'a [String],
+    /// Told when the provider had to settle for less than it wanted.
+    pub warn: &'a (dyn for<'s> Fn(&'s str) + Sync),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -95,7 +97,7 @@ impl From<ApiError> for Failure {
             _ if matches!(error, ApiError::Declined(_) | ApiError::Cut(_)) => (
                 Exit::Provider,
                 "provider-failed",
-                "mend what it names, and try again; over ssh, the login must need no prompt",
+                "fix the error above, then try again; over ssh, the login must need no prompt",
             ),
             Some(401) => (
                 Exit::BadInput,

@@ -5,14 +5,17 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
+use super::late_pods::UnprovenRefusal;
 use super::outcome::{Setback, stopped};
 use super::placement::placements;
+use super::refusal;
 use super::stages::Staging;
 use super::{Attempt, Interrupts, Session};
 use crate::agent::protocol::End;
 use crate::basics::time::secs;
 use crate::basics::{Exit, Failure, Result, Time};
 use crate::cuda::Binary;
+use crate::provider::own::slurm::BLOCKED_IN_QUEUE;
 use crate::resolve::Plan;
 use crate::transfer::Unsaved;
 
@@ -21,6 +24,12 @@ const HOLD: Duration = secs(60);
 
 /// How long a pod waits for the next run of its series.
 const SPARE: Duration = secs(90);
+
+/// The fault of an attempt whose catalog image was not in its registry.
+const IMAGE_MISSING: &str = "image-missing";
+
+/// How many pods may fail through gpudeploy's own choice of image or request, without counting against --attempts.
+const MOST_FREE_ATTEMPTS: usize = 6;
 
 pub enum Role {
     /// Starts the run from this plan, or on a pod that it took over.
@@ -31,7 +40,17 @@ pub enum Role {
 
 /// Takes the run to its end, or until it is detached. The caller holds the run's lock.
 pub async fn supervise(session: &Session, role: Role) {
-    see_through(session, session.drive(role)).await
+    let work = async {
+        let unproven = UnprovenRefusal::default();
+        let outcome = tokio::select! {
+            biased;
+            outcome = session.drive(role, &unproven) => outcome,
+            never = session.watch_for_late_pods(&unproven) => match never {},
+        };
+        session.finish_watching(&unproven).await;
+        outcome
+    };
+    see_through(session, work).await
 }
 
 /// Keeps the run's deadlines while `work` lasts, and ends its pods however that ends.
@@ -77,7 +96,16 @@ impl Session {
         }
     }
 
-    async fn drive(&self, role: Role) -> Result<(), Setback> {
+    pub(super) fn has_attempts_left(&self) -> bool {
+        let run = self.run();
+        let is_free = |attempt: &&Attempt| {
+            matches!(attempt.fault.as_deref(), Some(IMAGE_MISSING | BLOCKED_IN_QUEUE))
+        };
+        let free = run.attempts.iter().filter(is_free).count().min(MOST_FREE_ATTEMPTS);
+        run.attempts.len() - free < run.job.attempts as usize
+    }
+
+    async fn drive(&self, role: Role, unproven: &UnprovenRefusal) -> Result<(), Setback> {
         let run = self.run();
         let (mut plan, detach, may_rent, mut current) = match role {
             Role::Start { plan, detach } => {
@@ -101,7 +129,7 @@ impl Session {
                         Some(program) => program,
                         unread => unread.insert(self.local.program()?),
                     };
-                    let rented = self.rent(program, plan.take()).await;
+                    let rented = self.rent_noting(program, plan.take(), unproven).await;
                     self.release_held_pods(rented.as_ref().ok().copied());
                     // With no other host to be had, the news is still what the last one did.
                     rented.map_err(|failure| {
@@ -116,6 +144,21 @@ impl Session {
                 }
             };
             let failure = match self.use_pod(number, detach).await {
+                Err(Setback::BadHost(failure) | Setback::Over(failure))
+                    if run.job.wanted.image.is_none() && refusal::is_missing_at_pull(&failure) =>
+                {
+                    self.mark_image_missing(&self.attempt(number).candidate.image);
+                    self.update_attempt(number, |attempt| {
+                        attempt.fault = Some(IMAGE_MISSING.into())
+                    });
+                    if !(may_rent && self.has_attempts_left()) {
+                        let next = refusal::NAME_ANOTHER_IMAGE.into();
+                        return Err(Failure { next, ..failure }.into());
+                    }
+                    self.warn(&format!("{}; trying another image", failure.message));
+                    self.end_pod(number).await.map_err(Failure::from)?;
+                    continue;
+                }
                 Err(Setback::BadHost(failure)) => failure,
                 Err(Setback::Unsuitable(failure, found)) => {
                     program = Some(found);
@@ -131,7 +174,7 @@ impl Session {
             self.update_attempt(number, |attempt| attempt.fault = Some(failure.cause.clone()));
             let run = self.run();
             let may_go_on = run.attempt(number).released_at.is_none() || run.job.can_resume();
-            if !(may_go_on && may_rent && run.attempts.len() < run.job.attempts as usize) {
+            if !(may_go_on && may_rent && self.has_attempts_left()) {
                 return Err(failure.into());
             }
             self.warn(&format!("{}; replacing the pod", failure.message));

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
+use super::late_pods::UnprovenRefusal;
 use super::outcome::stopped;
 use super::placement::{Placement, placements};
+use super::refusal::{self, Refusal};
 use super::{Attempt, Session, budget};
 use crate::basics::time::{secs, show_duration};
 use crate::basics::{Exit, Failure, Result};
 use crate::cuda::Binary;
+use crate::provider::own::Site;
 use crate::provider::{ApiError, Pod, PodSpec};
 use crate::resolve::Plan;
 
@@ -22,6 +25,8 @@ enum Created {
     Pod(u32),
     /// The provider's words; another placement may do.
     Refused(ApiError),
+    /// Every placement with this image would be refused too.
+    ImageRefused(ApiError),
     /// It counts as an attempt, since it may yet become a pod.
     Unanswered(ApiError),
 }
@@ -32,14 +37,33 @@ impl Session {
     }
 
     /// Returns the number of an attempt that has a pod. `plan` saves asking for prices again.
-    pub(super) async fn rent(&self, program: &[Binary], mut plan: Option<Plan>) -> Result<u32> {
+    pub(super) async fn rent(&self, program: &[Binary], plan: Option<Plan>) -> Result<u32> {
+        let unproven = UnprovenRefusal::default();
+        let rented = self.rent_noting(program, plan, &unproven).await;
+        self.finish_watching(&unproven).await;
+        rented
+    }
+
+    /// As [`Self::rent`], for a caller that goes on watching for the pods of `unproven`.
+    pub(super) async fn rent_noting(
+        &self,
+        program: &[Binary],
+        mut plan: Option<Plan>,
+        unproven: &UnprovenRefusal,
+    ) -> Result<u32> {
         let (job, started) = (self.run().job.clone(), Instant::now());
         let (step, mut pause) = (self.begin("rent"), secs(1));
-        loop {
-            let plan = match plan.take() {
+        'planning: loop {
+            let mut plan = match plan.take() {
                 Some(plan) => plan,
                 None => self.unless_stopped(self.plan(program)).await??,
             };
+            // With --force, a plan falls back on an image whether or not it is missing.
+            let missing = self.run().job.wanted.missing_images.clone();
+            plan.candidates.retain(|candidate| !missing.contains(&candidate.image));
+            if !missing.is_empty() && plan.candidates.is_empty() && !plan.waits_on_stock() {
+                return Err(refusal::of_every_image(&missing));
+            }
             let mut refusals = Vec::new();
             let mut queue = placements(
                 &plan.candidates,
@@ -49,7 +73,7 @@ impl Session {
             .into_iter()
             .peekable();
             while let Some(placement) = queue.peek() {
-                match self.create(placement).await? {
+                match self.create(placement, unproven).await? {
                     Created::Pod(number) => {
                         let attempt = self.attempt(number);
                         let (pod, place) = (
@@ -67,15 +91,23 @@ impl Session {
                     }
                     Created::Refused(error) => {
                         self.note(&format!(
-                            "{} is not to be had ({error})",
-                            placement.candidate.gpu
+                            "{} is not available ({})",
+                            placement.candidate.gpu,
+                            refusal::words_of(&error)
                         ));
                         refusals.push(error);
                         queue.next();
                     }
-                    Created::Unanswered(error)
-                        if self.run().attempts.len() >= job.attempts as usize =>
-                    {
+                    Created::ImageRefused(error) => {
+                        let image = &placement.candidate.image;
+                        if job.wanted.image.is_some() {
+                            return Err(refusal::of_named_image(image, &error));
+                        }
+                        self.warn(&format!("{}; trying another image", refusal::words_of(&error)));
+                        self.mark_image_missing(image);
+                        continue 'planning;
+                    }
+                    Created::Unanswered(error) if !self.has_attempts_left() => {
                         return Err(error.into());
                     }
                     Created::Unanswered(error) => self.warn(&format!(
@@ -83,8 +115,7 @@ impl Session {
                     )),
                 }
             }
-            let failure =
-                if refusals.is_empty() { plan.refusal() } else { explain_refusals(refusals) };
+            let failure = refusal::of_every_candidate(&refusals).unwrap_or_else(|| plan.refusal());
             let is_stock = failure.cause == "out-of-stock" || plan.waits_on_stock();
             let Some(left) = job
                 .wait_for_stock
@@ -102,7 +133,12 @@ impl Session {
         }
     }
 
-    async fn create(&self, placement: &Placement) -> Result<Created> {
+    /// Keeps a catalog image out of this run's later plans.
+    pub(super) fn mark_image_missing(&self, image: &str) {
+        self.update(|run| run.job.wanted.missing_images.push(image.into()));
+    }
+
+    async fn create(&self, placement: &Placement, unproven: &UnprovenRefusal) -> Result<Created> {
         self.unless_stopped(async {}).await?;
         let agent = self.local.agent()?;
         self.local.start_guardian()?;
@@ -126,6 +162,7 @@ impl Session {
                 .filter(|earlier| earlier.fault.is_some())
                 .filter_map(|earlier| earlier.node.clone())
                 .collect::<Vec<_>>(),
+            warn: &|message| self.warn(message),
         };
         let mut creating = self.provider.create(&spec);
         let reply = match self.unless_stopped(&mut creating).await {
@@ -135,12 +172,36 @@ impl Session {
                 .await
                 .unwrap_or_else(|_| Err(ApiError::Unclear("interrupted".into()))),
         };
+        let reason = reply
+            .as_ref()
+            .err()
+            .and_then(|error| refusal::classify(error, &placement.candidate.image));
+        let refuse = |error| {
+            self.update(|run| run.attempts.truncate(number as usize - 1));
+            // On Slurm, another GPU type may be in a partition that the user is allowed in.
+            let is_slurm = run.job.own.as_ref().is_some_and(|terms| terms.site == Site::Slurm);
+            match (reason, error) {
+                (Some(Refusal::Image), error) => Ok(Created::ImageRefused(error)),
+                (Some(Refusal::NoStock), error)
+                | (None, error @ ApiError::Refused { status: 400 | 403, .. }) => {
+                    Ok(Created::Refused(error))
+                }
+                (None, error @ ApiError::Declined(_)) if is_slurm => Ok(Created::Refused(error)),
+                (None, error) => Err(error.into()),
+            }
+        };
         let pod = match reply {
             Ok(pod) => pod,
             Err(error @ (ApiError::Unclear(_) | ApiError::Cut(_))) => {
-                match self.settle(number).await {
-                    Some(pod) => pod,
-                    None => {
+                // A 500 that gives its reason is listed for once, and then watched for as the run goes on.
+                let patience = if reason.is_some() { Duration::ZERO } else { SETTLING };
+                match self.settle(number, patience).await {
+                    Ok(Some(pod)) => pod,
+                    Ok(None) if reason.is_some() => {
+                        unproven.send_replace(Some(attempt));
+                        return refuse(error);
+                    }
+                    _ => {
                         let now = self.now();
                         self.update_attempt(number, |attempt| {
                             (attempt.condemned_at, attempt.fault) =
@@ -150,14 +211,7 @@ impl Session {
                     }
                 }
             }
-            Err(error) => {
-                self.update(|run| run.attempts.truncate(number as usize - 1));
-                return if matches!(error.status(), Some(400 | 403)) {
-                    Ok(Created::Refused(error))
-                } else {
-                    Err(error.into())
-                };
-            }
+            Err(error) => return refuse(error),
         };
         self.adopt(number, &pod);
         self.check_price(&pod)?;
@@ -199,14 +253,19 @@ impl Session {
     }
 
     /// Settles an unclear create by listing. One empty list proves nothing, since the create may land late.
-    async fn settle(&self, number: u32) -> Option<Pod> {
+    ///
+    /// Gives what the last listing showed, or its error.
+    async fn settle(&self, number: u32, patience: Duration) -> Result<Option<Pod>, ApiError> {
         let (started, mut pause) = (Instant::now(), Duration::from_millis(500));
         loop {
-            if let Ok(Some(pod)) = self.look_for(number).await {
-                return Some(pod);
-            }
-            if started.elapsed() >= SETTLING || self.unless_stopped(sleep(pause)).await.is_err() {
-                return None;
+            let found = self.look_for(number).await;
+            let is_over = match &found {
+                Ok(Some(_)) => true,
+                Ok(None) => started.elapsed() >= patience,
+                Err(_) => started.elapsed() >= SETTLING,
+            };
+            if is_over || self.unless_stopped(sleep(pause)).await.is_err() {
+                return found;
             }
             pause = (pause * 2).min(secs(4));
         }
@@ -233,33 +292,5 @@ impl Session {
             }
             None => Ok(()),
         }
-    }
-}
-
-/// Runpod answers 400 both for no stock and for a broken rule, and only its words tell which.
-fn explain_refusals(mut refusals: Vec<ApiError>) -> Failure {
-    const CAPACITY: [&str; 7] =
-        ["capacity", "available", "stock", "resources", "placed", "sold out", "no instances"];
-    let is_capacity = |error: &ApiError| {
-        error.status() == Some(400)
-            && CAPACITY.iter().any(|word| error.to_string().to_lowercase().contains(word))
-    };
-    let last =
-        refusals.swap_remove(refusals.iter().rposition(is_capacity).unwrap_or(refusals.len() - 1));
-    if is_capacity(&last) {
-        Failure::new(
-            Exit::NothingToRent,
-            "out-of-stock",
-            format!("every candidate is sold out: {last}"),
-            "add --wait, or allow more GPU types",
-        )
-    } else if last.status() == Some(400) {
-        Failure::provider(
-            "request-rejected",
-            format!("every candidate was refused: {last}"),
-            "change the setting that Runpod names",
-        )
-    } else {
-        last.into()
     }
 }

@@ -1,5 +1,6 @@
 //! The real binary, as a user would run it. Every address that it is given is on loopback.
 
+mod boot_failures;
 mod budgets;
 mod cases;
 mod clusters;
@@ -25,6 +26,7 @@ mod selftest;
 mod serving;
 mod sizing;
 mod slips;
+mod slurm_sites;
 mod specification;
 mod stores;
 mod sweep;

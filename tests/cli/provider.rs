@@ -199,3 +199,132 @@ fn the_key_of_another_account_never_passes_for_proof_that_a_pod_is_gone() {
         world.run(&["down", "last", "--now", "--json"]).exits(4).says("of another account").json();
     assert_eq!((&said["terminated"], &world.pods()[0]["is_deleted"]), (&json!([]), &json!(false)));
 }
+
+const NO_STOCK: [&str; 2] = [
+    "create pod: could not find any pods with required specifications",
+    "This machine does not have the resources to deploy your pod. Please try a different machine",
+];
+
+fn asked_for(world: &World, field: &str) -> Vec<String> {
+    let value = |create: &Value| create.pointer(field).unwrap().as_str().unwrap().to_owned();
+    world.creates().iter().map(value).collect()
+}
+
+#[test]
+fn each_wording_of_no_stock_moves_on_to_the_next_gpu_or_waits_as_a_400_and_as_a_500() {
+    each(
+        NO_STOCK.into_iter().flat_map(|words| [(words, false), (words, true)]),
+        |(words, is_500)| {
+            let sold_out = ["NVIDIA A40", "NVIDIA L40"];
+            let world = World::new(
+                json!({ "sold_out": sold_out, "no_stock_words": words, "refuses_with_500": is_500 }),
+            );
+            world.run(&["--gpu-type", "L40S,L40,A40", "--attempts", "1"]).exits(0);
+            assert_eq!(asked_for(&world, "/gpu/id"), ["NVIDIA A40", "NVIDIA L40", "NVIDIA L40S"]);
+            let report = world.run(&["--json", "--gpu-type", "L40"]).exits(3).says("--wait").json();
+            assert_eq!((&report["cause"], world.creates().len()), (&json!("out-of-stock"), 4));
+
+            let mut waiting = world.start(&["--gpu-type", "L40", "--wait", "--attempts", "1"]);
+            eventually("a second create", || (world.creates().len() > 5).then_some(()));
+            world.control(json!({ "set": { "sold_out": [] } }));
+            waiting.finish().exits(0);
+            world.assert_no_pod_is_left();
+        },
+    );
+}
+
+#[test]
+fn a_pod_that_appears_after_a_500_said_no_stock_is_terminated() {
+    let scenario = || on_create(json!({ "says-no-stock-but-lands": 2000 }));
+    // With the run gone on to another GPU, the client finds it.
+    let world = World::new(scenario());
+    let mut run = world.start(&["--gpu-type", "L40S,A40", "--command", &world.gate()]);
+    run.wait_for("appeared after Runpod refused it");
+    world.open_gate();
+    run.finish().exits(0);
+    assert_eq!(world.pods().len(), 2);
+    world.assert_no_pod_is_left();
+
+    // With the run over, the guardian does.
+    let world = World::new(scenario());
+    world.job("true", &[]).exits(3);
+    assert_eq!(world.wait_until_nothing_bills()[0]["ended_by"], "account");
+}
+
+#[test]
+fn a_catalog_image_that_is_refused_at_create_gives_way_to_the_next() {
+    each([false, true], |is_500| {
+        let world = World::new(json!({ "refuses_with_500": is_500 }));
+        let planned = world.run(&["plan", "--json"]).json()["candidates"][0]["image"].take();
+        world.control(json!({ "set": { "missing_images": [planned] } }));
+        world.run(&["--attempts", "1"]).exits(0).says("trying another image");
+        let images = asked_for(&world, "/image");
+        assert!(images.len() == 2 && images[0] == planned && images[1] != planned, "{images:?}");
+        world.assert_no_pod_is_left();
+    });
+}
+
+#[test]
+fn with_every_image_missing_each_is_tried_once_and_the_users_own_is_not_replaced() {
+    each([&[][..], &["--force"], &["--image", "me/gone:1"]], |flags| {
+        let world = World::new(json!({ "missing_images": [""] }));
+        let is_named = flags.contains(&"--image");
+        let ran =
+            world.run(&[&["run", "--json"], flags].concat()).exits(if is_named { 2 } else { 4 });
+        assert_eq!(ran.says("--image").json()["cause"], "image-pull-failed");
+        let images = asked_for(&world, "/image");
+        let distinct: std::collections::BTreeSet<_> = images.iter().collect();
+        assert!(distinct.len() == images.len() && (images.len() == 1) == is_named, "{images:?}");
+    });
+}
+
+#[test]
+fn a_catalog_image_that_is_missing_at_the_pull_gives_way_to_the_next() {
+    let line = "error pulling image: Error response from daemon: manifest for x:1 not found: manifest unknown";
+    let stuck = json!({ "is_stuck": true, "system_log": [line] });
+    let world = World::new(json!({ "hosts": [stuck, {}] }));
+    world.job("true", &["--attempts", "1"]).exits(0).says("trying another image");
+    let images = asked_for(&world, "/image");
+    assert!(images.len() == 2 && images[0] != images[1], "{images:?}");
+    world.assert_no_pod_is_left();
+
+    // Each of these is a pod that bills, so there are only so many.
+    let world = World::new(json!({ "hosts": [stuck] }));
+    world.run(&["--gpu-type", "L40S", "--attempts", "1"]).exits(2).says("name one with --image");
+    assert_eq!(world.pods().len(), 7);
+    world.assert_no_pod_is_left();
+}
+
+#[test]
+fn the_key_that_the_python_sdk_saved_is_used() {
+    let mut world = World::new(json!({}));
+    world.env.retain(|(name, _)| name != "RUNPOD_API_KEY");
+    std::fs::create_dir(world.home().join(".runpod")).unwrap();
+    let saved = format!("[default]\napi_key = \"{KEY}\"\n");
+    std::fs::write(world.home().join(".runpod/config.toml"), saved).unwrap();
+    assert_eq!(world.run(&["plan", "--json"]).exits(0).json()["prices"], "live");
+}
+
+#[test]
+fn the_start_command_is_short_and_the_job_does_not_inherit_the_receivers() {
+    let world = World::new(json!({}));
+    world.job("env >seen", &["--output", "seen"]).exits(0);
+    let create = &world.creates()[0];
+    let stored = json!({ "entrypoint": create["entrypoint"], "cmd": create["cmd"] });
+    assert!(stored.to_string().len() < 4000);
+    let seen = world.read("out/seen");
+    assert!(seen.contains("GPUDEPLOY_PORT") && !seen.contains("_RECEIVER"), "{seen}");
+}
+
+pub fn delegation() -> Value {
+    json!({
+        "id": "deleg_1", "name": "my-ecr", "delegatorUserId": "user_1", "awsUser": "123456789012", "awsRegion": "us-east-2",
+        "repository": "team/app", "tag": "v1", "createdAt": "2026-03-13T20:00:00Z",
+    })
+}
+
+#[test]
+fn a_delegation_that_is_named_as_a_login_is_explained() {
+    let world = World::new(json!({ "delegations": [delegation()] }));
+    world.job("true", &["--registry-auth", "my-ecr"]).exits(2).says("leave out --registry-auth");
+}

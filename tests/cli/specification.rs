@@ -114,6 +114,7 @@ fn every_request_and_every_reply_is_valid() {
     let (volume, bare) = (world.outside(""), json!({ "env": { "PATH": only_tools(&world, &[]) } }));
     let world = world.with_runpod(json!({
         "pod_key": "only-stops", "page_size": 1, "sold_out": ["NVIDIA L4"], "registries": ["login"], "hosts": [{ "is_stuck": true }, bare],
+        "delegations": [crate::provider::delegation()],
         "volumes": [{ "id": "v1", "data_center": "EU-RO-1", "folder": volume }],
         "faults": [{ "on": "GET /v2/registries", "effect": { "status": 429 } }, { "on": "GET /v2/catalog", "effect": { "status": 500 } }],
     }));
@@ -136,6 +137,7 @@ fn every_request_and_every_reply_is_valid() {
             ],
         )
         .exits(0);
+    world.job("true", &["--registry-auth", "my-ecr"]).exits(2);
     for command in
         ["extend last --max-time 20h", "ps", "gpus", "plan --cloud any", "gc", "down last", "cost"]
     {
@@ -150,7 +152,7 @@ fn every_request_and_every_reply_is_valid() {
     }
     assert_eq!(
         operations.len(),
-        13,
+        14,
         "every operation that gpudeploy uses should have been seen: {operations:#?}"
     );
     let mut create = world

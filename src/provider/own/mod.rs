@@ -3,8 +3,10 @@
 //! A "pod" here is an agent with a folder of its own. Ending it ends its processes, and never the machine.
 
 mod relay;
+mod request;
 mod shell;
 pub mod slurm;
+mod submit;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -20,6 +22,8 @@ use tokio::time::{Instant, sleep};
 use self::relay::Relay;
 pub use self::relay::{PORT_FILE, serve as relay};
 pub use self::shell::Shell;
+use self::submit::Fallbacks;
+pub use self::submit::Submission;
 use super::{ApiError, BootFailure, OnStep, Pod, PodName, PodSpec, Provider};
 use crate::agent::bundle::Bundle;
 use crate::agent::protocol::{Request, Status, TOKEN_HASH_VARIABLE};
@@ -138,6 +142,8 @@ pub struct Own {
     prelude: String,
     clock: Clock,
     relays: Mutex<HashMap<String, Arc<Relay>>>,
+    /// For the Slurm job that was submitted last.
+    fallbacks: Mutex<Fallbacks>,
 }
 
 impl Own {
@@ -160,6 +166,7 @@ impl Own {
             prelude: format!("set -e; pods={folder}\n"),
             clock,
             relays: Mutex::default(),
+            fallbacks: Mutex::default(),
         }
     }
 
@@ -196,6 +203,56 @@ impl Own {
         Ok(id)
     }
 
+    /// Tries each request until Slurm accepts one, and returns the job's description. `prepare` makes the pod's folder.
+    async fn submit(
+        &self,
+        id: &str,
+        prepare: &str,
+        spec: &PodSpec<'_>,
+    ) -> Result<String, ApiError> {
+        let submission = Submission::new(&self.terms, spec.candidate, spec.span).await;
+        let due = lock(&self.fallbacks).due_for(spec.candidate);
+        let mut requests = match due {
+            Some(requests) => requests,
+            None => submission.requests().await,
+        }
+        .into_iter();
+        let mut refusals = Vec::new();
+        while let Some(request) = requests.next() {
+            let Some(options) = submission.options(&request).await else { continue };
+            let warnings = submission.warnings(&request).await;
+            let sbatch = slurm::sbatch(id, &self.terms, spec, options);
+            match self.run(id, &format!("{prepare}\n{sbatch}")).await {
+                Ok(number) => {
+                    warnings.iter().for_each(|warning| (spec.warn)(warning));
+                    *lock(&self.fallbacks) =
+                        Fallbacks::new(spec.candidate, request, requests.collect());
+                    return Ok(slurm::place(&number));
+                }
+                // Only a clear refusal shows that there is no job, and so allows another try.
+                Err(ApiError::Declined(why)) => {
+                    self.discard(id).await;
+                    refusals.push((request.partitions.len(), why));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        // A list may have been refused only for being a list.
+        let reason = refusals.into_iter().min_by_key(|(partitions, _)| *partitions);
+        Err(ApiError::Declined(reason.map(|(_, why)| why).unwrap_or_default()))
+    }
+
+    /// Waits in Slurm's queue. A job that is stuck there is replaced, if there is another way to ask for it.
+    async fn wait_in_queue(&self, id: &str, on_step: OnStep<'_>) -> Result<(), BootFailure> {
+        let can_ask_for_less = lock(&self.fallbacks).can_ask_for_less();
+        let Err(reason) = slurm::wait_for_start(id, can_ask_for_less, on_step).await else {
+            return Ok(());
+        };
+        let can_retry = lock(&self.fallbacks).activate(slurm::may_be_too_large(&reason));
+        let failure = slurm::blocked(&reason, can_retry);
+        Err(BootFailure { failure, is_hosts_fault: can_retry, needs_cuda: None })
+    }
+
     fn pod_of(id: &str, place: String) -> Option<Pod> {
         let (run, attempt) = id.split_once('-')?;
         let name =
@@ -230,13 +287,8 @@ impl Provider for Own {
         catalog: &Catalog,
     ) -> Result<Plan, ApiError> {
         if self.is_slurm() && !self.terms.force_cpu {
-            return Ok(slurm::plan(
-                &slurm::holdings().await?,
-                &self.terms,
-                wanted,
-                program,
-                catalog,
-            ));
+            let (holdings, rules) = tokio::join!(slurm::holdings(), slurm::rules());
+            return Ok(slurm::plan(&holdings?, &rules, &self.terms, wanted, program, catalog));
         }
         let candidate =
             self.terms.candidate(if self.terms.force_cpu { "CPU" } else { "GPU" }, wanted.count);
@@ -254,12 +306,13 @@ impl Provider for Own {
             r#"mkdir "$pods/$id"; cd "$pods/$id"; ln -s ../{agent} agent; export {TOKEN_HASH_VARIABLE}={}"#,
             sha256_hex(spec.token)
         );
-        let start = match self.is_slurm() {
-            true => slurm::submission(&id, &self.terms, spec),
-            false => r#"nohup sh agent/run internal pod serve "$id" </dev/null >agent.log 2>&1 & echo $! >pid"#.into(),
+        let place = if self.is_slurm() {
+            self.submit(&id, &prepare, spec).await?
+        } else {
+            let start = r#"nohup sh agent/run internal pod serve "$id" </dev/null >agent.log 2>&1 & echo $! >pid"#;
+            self.run(&id, &format!("{prepare}\n{start}")).await?;
+            self.terms.site.to_string()
         };
-        let said = self.run(&id, &format!("{prepare}\n{start}")).await?;
-        let place = if self.is_slurm() { slurm::place(&said) } else { self.terms.site.to_string() };
         Self::pod_of(&id, place).ok_or_else(|| ApiError::Cut("the pod has no name".into()))
     }
 
@@ -338,7 +391,7 @@ impl Provider for Own {
         let failed =
             |failure: Failure| BootFailure { failure, is_hosts_fault: false, needs_cuda: None };
         if self.is_slurm() {
-            slurm::wait_for_start(id, on_step).await.map_err(failed)?;
+            self.wait_in_queue(id, on_step).await?;
         }
         let (started, mut looked) = (Instant::now(), Instant::now());
         loop {

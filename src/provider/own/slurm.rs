@@ -1,5 +1,6 @@
 //! Slurm, through the user's own `sinfo`, `sbatch`, `squeue` and `srun`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -9,7 +10,8 @@ use crate::basics::text::{self, quote};
 use crate::basics::time::secs;
 use crate::basics::{Exit, Failure};
 use crate::catalog::Catalog;
-use crate::cluster::{self, Holding, Pool, free_of};
+use crate::cluster::site::{self, Preemption, Rules};
+use crate::cluster::{self, Holding, Pool};
 use crate::cuda::Binary;
 use crate::provider::{ApiError, OnStep, PodSpec};
 use crate::resolve::{Candidate, Outcome, Plan, Rejected, Wanted};
@@ -20,22 +22,39 @@ pub(super) const CANCEL: &str = r#"scancel --user="$(id -u)" --name="gpudeploy-$
 pub(super) const ON_FIRST_NODE: &str = r#"set -- $(squeue -h --user="$(id -u)" --name="gpudeploy-$id" --states=R -o '%i %B'); test $# = 2
     exec srun --quiet --jobid="$1" --nodelist="$2" --nodes=1 --ntasks=1 --overlap --job-name=gpudeploy-relay"#;
 /// Reasons for which a job would wait for ever.
-const NEVER: [&str; 6] = [
+const NEVER: [&str; 10] = [
     "PartitionTimeLimit",
     "PartitionNodeLimit",
     "PartitionConfig",
-    "MaxWallDurationPerJob",
+    "PerJob",
     "InvalidAccount",
     "InvalidQOS",
+    "NotAllowed",
+    "not permitted",
+    "not_permitted",
+    "MaxMemPerLimit",
 ];
+/// Parts of the reasons for which a job waits on a quota that fewer CPUs or less memory may stay under.
+const OVER_QUOTA: [&str; 4] = ["Cpu", "CPU", "Mem", "Billing"];
+/// A quota that shows later than this is waited out, since a new job would lose its place in the queue.
+const QUOTA_SHOWS_WITHIN: Duration = secs(300);
+/// The cause of a job that could not start, and is to be submitted again with another request.
+pub const BLOCKED_IN_QUEUE: &str = "blocked-in-queue";
+
+/// Empty where Slurm does not say, which changes nothing about a request.
+pub(super) async fn rules() -> Rules {
+    Rules::parse(&Shell::Here.run(site::SURVEY, &[]).await.unwrap_or_default())
+}
 
 pub async fn holdings() -> Result<Vec<Holding>, ApiError> {
     Ok(cluster::slurm::holdings(&Shell::Here.run(cluster::slurm::SINFO, &[]).await?))
 }
 
-/// A candidate's `provider_id` is its `--gres`, and its data centres are its partitions. Those with room come first, and then the smallest.
+/// A candidate's `provider_id` is its `--gres`, and its data centres are its preferred partitions.
+/// Those that will not be preempted come first, then those with room, and then the smallest.
 pub fn plan(
     holdings: &[Holding],
+    rules: &Rules,
     terms: &Terms,
     wanted: &Wanted,
     program: &[Binary],
@@ -49,7 +68,7 @@ pub fn plan(
     for pool in pools.iter().filter(|pool| {
         wanted.gpus.is_empty() || wanted.gpus.iter().any(|name| is_named(pool, name))
     }) {
-        match consider(pool, terms, wanted, program, catalog) {
+        match consider(pool, rules, terms, wanted, program, catalog) {
             Ok(candidate) => found.push(candidate),
             Err((cause, reason, fix)) => {
                 plan.rejected.push(Rejected { gpu: pool.name(), cloud: None, cause, reason, fix })
@@ -69,7 +88,14 @@ pub fn plan(
             fix,
         });
     }
-    found.sort_by_key(|(candidate, has_room)| (candidate.verdict, !has_room, candidate.vram_gb));
+    found.sort_by_key(|(candidate, has_room)| {
+        let is_preempted = terms.partition.is_none()
+            && candidate
+                .data_centers
+                .iter()
+                .any(|name| rules.preemption(name) == Preemption::Expected);
+        (candidate.verdict, is_preempted, !has_room, candidate.vram_gb)
+    });
     plan.candidates = found.into_iter().map(|(candidate, _)| candidate).collect();
     plan
 }
@@ -77,6 +103,7 @@ pub fn plan(
 /// Also says whether it could start now.
 fn consider(
     pool: &Pool,
+    rules: &Rules,
     terms: &Terms,
     wanted: &Wanted,
     program: &[Binary],
@@ -102,20 +129,7 @@ fn consider(
             "lower --min-vram".into(),
         ));
     }
-    let enough = |holdings: &[&Holding], has: &dyn Fn(&Holding) -> Option<u32>| {
-        holdings.iter().filter(|holding| has(holding) >= Some(wanted.count)).count()
-            >= terms.nodes as usize
-    };
-    let mut partitions = pool.by_partition();
-    partitions.retain(|partition, holdings| {
-        terms
-            .partition
-            .as_ref()
-            .is_none_or(|asked| asked.split(',').any(|asked| asked == *partition))
-            && enough(holdings, &|holding| {
-                cluster::slurm::is_in_service(holding).then_some(holding.total)
-            })
-    });
+    let mut partitions = usable_partitions(&pool.holdings, terms, wanted.count);
     if partitions.is_empty() {
         let reason = format!(
             "no partition that may be used has {} in service with {} x {name}",
@@ -128,8 +142,11 @@ fn consider(
             "lower --gpu-count or --nodes, or name another --partition".into(),
         ));
     }
-    let has_room =
-        partitions.values().any(|holdings| enough(holdings, &|holding| free_of([holding])));
+    if terms.partition.is_none() {
+        let safest = partitions.keys().map(|name| rules.preemption(name)).min();
+        partitions.retain(|name, _| Some(rules.preemption(name)) == safest);
+    }
+    let has_room = partitions.values().any(|has_room| *has_room);
     let kind = if pool.label.is_empty() { String::new() } else { format!("{}:", pool.label) };
     let data_centers = partitions.into_keys().map(String::from).collect();
     Ok((
@@ -141,6 +158,52 @@ fn consider(
         },
         has_room,
     ))
+}
+
+/// The partitions that have enough nodes in service for the job, and whether each has room for it now.
+fn usable_partitions<'a>(
+    holdings: &[&'a Holding],
+    terms: &Terms,
+    count: u32,
+) -> BTreeMap<&'a str, bool> {
+    let is_allowed = |name: &&String| {
+        terms.partition.as_ref().is_none_or(|asked| asked.split(',').any(|asked| asked == *name))
+    };
+    // For each partition, the nodes that are large enough and those of them that are free.
+    let mut nodes: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
+    for holding in holdings {
+        if holding.total >= count && cluster::slurm::is_in_service(holding) {
+            for partition in holding.partitions.iter().filter(is_allowed) {
+                let (large_enough, free) = nodes.entry(partition).or_default();
+                *large_enough += 1;
+                *free += u32::from(holding.free >= Some(count));
+            }
+        }
+    }
+    nodes
+        .into_iter()
+        .filter(|(_, (large_enough, _))| *large_enough >= terms.nodes)
+        .map(|(name, (_, free))| (name, free >= terms.nodes))
+        .collect()
+}
+
+/// The site's name for a candidate's GPU type; empty where it has none.
+pub(super) fn label_of(candidate: &Candidate) -> &str {
+    let typed = candidate.provider_id.strip_prefix("gpu:").and_then(|rest| rest.rsplit_once(':'));
+    typed.map_or("", |(label, _)| label)
+}
+
+/// Every partition that could run a candidate, preemptible or not. Those with room come first.
+pub(super) async fn all_partitions(terms: &Terms, candidate: &Candidate) -> Vec<String> {
+    let holdings = holdings().await.unwrap_or_default();
+    let of_type: Vec<_> =
+        holdings.iter().filter(|holding| holding.label == label_of(candidate)).collect();
+    let mut found = Vec::from_iter(usable_partitions(&of_type, terms, candidate.count));
+    if found.is_empty() {
+        return candidate.data_centers.clone();
+    }
+    found.sort_by_key(|(_, has_room)| !has_room);
+    found.into_iter().map(|(name, _)| name.into()).collect()
 }
 
 fn minutes(span: Duration) -> u64 {
@@ -165,8 +228,7 @@ pub fn options(terms: &Terms, candidate: &Candidate, span: Duration) -> Vec<Stri
 }
 
 /// Runs in the pod's folder, and prints the job's number.
-pub(super) fn submission(id: &str, terms: &Terms, spec: &PodSpec) -> String {
-    let mut options = options(terms, spec.candidate, spec.span);
+pub(super) fn sbatch(id: &str, terms: &Terms, spec: &PodSpec, mut options: Vec<String>) -> String {
     let users_own = terms.sbatch.iter().filter_map(|option| option.strip_prefix("--exclude="));
     options.extend((!spec.excluded.is_empty()).then(|| {
         format!(
@@ -206,17 +268,11 @@ pub(super) async fn jobs() -> Result<Vec<Job>, ApiError> {
         else {
             return None;
         };
-        // As `[DAYS-][HOURS:]MINUTES:SECONDS`.
-        let left = left
-            .rsplit([':', '-'])
-            .zip([1, 60, 3600, 86_400])
-            .map(|(part, unit)| part.parse::<u64>().ok().map(|part| part * unit))
-            .sum::<Option<u64>>();
         Some(Job {
             number: number.into(),
             pod: name.strip_prefix(JOB_PREFIX)?.into(),
             is_running: state == "RUNNING",
-            left: left.map(secs),
+            left: cluster::slurm::duration(left),
             reason: reason.into(),
         })
     };
@@ -240,23 +296,46 @@ pub(super) async fn make_room(id: &str, needed: Duration) -> Result<(), ApiError
         .map(drop)
 }
 
-/// Also returns if the job has gone, which the caller then finds out.
-pub(super) async fn wait_for_start(id: &str, on_step: OnStep<'_>) -> Result<(), Failure> {
+fn has_any(reason: &str, parts: &[&str]) -> bool {
+    parts.iter().any(|part| reason.contains(part))
+}
+
+/// Whether a job that waits for this reason might start with fewer CPUs or less memory.
+pub(super) fn may_be_too_large(reason: &str) -> bool {
+    has_any(reason, &OVER_QUOTA) || reason.contains("PartitionConfig")
+}
+
+pub(super) fn blocked(reason: &str, can_retry: bool) -> Failure {
+    let next = if has_any(reason, &["Time", "Wall"]) {
+        "lower --max-time, which is the job's time limit, or name another --partition"
+    } else {
+        "name another --partition, or pass what the site requires, as in --sbatch=--account=NAME"
+    };
+    Failure::new(
+        Exit::NothingToRent,
+        if can_retry { BLOCKED_IN_QUEUE } else { "request-rejected" },
+        format!("Slurm will not start the job as submitted: {}", text::excerpt(reason)),
+        next,
+    )
+}
+
+/// Also returns if the job has gone, which the caller then finds out. An error is Slurm's reason for never starting it.
+/// With `can_ask_for_less`, a quota of CPUs or memory counts as such a reason.
+pub(super) async fn wait_for_start(
+    id: &str,
+    can_ask_for_less: bool,
+    on_step: OnStep<'_>,
+) -> Result<(), String> {
     let started = Instant::now();
+    let is_blocked = |reason: &str| {
+        let is_early = started.elapsed() < QUOTA_SHOWS_WITHIN;
+        has_any(reason, &NEVER) || can_ask_for_less && is_early && has_any(reason, &OVER_QUOTA)
+    };
     loop {
         match jobs().await.map(|jobs| jobs.into_iter().find(|job| job.pod == id && !job.is_running))
         {
             Ok(None) => return Ok(()),
-            Ok(Some(job)) if NEVER.iter().any(|reason| job.reason.contains(reason)) => {
-                let next =
-                    "lower --max-time, which is the job's time limit, or name another --partition";
-                return Err(Failure::new(
-                    Exit::NothingToRent,
-                    "request-rejected",
-                    format!("Slurm would never start the job: {}", text::excerpt(&job.reason)),
-                    next,
-                ));
-            }
+            Ok(Some(job)) if is_blocked(&job.reason) => return Err(job.reason),
             Ok(Some(job)) => {
                 on_step(&format!("waiting in the queue ({})", text::excerpt(&job.reason)))
             }

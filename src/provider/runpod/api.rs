@@ -21,6 +21,8 @@ const TRIES: u32 = 5;
 const LONGEST_WAIT: Duration = secs(75);
 /// Calls of each window that only the ending of a pod may use.
 const KEPT_FOR_ENDING: u64 = 2;
+/// Ends the words of an error that came from something in between.
+pub const NOT_FROM_API: &str = "with a page that is not the API's";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retry {
@@ -154,9 +156,7 @@ impl Api {
                 detail: reply.status().canonical_reason().unwrap_or_default().into(),
             }),
             (_, Ok(detail)) => Err(ApiError::Unclear(format!("{status}, {detail}"))),
-            (_, Err(_)) => {
-                Err(ApiError::Unclear(format!("{status}, with a page that is not the API's")))
-            }
+            (_, Err(_)) => Err(ApiError::Unclear(format!("{status}, {NOT_FROM_API}"))),
         }
     }
 

@@ -1,6 +1,5 @@
 //! Gets the agent into a new pod, by the receiver or else by exec, while watching for a container that cannot start.
 
-use std::convert::Infallible;
 use std::future::pending;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,12 +10,12 @@ use serde_json::{Map, Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::api::{Api, Retry};
+use super::boot_failure::{self, NoExec, failed};
 use super::{bootstrap, logs, pod_path, wire};
 use crate::agent::bundle::Bundle;
 use crate::agent::protocol::{AGENT_HEADER, Request, Status};
 use crate::agent::{Link, LinkError};
 use crate::basics::time::secs;
-use crate::basics::{Exit, Failure};
 use crate::catalog::{Catalog, FaultOf};
 use crate::provider::{ApiError, BootFailure, OnStep};
 
@@ -25,10 +24,23 @@ const SMALLEST_PART: usize = 32 << 10;
 const DELIVERIES: u32 = 3;
 /// How long a started container's receiver may stay out of reach before exec is tried too.
 const RECEIVER_PATIENCE: Duration = secs(20);
+/// How many refusals in a row show that exec will not work on this pod.
+const EXEC_REFUSALS: u32 = 3;
+/// How long a 404 from exec may only mean that the pod is new.
+const NEW_POD: Duration = secs(90);
+const INSUFFICIENT_STORAGE: u16 = 507;
 /// Exec takes 1 MiB in all, in values of 16,384 characters.
 const EXEC_VALUE: usize = 16_384 / 4 * 3;
 const EXEC_VALUES: usize = 56;
 pub const EXEC_PART: usize = EXEC_VALUES * EXEC_VALUE;
+
+/// What the two routes and the log have found out about the pod's receiver.
+#[derive(Default)]
+struct Receiver {
+    is_receiving: AtomicBool,
+    /// The bootstrap has said that it cannot start one.
+    is_absent: AtomicBool,
+}
 
 pub async fn boot(
     api: &Api,
@@ -38,21 +50,12 @@ pub async fn boot(
     catalog: &Catalog,
     on_step: OnStep<'_>,
 ) -> Result<(), BootFailure> {
-    let is_receiving = AtomicBool::new(false);
+    let receiver = Receiver::default();
     tokio::select! {
         biased;
-        outcome = through_receiver(link, agent, &is_receiving, on_step) => outcome,
-        failure = watch_log(api, id, catalog, on_step) => Err(failure),
-        never = through_exec(api, id, agent, &is_receiving, on_step) => match never {},
-    }
-}
-
-fn failed(cause: &str, message: String, next: &str, is_hosts_fault: bool) -> BootFailure {
-    let exit = if is_hosts_fault { Exit::Provider } else { Exit::BadInput };
-    BootFailure {
-        failure: Failure::new(exit, cause, message, next),
-        is_hosts_fault,
-        needs_cuda: None,
+        outcome = through_receiver(link, agent, &receiver.is_receiving, on_step) => outcome,
+        failure = watch_log(api, id, catalog, &receiver, on_step) => Err(failure),
+        failure = through_exec(api, id, agent, &receiver, on_step) => Err(failure),
     }
 }
 
@@ -79,7 +82,7 @@ async fn through_receiver(
             Err(LinkError::NoAgent) if deliveries < DELIVERIES => {
                 on_step("sending the agent");
                 is_receiving.store(true, Ordering::Relaxed);
-                send_parts(link, agent).await;
+                send_parts(link, agent).await?;
                 (since, deliveries) = (Instant::now(), deliveries + 1);
             }
             // Something on the way damages or refuses the parts, which leaves exec.
@@ -90,16 +93,19 @@ async fn through_receiver(
     }
 }
 
-async fn send_parts(link: &Link, agent: &Bundle) {
+async fn send_parts(link: &Link, agent: &Bundle) -> Result<(), BootFailure> {
     let (size, mut offset, mut part, mut setbacks) = (agent.data.len(), 0, FIRST_PART, 0);
     while offset < size && setbacks < 12 {
         let end = size.min(offset + part);
         let headers = [("x-gpudeploy-offset", &*offset.to_string())];
         match link.post(&headers, agent.data.slice(offset..end), secs(60)).await {
-            Ok(reply) if reply.headers().contains_key(AGENT_HEADER) => return,
+            Ok(reply) if reply.headers().contains_key(AGENT_HEADER) => break,
+            Ok(reply) if reply.status() == INSUFFICIENT_STORAGE => {
+                return Err(boot_failure::disk_full("there is no room for the agent's files"));
+            }
             Ok(reply) if reply.status().is_success() => (offset, setbacks) = (end, 0),
             // The last part may have arrived though its reply did not, and then the receiver is gone.
-            Err(LinkError::Unreachable(_)) if end == size && setbacks > 1 => return,
+            Err(LinkError::Unreachable(_)) if end == size && setbacks > 1 => break,
             other => {
                 if matches!(other, Err(LinkError::TooLarge)) || setbacks > 0 {
                     part = (part / 2).max(SMALLEST_PART);
@@ -109,58 +115,87 @@ async fn send_parts(link: &Link, agent: &Bundle) {
             }
         }
     }
+    Ok(())
 }
 
-/// Restricted keys, teams and some hosts have no exec, and then every try is refused.
+/// Restricted keys, teams and some hosts have no exec. Returns only when the agent can never arrive.
 async fn through_exec(
     api: &Api,
     id: &str,
     agent: &Bundle,
-    is_receiving: &AtomicBool,
+    receiver: &Receiver,
     on_step: OnStep<'_>,
-) -> Infallible {
+) -> BootFailure {
     let (mut pause, mut up_since) = (secs(1), None);
+    let mut first_refusal = None;
+    let mut refusals = 0;
     loop {
-        pause = (pause * 2).min(secs(10));
+        pause = (pause * 2).min(secs(if refusals > 0 { 4 } else { 10 }));
         sleep(pause).await;
-        if is_receiving.load(Ordering::Relaxed) {
+        if receiver.is_receiving.load(Ordering::Relaxed) {
             continue;
         }
-        let has_receiver = match exec(api, id, bootstrap::EXEC_SURVEY, Map::new()).await {
-            Ok(survey) if survey.exit_code == Some(0) => survey.stdout.contains("receiver"),
+        let is_only_route = receiver.is_absent.load(Ordering::Relaxed);
+        let survey = exec(api, id, bootstrap::EXEC_SURVEY, Map::new()).await;
+        let no_exec = survey.as_ref().err().and_then(NoExec::of).filter(|_| is_only_route);
+        refusals = if no_exec.is_some() { refusals + 1 } else { 0 };
+        if let Some(no_exec) = no_exec {
+            let refused_for = first_refusal.get_or_insert_with(Instant::now).elapsed();
+            let may_be_new = no_exec == NoExec::PodNotFound && refused_for < NEW_POD;
+            if refusals >= EXEC_REFUSALS && !may_be_new {
+                return no_exec.failure();
+            }
+        }
+        let has_receiver = match survey {
+            Ok(survey) if survey.exit_code == Some(0) => {
+                survey.stdout.contains("receiver") && !is_only_route
+            }
             _ => continue,
         };
-        if !has_receiver || up_since.get_or_insert_with(Instant::now).elapsed() >= RECEIVER_PATIENCE
-        {
-            on_step("sending the agent through exec");
-            if exec_parts(api, id, agent).await.is_some() {
-                return pending().await;
+        if has_receiver && up_since.get_or_insert_with(Instant::now).elapsed() < RECEIVER_PATIENCE {
+            continue;
+        }
+        on_step("sending the agent through exec");
+        match exec_parts(api, id, agent).await {
+            Ok(()) => return pending().await,
+            Err(words) if boot_failure::says_disk_is_full(&words) => {
+                return boot_failure::disk_full(&words);
             }
+            Err(words) if words.contains("not found") && !has_receiver => {
+                return boot_failure::of_bootstrap(&format!(
+                    "it has no perl or python3, and lacks a program that exec needs: {words}"
+                ));
+            }
+            Err(_) => {}
         }
     }
 }
 
-async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Option<()> {
+/// An error holds what the failed command printed, and is empty if the call itself failed.
+async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Result<(), String> {
+    let check = |outcome: Result<wire::Executed, ApiError>| match outcome {
+        Ok(done) if done.exit_code == Some(0) => Ok(()),
+        Ok(done) => Err(api.safe(&done.stderr)),
+        Err(_) => Err(String::new()),
+    };
     let (mut offset, mut values) = (0, EXEC_VALUES);
-    exec(api, id, bootstrap::EXEC_BEGIN, Map::new()).await.ok()?;
+    check(exec(api, id, bootstrap::EXEC_BEGIN, Map::new()).await)?;
     while offset < agent.data.len() {
         let part = &agent.data[offset..agent.data.len().min(offset + values * EXEC_VALUE)];
         let mut env = as_values(part);
         let script = bootstrap::exec_part(env.len());
         env.insert("OFFSET".into(), format!("{offset:012}").into());
         match exec(api, id, &script, env).await {
-            Ok(done) if done.exit_code == Some(0) => offset += part.len(),
             Err(error) if matches!(error.status(), Some(400 | 413 | 422)) && values > 1 => {
                 values /= 2
             }
-            _ => return None,
+            outcome => {
+                check(outcome)?;
+                offset += part.len();
+            }
         }
     }
-    exec(api, id, bootstrap::EXEC_FINISH, Map::new())
-        .await
-        .ok()
-        .filter(|done| done.exit_code == Some(0))
-        .map(drop)
+    check(exec(api, id, bootstrap::EXEC_FINISH, Map::new()).await)
 }
 
 pub fn as_values(part: &[u8]) -> Map<String, Value> {
@@ -181,18 +216,20 @@ pub async fn exec(
     api.call("POST", &format!("{}/exec", pod_path(id)), Some(&request), retry).await
 }
 
-async fn watch_log(api: &Api, id: &str, catalog: &Catalog, on_step: OnStep<'_>) -> BootFailure {
+async fn watch_log(
+    api: &Api,
+    id: &str,
+    catalog: &Catalog,
+    receiver: &Receiver,
+    on_step: OnStep<'_>,
+) -> BootFailure {
     let watch = |event: &wire::LogLine| {
         let line = api.safe(&event.line);
         if let Some(problem) = line.strip_prefix(bootstrap::FATAL_PREFIX) {
-            let next =
-                "use an image based on Debian or Ubuntu, or one with tar, gzip and sha256sum";
-            return ControlFlow::Break(failed(
-                "image-unusable",
-                format!("the agent cannot start in this image: {problem}"),
-                next,
-                false,
-            ));
+            return ControlFlow::Break(boot_failure::of_bootstrap(problem));
+        }
+        if line == bootstrap::NO_RECEIVER {
+            receiver.is_absent.store(true, Ordering::Relaxed);
         }
         if event.source == "system" {
             on_step(&line);

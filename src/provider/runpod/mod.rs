@@ -3,7 +3,9 @@
 mod account;
 mod api;
 mod boot;
+mod boot_failure;
 pub mod bootstrap;
+pub mod delegation;
 mod logs;
 mod own_pod;
 mod ration;
@@ -83,19 +85,26 @@ impl Runpod {
     /// The id of a stored registry login, from its id or its name.
     pub async fn find_registry(&self, wanted: &str) -> Result<String, Failure> {
         let stored = self.api.get::<wire::Registries>("/registries").await?.registries;
-        stored
-            .iter()
-            .find(|login| login.id == wanted || login.name == wanted)
-            .map(|login| login.id.clone())
-            .ok_or_else(|| {
-                let known =
-                    text::join(stored.iter().map(|login| format!("`{}`", login.name)), ", ");
-                let next = format!(
-                    "add it under Container Registry Auth in Runpod's settings; it has: {}",
-                    if known.is_empty() { "none" } else { &known }
-                );
-                Failure::input(format!("Runpod has no registry login `{wanted}`"), next)
-            })
+        if let Some(login) = stored.iter().find(|login| login.id == wanted || login.name == wanted)
+        {
+            return Ok(login.id.clone());
+        }
+        // Runpod's console lists both kinds together.
+        let is_delegation = self.delegations().await.unwrap_or_default().iter().any(|delegation| {
+            delegation.id == wanted || delegation.name.as_deref() == Some(wanted)
+        });
+        if is_delegation {
+            return Err(Failure::input(
+                format!("`{wanted}` is an ECR delegation, and not a registry login"),
+                "leave out --registry-auth; Runpod uses the delegation by itself",
+            ));
+        }
+        let known = text::join(stored.iter().map(|login| format!("`{}`", login.name)), ", ");
+        let next = format!(
+            "add it under Container Registry Auth in Runpod's settings; it has: {}",
+            if known.is_empty() { "none" } else { &known }
+        );
+        Err(Failure::input(format!("Runpod has no registry login `{wanted}`"), next))
     }
 
     /// The credit of a prepaid account. Any failure means unknown: the key may not be allowed to read it.

@@ -7,12 +7,12 @@ use super::{Runpod, boot, bootstrap, logs, wire};
 use crate::basics::sha256_hex;
 use crate::provider::{ApiError, PodName};
 
-/// All of a create request but its script, with room to spare.
+/// All of a create request but its script and receivers, with room to spare.
 const CREATE_OVERHEAD: usize = 2048;
 
 impl Runpod {
     pub fn size_of_our_create() -> usize {
-        json!(bootstrap::script()).to_string().len() + CREATE_OVERHEAD
+        json!([bootstrap::script(), bootstrap::receivers()]).to_string().len() + CREATE_OVERHEAD
     }
 
     /// Sends a create of this size for a GPU that does not exist. `Ok` if it was refused for something other than its size.

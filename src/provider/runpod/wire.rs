@@ -161,6 +161,26 @@ pub struct Registry {
 }
 
 #[derive(Deserialize)]
+pub struct Delegations {
+    pub delegations: Vec<Delegation>,
+}
+
+/// Permission for Runpod to pull from one repository in Amazon ECR.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Delegation {
+    pub id: String,
+    pub name: Option<String>,
+    /// The number of the AWS account.
+    pub aws_user: String,
+    pub aws_region: String,
+    pub docker_registry_uri: Option<String>,
+    pub repository: String,
+    #[serde(default)]
+    pub tag: String,
+}
+
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Balance {
     pub balance_amount: Usd,
@@ -185,6 +205,8 @@ pub struct Charge {
 #[serde(rename_all = "camelCase")]
 pub struct Executed {
     pub stdout: String,
+    #[serde(default)]
+    pub stderr: String,
     pub exit_code: Option<i32>,
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::documents::{html_page, problem};
+use super::documents::{NO_STOCK, html_page, problem};
 use super::scenario::{Effect, HostPlan, Scenario};
 use crate::basics::http::{Request, Response, header};
 use crate::basics::{Clock, Time, Usd, lock};
@@ -116,13 +116,13 @@ impl Cloud {
             None => Some(self.route(request).await),
             Some(Effect::Status(status)) => Some(problem(status, "a simulated fault")),
             Some(Effect::Html(status)) => Some(html_page(status)),
-            Some(Effect::LandsLate(millis)) => {
+            Some(effect @ (Effect::LandsLate(millis) | Effect::SaysNoStockButLands(millis))) => {
                 let cloud = self.clone();
                 tokio::spawn(async move {
                     sleep(Duration::from_millis(millis)).await;
                     cloud.route(request).await
                 });
-                None
+                matches!(effect, Effect::SaysNoStockButLands(_)).then(|| problem(500, NO_STOCK))
             }
             Some(effect) => {
                 let reply = self.route(request).await;

@@ -11,6 +11,9 @@ use crate::catalog::{Catalog, Listing, Price};
 /// Runpod lists this price for clouds that do not have the GPU.
 const PLACEHOLDER_PRICE: Usd = Usd(500_000);
 
+pub const NO_STOCK: &str =
+    "There are no longer any instances available with the requested specifications";
+
 pub fn json_reply(status: u16, body: &Value) -> Response {
     response(status, &[("content-type", "application/json")], body.to_string())
 }

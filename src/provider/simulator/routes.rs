@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::cloud::{Cloud, SimPod};
 use super::documents::{self, html_page, json_reply, problem};
-use super::scenario::PodKey;
+use super::scenario::{PodKey, Scenario};
 use crate::basics::http::{Request, Response, header, response};
 use crate::basics::time::secs;
 use crate::basics::{Usd, lock, sha256_hex};
@@ -127,6 +127,9 @@ impl Cloud {
             ("GET", ["registries"]) => ok(
                 json!({ "registries": scenario.registries.iter().map(|name| json!({ "id": format!("id-{name}"), "name": name })).collect::<Vec<_>>() }),
             ),
+            ("GET", ["registries", "delegations"]) => {
+                ok(json!({ "delegations": scenario.delegations }))
+            }
             ("GET", ["network-volumes", id]) => {
                 match scenario.volumes.iter().find(|volume| volume.id == *id) {
                     Some(volume) => ok(
@@ -144,9 +147,9 @@ impl Cloud {
             ("POST", ["pods"]) if request.body().len() > LARGEST_CREATE => {
                 problem(413, "the request is too large")
             }
-            ("POST", ["pods"]) => {
-                self.create(body).unwrap_or_else(|(status, detail)| problem(status, detail))
-            }
+            ("POST", ["pods"]) => self
+                .create(body, &scenario)
+                .unwrap_or_else(|(status, detail)| problem(status, detail)),
             (_, ["pods", id, rest @ ..]) => match self.find(id) {
                 Some(pod) => {
                     self.on_pod(
@@ -248,13 +251,14 @@ impl Cloud {
         json!({ "pods": page, "pagination": { "hasNextPage": next.is_some(), "nextCursor": next } })
     }
 
-    fn create(self: &Arc<Self>, order: Value) -> Result<Response, (u16, &'static str)> {
-        const NO_CAPACITY: (u16, &str) =
-            (400, "There are no longer any instances available with the requested specifications");
-        let (scenario, index) = {
-            let account = lock(&self.account);
-            (account.scenario.clone(), account.pods.len())
-        };
+    fn create<'a>(
+        self: &Arc<Self>,
+        order: Value,
+        scenario: &'a Scenario,
+    ) -> Result<Response, (u16, &'a str)> {
+        let index = lock(&self.account).pods.len();
+        let refused = if scenario.refuses_with_500 { 500 } else { 400 };
+        let no_stock = (refused, scenario.no_stock_words.as_deref().unwrap_or(documents::NO_STOCK));
         let is_known = order.as_object().is_some_and(|fields| {
             fields.keys().all(|field| CREATE_FIELDS.contains(&field.as_str()))
         });
@@ -262,6 +266,11 @@ impl Cloud {
             .as_str()
             .filter(|_| is_known && order["image"].is_string())
             .ok_or((422, "the body does not match the contract"))?;
+        let image = order["image"].as_str().unwrap_or_default();
+        if scenario.missing_images.iter().any(|start| image.starts_with(start)) {
+            let words = format!("Container image \"{image}\" was not found on the registry.");
+            return Ok(problem(refused, &words));
+        }
         if order["env"].as_object().is_some_and(|env| env.len() > 50) {
             return Err((400, "at most 50 environment variables are allowed"));
         }
@@ -275,7 +284,7 @@ impl Cloud {
             .iter()
             .find(|listing| order["gpu"]["id"] == listing.id)
             .ok_or((400, "unknown GPU type"))?;
-        let listed = documents::listed_price(&scenario, listing, cloud) * count;
+        let listed = documents::listed_price(scenario, listing, cloud) * count;
         if scenario.balance.is_some_and(|balance| balance < listed) {
             return Err((402, "the account's balance is too low to rent a pod"));
         }
@@ -299,19 +308,19 @@ impl Cloud {
             .copied()
             .filter(|cuda| Some(*cuda) >= least)
             .min()
-            .ok_or(NO_CAPACITY)?;
+            .ok_or(no_stock)?;
         let is_gone =
             [&scenario.sold_out, &scenario.no_stock].iter().any(|ids| ids.contains(&listing.id));
         documents::price_in(listing, cloud)
             .filter(|price| count <= price.max_count && !is_gone)
-            .ok_or(NO_CAPACITY)?;
+            .ok_or(no_stock)?;
         let host = scenario.hosts.get(index).or(scenario.hosts.last()).cloned().unwrap_or_default();
         let id = format!("sim{}", &sha256_hex(format!("{} {index}", scenario.key))[..11]);
         let pod = SimPod {
             key: format!("rps_{}", sha256_hex(format!("{} {id}", scenario.key))),
             id,
             name: name.into(),
-            data_center: centers.into_iter().next().ok_or(NO_CAPACITY)?,
+            data_center: centers.into_iter().next().ok_or(no_stock)?,
             cuda: host.cuda.unwrap_or(cuda),
             usd_per_hour: Usd::from_dollars(
                 listed.dollars() * scenario.price_factor.unwrap_or(1.0),

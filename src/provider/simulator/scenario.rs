@@ -33,6 +33,12 @@ pub struct Scenario {
     pub no_stock: Vec<String>,
     /// GPU ids that the catalog shows in stock, and that a create is refused for.
     pub sold_out: Vec<String>,
+    /// Replaces the words with which a create is refused for lack of stock.
+    pub no_stock_words: Option<String>,
+    /// Images that a create is refused for, by the start of their names.
+    pub missing_images: Vec<String>,
+    /// Both of those refusals come as a 500, as they did from the first version of Runpod's API.
+    pub refuses_with_500: bool,
     /// Replaces the usual two.
     pub data_centers: Vec<String>,
     pub pod_key: PodKey,
@@ -45,6 +51,8 @@ pub struct Scenario {
     pub volumes: Vec<Volume>,
     /// Names of stored registry logins.
     pub registries: Vec<String>,
+    /// ECR delegations, as the API lists them.
+    pub delegations: Vec<serde_json::Value>,
     /// The host of the first pod, the second, and so on. The last serves for all later ones.
     pub hosts: Vec<HostPlan>,
     pub faults: Vec<Fault>,
@@ -119,6 +127,8 @@ pub enum Effect {
     Html(u16),
     /// The call works, and the caller gets this status.
     WorksButSays(u16),
+    /// The caller gets a 500 that says there is no stock, and the call works this many milliseconds later.
+    SaysNoStockButLands(u64),
     /// The call works, and the connection is cut.
     LoseReply,
     /// The connection is cut, and the call works this many milliseconds later.

@@ -45,27 +45,40 @@ fatal() {
   while :; do sleep 60; done
 }
 
+# Taken out of the environment, so that the job does not inherit them.
+perl_receiver=$GPUDEPLOY_PERL_RECEIVER
+python_receiver=$GPUDEPLOY_PYTHON_RECEIVER
+unset GPUDEPLOY_PERL_RECEIVER GPUDEPLOY_PYTHON_RECEIVER
+
 dir=
+errors=
 # shellcheck disable=SC2043
 for base in @FOLDERS@; do
+  [ -n "$base" ] || continue
   try=$base/gpudeploy-$RUNPOD_POD_ID
-  if { [ -n "$base" ] && mkdir -p "$try" && echo '#!/bin/sh' >"$try/test" && chmod +x "$try/test" && "$try/test"; } 2>/dev/null; then
+  if why=$({ mkdir -p "$try" && echo '#!/bin/sh' >"$try/test" && chmod +x "$try/test" && "$try/test"; } 2>&1); then
     dir=$try
     break
   fi
+  errors="$errors $base (${why##*: })"
 done
 timer &
 echo 'gpudeploy: waiting for the agent'
-{ [ -n "$dir" ] && cd "$dir" && : >chosen; } || fatal 'no folder is both writable and executable'
-for tool in tar gzip sha256sum; do has $tool || fatal "it has no $tool"; done
+for tool in mkdir chmod tar gzip sha256sum; do has $tool || fatal "it has no $tool"; done
+# A failed redirection of `:` would exit the shell, and one of `true` does not.
+{ [ -n "$dir" ] && cd "$dir" && true >chosen; } || fatal "no folder is both writable and executable:$errors"
 
 # Each receiver returns once the file `bundle` exists, which exec can bring about too.
+told=
 until [ -e unpacked ]; do
-  { has perl && perl -e @PERL_RECEIVER@; } || { has python3 && python3 -c @PYTHON_RECEIVER@; } || sleep 1
+  if ! { has perl && perl -e "$perl_receiver"; } && ! { has python3 && python3 -c "$python_receiver"; }; then
+    [ -n "$told" ] || echo 'gpudeploy: no perl or python3 can receive the agent'
+    told=1
+    sleep 1
+  fi
   if [ -e bundle ]; then
     if [ "$(sha256sum <bundle)" = "$GPUDEPLOY_AGENT_SHA256  -" ]; then
-      why=$(tar -xozf bundle 2>&1) || fatal "$why"
-      : >unpacked
+      why=$({ tar -xozf bundle && true >unpacked; } 2>&1) || fatal "$why"
     else
       echo 'gpudeploy: the agent arrived damaged'
     fi

@@ -12,6 +12,8 @@ pub const DEADLINE_VARIABLE: &str = "GPUDEPLOY_DEADLINE";
 pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
 /// Starts a line of the container's log that says why the agent will never start.
 pub const FATAL_PREFIX: &str = "gpudeploy: fatal: ";
+/// A line of the container's log that says that only exec can bring the agent.
+pub const NO_RECEIVER: &str = "gpudeploy: no perl or python3 can receive the agent";
 
 pub const EXEC_SURVEY: &str =
     "if command -v perl >/dev/null || command -v python3 >/dev/null; then echo receiver; fi";
@@ -26,12 +28,17 @@ pub const EXIT_ONCE: &str = r#"if [ -e asked ]; then [ ! -e ../exit-once ]; else
 /// Where the agent may live, best first. The volume is not among them, since it outlives the pod.
 const FOLDERS: &str = r#""${GPUDEPLOY_DIR:-}" /var/tmp /tmp "${HOME:-}" /dev/shm"#;
 
+/// The start command. Runpod's users report a limit of 4,000 characters, so the receivers travel in variables.
 pub fn script() -> String {
-    let quoted = |program: &str| format!("'{}'", without_comments(program).replace('\'', r"'\''"));
-    without_comments(include_str!("bootstrap.sh"))
-        .replace("@FOLDERS@", FOLDERS)
-        .replace("@PERL_RECEIVER@", &quoted(include_str!("receiver.pl")))
-        .replace("@PYTHON_RECEIVER@", &quoted(include_str!("receiver.py")))
+    without_comments(include_str!("bootstrap.sh")).replace("@FOLDERS@", FOLDERS)
+}
+
+/// The programs that receive the agent, by the variable that the script reads each from.
+pub fn receivers() -> [(&'static str, String); 2] {
+    [
+        ("GPUDEPLOY_PERL_RECEIVER", without_comments(include_str!("receiver.pl"))),
+        ("GPUDEPLOY_PYTHON_RECEIVER", without_comments(include_str!("receiver.py"))),
+    ]
 }
 
 fn without_comments(program: &str) -> String {
@@ -51,6 +58,7 @@ pub fn environment(spec: &PodSpec, endpoint: &Endpoint) -> BTreeMap<&'static str
         (BOOT_DEADLINE_VARIABLE, (spec.boot_deadline.secs() + 1).to_string()),
         (DEADLINE_VARIABLE, spec.name.deadline.secs().to_string()),
     ]);
+    variables.extend(receivers());
     variables.extend(spec.candidate.min_cuda.map(|cuda| ("GPUDEPLOY_MIN_CUDA", cuda.to_string())));
     variables.extend((!endpoint.is_runpod_itself()).then(|| (URL_VARIABLE, endpoint.api.clone())));
     variables
@@ -67,4 +75,21 @@ pub fn in_folder(script: &str) -> String {
 pub fn exec_part(values: usize) -> String {
     let all: String = (0..values).map(|index| format!(" \"$P{index}\"")).collect();
     format!(r#"printf %s{all} | base64 -d >"new-$$" && mv "new-$$" "part-$OFFSET""#)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_start_command_and_each_receiver_are_under_4000_characters() {
+        // Runpod stores the entrypoint and the command together, as JSON.
+        let stored = serde_json::json!({ "entrypoint": ["/bin/sh", "-c"], "cmd": [script()] });
+        assert!(stored.to_string().len() < 4000, "{}", stored.to_string().len());
+        for (name, program) in receivers() {
+            assert!(script().contains(name) && program.len() < 4000, "{name}: {}", program.len());
+            // Runpod would take this for the name of a secret.
+            assert!(!program.contains("{{"), "{name}");
+        }
+    }
 }

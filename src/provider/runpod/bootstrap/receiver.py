@@ -42,9 +42,12 @@ class Receiver(BaseHTTPRequestHandler):
         offset = int(self.headers["x-gpudeploy-offset"])
         if not 0 <= offset <= SIZE - len(body):
             return self.reply(400)
-        with open(os.open("upload", os.O_WRONLY | os.O_CREAT), "wb") as file:
-            file.seek(offset)
-            file.write(body)
+        try:
+            with open(os.open("upload", os.O_WRONLY | os.O_CREAT), "wb") as file:
+                file.seek(offset)
+                file.write(body)
+        except OSError:
+            return self.reply(507)
         self.reply(200)
         if offset + len(body) == SIZE:
             os.rename("upload", "bundle")
