@@ -306,10 +306,11 @@ pub(super) fn may_be_too_large(reason: &str) -> bool {
 }
 
 pub(super) fn blocked(reason: &str, can_retry: bool) -> Failure {
-    let next = if has_any(reason, &["Time", "Wall"]) {
-        "lower --max-time, which is the job's time limit, or name another --partition"
-    } else {
+    // `PartitionConfig` does not say which limit was passed, and it is most often the time.
+    let next = if has_any(reason, &["Invalid", "NotAllowed", "permitted"]) {
         "name another --partition, or pass what the site requires, as in --sbatch=--account=NAME"
+    } else {
+        "lower --max-time, which is the job's time limit, ask for fewer GPUs or nodes, or name another --partition"
     };
     Failure::new(
         Exit::NothingToRent,
