@@ -250,5 +250,7 @@ async fn slurm(context: &Context, exported: &Exported<'_>, prepared: &Prepared) 
             "the script installs no packages: activate an environment that has them before sbatch",
         );
     }
-    Ok(export::slurm::script(exported, &own::slurm::options(terms, &candidate, exported.max_time)))
+    let submission = own::Submission::new(terms, &candidate, exported.max_time).await;
+    let options = submission.for_script(&|warning| context.terminal.warn(warning)).await;
+    Ok(export::slurm::script(exported, &options))
 }

@@ -28,17 +28,13 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             "edit it, or pass --force to replace it",
         ));
     }
-    let draft = Draft::of(&args.folder)?;
+    let draft = Draft::of(&args.folder, &context.catalog)?;
     let written = draft.to_toml();
     std::fs::File::create(&path).and_then(|mut file| file.write_all(written.as_bytes())).or_fail(
         format_args!("could not write {}", path.display()),
         "check the folder's permissions",
     )?;
-    if draft.output.is_empty() {
-        context
-            .terminal
-            .warn("no output was found, so nothing would come back: name one in the file");
-    }
+    draft.warnings.iter().for_each(|warning| context.terminal.warn(warning));
     let closing = format!(
         "Wrote {}. Check it, then try `gpudeploy plan` and `gpudeploy --rehearse` there.",
         path.display()

@@ -159,7 +159,7 @@ impl Session {
                 Setback::BadHost(Failure::provider(
                     "boot-timeout",
                     message,
-                    "use a smaller image, or raise --boot-timeout",
+                    "raise --boot-timeout or use a smaller image; an image of your own also needs perl or python3",
                 ))
             }
             None => lost("host-lost", "the pod was ended from elsewhere"),

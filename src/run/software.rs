@@ -6,6 +6,7 @@ use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect::layers;
 use crate::inspect::registry::{self, PLATFORM, RegistryError};
+use crate::provider::runpod::delegation::may_be_delegated;
 use crate::resolve::{ImageFacts, Package};
 
 pub struct Survey<'a> {
@@ -93,6 +94,12 @@ impl Survey<'_> {
     /// Pins the job's image, and adds what it and the requirements bring to the program that is judged.
     pub async fn complete(&self, prepared: &mut Prepared) -> Result<()> {
         let (wanted, has_login) = (&mut prepared.job.wanted, prepared.registry_auth.is_some());
+        let needs_asking = !has_login && !self.offline && prepared.job.own.is_none();
+        let is_delegated = match wanted.image.as_ref().filter(|_| needs_asking) {
+            Some(image) => may_be_delegated(&image.name, self.warn).await,
+            None => false,
+        };
+        let has_login = has_login || is_delegated;
         let is_bearable = |error: &RegistryError| match error {
             RegistryError::BadName(_) => false,
             RegistryError::Unreachable(_) => true,
@@ -109,6 +116,8 @@ impl Survey<'_> {
             return Err(refusal);
         }
         match (&image, &prepared.job.own) {
+            // Runpod matches a delegation by the image's name and tag.
+            (Some(image), _) if is_delegated => wanted.image = Some(image.facts.clone()),
             (Some(image), _) => wanted.image = Some(image.pinned()),
             (None, Some(terms)) if wanted.image.is_some() => (self.note)(&format!(
                 "the image is not used on {}: the job runs on the machine itself",

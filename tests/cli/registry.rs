@@ -308,3 +308,24 @@ fn a_registry_that_refuses_with_a_web_page_is_tried_with_the_users_login() {
         world.run(&[&plan[..], &["--registry-auth", "mine"]].concat()).exits(0);
     });
 }
+
+#[test]
+fn a_private_ecr_image_needs_no_login_once_its_repository_is_delegated() {
+    let mut world = World::new(json!({ "delegations": [crate::provider::delegation()] }));
+    let registry = registry_behind_a_web_page("401 Unauthorized", "Not Authorized: 401");
+    world.set("GPUDEPLOY_REGISTRY_MIRROR", &registry);
+    let image = |rest: &str| format!("123456789012.dkr.ecr.us-east-2.amazonaws.com/team/{rest}");
+    let plan = |rest: &str| world.run(&["plan", "--command", "true", "--image", &image(rest)]);
+    plan("app:v1").exits(0);
+    plan("other:v1").exits(2);
+    docker_login(&world, &registry);
+    plan("other:v1").exits(2).says("Runpod has no login for it");
+    plan("app:v2").exits(0).says("names the tag v1");
+    world.job("true", &["--image", &image("app:v1")]).exits(0);
+    let create = &world.creates()[0];
+    assert_eq!((&create["image"], &create["registry"]), (&json!(image("app:v1")), &Value::Null));
+
+    let forbidden = json!([{ "on": "GET /v2/registries", "effect": { "status": 403 } }]);
+    world.control(json!({ "set": { "faults": forbidden } }));
+    plan("other:v1").exits(0).says("could not check");
+}

@@ -133,6 +133,11 @@ fn a_site_that_refuses_lists_and_memory_requests_still_gets_the_job() {
     );
     assert_eq!(site.allocation(&[]).0, "b 8 1000M");
     assert_eq!(site.allocation(&["--partition", "a,b"]).0, "b 8 1000M");
+    let export = ["export", "slurm", "--gpu-type", "L40S", "--command", "true"];
+    let script = site.target.world.run(&export).exits(0).stdout;
+    assert!(script.contains("--partition=b") && script.contains("--cpus-per-task=8"), "{script}");
+    site.target.world.write("job.sbatch", script);
+    site.slurm("sbatch", &["--test-only", "job.sbatch"]).exits(0);
     site.target
         .job("true", &["--partition", "b", "--sbatch=--comment=never"])
         .exits(4)

@@ -126,7 +126,6 @@ impl<'a> Submission<'a> {
     }
 
     /// The options for a batch script: those of the first request that Slurm would accept now.
-    #[expect(dead_code, reason = "cli/export.rs calls it once the branches are merged")]
     pub async fn for_script(&self, warn: &dyn Fn(&str)) -> Vec<String> {
         for request in self.requests().await {
             if let Some(options) = self.options(&request).await

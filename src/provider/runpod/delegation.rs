@@ -46,7 +46,6 @@ impl Runpod {
 /// Whether Runpod may be able to pull this image through a delegation. It is asked only about images in ECR.
 ///
 /// Where that cannot be told, the answer is yes with a warning: a pull that fails is noticed, and its pod is terminated.
-#[expect(dead_code, reason = "run/software.rs calls it once the branches are merged")]
 pub async fn may_be_delegated(image: &str, warn: &dyn Fn(&str)) -> bool {
     let Some(ecr) = EcrImage::parse(image) else { return false };
     let ask = async {

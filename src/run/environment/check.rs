@@ -97,7 +97,7 @@ pub fn imports(
     if job.trace.has_own_environment {
         return Vec::new();
     }
-    let is_decided = supply.is_complete && !job.imports.changes_path && !job.imports.installs;
+    let is_decided = supply.is_complete && !job.changes_search_path() && !job.imports.installs;
     let is_certain = |import: &&External| {
         // An earlier step may generate a module, but not a well-known package.
         let could_be_generated =
@@ -300,5 +300,5 @@ pub fn project(job: &Environment, supply: &Supply, catalog: &Catalog) -> Result<
         "add {} to `upload`, and the project is installed on the pod",
         toml::Value::from(folder)
     );
-    Err(gap(cause, is_certain && supply.is_complete && !job.imports.changes_path, message, next))
+    Err(gap(cause, is_certain && supply.is_complete && !job.changes_search_path(), message, next))
 }

@@ -19,6 +19,8 @@ pub struct External {
     /// Such as `train.py:12`.
     pub site: String,
     pub certainty: Certainty,
+    /// Another package imports it, for a feature that the job uses.
+    pub is_implied: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -194,12 +196,13 @@ impl Walker<'_> {
             line => format!("{importer}:{line}"),
         };
         let record = |table: &mut BTreeMap<String, External>, module: &str, certainty| {
-            if table.get(module).is_none_or(|known| known.certainty < certainty) {
-                table.insert(
-                    module.into(),
-                    External { module: module.into(), site: site.clone(), certainty },
-                );
+            let is_implied = module != top && certainty > Certainty::Optional;
+            let new = External { module: module.into(), site: site.clone(), certainty, is_implied };
+            let known = table.entry(module.into()).or_insert_with(|| new.clone());
+            if known.certainty < certainty {
+                *known = new;
             }
+            known.is_implied |= is_implied;
         };
         if !is_standard && !self.found.external.contains_key(top) {
             if self.found.changes_path {

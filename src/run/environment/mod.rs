@@ -15,6 +15,7 @@ mod trace;
 use std::collections::BTreeMap;
 use std::path::Path;
 
+pub use check::is_provided_by;
 pub use files::Files;
 pub use imports::Imports;
 pub use trace::Trace;
@@ -83,8 +84,11 @@ pub fn follow(
 ) -> (Trace, Imports) {
     let no_commands = BTreeMap::new();
     let own_commands = project.map_or(&no_commands, |project| &project.facts.scripts);
-    let changes_paths = env.contains_key("PATH") || env.contains_key("PYTHONPATH");
-    let trace = Trace { may_install: changes_paths, ..Trace::default() };
+    let trace = Trace {
+        may_install: env.contains_key("PATH"),
+        sets_python_path: env.contains_key("PYTHONPATH"),
+        ..Trace::default()
+    };
     let mut tracer = Tracer {
         files,
         catalog,
@@ -205,6 +209,10 @@ impl Environment {
     /// The job is sure to start the Python that we set up, so that Python's packages are part of its program.
     pub fn always_starts_python(&self) -> bool {
         !self.trace.has_own_environment && self.trace.python.iter().any(|start| start.is_certain)
+    }
+
+    fn changes_search_path(&self) -> bool {
+        self.imports.changes_path || self.trace.sets_python_path
     }
 
     /// Its packages go into an environment of their own, which does not see the image's.

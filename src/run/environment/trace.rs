@@ -82,6 +82,7 @@ pub struct Trace {
     pub has_own_environment: bool,
     /// Some step may have installed a tool or a package.
     pub may_install: bool,
+    pub sets_python_path: bool,
     /// Some step may have written a module or a script before another uses it.
     pub may_write_code: bool,
     /// The targets that nvcc is always told to compile for, such as `sm_90`.
@@ -163,7 +164,8 @@ impl Tracer<'_> {
     pub fn follow(&mut self, text: &str, shell: Shell) {
         for step in steps(text, shell) {
             let sets = |name: &str| step.assigned.iter().any(|assigned| assigned == name);
-            self.trace.may_install |= sets("PATH") || sets("PYTHONPATH");
+            self.trace.may_install |= sets("PATH");
+            self.trace.sets_python_path |= sets("PYTHONPATH");
             self.sets_library_path |= sets("LD_LIBRARY_PATH");
             self.step(&step, &step.words);
         }
