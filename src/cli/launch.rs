@@ -1,8 +1,7 @@
 //! From a prepared job to a run in the ledger. `run`, `validate` and `sweep` all rent through here.
 
-use std::collections::BTreeMap;
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
@@ -11,12 +10,13 @@ use tokio::sync::watch;
 use super::Context;
 use super::conclusion::RUNS_FOLDER;
 use super::plan::pin_to_volume;
+use super::rehearsal::{self, Container, ImageFlag};
 use crate::agent::protocol::StoreKind;
-use crate::basics::os::{IS_LIKE_A_POD, create_private_dir};
-use crate::basics::{Exit, Failure, OrFail, Result, Usd, env_var, random_hex};
+use crate::basics::os::IS_LIKE_A_POD;
+use crate::basics::{Exit, Failure, OrFail, Result, Usd, random_hex};
 use crate::provider::own::{Own, Site, Terms};
 use crate::provider::runpod::{Account, Endpoint};
-use crate::provider::simulator::{HostPlan, Rehearsal, Scenario, Volume};
+use crate::provider::simulator::Rehearsal;
 use crate::provider::{PodName, Provider};
 use crate::resolve::Plan;
 use crate::run::prepare::Prepared;
@@ -27,12 +27,18 @@ use crate::run::{
 
 #[derive(clap::Args)]
 #[group(skip)]
+#[command(group(clap::ArgGroup::new("rehearsal").args(["rehearse", "rehearse_image"]).multiple(true)))]
 pub struct LaunchArgs {
     /// Run against a simulator on this machine, for free. The command really runs here
-    #[arg(long)]
+    #[arg(
+        long,
+        default_value_if("rehearse_image", clap::builder::ArgPredicate::IsPresent, "true")
+    )]
     pub rehearse: bool,
+    #[command(flatten)]
+    pub image: ImageFlag,
     /// The folder that stands in for --volume in a rehearsal [default: an empty one]
-    #[arg(long, value_name = "DIR", requires = "rehearse")]
+    #[arg(long, value_name = "DIR", requires = "rehearsal")]
     rehearse_volume: Option<PathBuf>,
     /// Do not ask before renting
     #[arg(long, short)]
@@ -74,14 +80,16 @@ struct Venue {
     account: Account,
     simulator: Option<Rehearsal>,
     rehearsal_volume: Option<PathBuf>,
+    /// For a new pod of a rehearsal in a container.
+    container: Option<Container>,
     /// Empty for a run of a series that takes over a pod.
     plan: Plan,
     balance: Option<Usd>,
 }
 
 impl LaunchArgs {
-    pub fn new(rehearse: bool, yes: bool) -> Self {
-        Self { rehearse, rehearse_volume: None, yes }
+    pub fn new(rehearse: bool, image: ImageFlag, yes: bool) -> Self {
+        Self { rehearse, image, rehearse_volume: None, yes }
     }
 
     pub async fn draft(
@@ -107,10 +115,11 @@ impl LaunchArgs {
         };
         let (
             Lineage { kept, series, is_later },
-            Venue { provider, account, simulator, rehearsal_volume, mut plan, balance },
+            Venue { provider, account, simulator, rehearsal_volume, container, mut plan, balance },
         ) = (lineage, venue);
         if let Some((old, pod)) = &kept {
             reuse::check_fit(old, pod, &prepared.job)?;
+            self.image.check_kept_pod(old)?;
             plan.candidates = vec![pod.candidate.clone()];
         } else if plan.candidates.is_empty()
             && !(prepared.job.wait_for_stock.is_some() && plan.waits_on_stock())
@@ -118,11 +127,12 @@ impl LaunchArgs {
             return Err(plan.refusal());
         }
 
-        let run = Run {
+        let mut run = Run {
             is_rehearsal: self.rehearse,
             simulated: self.rehearse,
             endpoint: account.endpoint,
             rehearsal_volume,
+            rehearsal_image: kept.as_ref().and_then(|(old, _)| old.rehearsal_image.clone()),
             series,
             ..new_run(context, id, prepared, &*provider)?
         };
@@ -142,6 +152,10 @@ impl LaunchArgs {
                 .iter()
                 .chain(&warnings)
                 .for_each(|warning| context.terminal.warn(warning));
+        }
+        // Last, so that nobody waits for a pull and is then refused.
+        if let Some(container) = container {
+            run.rehearsal_image = Some(container.prepare_image(context, &plan, is_later).await?);
         }
         Ok(Draft { run, plan, ledger, provider, key: account.key, kept, simulator })
     }
@@ -170,6 +184,7 @@ impl LaunchArgs {
             account,
             simulator: None,
             rehearsal_volume: None,
+            container: None,
             plan,
             balance: None,
         })
@@ -184,6 +199,7 @@ impl LaunchArgs {
     ) -> Result<Venue> {
         let old = lineage.kept.as_ref().map(|(old, _)| old);
         let mut rehearsal_volume = old.and_then(|old| old.rehearsal_volume.clone());
+        let mut container = None;
         let (account, simulator) = match old {
             _ if !self.rehearse => (Account::require()?, None),
             Some(old) => {
@@ -191,10 +207,18 @@ impl LaunchArgs {
                 (Account { endpoint: old.endpoint.clone(), key }, None)
             }
             None => {
-                let stand_in = |_| stand_in_volume(context, id, self.rehearse_volume.clone());
+                let stand_in =
+                    |_| rehearsal::stand_in_volume(context, id, self.rehearse_volume.clone());
                 rehearsal_volume = prepared.job.mount.as_ref().map(stand_in).transpose()?;
-                let simulator =
-                    rehearse(context, id, prepared, rehearsal_volume.clone(), lineage.is_later)?;
+                container = self.image.container().await?;
+                let simulator = rehearsal::start(
+                    context,
+                    id,
+                    &prepared.job,
+                    rehearsal_volume.clone(),
+                    container.as_ref(),
+                    lineage.is_later,
+                )?;
                 (simulator.account.clone(), Some(simulator))
             }
         };
@@ -204,6 +228,7 @@ impl LaunchArgs {
             account,
             simulator,
             rehearsal_volume,
+            container,
             plan: Plan::default(),
             balance: None,
         };
@@ -334,72 +359,6 @@ fn new_run(
         caps,
         ..Run::default()
     })
-}
-
-fn stand_in_volume(context: &Context, run: &str, named: Option<PathBuf>) -> Result<PathBuf> {
-    let empty = context.home.run_dir(run).join("volume");
-    let folder = named.map_or_else(|| create_private_dir(&empty).map(|()| empty), Ok);
-    folder
-        .and_then(|folder| folder.canonicalize())
-        .or_fail("the rehearsal's volume", "give --rehearse-volume a folder that exists")
-}
-
-fn rehearse(
-    context: &Context,
-    run: &str,
-    prepared: &Prepared,
-    volume: Option<PathBuf>,
-    is_quiet: bool,
-) -> Result<Rehearsal> {
-    let (job, center) = (&prepared.job, prepared.job.wanted.data_center.clone());
-    let data_center = center.clone().unwrap_or_else(|| "EU-RO-1".into());
-    let volume = job.mount.as_ref().zip(volume).map(|(mount, folder)| Volume {
-        id: mount.volume.clone(),
-        data_center,
-        folder,
-    });
-    let needs_sandbox = volume
-        .as_ref()
-        .zip(job.mount.as_ref())
-        .is_some_and(|(volume, mount)| volume.folder != Path::new(&mount.path));
-    let simulator = Rehearsal::start(&Scenario {
-        key: random_hex(24),
-        scratch: context.home.cache.join("rehearsals").join(run),
-        sandbox: true,
-        data_centers: center.into_iter().collect(),
-        volumes: volume.into_iter().collect(),
-        hosts: vec![HostPlan { env: way_out(), ..HostPlan::default() }],
-        ..Scenario::default()
-    })?;
-    if needs_sandbox && !simulator.is_sandboxed {
-        return Err(Failure::input(
-            "a volume can be rehearsed only in a sandbox",
-            "install bubblewrap, or rehearse without --volume",
-        ));
-    }
-    let sandbox = if simulator.is_sandboxed {
-        "in a sandbox that can write nowhere else"
-    } else {
-        "NOT sandboxed, since bubblewrap does not work here"
-    };
-    if !is_quiet {
-        context.terminal.line(&format!("SIMULATED: Runpod and the GPU are simulated, and nothing is billed. The command really runs here, in a scratch folder, {sandbox}."));
-    }
-    Ok(simulator)
-}
-
-/// A rehearsed pod reaches a package index as this machine does.
-fn way_out() -> BTreeMap<String, String> {
-    let names = [
-        "SSL_CERT_FILE",
-        "SSL_CERT_DIR",
-        "REQUESTS_CA_BUNDLE",
-        "HTTPS_PROXY",
-        "https_proxy",
-        "NO_PROXY",
-        "no_proxy",
-    ];
-    names.into_iter().filter_map(|name| Some((name.into(), env_var(name)?))).collect()
 }
 
 fn ask() -> Result<()> {

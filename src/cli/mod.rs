@@ -34,6 +34,7 @@ mod pod;
 mod prices;
 mod ps;
 mod pull;
+mod rehearsal;
 mod run;
 mod selftest;
 mod signals;

@@ -32,8 +32,8 @@ pub async fn run(context: &Context, args: Args) -> Output {
     let simulated = args.launch.rehearse;
     start(context, args).await.unwrap_or_else(|failure| {
         let unstarted = json!({
-            "run": null, "state": "failed", "simulated": simulated, "exit_code": null, "gpu": null, "cost_usd": 0.0,
-            "outputs_dir": null, "stages": [], "pods": [],
+            "run": null, "state": "failed", "simulated": simulated, "rehearsal_image": null, "exit_code": null, "gpu": null,
+            "cost_usd": 0.0, "outputs_dir": null, "stages": [], "pods": [],
         });
         Output::new(unstarted, "").failing(Some(failure))
     })

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::launch::{LaunchArgs, Lineage};
 use super::output::{Output, table};
+use super::rehearsal::ImageFlag;
 use super::{Context, signals};
 use crate::basics::time::{secs, show_duration};
 use crate::basics::typed::{Count, Gigabytes, Money, Span};
@@ -29,8 +30,13 @@ pub struct Args {
     #[arg(long, value_name = "USD", default_value = "0.25")]
     max_cost: Money,
     /// Run against a simulator on this machine, for free
-    #[arg(long)]
+    #[arg(
+        long,
+        default_value_if("rehearse_image", clap::builder::ArgPredicate::IsPresent, "true")
+    )]
     rehearse: bool,
+    #[command(flatten)]
+    image: ImageFlag,
     /// Do not ask before renting
     #[arg(long, short)]
     yes: bool,
@@ -79,7 +85,8 @@ async fn go_through_pods(
     findings: &mut Findings,
     runs: &mut Vec<Run>,
 ) -> Result<()> {
-    let (launch, mut left) = (LaunchArgs::new(args.rehearse, args.yes), args.max_cost.0);
+    let launch = LaunchArgs::new(args.rehearse, args.image.clone(), args.yes);
+    let mut left = args.max_cost.0;
     let (mut interrupts, mut outcome) = (None, Ok(()));
     while runs.len() < MOST_PODS as usize && findings.len() < Item::ALL.len() && left > Usd::ZERO {
         let prepared = prepare(args.settings(left), None, false, &context.catalog)?;

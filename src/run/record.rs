@@ -43,6 +43,8 @@ pub struct Run {
     pub is_rehearsal: bool,
     /// The folder that stands in for the volume in a rehearsal.
     pub rehearsal_volume: Option<PathBuf>,
+    /// The image of a rehearsal in a real container.
+    pub rehearsal_image: Option<String>,
     pub simulated: bool,
     pub job: Job,
     pub caps: Caps,

@@ -17,6 +17,8 @@ pub struct Report {
     pub name: Option<String>,
     pub state: State,
     pub simulated: bool,
+    /// The image of a rehearsal in a real container.
+    pub rehearsal_image: Option<String>,
     pub exit_code: Option<i32>,
     pub cause: Option<String>,
     pub gpu: Option<String>,
@@ -85,6 +87,7 @@ impl Run {
             name: self.name.clone(),
             state: self.state,
             simulated: self.simulated,
+            rehearsal_image: self.rehearsal_image.clone(),
             exit_code: self
                 .attempts
                 .iter()

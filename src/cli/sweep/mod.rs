@@ -62,6 +62,9 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     let metrics = choose_metrics(&args.metrics, &base.metrics)?;
     Reader::new(&metrics)?;
     let job = &base.job;
+    // Trials of another kind of rehearsal, or in another image, do not count as done.
+    let image = args.launch.image.rehearse_image.as_ref();
+    let rehearsal = image.map_or(json!(args.launch.rehearse), |image| json!([image]));
     // Not the uploads, since results that land among them would make every resume a new sweep.
     let key = sha256_hex(
         json!([
@@ -72,7 +75,7 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
             job.own.as_ref().map(|terms| (&terms.site, terms.force_cpu)),
             job.identity.image.split('@').next(),
             trials,
-            args.launch.rehearse
+            rehearsal
         ])
         .to_string(),
     );

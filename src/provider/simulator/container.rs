@@ -1,6 +1,7 @@
-//! Simulated containers: real processes on this machine, each pod in a folder and on a port of its own.
+//! The hosts of simulated pods. A pod is a group of processes on this machine, or a real container, on a port of its own.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -14,6 +15,7 @@ use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
 use super::cloud::{Hosts, SimPod};
+use super::keeper::Keeper;
 use super::sandbox;
 use super::scenario::Scenario;
 use crate::basics::http::{Http, Network, Request, Response};
@@ -34,6 +36,8 @@ pub struct Containers {
     api_url: String,
     network: Network,
     running: Arc<Mutex<HashMap<String, Container>>>,
+    /// The pods that run in real containers, with their ports.
+    kept: Mutex<HashMap<String, (Keeper, u16)>>,
 }
 
 impl Containers {
@@ -46,6 +50,7 @@ impl Containers {
             api_url: api_url.into(),
             network,
             running: Arc::default(),
+            kept: Mutex::default(),
         })
     }
 
@@ -57,10 +62,37 @@ impl Containers {
         self.scenario.scratch.join(format!("{pod}.log"))
     }
 
-    fn command(&self, pod: &SimPod, argv: &[&Value], port: u16) -> io::Result<Command> {
-        let (disk, mount) = (self.disk(&pod.id), &pod.order["mounts"]["network"][0]);
+    /// The volume's folder on this machine, and its path in the pod.
+    fn volume<'a>(&'a self, pod: &'a SimPod) -> Option<(&'a Path, &'a str)> {
+        let mount = &pod.order["mounts"]["network"][0];
         let volume = self.scenario.volumes.iter().find(|volume| mount["volumeId"] == volume.id);
-        let volume = volume.map(|volume| volume.folder.as_path()).zip(mount["path"].as_str());
+        volume.map(|volume| volume.folder.as_path()).zip(mount["path"].as_str())
+    }
+
+    /// The create request's variables, the host's, and those that Runpod adds.
+    fn variables(&self, pod: &SimPod, port: u16) -> BTreeMap<String, String> {
+        let mut added = vec![
+            (PORT_VARIABLE, port.to_string()),
+            ("GPUDEPLOY_BIND", "127.0.0.1".into()),
+            (URL_VARIABLE, self.api_url.clone()),
+            ("RUNPOD_POD_ID", pod.id.clone()),
+            (KEY_VARIABLE, pod.key.clone()),
+            ("RUNPOD_DC_ID", pod.data_center.clone()),
+            ("RUNPOD_GPU_COUNT", pod.order["gpu"]["count"].to_string()),
+            ("GPUDEPLOY_SIMULATED_POD", "1".into()),
+        ];
+        if !pod.host.uses_driver {
+            added.push((SIMULATED_GPU, pod.order["gpu"]["id"].as_str().unwrap_or_default().into()));
+            added.push(("GPUDEPLOY_SIMULATED_CUDA", pod.cuda.to_string()));
+        }
+        let ordered = pod.env().map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let added = added.into_iter().map(|(name, value)| (name.to_owned(), value));
+        ordered.chain(pod.host.env.clone()).chain(added).collect()
+    }
+
+    fn command(&self, pod: &SimPod, argv: &[&Value], port: u16) -> io::Result<Command> {
+        let disk = self.disk(&pod.id);
+        let volume = self.volume(pod);
         let mut argv = argv.iter().filter_map(|word| word.as_str());
         let mut command = if self.is_sandboxed {
             sandbox::command(&pod.host, &disk, volume)
@@ -80,28 +112,28 @@ impl Containers {
             .cloned()
             .or_else(|| std::env::var("PATH").ok())
             .unwrap_or_default();
-        command.args(argv).current_dir(&disk).env_clear().envs(pod.env()).envs(&pod.host.env);
+        command.args(argv).current_dir(&disk).env_clear().envs(self.variables(pod, port));
         command
             .env("PATH", format!("{}:{path}", disk.join("bin").display()))
             .env("HOME", disk.join("home"))
             .env("GPUDEPLOY_DIR", &disk);
-        command
-            .env(PORT_VARIABLE, port.to_string())
-            .env("GPUDEPLOY_BIND", "127.0.0.1")
-            .env(URL_VARIABLE, &self.api_url);
-        command
-            .env("RUNPOD_POD_ID", &pod.id)
-            .env(KEY_VARIABLE, &pod.key)
-            .env("RUNPOD_DC_ID", &pod.data_center);
-        command
-            .env("RUNPOD_GPU_COUNT", pod.order["gpu"]["count"].to_string())
-            .env("GPUDEPLOY_SIMULATED_POD", "1");
-        if !pod.host.uses_driver {
-            command
-                .env(SIMULATED_GPU, pod.order["gpu"]["id"].as_str().unwrap_or_default())
-                .env("GPUDEPLOY_SIMULATED_CUDA", pod.cuda.to_string());
-        }
         command.stdin(Stdio::null());
+        Ok(command)
+    }
+
+    fn exec_command(
+        &self,
+        pod: &SimPod,
+        argv: &[&Value],
+        variables: &BTreeMap<String, String>,
+    ) -> io::Result<Command> {
+        if let Some((keeper, _)) = lock(&self.kept).get(&pod.id) {
+            let mut command = keeper.exec(variables);
+            command.args(argv.iter().filter_map(|word| word.as_str()));
+            return Ok(command);
+        }
+        let mut command = self.command(pod, argv, 0)?;
+        command.envs(variables);
         Ok(command)
     }
 
@@ -109,6 +141,15 @@ impl Containers {
         let (disk, wipes) = (self.disk(&pod.id), self.scenario.wipes_on_restart);
         lay_out(&disk)?;
         let port = free_port()?;
+        if let Some(plan) = &pod.host.container {
+            // After a restart that keeps the disk, the keeper is still there.
+            if let Entry::Vacant(place) = lock(&self.kept).entry(pod.id.clone()) {
+                let variables = self.variables(pod, port);
+                let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), log)?;
+                place.insert((keeper, port));
+            }
+            return Ok(());
+        }
         let argv: Vec<&Value> = ["entrypoint", "cmd"]
             .iter()
             .flat_map(|key| pod.order[key].as_array())
@@ -190,6 +231,11 @@ impl Hosts for Containers {
     }
 
     fn kill(&self, pod: &str, wipe_disk: bool) {
+        if wipe_disk {
+            lock(&self.kept).remove(pod);
+        } else if let Some((keeper, _)) = lock(&self.kept).get(pod) {
+            keeper.restart();
+        }
         let container = lock(&self.running).remove(pod);
         container.inspect(|container| kill_session(container.session));
         // Moved aside at once and removed at leisure, since a large disk takes seconds.
@@ -211,15 +257,9 @@ impl Hosts for Containers {
         let started = std::time::Instant::now();
         let run = async {
             let argv: Vec<&Value> = request["command"].as_array().into_iter().flatten().collect();
-            let mut command = tokio::process::Command::from(self.command(pod, &argv, 0)?);
-            command.envs(
-                request["env"]
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .map(|(name, value)| (name, value.as_str().unwrap_or_default())),
-            );
-            command.kill_on_drop(true).output().await
+            let variables = serde_json::from_value(request["env"].clone()).unwrap_or_default();
+            let command = self.exec_command(pod, &argv, &variables)?;
+            tokio::process::Command::from(command).kill_on_drop(true).output().await
         };
         let finished =
             tokio::time::timeout(secs(request["timeoutSeconds"].as_u64().unwrap_or(25)), run).await;
@@ -236,7 +276,8 @@ impl Hosts for Containers {
     }
 
     async fn forward(&self, pod: &str, mut request: Request) -> Option<Response> {
-        let port = lock(&self.running).get(pod)?.port;
+        let port = lock(&self.running).get(pod).map(|container| container.port);
+        let port = port.or_else(|| lock(&self.kept).get(pod).map(|(_, port)| *port))?;
         *request.uri_mut() = format!(
             "http://127.0.0.1:{port}/{}",
             request.uri().path().splitn(5, '/').nth(4).unwrap_or_default()

@@ -1,11 +1,14 @@
 //! Keeps a simulated pod from writing outside its own folder, with bubblewrap.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use super::scenario::HostPlan;
 
 const REPLACED: [&str; 3] = ["dev", "proc", "tmp"];
+/// Ends the walk along a loop of links.
+const MOST_LINKS: usize = 16;
 
 pub fn works() -> bool {
     let mut trial = Command::new("bwrap");
@@ -46,12 +49,7 @@ pub fn command(host: &HostPlan, disk: &Path, volume: Option<(&Path, &str)>) -> C
             Err(_) => command.arg("--ro-bind-try").args([entry.path(), inside]),
         };
     }
-    command
-        .args(["--dev", "/dev", "--proc", "/proc", "--bind"])
-        .arg(disk.join("tmp"))
-        .arg("/tmp")
-        .arg("--bind")
-        .args([disk, disk]);
+    command.args(["--dev", "/dev", "--proc", "/proc", "--bind"]).arg(disk.join("tmp")).arg("/tmp");
     // The job is real, so it may use a GPU that this machine has.
     for device in entries(Path::new("/dev"))
         .filter(|entry| entry.file_name().to_string_lossy().starts_with("nvidia"))
@@ -61,9 +59,65 @@ pub fn command(host: &HostPlan, disk: &Path, volume: Option<(&Path, &str)>) -> C
     for (inside, source) in &host.mounts {
         command.arg("--ro-bind").arg(source).arg(inside);
     }
+    // After the mounts, since one of them may hold the disk.
+    command.arg("--bind").args([disk, disk]);
     if let Some((folder, inside)) = volume {
         command.arg("--bind").arg(folder).arg(inside);
     }
     command.arg("--chdir").arg(disk).arg("--");
     command
+}
+
+/// What this machine's `PATH` finds and a sandboxed pod would not, since it has its own /tmp and working folder.
+#[derive(Debug, Default, PartialEq)]
+pub struct Hidden {
+    /// Folders and files to show read-only, each at its own path.
+    pub mounts: BTreeMap<String, PathBuf>,
+    /// Programs that cannot be shown, so that another of the same name may run.
+    pub lost: Vec<PathBuf>,
+}
+
+impl Hidden {
+    pub fn on_path(path: &std::ffi::OsStr) -> Self {
+        let mut hidden = Self::default();
+        for folder in std::env::split_paths(path) {
+            let python = folder.join("python3");
+            if folder.is_relative() || folder == Path::new("/tmp") {
+                hidden.lost.extend(python.exists().then_some(python));
+                continue;
+            }
+            // A virtual environment's python3 is a chain of links into another installation.
+            let links = std::iter::successors(Some(python), |link| {
+                Some(link.parent()?.join(std::fs::read_link(link).ok()?))
+            });
+            for program in links.take(MOST_LINKS) {
+                let Some(folder) = program.parent() else { continue };
+                hidden.show(installation_of(folder));
+                if let Ok(real) = folder.canonicalize() {
+                    hidden.show(installation_of(&real));
+                }
+            }
+        }
+        hidden
+    }
+
+    /// Does nothing for a path that the sandbox shows anyway, or that does not exist.
+    pub fn show(&mut self, path: &Path) {
+        let is_below = |folder: &str| path.starts_with(folder) && path != Path::new(folder);
+        let is_plain = !path.components().any(|part| part == std::path::Component::ParentDir);
+        let is_shown = self.mounts.values().any(|shown| path.starts_with(shown));
+        if (is_below("/tmp") || is_below("/dev/shm")) && is_plain && !is_shown && path.exists() {
+            self.mounts.retain(|_, shown| !shown.starts_with(path));
+            self.mounts.insert(path.to_string_lossy().into_owned(), path.into());
+        }
+    }
+}
+
+/// A `bin` or `shims` folder is of no use without the libraries beside it.
+fn installation_of(folder: &Path) -> &Path {
+    let is_installation = |parent: &&Path| {
+        ["lib", "pyvenv.cfg", "versions"].iter().any(|mark| parent.join(mark).exists())
+            && *parent != Path::new("/tmp")
+    };
+    folder.parent().filter(is_installation).unwrap_or(folder)
 }

@@ -1,0 +1,201 @@
+//! Starts the simulator for `--rehearse` and `--rehearse-image`, and tells the user what is simulated.
+
+use std::path::{Path, PathBuf};
+
+use super::Context;
+use crate::basics::os::create_private_dir;
+use crate::basics::{Exit, Failure, OrFail, Result, random_hex, text};
+use crate::provider::simulator::{
+    ContainerPlan, DownloadSettings, Engine, Hidden, HostPlan, Rehearsal, Scenario, Volume,
+    full_name, is_local_name,
+};
+use crate::resolve::Plan;
+use crate::run::job_file::JOB_FILE;
+use crate::run::{Job, Run};
+
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+pub struct ImageFlag {
+    /// Rehearse in a real container, with podman or Docker: in the planned image, or in REF
+    #[arg(long, value_name = "REF", num_args = 0..=1, value_parser = parse_image)]
+    pub rehearse_image: Option<Option<String>>,
+}
+
+/// The value is optional, so a job that follows the flag is taken for it.
+fn parse_image(word: &str) -> Result<String, String> {
+    if word.ends_with(".toml") || Path::new(word).join(JOB_FILE).exists() {
+        let job = text::quote(word);
+        return Err(format!(
+            "that is a job and not an image; put it before the flag, as in `{job} --rehearse-image`"
+        ));
+    }
+    match word.parse::<oci_client::Reference>() {
+        Ok(_) if !word.starts_with('-') => Ok(word.into()),
+        _ => Err("that is not an image's name, such as ubuntu:24.04".into()),
+    }
+}
+
+impl ImageFlag {
+    /// `None` without the flag.
+    pub async fn container(&self) -> Result<Option<Container>> {
+        let Some(image) = self.rehearse_image.clone() else { return Ok(None) };
+        Ok(Some(Container { engine: Engine::find(image.as_deref()).await?, image }))
+    }
+
+    /// A kept pod stays what it is, so it must be what the flag asks for.
+    pub fn check_kept_pod(&self, old: &Run) -> Result<()> {
+        let problem = match (&self.rehearse_image, &old.rehearsal_image) {
+            (Some(_), None) => "is not a container".into(),
+            (Some(Some(asked)), Some(has)) if full_name(asked) != full_name(has) => {
+                format!("runs {has}, and not {asked}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Failure::input(
+            format!("the pod kept by run {} {problem}", old.id),
+            format!("end it with `gpudeploy down {}`, and run without --reuse", old.id),
+        ))
+    }
+}
+
+/// The engine that a rehearsal runs in, and the image if the user named one.
+pub struct Container {
+    engine: Engine,
+    image: Option<String>,
+}
+
+impl Container {
+    /// Pulls the image if need be, and returns its name. The run's clock has not started, so a slow pull meets no limit.
+    pub async fn prepare_image(
+        &self,
+        context: &Context,
+        plan: &Plan,
+        is_quiet: bool,
+    ) -> Result<String> {
+        let planned = plan.candidates.first().map(|candidate| full_name(&candidate.image));
+        let image = self.image.clone().or(planned.clone()).ok_or_else(|| plan.refusal())?;
+        let engine = self.engine.name();
+        let is_here = self.engine.has(&image).await;
+        if !is_here && is_local_name(&image) {
+            return Err(Failure::new(
+                Exit::BadInput,
+                "image-pull-failed",
+                format!("{engine} has no image called {image}"),
+                format!("build it, or choose one from `{engine} images`"),
+            ));
+        }
+        if !is_here {
+            context.terminal.line(&format!("Pulling {image} with {engine}. A CUDA image can be 10 GB or more; it is pulled only once, and Ctrl-C stops it."));
+            self.engine.pull(&image).await?;
+        }
+        if !is_here || !is_quiet {
+            self.engine.try_image(&image).await?;
+        }
+        if let Some(planned) = planned.filter(|planned| !is_quiet && *planned != full_name(&image))
+        {
+            context.terminal.line(&format!("note: a real run would use {planned}, not {image}"));
+        }
+        Ok(image)
+    }
+
+    fn host(&self) -> HostPlan {
+        let DownloadSettings { variables, mounts, copies } =
+            DownloadSettings::of_this_process().for_container(Path::exists);
+        let container = ContainerPlan {
+            engine: self.engine.program.clone(),
+            image: self.image.clone(),
+            copies,
+            ..ContainerPlan::default()
+        };
+        HostPlan { env: variables, mounts, container: Some(container), ..HostPlan::default() }
+    }
+
+    fn announce(&self, context: &Context) {
+        let engine = self.engine.name();
+        let image = self.image.as_deref().unwrap_or("the planned image");
+        context.terminal.line(&format!(
+            "{SIMULATED} The command really runs here, in a {engine} container of {image}."
+        ));
+        if !self.engine.shares_network {
+            context.terminal.warn(&format!("the container must share this machine's network, and this {engine} may not allow that; if the pod never answers, use podman on this machine"));
+        }
+    }
+}
+
+const SIMULATED: &str = "SIMULATED: Runpod and the GPU are simulated, and nothing is billed.";
+
+pub fn stand_in_volume(context: &Context, run: &str, named: Option<PathBuf>) -> Result<PathBuf> {
+    let empty = context.home.run_dir(run).join("volume");
+    let folder = named.map_or_else(|| create_private_dir(&empty).map(|()| empty), Ok);
+    folder
+        .and_then(|folder| folder.canonicalize())
+        .or_fail("the rehearsal's volume", "give --rehearse-volume a folder that exists")
+}
+
+pub fn start(
+    context: &Context,
+    run: &str,
+    job: &Job,
+    volume_folder: Option<PathBuf>,
+    container: Option<&Container>,
+    is_quiet: bool,
+) -> Result<Rehearsal> {
+    let center = job.wanted.data_center.clone();
+    let mounted = job.mount.as_ref().zip(volume_folder);
+    let needs_sandbox =
+        mounted.as_ref().is_some_and(|(mount, folder)| folder != Path::new(&mount.path));
+    let volume = mounted.map(|(mount, folder)| Volume {
+        id: mount.volume.clone(),
+        data_center: center.clone().unwrap_or_else(|| "EU-RO-1".into()),
+        folder,
+    });
+    let (host, lost) =
+        container.map_or_else(plain_host, |container| (container.host(), Vec::new()));
+    let simulator = Rehearsal::start(&Scenario {
+        key: random_hex(24),
+        scratch: context.home.cache.join("rehearsals").join(run),
+        sandbox: container.is_none(),
+        data_centers: center.into_iter().collect(),
+        volumes: volume.into_iter().collect(),
+        hosts: vec![host],
+        ..Scenario::default()
+    })?;
+    if needs_sandbox && container.is_none() && !simulator.is_sandboxed {
+        return Err(Failure::input(
+            "a volume can be rehearsed only in a sandbox or a container",
+            "install bubblewrap, use --rehearse-image, or rehearse without --volume",
+        ));
+    }
+    match container {
+        _ if is_quiet => {}
+        Some(container) => container.announce(context),
+        None => announce_plain(context, simulator.is_sandboxed, &lost),
+    }
+    Ok(simulator)
+}
+
+/// A host that has this machine's programs, and those of them that it cannot have.
+fn plain_host() -> (HostPlan, Vec<PathBuf>) {
+    let settings = DownloadSettings::of_this_process();
+    let mut hidden = Hidden::on_path(&std::env::var_os("PATH").unwrap_or_default());
+    settings.paths().for_each(|path| hidden.show(path));
+    let host = HostPlan { env: settings.variables, mounts: hidden.mounts, ..HostPlan::default() };
+    (host, hidden.lost)
+}
+
+fn announce_plain(context: &Context, is_sandboxed: bool, lost: &[PathBuf]) {
+    let sandbox = if is_sandboxed {
+        "in a sandbox that can write nowhere else"
+    } else {
+        "NOT sandboxed, since bubblewrap does not work here"
+    };
+    context.terminal.line(&format!(
+        "{SIMULATED} The command really runs here, in a scratch folder, {sandbox}."
+    ));
+    for program in lost.iter().filter(|program| is_sandboxed || program.is_relative()) {
+        context.terminal.warn(&format!(
+            "{} is on your PATH, but the rehearsal has its own working folder and /tmp, so another python3 may run; put its full path on the PATH, in a folder other than /tmp itself",
+            program.display()
+        ));
+    }
+}
