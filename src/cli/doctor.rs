@@ -12,7 +12,7 @@ use super::terminal::stage_line;
 use crate::agent::protocol::{Check, Job, ProgramPath};
 use crate::agent::{Machine, System};
 use crate::basics::{Exit, Failure, OrFail, Result, text};
-use crate::validate::observed::{Host, ProbeFailure, Probed};
+use crate::validate::observed::{Host, ProbeFailure, Probed, Program};
 use crate::validate::{Judgement, Stage, judge_host, judge_program, judge_smoke};
 
 #[derive(clap::Args)]
@@ -22,6 +22,9 @@ pub struct Args {
     /// The same as naming it
     #[arg(long, value_name = "PATH")]
     binary: Vec<PathBuf>,
+    /// Also take the packages of the python3 on the PATH through the program stage
+    #[arg(long)]
+    packages: bool,
 }
 
 async fn observe<T: DeserializeOwned>(system: &System, check: Check, job: &Job) -> Probed<T> {
@@ -36,6 +39,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     };
     let job = Job {
         programs: args.paths.iter().chain(&args.binary).map(program).collect::<Result<_>>()?,
+        uses_python: args.packages,
         ..Job::default()
     };
     let scratch = tempfile::tempdir()
@@ -57,11 +61,17 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             }
             Check::Host => judge_host(&seen, None, catalog),
             Check::Smoke => judge_smoke(&observe(&system, check, &job).await, &host, catalog),
-            _ if job.programs.is_empty() => {
+            _ if job.programs.is_empty() && !job.uses_python => {
                 stages.push(Stage::skipped(name, "no program was named"));
                 continue;
             }
-            _ => judge_program(&observe(&system, check, &job).await, &host, catalog),
+            _ => match observe::<Program>(&system, check, &job).await {
+                Ok(seen) if seen == Program::default() => {
+                    stages.push(Stage::skipped(name, "there is no program to look at"));
+                    continue;
+                }
+                seen => judge_program(&seen, &host, catalog),
+            },
         };
         let seconds = std::mem::replace(&mut started, Instant::now()).elapsed().as_secs_f64();
         stages.push(judgement.stage(name, seconds, host.simulated));

@@ -76,6 +76,8 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
         nodes,
         max_time,
         tag: &tag,
+        profile: &job.profile,
+        force: job.wanted.force,
     };
     let files = match args.target {
         Target::Docker => docker(context, &exported, &prepared, folder.as_deref()).await?,
@@ -162,7 +164,8 @@ async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) ->
             std::fs::write(tools.join(name), script)?;
             os::set_mode(&std::fs::File::open(tools.join(name))?, 0o755)?;
         }
-        std::io::Result::Ok(())
+        // The name with `Dockerfile.` in front leaves a .dockerignore of the user's alone.
+        std::fs::write(folder.join("Dockerfile.dockerignore"), export::docker::dockerignore())
     };
     unpack().or_fail(&what, "choose another --into")?;
     store::all_or_error(

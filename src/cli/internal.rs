@@ -24,6 +24,7 @@ pub enum Command {
         folder: std::path::PathBuf,
     },
     Probe,
+    JobSettings(super::job_settings::Args),
     #[cfg(unix)]
     Simulator,
     Guardian {
@@ -40,6 +41,7 @@ pub async fn run(command: Command) -> Result<Output> {
         #[cfg(unix)]
         Command::Pod(command) => super::pod::run(command).await?,
         Command::ManPages { folder } => super::help::write_man_pages(&folder)?,
+        Command::JobSettings(args) => return super::job_settings::run(args).await,
         Command::Probe => probe::perform().or_fail("the probe failed", NOT_BY_HAND)?,
         #[cfg(unix)]
         Command::Simulator => {

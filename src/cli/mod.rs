@@ -23,6 +23,7 @@ mod help;
 mod init;
 mod inspect;
 mod internal;
+mod job_settings;
 mod launch;
 mod logs;
 mod matrix;

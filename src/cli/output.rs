@@ -8,7 +8,7 @@ use comfy_table::{ContentArrangement, Table, presets};
 use console::style;
 use serde_json::{Value, json};
 
-use crate::basics::{Exit, Failure, OrFail, Result, text};
+use crate::basics::{Exit, Failure, OrFail, Result, os, text};
 
 pub struct Output {
     pub json: Value,
@@ -99,12 +99,22 @@ pub fn write_files(folder: Option<&Path>, files: &[(&str, String)]) -> Result<St
     };
     let write = |(name, content): &(&str, String)| {
         let path = folder.join(name);
-        let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, content));
-        written
+        std::fs::create_dir_all(folder)
+            .and_then(|()| write_file(&path, content))
             .or_fail(format_args!("could not write {}", path.display()), "choose another --into")
             .map(|()| format!("Wrote {}\n", path.display()))
     };
     files.iter().map(write).collect()
+}
+
+/// A script is made executable for all who may read it.
+fn write_file(path: &Path, content: &str) -> std::io::Result<()> {
+    let mut file = std::fs::File::create(path)?;
+    file.write_all(content.as_bytes())?;
+    match os::mode(&file.metadata()?).filter(|_| content.starts_with("#!")) {
+        Some(mode) => os::set_mode(&file, mode | (mode & 0o444) >> 2),
+        None => Ok(()),
+    }
 }
 
 pub fn or_dash(value: Option<impl ToString>) -> String {

@@ -99,12 +99,14 @@ impl Container {
     }
 
     fn host(&self) -> HostPlan {
-        let DownloadSettings { variables, mounts, copies } =
-            DownloadSettings::of_this_process().for_container(Path::exists);
+        let settings = DownloadSettings::of_this_process().for_container(Path::exists);
+        let files = settings.config_files();
+        let DownloadSettings { variables, mounts, copies } = settings;
         let container = ContainerPlan {
             engine: self.engine.program.clone(),
             image: self.image.clone(),
             copies,
+            files,
             ..ContainerPlan::default()
         };
         HostPlan { env: variables, mounts, container: Some(container), ..HostPlan::default() }

@@ -10,17 +10,36 @@ use crate::transfer::{is_glob, place_of};
 pub const JOB_FOLDER: &str = "job";
 pub const TOOL_FOLDER: &str = "gpudeploy";
 
+/// Keeps the outputs of earlier runs, which lie in the same folder, from being sent to the engine with each build.
+pub fn dockerignore() -> String {
+    format!("*\n!{JOB_FOLDER}\n!{TOOL_FOLDER}\n")
+}
+
+/// A build step that has the job's variables, as installs on a pod do.
+fn run_step(exported: &Exported, words: &[&str]) -> String {
+    let mut all = vec!["env".to_owned()];
+    all.extend(exported.job.env.iter().map(|(name, value)| format!("{name}={value}")));
+    all.extend(words.iter().map(|word| (*word).to_owned()));
+    // In this form a line is not read by any shell, and Docker expands nothing in it.
+    format!("RUN {}\n", json!(all))
+}
+
+/// The lines that install what the job needs. They run in /job, after its files are copied.
+fn install_steps(exported: &Exported) -> String {
+    let mut lines = String::new();
+    if let Some(list) = &exported.job.requirements {
+        lines += "ENV GPUDEPLOY_VENV=/opt/python UV_PROJECT_ENVIRONMENT=/opt/python PATH=/opt/python/bin:$PATH\n";
+        lines += &run_step(exported, &["sh", "/opt/gpudeploy/install.sh", list, "image"]);
+    }
+    lines
+}
+
 /// `base` has been checked to be an image's name.
 pub fn dockerfile(exported: &Exported, base: &str) -> String {
-    // In this form a line is not read by any shell, and Docker expands nothing in it.
-    let install = exported.job.requirements.as_ref().map(|list| {
-        let steps = json!(["sh", "/opt/gpudeploy/install.sh", list, "image"]);
-        format!("ENV GPUDEPLOY_VENV=/opt/python UV_PROJECT_ENVIRONMENT=/opt/python PATH=/opt/python/bin:$PATH\nRUN {steps}\n")
-    });
     let port = exported.job.port.map(|port| format!("EXPOSE {port}\n"));
     format!(
         "FROM {base}\nCOPY {TOOL_FOLDER} /opt/gpudeploy\nENV PATH=/opt/gpudeploy/bin:$PATH PYTHONUNBUFFERED=1\nWORKDIR /job\nCOPY {JOB_FOLDER} /job\n{}{}ENTRYPOINT []\nCMD {}\n",
-        install.unwrap_or_default(),
+        install_steps(exported),
         port.unwrap_or_default(),
         json!(["sh", "-c", exported.gated_command()]),
     )
@@ -30,7 +49,7 @@ pub fn dockerfile(exported: &Exported, base: &str) -> String {
 pub fn commands(exported: &Exported) -> String {
     let (job, name, tag) = (exported.job, exported.name, quote(exported.tag));
     let mut options = vec![
-        format!("--name {name}"),
+        r#"--name "$container""#.to_owned(),
         "--init".into(),
         format!("--shm-size {}g", exported.shared_memory_gb()),
     ];
@@ -50,12 +69,38 @@ pub fn commands(exported: &Exported) -> String {
             place => (source, place.rsplit_once('/').map_or("", |(folder, _)| folder)),
         };
         let folder = quote(&format!("outputs/{folder}"));
-        format!("mkdir -p {folder} && docker cp {} {folder}\n", quote(&format!("{name}:{source}")))
+        let source = quote(&source);
+        format!("mkdir -p {folder} && docker cp \"$container\":{source} {folder} || keep=yes\n")
     };
     let copies: String = job.outputs.iter().chain(&job.checkpoints).map(copy).collect();
+    let secret_checks: String = exported
+        .secrets
+        .iter()
+        .map(|name| format!(": \"${{{name}:?is a secret of the job; export it first}}\"\n"))
+        .collect();
+    let seconds = exported.max_time.as_secs().max(1);
+    let options = join(options, " ");
     format!(
-        "#!/bin/sh\ncd \"$(dirname \"$0\")\" && docker build -t {tag} . || exit\ntimeout {} docker run {} {tag}\ncode=$?\n{copies}echo 'once the outputs are safe: docker rm -f {name}'\nexit $code\n",
-        exported.max_time.as_secs(),
-        join(options, " "),
+        r#"#!/bin/sh
+{secret_checks}cd "$(dirname "$0")" && docker build -t {tag} . || exit
+run=$(date +%Y%m%d-%H%M%S)-$$
+container={name}-$run
+# At the time limit or on Ctrl-C, the job is stopped and its outputs are still copied.
+trap : HUP INT TERM
+timeout -k 30 {seconds} docker run {options} {tag} &
+wait $!
+code=$?
+docker container inspect "$container" >/dev/null || exit $code
+docker stop "$container" >/dev/null
+# An earlier run's outputs must not pass for this one's.
+if [ -e outputs ]; then mv outputs "outputs-before-$run" || exit; fi
+keep=
+{copies}if [ -n "$keep" ]; then
+  echo "Some outputs were not copied, so the container is kept. Remove it with: docker rm $container" >&2
+else
+  docker rm "$container" >/dev/null
+fi
+exit $code
+"#
     )
 }

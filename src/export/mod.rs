@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use crate::agent::protocol::Job;
 use crate::basics::text::{join, quote};
+use crate::catalog::sizing::Profile;
 
 /// For PyTorch's data loaders and NCCL; containers get 64 MB by default.
 const SHARED_MEMORY_GB_EACH: u32 = 8;
@@ -21,6 +22,9 @@ pub struct Exported<'a> {
     pub max_time: Duration,
     /// What `export docker` builds.
     pub tag: &'a str,
+    pub profile: &'a Profile,
+    /// `--force` goes past the `program` stage, so the export leaves that stage out.
+    pub force: bool,
 }
 
 /// A name that Docker, Kubernetes and Slurm all take.
@@ -37,31 +41,39 @@ pub fn plain_name(name: &str) -> String {
 }
 
 impl Exported<'_> {
-    /// For `sh -c`: the stages, the trial and then the job. The gate is in the job's own container, so it proves the job's own GPUs.
+    /// For `sh -c`: the stages, the training settings, the trial and then the job.
+    /// All of it runs in the job's own container, so it sees the job's own GPUs.
     fn gated_command(&self) -> String {
         let job = self.job;
-        let trial = job.trial.as_ref().map(|trial| format!("sh -c {}", quote(trial)));
-        join(
-            self.doctor()
-                .into_iter()
-                .chain(trial)
-                .chain([format!("exec sh -c {}", quote(job.command.as_deref().unwrap_or("true")))]),
-            " && ",
-        )
+        let mut steps: Vec<String> = self.doctor().into_iter().collect();
+        steps.push(self.apply_settings());
+        steps.extend(job.trial.as_ref().map(|trial| format!("sh -c {}", quote(trial))));
+        steps.push(format!("exec sh -c {}", quote(job.command.as_deref().unwrap_or("true"))));
+        join(steps, " && ")
     }
 
     fn doctor(&self) -> Option<String> {
-        let programs = self
-            .job
-            .programs
-            .iter()
-            .filter(|program| program.required && program.path.contains('/'));
-        (!self.job.force_cpu).then(|| {
-            format!(
-                "gpudeploy doctor{}",
-                programs.map(|program| format!(" {}", quote(&program.path))).collect::<String>()
-            )
-        })
+        let mut words = vec!["gpudeploy doctor".to_owned()];
+        if !self.force {
+            words.extend(self.job.uses_python.then(|| "--packages".into()));
+            let programs = self.job.programs.iter();
+            let named = programs.filter(|program| program.required && program.path.contains('/'));
+            words.extend(named.map(|program| quote(&program.path)));
+        }
+        (!self.job.force_cpu).then(|| join(words, " "))
+    }
+
+    /// Writes gpu_config.json and sets its variables, as the agent does on a pod.
+    fn apply_settings(&self) -> String {
+        let mut command = "gpudeploy internal job-settings".to_owned();
+        if self.job.force_cpu {
+            command += " --force-cpu";
+        }
+        let profile = serde_json::json!(self.profile);
+        if profile != serde_json::json!(Profile::default()) {
+            command += &format!(" --profile {}", quote(&profile.to_string()));
+        }
+        format!(r#"settings=$({command}) && eval "$settings""#)
     }
 
     fn shared_memory_gb(&self) -> u32 {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use crate::containers::{BARE, TOOLS, WithPodman, write_wheel};
 use crate::everywhere::{AWKWARD, Target};
 use crate::harness::*;
 
@@ -87,7 +88,10 @@ fn the_api_server_accepts_a_job_an_indexed_job_and_a_deployment() {
             ),
             (AWKWARD, &json!("no"))
         );
-        assert_eq!(container["command"][2], "gpudeploy doctor && exec sh -c 'echo $$(VALUE)'");
+        assert_eq!(
+            container["command"][2],
+            r#"gpudeploy doctor && settings=$$(gpudeploy internal job-settings) && eval "$$settings" && exec sh -c 'echo $$(VALUE)'"#
+        );
         assert_eq!(
             (
                 &variable("TOKEN")["valueFrom"]["secretKeyRef"]["key"],
@@ -283,7 +287,7 @@ fn the_docker_context_holds_all_that_its_command_needs_and_no_secret() {
         world.get("PATH")
     );
     world.set("PATH", path).set("CUDA_VISIBLE_DEVICES", "-1");
-    program(&world, "sh", &["image/run.sh"]).exits(0);
+    program(&world, "sh", &["-c", "./image/run.sh"]).exits(0);
     assert!(
         world
             .read("image/arguments")
@@ -300,4 +304,106 @@ fn the_docker_context_holds_all_that_its_command_needs_and_no_secret() {
         !gated.stdout.contains("trained") && world.read("image/job/train.sh") == "echo trained",
         "{gated:?}"
     );
+}
+
+/// Exports the job into `image`, with `root` in place of the catalog's image, and podman in place of Docker.
+fn export_to_podman(root: &str, prepare: impl Fn(&WithPodman), args: &[&str]) -> WithPodman {
+    let mut world = WithPodman::new();
+    let path = format!("{}:{}", tool("containers/docker").display(), crate::python::path_with_uv());
+    world.set("PATH", path).set("GPUDEPLOY_SIMULATED_GPU", "NVIDIA L40S").set("TOKEN", "unused");
+    prepare(&world);
+    world.run(&[&["export", "docker", "--into", "image"], args].concat()).exits(0);
+    let dockerfile = world.read("image/Dockerfile");
+    world.stand_in(dockerfile.lines().next().unwrap().strip_prefix("FROM ").unwrap(), root);
+    world
+}
+
+fn start_export(world: &World) -> Started {
+    Started::new(&mut world.program(world.path("image/run.sh").to_str().unwrap(), &[]))
+}
+
+#[test]
+#[ignore = "needs podman"]
+fn the_docker_export_runs_twice_and_each_run_has_its_own_outputs() {
+    let job = r#"printf %s "$TOKEN $CUDA_MEMORY_FRACTION $OMP_NUM_THREADS" >seen; [ $TOKEN != last ] || exit 7; echo $TOKEN >model"#;
+    let mut world = export_to_podman(
+        BARE,
+        |world| world.write("custom_gpu_profiles.yaml", "profiles: { mine: { num_workers: 77 } }"),
+        &[
+            &[
+                "--command",
+                job,
+                "--secret",
+                "TOKEN",
+                "--env",
+                "OMP_NUM_THREADS=3",
+                "--profile",
+                "mine",
+            ][..],
+            &["--output", "model", "--output", "seen", "--output", "gpu_config.json"],
+        ]
+        .concat(),
+    );
+    world.env.retain(|(name, _)| name != "TOKEN");
+    let unset = start_export(&world).finish().says("TOKEN: is a secret of the job");
+    assert_ne!(unset.code, 0);
+
+    let tuned = world.run(&["tune", "--json", "--gpu-type", "L40S"]).exits(0).json();
+    let fraction = tuned["env"]["CUDA_MEMORY_FRACTION"].as_str().unwrap();
+    for token in ["first", "second"] {
+        world.set("TOKEN", token);
+        start_export(&world).finish().exits(0);
+        assert_eq!(world.read("image/outputs/model").trim(), token);
+        assert_eq!(world.read("image/outputs/seen"), format!("{token} {fraction} 3"));
+        assert_eq!(world.containers(), 0);
+    }
+    let config: Value = serde_json::from_str(&world.read("image/outputs/gpu_config.json")).unwrap();
+    assert_eq!(config["config"]["device"], "cuda");
+    assert_eq!(config["config"]["num_workers"], 77);
+
+    // A run that writes no model is not given the last one's, and none is lost.
+    world.set("TOKEN", "last");
+    start_export(&world).finish().exits(7).says("the container is kept");
+    assert!(!world.path("image/outputs/model").exists());
+    let models = files_under(&world.path("image"));
+    assert_eq!(models.iter().filter(|file| file.ends_with("model")).count(), 2);
+}
+
+#[test]
+#[ignore = "needs podman"]
+fn an_interrupted_docker_export_stops_its_container_and_copies_its_outputs() {
+    let job = ["--command", "echo half >model; echo at' 'work; sleep 600", "--output", "model"];
+    let world = export_to_podman(BARE, |_| {}, &job);
+    start_export(&world)
+        .wait_for("at work")
+        .signal(rustix::process::Signal::TERM)
+        .finish()
+        .exits(143);
+    assert_eq!(world.read("image/outputs/model"), "half\n");
+    assert_eq!(world.containers(), 0);
+}
+
+#[test]
+#[ignore = "needs podman and uv"]
+fn the_docker_export_installs_and_checks_the_jobs_packages() {
+    each([(&[][..], 1), (&["--force"], 0)], |(force, exit)| {
+        let prepare = |world: &WithPodman| {
+            write_wheel(
+                &world.path("wheels"),
+                "torch",
+                "2.8.0",
+                "# It can be imported, and no more.",
+            );
+            let project = "[project]\nname = 'p'\nversion = '1'\nrequires-python = '>=3.9'\ndependencies = ['torch']";
+            let index = "[tool.uv]\nno-index = true\nfind-links = ['wheels']";
+            world.write("pyproject.toml", format!("{project}\n{index}"));
+            program(world, "uv", &["lock", "--offline", "--no-cache"]).exits(0);
+        };
+        let job = ["--requirements", "uv.lock", "--upload", "wheels"];
+        let more = ["--command", "python3 -c 'import torch; print(6 * 7000)'"];
+        let world = export_to_podman(TOOLS, prepare, &[&job[..], &more, force].concat());
+        let ran = start_export(&world).finish().exits(exit);
+        assert_eq!(ran.stdout.contains("42000"), exit == 0, "{ran:?}");
+        assert_eq!(ran.stderr.contains("torch 2.8.0"), exit == 1, "{ran:?}");
+    });
 }

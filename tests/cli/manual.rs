@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::containers::{Podman, TOOLS};
 use crate::driver::host;
 use crate::harness::*;
 use crate::python::{path_with_uv, publish_torch};
@@ -31,6 +32,15 @@ fn lines_of(page: &std::path::Path) -> Vec<String> {
 
 fn shell(world: &World, line: &str) -> Started {
     Started::new(&mut world.program("sh", &["-c", line]))
+}
+
+/// The image that a line with `--rehearse-image` runs in: the one that it names, or else the planned one.
+fn image_of(world: &World, line: &str) -> String {
+    let mut after = line.split_whitespace().skip_while(|word| *word != "--rehearse-image").skip(1);
+    after.next().filter(|word| !word.starts_with('-')).map(String::from).unwrap_or_else(|| {
+        let plan = shell(world, &line.replacen("gpudeploy", "gpudeploy plan --json", 1)).finish();
+        plan.exits(0).json()["candidates"][0]["image"].as_str().unwrap().into()
+    })
 }
 
 /// Answers every request with the config of a small model, and has no weights.
@@ -111,11 +121,15 @@ fn every_command_line_in_the_manual_runs() {
     let all: Vec<String> = pages.iter().flat_map(|page| lines_of(page)).collect();
     assert!(SPECIAL.iter().all(|(start, ..)| all.iter().any(|line| line.starts_with(start))));
     each(pages, |page| {
-        let (world, mut server) = (reader(page.ends_with("python.md")), None);
+        let (mut world, mut server) = (reader(page.ends_with("python.md")), None);
+        let podman = Podman::for_world(&mut world);
         for line in lines_of(&page) {
             let (_, before, after, code) =
                 SPECIAL.into_iter().find(|(start, ..)| line.starts_with(start)).unwrap_or_default();
             println!("{line}");
+            if line.contains("--rehearse-image") {
+                podman.stand_in(&image_of(&world, &line), TOOLS);
+            }
             let mut started = shell(&world, &format!("{before} {line} {after}"));
             if before == "exec" {
                 started.wait_for("listening on");

@@ -145,7 +145,8 @@ impl Containers {
             // After a restart that keeps the disk, the keeper is still there.
             if let Entry::Vacant(place) = lock(&self.kept).entry(pod.id.clone()) {
                 let variables = self.variables(pod, port);
-                let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), log)?;
+                let log = self.log_path(&pod.id);
+                let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), &log)?;
                 place.insert((keeper, port));
             }
             return Ok(());

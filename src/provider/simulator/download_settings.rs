@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 /// Where a container sees the files that the variables name. At their own paths they would hide the image's files.
 const FOLDER: &str = "/run/gpudeploy-host";
+const APT_FILE: &str = "/etc/apt/apt.conf.d/99gpudeploy-rehearsal";
+const LOOPBACK: &str = "127.0.0.1,localhost";
 
 /// A `*` at the end matches any ending.
 const NAMES: [&str; 7] = [
@@ -39,7 +41,26 @@ impl DownloadSettings {
 
     fn among(all: impl IntoIterator<Item = (String, String)>) -> Self {
         let is_wanted = |(name, value): &(String, String)| !value.is_empty() && is_passed(name);
-        Self { variables: all.into_iter().filter(is_wanted).collect(), ..Self::default() }
+        let mut variables: BTreeMap<_, _> = all.into_iter().filter(is_wanted).collect();
+        // The simulator is on loopback, where a proxy cannot reach it.
+        if variables.keys().any(|name| name.to_uppercase().ends_with("_PROXY")) {
+            let own = variables.get("no_proxy").or(variables.get("NO_PROXY"));
+            let direct = match own.map(String::as_str) {
+                None => LOOPBACK.into(),
+                Some("*") => "*".into(),
+                Some(own) => format!("{own},{LOOPBACK}"),
+            };
+            variables.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), direct.clone())));
+        }
+        Self { variables, ..Self::default() }
+    }
+
+    /// Files to write in a container, by their path there. apt reads no variable for certificates.
+    pub fn config_files(&self) -> BTreeMap<String, String> {
+        let bundle = self.variables.get("SSL_CERT_FILE");
+        let bundle = bundle.filter(|path| path.starts_with(FOLDER) && !path.contains(['"', '\n']));
+        let config = |path| (APT_FILE.into(), format!("Acquire::https::CaInfo \"{path}\";\n"));
+        bundle.map(config).into_iter().collect()
     }
 
     /// The files and folders that the variables name.
@@ -154,5 +175,16 @@ mod tests {
         assert_eq!(moved.copies, [(format!("{FOLDER}/certs"), "/certs".into())].into());
         assert_eq!(moved.variables["SSL_CERT_FILE"], format!("{FOLDER}/certs/all.crt"));
         assert!(moved.mounts.is_empty());
+        assert!(moved.config_files()[APT_FILE].contains(&moved.variables["SSL_CERT_FILE"]));
+    }
+
+    #[test]
+    fn loopback_is_never_reached_through_the_proxy() {
+        for (own, expected) in [("", LOOPBACK), (".corp", ".corp,127.0.0.1,localhost"), ("*", "*")]
+        {
+            let passed = settings(&[("http_proxy", "http://proxy"), ("NO_PROXY", own)]).variables;
+            assert_eq!([&passed["no_proxy"], &passed["NO_PROXY"]], [expected; 2]);
+        }
+        assert_eq!(settings(&[("LANG", "C")]), DownloadSettings::default());
     }
 }

@@ -33,6 +33,8 @@ pub struct ContainerPlan {
     pub options: Vec<String>,
     /// Folders to copy, by their path in the container. Unlike a mount, a copy follows links.
     pub copies: BTreeMap<String, PathBuf>,
+    /// The content of files to add, by their path in the container.
+    pub files: BTreeMap<String, String>,
 }
 
 /// A container engine that has answered.

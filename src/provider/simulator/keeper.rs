@@ -1,7 +1,7 @@
 //! A simulated pod in a real container. A small shell script keeps it running, and removes it at the end.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -31,11 +31,11 @@ impl Keeper {
         mut variables: BTreeMap<String, String>,
         folder: &Path,
         volume: Option<(&Path, &str)>,
-        log: &File,
+        log: &Path,
     ) -> io::Result<Self> {
         let name = format!("gpudeploy-{}", pod.id);
         let mut command = Command::new("/bin/sh");
-        command.args(["-c", SCRIPT, "gpudeploy-keeper", &plan.engine, &name]);
+        command.args(["-c", SCRIPT, "gpudeploy-keeper", &plan.engine, &name]).arg(log);
         // The simulator, the agent and a store on loopback all find each other on this machine's network.
         command.args(["--pull=never", "--network=host", "--stop-timeout=0", "--stop-signal=KILL"]);
         // PyTorch's data loaders need more than the default 64 MB. SELinux would refuse the mounts.
@@ -54,7 +54,7 @@ impl Keeper {
         // Docker takes a single word as the entrypoint, so the rest of it goes before the command.
         command.args(&plan.options).args(["--entrypoint", words.next().unwrap_or_default()]);
         command.arg(plan.image.clone().unwrap_or_else(ordered)).args(words);
-        command.stdin(Stdio::piped()).stdout(log.try_clone()?).stderr(log.try_clone()?);
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let script = os::in_new_session(&mut command).spawn()?;
         Ok(Self { engine: plan.engine.clone(), name, script })
     }
@@ -98,6 +98,11 @@ fn read_only_mounts(
             let _ = fs::copy(entry.path(), copy.join(entry.file_name()));
         }
         mounts.push((copy, inside.clone()));
+    }
+    for (index, (inside, content)) in plan.files.iter().enumerate() {
+        let file = folder.join(format!("file-{index}"));
+        fs::write(&file, content)?;
+        mounts.push((file, inside.clone()));
     }
     Ok(mounts)
 }

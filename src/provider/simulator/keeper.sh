@@ -1,10 +1,12 @@
 # shellcheck shell=sh
 # Keeps one container running until stdin closes, and then removes it.
-# Usage: keeper.sh ENGINE NAME ARGUMENTS-OF-CREATE...
+# Usage: keeper.sh ENGINE NAME LOG ARGUMENTS-OF-CREATE...
 # stdin is a pipe from the simulator, so the container is removed even if the simulator is killed.
 engine=$1
 name=$2
-shift 2
+log=$3
+shift 3
+exec >>"$log" 2>&1
 
 remove() {
   kill "$restarts" 2>/dev/null
@@ -25,6 +27,8 @@ why=$("$engine" create --name "$name" "$@" 2>&1 >/dev/null </dev/null) || {
 # Runpod starts an exited container again.
 while :; do
   "$engine" start --attach "$name" </dev/null
+  # podman's own failure, put in the words that the client knows. Docker uses such words itself.
+  if [ $? = 125 ]; then echo "error starting container: $(tail -n 1 "$log")"; fi
   sleep 1
 done &
 restarts=$!
