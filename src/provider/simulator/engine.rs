@@ -12,7 +12,7 @@ use tokio::process::Command;
 use tokio::time::timeout;
 
 use crate::basics::time::{secs, show_duration};
-use crate::basics::{Exit, Failure, Result, env_var, os, text};
+use crate::basics::{Exit, Failure, Result, env_var, text};
 
 /// Names the engine's program, in place of the first of `ENGINES` that answers.
 const ENGINE_VARIABLE: &str = "GPUDEPLOY_CONTAINER_ENGINE";
@@ -82,10 +82,11 @@ impl Engine {
         let (name, full_name) = (self.name(), full_name(image));
         let mut command = Command::new(&self.program);
         command.args(["pull", &full_name]).stdin(Stdio::null()).stdout(io::stderr());
-        let code = command.kill_on_drop(true).status().await.map_or(1, os::exit_code);
+        let code =
+            command.kill_on_drop(true).status().await.map_or(Some(1), |status| status.code());
         let (exit, next) = match code {
-            0 => return Ok(()),
-            130 => (Exit::Interrupted, "run it again to pull the image".into()),
+            Some(0) => return Ok(()),
+            None | Some(130) => (Exit::Interrupted, "run it again to pull the image".into()),
             _ => (
                 Exit::BadInput,
                 format!(
