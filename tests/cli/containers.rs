@@ -475,6 +475,7 @@ fn a_job_that_outgrows_its_containers_memory_is_diagnosed_and_its_output_saved()
         (&json!(137), &json!("host-out-of-memory"))
     );
     assert_eq!(world.read("out/model"), "half\n");
+    assert!(!world.path("oom").exists());
 }
 
 #[test]

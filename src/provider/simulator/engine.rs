@@ -48,7 +48,7 @@ impl Engine {
     /// The first engine that answers. podman and Docker keep their images apart, so one that has `image` is preferred.
     pub async fn find(image: Option<&str>) -> Result<Self> {
         let programs = env_var(ENGINE_VARIABLE)
-            .map_or_else(|| ENGINES.map(String::from).into(), |named| vec![named]);
+            .map_or_else(|| ENGINES.map(String::from).into(), |named| vec![anchored(named)]);
         let mut first = None;
         let mut complaints = Vec::new();
         for program in &programs {
@@ -114,6 +114,14 @@ impl Engine {
                 ),
             )
         })
+    }
+}
+
+/// A relative path is made absolute, since the simulator runs the engine from another folder.
+fn anchored(program: String) -> String {
+    match std::path::absolute(&program) {
+        Ok(path) if program.contains('/') => path.to_string_lossy().into_owned(),
+        _ => program,
     }
 }
 

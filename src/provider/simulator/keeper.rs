@@ -55,6 +55,8 @@ impl Keeper {
         command.args(&plan.options).args(["--entrypoint", words.next().unwrap_or_default()]);
         command.arg(plan.image.clone().unwrap_or_else(ordered)).args(words);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        // podman leaves a file called `oom` in its working folder when a job runs out of memory.
+        command.current_dir(folder);
         let script = os::in_new_session(&mut command).spawn()?;
         Ok(Self { engine: plan.engine.clone(), name, script })
     }
