@@ -228,15 +228,29 @@ pub struct ImagePython {
     pub needed: BTreeMap<String, String>,
 }
 
+impl Install {
+    /// For `sh -c`. It stops at its first error, and runs in bash where there is one, since people write `source`.
+    pub fn setup_script(&self) -> Option<String> {
+        let setup = crate::basics::text::quote(self.setup.as_ref()?);
+        Some(format!(
+            "command -v bash >/dev/null && exec bash -e -c {setup}; exec sh -e -c {setup}"
+        ))
+    }
+}
+
 impl Job {
-    /// Whether the job may get a virtual or conda environment.
-    pub fn has_python_environment(&self) -> bool {
+    /// Whether the image's own Python is not enough as it is.
+    pub fn installs_python(&self) -> bool {
         let install = &self.install;
         self.requirements.is_some()
             || !install.packages.is_empty()
             || !install.pythons.is_empty()
             || install.project.is_some()
-            || install.image.is_some()
+    }
+
+    /// Whether the job may get a virtual or conda environment, as it does in a rehearsal even with nothing to install.
+    pub fn has_python_environment(&self) -> bool {
+        self.installs_python() || self.install.image.is_some()
     }
 
     /// The outputs by the names that they travel under.

@@ -31,7 +31,9 @@ def list_installed(on_gpu: bool) -> None:
             frameworks[module] = package.version
         is_ours = (package.read_text("INSTALLER") or "").strip() == "uv" and not name.startswith("nvidia-")
         if module or is_ours:
-            files += [str(package.locate_file(file)) for file in package.files or [] if re.search(r"\.so(\.|$)", file.name)]
+            files += [
+                str(package.locate_file(file)) for file in package.files or [] if re.search(r"\.so(\.|$)", file.name)
+            ]
     print("\n" + json.dumps({"files": files, "frameworks": frameworks, "has_cuda_libraries": has_cuda_libraries}))
 
 

@@ -151,6 +151,13 @@ async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) ->
         .filter(|entry| prepared.job.inspect.iter().any(|(place, _)| *place == entry.path))
         .for_each(|entry| entry.mode |= 0o111);
     let bundle = Bundle::prepare(&context.home)?;
+    let apt = install::apt_script(&prepared.job, install::Mode::Image);
+    // No GPU is in sight while an image is built, so a source package is built for those that the job names.
+    let gpus =
+        context.catalog.gpus.all().filter(|gpu| prepared.job.wanted.gpus.contains(&gpu.name));
+    let variables = crate::cuda::build_variables(gpus.filter_map(|gpu| gpu.capability));
+    let python =
+        install::python_script(&prepared.job, install::Mode::Image, variables, &context.catalog)?;
     let unpack = || {
         [tools.join("bin"), folder.join(JOB_FOLDER)]
             .iter()
@@ -158,7 +165,8 @@ async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) ->
         tar::Archive::new(flate2::read::GzDecoder::new(&bundle.data[..])).unpack(&tools)?;
         for (name, script) in [
             ("run", LAUNCHER),
-            ("install.sh", install::SCRIPT),
+            ("apt.sh", apt.as_deref().unwrap_or_default()),
+            ("install.sh", python.as_deref().unwrap_or_default()),
             ("bin/gpudeploy", "#!/bin/sh\nexec sh \"$(dirname \"$0\")/../run\" \"$@\"\n"),
         ] {
             std::fs::write(tools.join(name), script)?;
@@ -248,9 +256,14 @@ async fn slurm(context: &Context, exported: &Exported<'_>, prepared: &Prepared) 
         }
         Err(other) => return Err(other.into()),
     };
-    if job.on_pod.requirements.is_some() {
+    let install = &job.on_pod.install;
+    if job.on_pod.requirements.is_some()
+        || !install.packages.is_empty()
+        || !install.apt.is_empty()
+        || install.setup.is_some()
+    {
         context.terminal.warn(
-            "the script installs no packages: activate an environment that has them before sbatch",
+            "the script installs no packages and runs no `setup`: prepare the environment before sbatch",
         );
     }
     let submission = own::Submission::new(terms, &candidate, exported.max_time).await;

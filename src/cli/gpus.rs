@@ -98,7 +98,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let sources = json!({
         "gpus": catalog.gpus.source, "toolkits": catalog.toolkits.source, "prices": catalog.prices.source,
         "images": catalog.images.source, "failures": catalog.failures.source,
-        "builds": catalog.builds.source,
+        "builds": catalog.builds.source, "python": catalog.python.source, "tools": catalog.tools.source,
         "health": catalog.health.source, "tuning": catalog.tuning.source, "workloads": catalog.workloads.source, "serving": catalog.serving.source,
     });
     let json = json!({ "gpus": listed, "prices": if is_live { "live" } else { "snapshot" }, "sources": sources });

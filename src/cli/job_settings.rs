@@ -21,6 +21,9 @@ pub struct Args {
     profile: String,
     #[arg(long)]
     force_cpu: bool,
+    /// Also set the variables that tell build tools the GPU's architecture.
+    #[arg(long)]
+    for_setup: bool,
 }
 
 /// Writes the two files unless the job brought its own, and prints the lines that set the variables.
@@ -30,7 +33,10 @@ pub async fn run(args: Args) -> Result<Output> {
         true => Hardware::default(),
         false => probe::hardware().await.or_fail("the GPU", "`gpudeploy doctor` checks it")?,
     };
-    let tuned = tune(hardware, sampler::cpus(), &profile, args.force_cpu, Catalog::built_in());
+    let cards = hardware.devices.iter().filter(|_| args.for_setup);
+    let for_builds = crate::cuda::build_variables(cards.map(|card| card.compute_capability));
+    let mut tuned = tune(hardware, sampler::cpus(), &profile, args.force_cpu, Catalog::built_in());
+    tuned.env.extend(for_builds);
     let exports = script(&keeping_set_values(&tuned.env, |name| std::env::var(name).ok()));
     let mut closing = None;
     for (name, content) in [(CONFIG_FILE, &tuned.config_file()), (SCRIPT_FILE, &exports)] {

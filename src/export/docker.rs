@@ -27,9 +27,16 @@ fn run_step(exported: &Exported, words: &[&str]) -> String {
 /// The lines that install what the job needs. They run in /job, after its files are copied.
 fn install_steps(exported: &Exported) -> String {
     let mut lines = String::new();
-    if let Some(list) = &exported.job.requirements {
+    if !exported.job.install.apt.is_empty() {
+        lines += &run_step(exported, &["sh", "/opt/gpudeploy/apt.sh"]);
+    }
+    if exported.job.installs_python() {
         lines += "ENV GPUDEPLOY_VENV=/opt/python UV_PROJECT_ENVIRONMENT=/opt/python PATH=/opt/python/bin:$PATH\n";
-        lines += &run_step(exported, &["sh", "/opt/gpudeploy/install.sh", list, "image"]);
+        lines += &run_step(exported, &["sh", "/opt/gpudeploy/install.sh"]);
+    }
+    if exported.job.uses_python {
+        // Runpod's images turn this on, and Hugging Face downloads then fail wherever hf_transfer is not installed.
+        lines += "ENV HF_HUB_ENABLE_HF_TRANSFER=0\n";
     }
     lines
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use crate::agent::protocol::Job;
 use crate::basics::text::{join, quote};
 use crate::catalog::sizing::Profile;
+use crate::inspect::requirements::Kind;
 
 /// For PyTorch's data loaders and NCCL; containers get 64 MB by default.
 const SHARED_MEMORY_GB_EACH: u32 = 8;
@@ -45,8 +46,18 @@ impl Exported<'_> {
     /// All of it runs in the job's own container, so it sees the job's own GPUs.
     fn gated_command(&self) -> String {
         let job = self.job;
-        let mut steps: Vec<String> = self.doctor().into_iter().collect();
-        steps.push(self.apply_settings());
+        let mut steps = Vec::new();
+        if job.requirements.as_deref().is_some_and(|list| Kind::of(list.as_ref()) == Kind::Conda) {
+            steps.push(r#". "$GPUDEPLOY_VENV/gpudeploy-activation.sh""#.to_owned());
+        }
+        match job.install.setup_script() {
+            // It builds for the GPU at hand, so it runs in the container and not while the image is built.
+            Some(setup) => {
+                steps.extend([self.apply_settings(), format!("sh -c {}", quote(&setup))]);
+                steps.extend(self.doctor());
+            }
+            None => steps.extend(self.doctor().into_iter().chain([self.apply_settings()])),
+        }
         steps.extend(job.trial.as_ref().map(|trial| format!("sh -c {}", quote(trial))));
         steps.push(format!("exec sh -c {}", quote(job.command.as_deref().unwrap_or("true"))));
         join(steps, " && ")
@@ -68,6 +79,9 @@ impl Exported<'_> {
         let mut command = "gpudeploy internal job-settings".to_owned();
         if self.job.force_cpu {
             command += " --force-cpu";
+        }
+        if self.job.install.setup.is_some() {
+            command += " --for-setup";
         }
         let profile = serde_json::json!(self.profile);
         if profile != serde_json::json!(Profile::default()) {

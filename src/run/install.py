@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def find_uv() -> str:
     # A pyenv shim is on the PATH even where the active Python has no uv.
     if on_path and output_of(on_path, "--version"):
         return on_path
-    for python in [sys.executable, VENV / "bin/python"]:
+    for python in [sys.executable, str(VENV / "bin/python")]:
         if not own.exists() and output_of(python, "-m", "pip", "--version"):
             subprocess.run([python, "-m", "pip", "install", "--quiet", "--target", SCRATCH / "uv", "uv"], check=False)
     if not own.exists():
@@ -89,7 +90,7 @@ def choose_python() -> str:
         return sys.executable
     pyenv = [Path(folder).parent for folder in os.environ["PATH"].split(":") if folder.endswith("pyenv/shims")]
     for version in allowed:
-        installed = [path for root in pyenv for path in sorted(root.glob(f"versions/{version}.*/bin/python"))]
+        installed = [str(path) for root in pyenv for path in sorted(root.glob(f"versions/{version}.*/bin/python"))]
         for python in [f"python{version}", *installed]:
             if version_of(python) == version:
                 return output_of(python, "-c", "import os, sys; print(os.path.realpath(sys.executable))")
@@ -165,7 +166,12 @@ def prepare_python() -> tuple[Path, list[str]]:
     python = choose_python()
     image = OPTIONS["image"]
     is_lock = OPTIONS["kind"] == "lock"
-    if MODE == "image" and python == sys.executable and not is_lock and os.access(sysconfig.get_path("purelib"), os.W_OK):
+    if (
+        MODE == "image"
+        and python == sys.executable
+        and not is_lock
+        and os.access(sysconfig.get_path("purelib"), os.W_OK)
+    ):
         shutil.rmtree(VENV, ignore_errors=True)
         return Path(python), []
     if is_lock and not OPTIONS["pythons"]:
@@ -177,7 +183,10 @@ def prepare_python() -> tuple[Path, list[str]]:
     lent = lend(image["modules"]) if python == sys.executable else set()
     absent = [requirement for module, requirement in image["needed"].items() if module not in lent]
     if absent:
-        print(f"gpudeploy note: installing {', '.join(absent)}, which the image has and this machine does not", file=sys.stderr)
+        print(
+            f"gpudeploy note: installing {', '.join(absent)}, which the image has and this machine does not",
+            file=sys.stderr,
+        )
     return target, absent
 
 
@@ -270,7 +279,7 @@ def install(python: Path, lines: list[str]) -> str | None:
 
 
 def save_activation() -> None:
-    """Writes the variables that activating the conda environment would set, for the agent to give to the job."""
+    """Writes the variables that activating the conda environment would set, for the agent and for an export."""
     before = dict(os.environ)
     script = 'for file in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$file"; done >/dev/null 2>&1; exec env -0'
     os.environ.update(OPTIONS["variables"], CONDA_PREFIX=str(VENV))
@@ -279,6 +288,8 @@ def save_activation() -> None:
     changed = {name: value for name, value in ours.items() if before.get(name) != value}
     os.environ.update(changed)
     (VENV / "gpudeploy-activation.json").write_text(json.dumps(changed))
+    exports = [f"export {name}={shlex.quote(value)}\n" for name, value in changed.items() if name.isidentifier()]
+    (VENV / "gpudeploy-activation.sh").write_text("".join(exports))
 
 
 def main() -> None:
@@ -295,7 +306,9 @@ def main() -> None:
     if complaint is None and project:
         complaint = install_one(python, "--editable", JOB / project["folder"])
         if complaint and not project["is_needed"]:
-            print("gpudeploy warning: the project itself did not install, and the job goes on without it", file=sys.stderr)
+            print(
+                "gpudeploy warning: the project itself did not install, and the job goes on without it", file=sys.stderr
+            )
             complaint = None
     if complaint is not None:
         print(complaint, end="", file=sys.stderr)

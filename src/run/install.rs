@@ -13,7 +13,7 @@ use crate::inspect::requirement_line::Role;
 use crate::inspect::requirements::{Kind, Requirements};
 use crate::inspect::uv::INDEX_STRATEGY;
 
-pub const SCRIPT: &str = include_str!("install.sh");
+const SCRIPT: &str = include_str!("install.sh");
 const INSTALLER: &str = include_str!("install.py");
 const APT_SCRIPT: &str = include_str!("apt.sh");
 /// install.py exits with this when the Python that the job asks for cannot be had.
@@ -21,16 +21,30 @@ pub const NO_SUCH_PYTHON: i32 = 3;
 /// uv expands this in a list of requirements, and install.sh sets it.
 const JOB_FOLDER: &str = "${GPUDEPLOY_JOB_FOLDER}";
 
-/// Only a rented container's system is ours to change.
-fn mode(job: &Job) -> &'static str {
-    if job.own.is_none() { "image" } else { "shared" }
+/// Whose system a script runs on.
+#[derive(Clone, Copy)]
+pub enum Mode {
+    /// A container, which is ours to change.
+    Image,
+    /// The user's own machine.
+    Shared,
 }
 
-pub fn apt_script(job: &Job) -> Option<String> {
+impl Mode {
+    pub fn of(job: &Job) -> Self {
+        if job.own.is_none() { Self::Image } else { Self::Shared }
+    }
+
+    fn word(self) -> &'static str {
+        ["image", "shared"][self as usize]
+    }
+}
+
+pub fn apt_script(job: &Job, mode: Mode) -> Option<String> {
     let names = &job.on_pod.install.apt;
     let names = Some(text::join(names.iter().map(|name| text::quote(name)), " "))
         .filter(|_| !names.is_empty())?;
-    Some(format!("set -- {} {names}\n{APT_SCRIPT}", mode(job)))
+    Some(format!("set -- {} {names}\n{APT_SCRIPT}", mode.word()))
 }
 
 /// The place of a path that a list at `list_place` names, unless it is outside the job's folder.
@@ -43,6 +57,7 @@ pub fn place_beside(list_place: &str, path: &Path) -> Option<PathBuf> {
 /// The list is read again here so that a login in one of its lines is never stored with the run.
 pub fn python_script(
     job: &Job,
+    mode: Mode,
     mut defaults: BTreeMap<String, String>,
     catalog: &Catalog,
 ) -> Result<Option<String>> {
@@ -107,7 +122,7 @@ pub fn python_script(
         "defaults": defaults,
     });
     let inputs = [
-        ("mode", mode(job)),
+        ("mode", mode.word()),
         ("options", &options.to_string()),
         ("conda_file", &conda_file.unwrap_or_default()),
         ("installer", INSTALLER),
@@ -115,10 +130,4 @@ pub fn python_script(
     let header: String =
         inputs.iter().map(|(name, value)| format!("{name}={}\n", text::quote(value))).collect();
     Ok(Some(header + SCRIPT))
-}
-
-/// Runs `setup` so that it stops at its first error: with bash where there is one, since people write `source`.
-pub fn setup_script(setup: &str) -> String {
-    let setup = text::quote(setup);
-    format!("command -v bash >/dev/null && exec bash -e -c {setup}\nexec sh -e -c {setup}")
 }

@@ -45,7 +45,10 @@ python=$(find_python)
 if [ -n "${conda_file:-}" ]; then
   create_conda_environment
   python=${python:-$GPUDEPLOY_VENV/bin/python}
-  [ -x "$python" ] || exit 0
+  if [ ! -x "$python" ]; then
+    : >"$GPUDEPLOY_VENV/gpudeploy-activation.sh"
+    exit 0
+  fi
 elif [ -z "$python" ] && command -v uv >/dev/null; then
   uv venv --quiet --allow-existing --no-project "$GPUDEPLOY_VENV-base"
   python=$GPUDEPLOY_VENV-base/bin/python

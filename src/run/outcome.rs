@@ -107,6 +107,13 @@ impl Session {
                 format!("{exited} ({}): {}", found.cause, found.line),
                 found.fix,
             ),
+            // The kernel kills with SIGKILL, and only a shell that outlives the program says so.
+            None if exit_code == Some(137) => Failure::new(
+                Exit::No,
+                "host-out-of-memory",
+                format!("{exited}: it was killed"),
+                "that is most often for using too much system memory: load less at once, or use fewer workers",
+            ),
             None => Failure::new(
                 Exit::No,
                 "user-error",

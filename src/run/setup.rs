@@ -2,7 +2,7 @@
 
 use super::Event;
 use super::follow::Tail;
-use super::install::{self, NO_SUCH_PYTHON};
+use super::install::{self, Mode, NO_SUCH_PYTHON};
 use super::outcome::Setback;
 use super::stages::Staging;
 use crate::agent::log::Stream;
@@ -48,10 +48,7 @@ impl Staging<'_> {
         let run = self.session.run();
         let (job, is_in_series) = (&run.job.on_pod, run.series.is_some());
         // Only these leave files in the job's folder that the next run of the series needs.
-        let builds = job.install.setup.is_some()
-            || job.install.project.is_some()
-            || job.requirements.is_some()
-            || !job.install.packages.is_empty();
+        let builds = job.install.setup.is_some() || job.installs_python();
         let digest = sha256_hex(
             &serde_json::json!([job.install, job.requirements, run.job.upload_names()]).to_string(),
         );
@@ -115,7 +112,7 @@ impl Staging<'_> {
 
     async fn install_system_packages(&self) -> Result<(), Setback> {
         let run = self.session.run();
-        let Some(script) = install::apt_script(&run.job) else { return Ok(()) };
+        let Some(script) = install::apt_script(&run.job, Mode::of(&run.job)) else { return Ok(()) };
         let step = self.session.begin("apt");
         let (code, output) = self.run_installer("apt", script).await?;
         let names = run.job.on_pod.install.apt.join(", ");
@@ -137,12 +134,15 @@ impl Staging<'_> {
         let (job, install) = (&run.job.on_pod, &run.job.on_pod.install);
         let has_list = job.requirements.is_some() || !install.packages.is_empty();
         // A real pod's own Python is ready as it is.
-        let is_ready =
-            !has_list && install.pythons.is_empty() && install.project.is_none() && !run.simulated;
+        let is_ready = !job.installs_python() && !run.simulated;
         // A build finds a real GPU's architecture by itself.
         let capabilities = host.gpus.iter().filter(|_| host.simulated).map(|gpu| gpu.capability);
-        let script =
-            install::python_script(&run.job, build_variables(capabilities), &self.session.catalog)?;
+        let script = install::python_script(
+            &run.job,
+            Mode::of(&run.job),
+            build_variables(capabilities),
+            &self.session.catalog,
+        )?;
         let Some(script) = script.filter(|_| !is_ready) else { return Ok(()) };
         let step = self.session.begin("install");
         let (code, output) = self.run_installer("install", script).await?;
@@ -183,10 +183,10 @@ impl Staging<'_> {
     /// Its output goes to the run's log, as the trial's does.
     async fn run_setup(&self) -> Result<(), Setback> {
         let (session, run) = (self.session, self.session.run());
-        let Some(script) = run.job.on_pod.install.setup.clone() else { return Ok(()) };
+        let Some(script) = run.job.on_pod.install.setup_script() else { return Ok(()) };
         let step = session.begin("setup");
         let mut tail = Tail::new(session, self.number, self.link);
-        let argv = ["/bin/sh".into(), "-c".into(), install::setup_script(&script)];
+        let argv = ["/bin/sh".into(), "-c".into(), script];
         let code = tokio::select! {
             code = self.link.execute_logged(format!("setup-{}", run.id), &argv) => code?,
             lost = tail.until(|_| None::<i32>) => lost?,

@@ -117,7 +117,10 @@ impl Staging<'_> {
         let place = if attempt.candidate.image.is_empty() {
             status.node.map(|node| format!(" on {node}"))
         } else {
-            Some(format!(" in {}", attempt.candidate.image))
+            Some(format!(
+                " in {}",
+                session.run().rehearsal_image.as_ref().unwrap_or(&attempt.candidate.image)
+            ))
         };
         step.done(format!("the agent is up{}, and holds the deadline", place.unwrap_or_default()));
         Ok(())

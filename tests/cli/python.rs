@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const OFFLINE: &str = "--no-index\n--find-links wheels\n";
+pub const OFFLINE: &str = "--no-index\n--find-links wheels\n";
 
 pub fn path_with_uv() -> String {
     format!("{}:{}", tool("uv/bin").display(), std::env::var("PATH").unwrap())
 }
 
-fn world_with_uv(mut host: Value) -> World {
+pub fn world_with_uv(mut host: Value) -> World {
     host["env"]["PATH"] = json!(path_with_uv());
     let mut world = World::new(json!({ "hosts": [host] }));
     world.set("PATH", path_with_uv());
@@ -20,7 +20,13 @@ fn world_with_uv(mut host: Value) -> World {
 }
 
 /// A wheel of our own making, under a real package's name.
-fn wheel(world: &World, name: &str, version: &str, requires: &[&str], files: &[(&str, Vec<u8>)]) {
+pub fn wheel(
+    world: &World,
+    name: &str,
+    version: &str,
+    requires: &[&str],
+    files: &[(&str, Vec<u8>)],
+) {
     let stem = format!("{}-{version}", name.replace('-', "_"));
     let (source, info) = (format!("source/{stem}"), format!("{stem}.dist-info"));
     let needs: String = requires.iter().map(|need| format!("Requires-Dist: {need}\n")).collect();
@@ -63,7 +69,7 @@ fn plan(world: &World, list: &str, gpu: &str, more: &[&str]) -> Ran {
                 "--gpu-type",
                 gpu,
                 "--command",
-                "python3 -m train",
+                "python3 -m site",
             ],
             more,
         ]
@@ -222,40 +228,6 @@ fn a_real_framework_calculates_before_the_job_is_released() {
         "install-failed"
     );
     world.assert_no_pod_is_left();
-}
-
-#[test]
-#[ignore = "needs uv"]
-fn on_a_real_pod_the_images_own_torch_is_kept_where_the_requirements_allow_it() {
-    let world = World::offline();
-    publish_torch(&world);
-    let (image, script) = (world.outside("image"), repository("src/run/install.sh"));
-    let shell = |line: &str| {
-        let mut command = Command::new("sh");
-        command
-            .args(["-ec", line])
-            .current_dir(world.path(""))
-            .env("UV_NO_CACHE", "1")
-            .env("GPUDEPLOY_VENV", world.outside("unused"));
-        Started::new(command.env("PATH", format!("{image}/bin:{}", path_with_uv())))
-            .finish()
-            .exits(0)
-            .stdout
-    };
-    shell(&format!("uv venv -q '{image}'"));
-    for (wanted, has) in
-        [("torch==2.8.0", "torch==2.8.0"), ("torch", "torch==2.8.0"), ("server", "torch==2.16.0")]
-    {
-        world.write("r.txt", format!("{OFFLINE}{wanted}\n"));
-        assert!(
-            shell(&format!(
-                "sh '{}' r.txt image; uv pip freeze --python '{image}'",
-                script.display()
-            ))
-            .contains(has),
-            "{wanted}"
-        );
-    }
 }
 
 #[test]

@@ -318,7 +318,7 @@ impl Course<'_> {
                 // Only the pod is proven, so it need not wait for files or packages.
                 (job.on_pod.command, job.on_pod.requirements, job.on_pod.uses_python) =
                     (None, None, false);
-                (job.uploads, job.on_pod.programs) = Default::default();
+                (job.uploads, job.on_pod.programs, job.on_pod.install) = Default::default();
             }
         }
         Ok(prepared)

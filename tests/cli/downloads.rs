@@ -1,0 +1,63 @@
+//! Projects that install real packages from PyPI and conda-forge.
+
+use std::process::Command;
+
+use crate::containers::{TOOLS, TORCH, WithPodman};
+use crate::harness::*;
+use crate::projects::{copy_project, init_and_run, shell};
+use crate::python::path_with_uv;
+
+fn world_with_index(project: &str) -> WithPodman {
+    let mut world = WithPodman::new();
+    world.env.retain(|(name, _)| !name.starts_with("UV_"));
+    let is_for_downloads = |name: &str| {
+        ["PROXY", "CERT", "CA_BUNDLE"].iter().any(|word| name.to_uppercase().contains(word))
+    };
+    world.env.extend(
+        std::env::vars()
+            .filter(|(name, _)| is_for_downloads(name) && !name.starts_with("GPUDEPLOY")),
+    );
+    world.set("PATH", path_with_uv()).set("UV_PYTHON_DOWNLOADS", "never");
+    copy_project(&world, project);
+    world
+}
+
+#[test]
+#[ignore = "needs podman and PyPI"]
+fn a_trainer_fine_tune_gets_accelerate_and_keeps_the_images_torch() {
+    let world = world_with_index("trainer");
+    init_and_run(&world, TORCH).says("torch 2.8.0 multiplied");
+    assert!(world.path("results/tuned/checkpoint-2/model.safetensors").is_file());
+}
+
+#[test]
+#[ignore = "needs podman and PyPI"]
+fn a_uv_project_is_installed_with_its_own_python_and_command() {
+    let world = world_with_index("uv-src");
+    shell(&world, "uv lock --quiet");
+    init_and_run(&world, TOOLS);
+    assert_eq!(world.read("results/greeting.txt"), "Python 3.11, six");
+    world
+        .job_in(TOOLS, "python3 -m pip --version && pip --version", &[])
+        .exits(0)
+        .says("(python 3.11)");
+}
+
+#[test]
+#[ignore = "needs podman, micromamba, conda-forge and PyPI"]
+fn a_conda_project_is_installed_with_this_machines_micromamba() {
+    let world = world_with_index("conda");
+    init_and_run(&world, TOOLS);
+    assert_eq!(world.read("results/result.yaml"), "- 10\n- true\n- from-conda\n");
+}
+
+#[test]
+#[ignore = "needs ../shared, uv and PyPI"]
+fn public_lists_of_requirements_are_judged_and_installed() {
+    let mut runner = Command::new("python3");
+    runner
+        .arg(repository("../shared/cases/reports/run"))
+        .args([env!("CARGO_BIN_EXE_gpudeploy"), "r-"]);
+    let output = runner.env("PATH", path_with_uv()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+}
