@@ -65,6 +65,18 @@ class Runpod:
         return 0
 
 
+def python_project(folder: Path, count: int) -> int:
+    """Writes a script and modules that import each other, with the text of Python's own library. Returns their size."""
+    library = [path for path in sorted(Path(os.__file__).parent.glob("*.py")) if 4_000 < path.stat().st_size < 20_000]
+    (folder / "model").mkdir(parents=True)
+    (folder / "model/__init__.py").touch()
+    (folder / "train.py").write_text("import torch\nimport model.m1\n")
+    for number in range(1, count - 1):
+        imports = "".join(f"from . import m{child}\n" for child in range(4 * number - 2, min(4 * number + 2, count - 1)))
+        (folder / f"model/m{number}.py").write_text(library[number % len(library)].read_text() + imports)
+    return sum(path.stat().st_size for path in folder.rglob("*.py"))
+
+
 def start(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
     def warm(command: Command, times: int) -> tuple[float, ...]:
         measure(command, env, scratch)
@@ -80,6 +92,10 @@ def start(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
     print(f"offline plan       {plan[0]:.4f} s  {plan[1]:.0f} MiB")
     for name, peer in ("gpuhunt --help", hunt), ("sky --help", sky):
         print(f"{name:18} {peer[0]:.4f} s  {peer[1]:.0f} MiB  plan is {peer[0] / plan[0]:.0f} times as fast")
+    size = python_project(scratch / "project", 1000)
+    command = [GPUDEPLOY, "plan", "--force", "--upload", ".", "--command", "python3 train.py"]
+    seconds, peak = median_of(21, lambda: measure(command, env, scratch / "project"))
+    print(f"1,000 Python files {seconds:.4f} s  {peak:.0f} MiB  {size / 1e6:.0f} MB, {seconds / sky[0]:.3f} of sky --help")
     (seconds,) = median_of(5, paid)
     print(f"paid, empty job    {seconds:.4f} s  {seconds / sky[0]:.2f} of sky --help")
 

@@ -64,7 +64,10 @@ fn word<'a>(row: &'a Value, key: &str) -> &'a str {
 }
 
 fn take_rows(lock: &mut Table) -> Vec<Value> {
-    lock.remove("packages").and_then(|rows| rows.try_into().ok()).unwrap_or_default()
+    match lock.remove("packages") {
+        Some(Value::Array(rows)) => rows,
+        _ => Vec::new(),
+    }
 }
 
 fn read_lock(path: &Path) -> Result<Table, Unresolved> {

@@ -5,7 +5,7 @@ use super::follow::Tail;
 use super::install::{self, Mode, NO_SUCH_PYTHON};
 use super::outcome::Setback;
 use super::stages::Staging;
-use crate::agent::log::Stream;
+use crate::agent::log::{Decoder, Stream};
 use crate::agent::protocol::{Request, SetupRecord};
 use crate::basics::{Exit, Failure, sha256_hex, text};
 use crate::cuda::build_variables;
@@ -15,6 +15,18 @@ use crate::validate::{Stage, Status};
 
 const KEPT_OUTPUT: usize = 64 << 10;
 const KEEP_HINT: &str = "--keep-on-failure keeps the pod meanwhile";
+
+fn keep_end(output: &mut Vec<u8>, data: &[u8]) {
+    output.extend_from_slice(data);
+    output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+}
+
+/// A compiler's first error is the cause of those that follow. Other programs end with theirs.
+fn build_error(output: &str) -> String {
+    let marks = [" error:", "error[", " fatal ", "CMake Error", "undefined reference"];
+    let first = output.lines().find(|line| marks.iter().any(|mark| line.contains(mark)));
+    first.map_or_else(|| last_line(output), text::excerpt)
+}
 
 fn last_line(output: &str) -> String {
     text::excerpt(output.trim().lines().last().unwrap_or_default())
@@ -90,8 +102,7 @@ impl Staging<'_> {
         let mut output = Vec::new();
         let id = format!("{name}-{}", self.session.run().id);
         let keep = |_, data: &[u8]| {
-            output.extend_from_slice(data);
-            output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+            keep_end(&mut output, data);
             self.session.reporter.report(Event::Detail(&last_line(&String::from_utf8_lossy(data))));
         };
         let code = self.link.execute(&id, &["/bin/sh".into(), "-c".into(), script], keep).await?;
@@ -207,10 +218,12 @@ impl Staging<'_> {
         if code == 0 {
             return Ok(());
         }
-        let line = session
-            .diagnose(self.number)
-            .map(|found| format!(": {}", found.line))
-            .unwrap_or_default();
+        let mut output = Vec::new();
+        Decoder::default()
+            .catch_up(&session.local.log(self.number), |_, data| keep_end(&mut output, data));
+        let line =
+            Some(build_error(&String::from_utf8_lossy(&output))).filter(|line| !line.is_empty());
+        let line = line.map(|line| format!(": {line}")).unwrap_or_default();
         let next = format!("`gpudeploy logs {}` shows its output; {KEEP_HINT}", run.id);
         Err(Setback::Mendable(Failure::new(
             Exit::No,

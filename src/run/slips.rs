@@ -35,7 +35,7 @@ pub fn find(job: &Job, uploads: &Listing, base: &Path) -> Vec<String> {
     if !named.is_empty() {
         let names = text::excerpt(&named.join(", "));
         slips.push(format!(
-            "the job names {names}, which is here and is not sent; --upload sends it"
+            "the command uses {names}, which will not be uploaded; add it to `upload`, or pass --upload"
         ));
     }
     for entry in &uploads.entries {

@@ -35,7 +35,7 @@ fn a_trainer_fine_tune_gets_accelerate_and_keeps_the_images_torch() {
 fn a_uv_project_is_installed_with_its_own_python_and_command() {
     let world = world_with_index("uv-src");
     shell(&world, "uv lock --quiet");
-    init_and_run(&world, TOOLS);
+    assert!(!init_and_run(&world, TOOLS).stderr.contains("could not be resolved"));
     assert_eq!(world.read("results/greeting.txt"), "Python 3.11, six");
     world
         .job_in(TOOLS, "python3 -m pip --version && pip --version", &[])

@@ -136,8 +136,8 @@ fn setup_knows_the_gpu_and_what_it_builds_is_judged_like_any_program() {
     let show = "echo \"<$CUDAARCHS $TORCH_CUDA_ARCH_LIST $CUDA_COMPUTE_CAP>\"";
     let ran = world.job("true", &["--setup", show, "--trial", "true"]).exits(0).says("<89 8.9 89>");
     assert_eq!(
-        stages(&ran.json()),
-        "host:passed smoke:passed setup:passed program:skipped trial:passed"
+        stages(&ran.json()["pods"][0]),
+        "host=simulated smoke=simulated setup=passed program=skipped trial=passed"
     );
     world.run(&["logs", "last"]).exits(0).says("<89 8.9 89>");
 

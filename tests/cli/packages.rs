@@ -81,7 +81,7 @@ fn a_package_is_judged_as_it_would_load_both_as_a_folder_and_as_a_wheel() {
             "--binary",
             "env",
             "--command",
-            "python3 -m train",
+            "python3 -m site",
         ])
         .exits(0)
         .json();

@@ -48,7 +48,7 @@ fn what_is_left_behind_or_sent_by_mistake_is_named_before_renting() {
             )
             .exits(0)
     };
-    plan(&[]).says("names in.txt, model.py, which is here and is not sent");
+    plan(&[]).says("the command uses in.txt, which will not be uploaded");
     assert!(!plan(&["--upload", "in.txt", "--upload", "*.py"]).stderr.contains("warning"));
     plan(&["--upload", "kit"]).says("kit/.env is uploaded").says("virtual environment kit/venv");
     world.run(&["plan", "--command", "tool"]).says("the file here is ./tool");

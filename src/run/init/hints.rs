@@ -31,6 +31,8 @@ pub struct Hints {
     /// Files that it opens for writing.
     pub written: Vec<String>,
     pub required_arguments: Vec<String>,
+    /// Literal paths such as `../data`.
+    pub paths_upward: Vec<String>,
 }
 
 #[derive(Default)]
@@ -194,6 +196,10 @@ impl<'a> Visitor<'a> for Finder {
         if let Expr::Call(call) = expr {
             self.call(call);
         }
+        let is_upward = |path: &&str| {
+            path.strip_prefix("../").is_some_and(|rest| rest.starts_with(char::is_alphanumeric))
+        };
+        self.found.paths_upward.extend(literal(expr).filter(is_upward).map(String::from));
         if self.depth < MAX_DEPTH {
             self.depth += 1;
             visitor::walk_expr(self, expr);

@@ -171,6 +171,8 @@ fn base_image(folder: &Folder) -> Option<String> {
     let file = text::read(&folder.root.join("Dockerfile")).ok()?;
     file.lines().rev().find_map(|line| {
         let mut words = line.strip_prefix("FROM ")?.split_whitespace();
-        words.find(|word| word.contains('/') && !word.starts_with('-')).map(String::from)
+        words
+            .find(|word| word.contains('/') && !word.starts_with('-') && !word.contains('$'))
+            .map(String::from)
     })
 }

@@ -52,7 +52,7 @@ fn script_program(file: &str, folder: &Folder) -> Option<((bool, usize, usize, b
     let is_module = !is_near
         && in_package(folders.len())
         && (in_package(1) || folders[0] == "src" && in_package(2.min(folders.len())));
-    if !is_near && !is_main && (is_module || rank == usize::MAX) {
+    if !is_near && !is_main && (rank == usize::MAX || is_module && rank % 2 == 1) {
         return None;
     }
     let command = if is_module {
@@ -162,6 +162,19 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
     };
     let mut imports = follow(&draft.command);
 
+    // A script that reads `../data` expects to be started in its own folder.
+    let own_folder =
+        program.script.as_deref().and_then(|script| script.rsplit_once('/')).filter(|(own, _)| {
+            let sources =
+                imports.local.keys().take(MAX_SEARCHED).filter_map(|place| folder.text(place));
+            let mut paths = sources.flat_map(|source| hints::read(&source).paths_upward);
+            !own.contains('/') && paths.any(|path| folder.root.join(own).join(path).exists())
+        });
+    if let Some((own, name)) = own_folder {
+        draft.command = format!("cd {} && python3 {}", text::quote(own), text::quote(name));
+        imports = follow(&draft.command);
+    }
+
     // Without a project to install, modules outside the script's folder are found only through PYTHONPATH.
     let is_in =
         |root: &str, module: &String| {
@@ -181,7 +194,10 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
         .map(|(_, path)| path)
         .collect();
     if !roots.is_empty() {
-        draft.command = format!("PYTHONPATH={} {}", text::join(roots, ":"), draft.command);
+        let up = if own_folder.is_some() { "../" } else { "" };
+        let path = text::join(roots.iter().map(|root| format!("{up}{root}")), ":");
+        draft.command =
+            draft.command.replacen("python3 ", &format!("PYTHONPATH={path} python3 "), 1);
         imports = follow(&draft.command);
     }
 
@@ -226,6 +242,9 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
                 ));
             }
         }
+    }
+    for path in draft.output.iter_mut().filter(|path| !path.starts_with('*')) {
+        own_folder.iter().for_each(|(own, _)| *path = format!("{own}/{path}"));
     }
     let mut seen = BTreeSet::new();
     draft.output.retain(|path| seen.len() < MAX_OUTPUTS && seen.insert(path.clone()));
