@@ -123,6 +123,7 @@ pub fn python_script(
     });
     let inputs = [
         ("mode", mode.word()),
+        ("installs", &job.on_pod.installs_python().to_string()),
         ("options", &options.to_string()),
         ("conda_file", &conda_file.unwrap_or_default()),
         ("installer", INSTALLER),

@@ -1,10 +1,13 @@
 # Finds or creates a Python, and runs install.py with it. $GPUDEPLOY_VENV is already first on the PATH.
-# Takes $mode, $options and $installer, and for a conda environment $conda_file.
+# Takes $mode, $installs, $options and $installer, and for a conda environment $conda_file.
 set -e
 : "${mode:?}" "${options:?}" "${installer:?}" "${GPUDEPLOY_VENV:?}"
 # A simulated pod shares this machine's own system, unless it is in a container.
 if [ -n "${GPUDEPLOY_SIMULATED_POD:-}" ] && [ -z "${GPUDEPLOY_SIMULATED_IMAGE:-}" ]; then
   mode=rehearsal
+fi
+if [ "$mode" = image ] && [ "${installs:-}" = false ]; then
+  exit 0
 fi
 
 # From /, where pyenv finds no .python-version, and by its real path, since pyenv's shims write to their own folder.

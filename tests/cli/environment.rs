@@ -242,10 +242,9 @@ fn a_conda_file_is_judged_and_needs_a_micromamba_to_send() {
         "environment.yaml",
         "dependencies:\r\n  - pytorch=1.12.1\r\n  - cudatoolkit=11.6\r\n",
     );
-    world
-        .run(&["check", "--requirements", "environment.yaml", "--gpu-type", "H100"])
-        .exits(1)
-        .says("torch 1.12.1 (CUDA 11.6)");
+    let checked =
+        world.run(&["check", "--requirements", "environment.yaml", "--gpu-type", "H100"]).exits(1);
+    assert!(checked.stdout.contains("torch 1.12.1 (CUDA 11.6)"), "{checked:?}");
     let bare = only_tools(&world, &[]);
     world.set("PATH", bare);
     let ran =

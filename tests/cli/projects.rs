@@ -93,10 +93,26 @@ fn apt_runs_before_setup_and_a_wrong_name_stops_the_run() {
 #[ignore = "needs podman"]
 fn the_images_torch_is_kept_where_it_is_allowed_and_takes_its_companions_along_when_replaced() {
     let mut world = WithPodman::new();
-    world.publish_wheel("torch", "2.16.0", "__version__ = '2.16.0'");
-    let show = "python3 -c 'import torch; print(torch.__version__)' && pip list 2>/dev/null | grep -c torchvision";
-    world.job_in(TORCH, show, &["--package", "torch"]).exits(0).says("2.8.0\n1\n");
-    world.job_in(TORCH, show, &["--package", "torch>2.9", "--force"]).exits(1).says("2.16.0\n0\n");
+    world.publish_wheel("torch", "2.8.0", "");
+    world.publish_wheel("torchvision", "0.23.0", "");
+    let wheels = world.outside("index");
+    let install = format!(
+        "python3 -m pip install -q --no-index -f {wheels}/torch -f {wheels}/torchvision torch torchvision --target image"
+    );
+    shell(&world, &install);
+    let pack = "tar -C image -czf - . | base64 -w0";
+    let packed = Started::new(&mut world.program("sh", &["-c", pack])).finish().exits(0).stdout;
+    let site = "$(python3 -c 'import site; print(site.getsitepackages()[0])')";
+    world.podman.build(
+        "localhost/old",
+        TOOLS,
+        &format!("RUN echo {packed} | base64 -d | tar -xzf - -C {site}"),
+    );
+    world.publish_wheel("torch", "2.16.0", "");
+    let show = r#"echo "<$(pip freeze | grep ^torch | xargs)>""#;
+    let job = |spec| world.job_in("localhost/old", show, &["--package", spec, "--force"]).exits(0);
+    job("torch").says("<torch==2.8.0 torchvision==0.23.0>");
+    job("torch>2.9").says("<torch==2.16.0>");
 }
 
 #[test]
