@@ -35,6 +35,10 @@ create_conda_environment() {
   if [ "$mode" = rehearsal ]; then
     export MAMBA_ROOT_PREFIX="$GPUDEPLOY_VENV-conda" CONDA_PKGS_DIRS="$GPUDEPLOY_VENV-conda/pkgs"
   fi
+  # Unlike pip and uv, micromamba does not read this variable.
+  if [ -n "${SSL_CERT_FILE:-}" ]; then
+    export CONDA_SSL_VERIFY="${CONDA_SSL_VERIFY:-$SSL_CERT_FILE}"
+  fi
   case $tool in
     *micromamba) "$tool" create --yes --prefix "$GPUDEPLOY_VENV" --file "$file" ;;
     *) CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$tool" env create --prefix "$GPUDEPLOY_VENV" --file "$file" ;;
