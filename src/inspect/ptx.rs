@@ -19,6 +19,19 @@ static HEADER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(pattern).expect("the pattern is fixed")
 });
 
+/// White space and comments, and then the start of a statement that PTX allows outside a function.
+/// A statement in the group `whole` has no `;` or `}` to end it.
+static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {
+    let pattern = r#"(?x-u)\A (?:\s | //[^\n]*\n | /\*(?s:.*?)\*/)* (?:
+        (?<whole>
+            \.version \s+ [\d.]+ | \.target \s+ \w+ (?:\s*,\s*\w+)* | \.address_size \s+ \d+
+          | \.file \s+ \d+ (?:[\ \t]+ "[^"\n]*")+ (?:\s*,\s*\d+){0,2} | ;
+        )
+      | \.(?:visible|extern|weak|common|entry|func|global|const|shared|local|tex|section|pragma|alias) \s
+    )"#;
+    Regex::new(pattern).expect("the pattern is fixed")
+});
+
 pub fn has_kernels(code: &[u8]) -> bool {
     memmem::find(code, b".entry").is_some()
 }
@@ -38,7 +51,13 @@ pub fn parse_file(data: &[u8]) -> Result<Option<Binary>, Damage> {
     if head.contains(&0) && head.last() != Some(&0) || find_modules(head, 0).is_empty() {
         return Ok(None);
     }
-    let modules = find_modules(data, 0);
+    let mut modules = find_modules(data, 0);
+    // The driver is handed the whole file, whatever it ends with.
+    if let [only] = modules.as_mut_slice() {
+        let text = until_nul(&data[only.offset as usize..]);
+        only.size = text.len() as u64;
+        only.has_kernels = has_kernels(text);
+    }
     let lines = data
         .split(|&byte| byte == b'\n')
         .filter(|line| !line.trim_ascii_start().starts_with(b"//"));
@@ -50,8 +69,7 @@ pub fn parse_file(data: &[u8]) -> Result<Option<Binary>, Damage> {
     Ok(Some(Binary { format: Format::Ptx, modules, ..Binary::default() }))
 }
 
-/// Each module runs from its header to the next header or NUL. Rust's strings have no NUL, so a
-/// module ends with its last closing brace at the start of a line.
+/// Each module starts at its header, and ends before the next header or NUL.
 pub fn find_modules(data: &[u8], offset: u64) -> Vec<Module> {
     let headers: Vec<(usize, Entry)> = memmem::find_iter(data, b".version")
         .filter_map(|start| {
@@ -60,9 +78,8 @@ pub fn find_modules(data: &[u8], offset: u64) -> Vec<Module> {
         .collect();
     let limits = headers.iter().skip(1).map(|(start, _)| *start).chain([data.len()]);
     let module = |(&(start, entry), limit): (&(usize, Entry), usize)| {
-        let text = &data[start..limit];
-        let text = &text[..memchr::memchr(0, text).unwrap_or(text.len())];
-        let size = memmem::rfind(text, b"\n}").map_or(text.len(), |brace| brace + 2);
+        let text = until_nul(&data[start..limit]);
+        let size = module_size(text);
         let has_kernels = has_kernels(&text[..size]);
         Module {
             place: Place::Text,
@@ -73,6 +90,56 @@ pub fn find_modules(data: &[u8], offset: u64) -> Vec<Module> {
         }
     };
     headers.iter().zip(limits).map(module).collect()
+}
+
+fn until_nul(text: &[u8]) -> &[u8] {
+    &text[..memchr::memchr(0, text).unwrap_or(text.len())]
+}
+
+/// Rust's strings have no NUL, so other text may follow the module. It ends with its last statement.
+fn module_size(text: &[u8]) -> usize {
+    let mut size = end_of_statements(text, 0);
+    // A kernel further on means that we stopped at a statement that we do not know.
+    let rest = &text[size..];
+    let last_kernel =
+        memmem::rfind(rest, b"\n.visible .entry ").max(memmem::rfind(rest, b"\n.entry "));
+    if let Some(kernel) = last_kernel {
+        let end =
+            memmem::find(&rest[kernel..], b"\n}").map_or(rest.len(), |brace| kernel + brace + 2);
+        size = end_of_statements(text, size + end);
+    }
+    size
+}
+
+fn end_of_statements(text: &[u8], mut end: usize) -> usize {
+    while let Some(found) = STATEMENT.captures(&text[end..]) {
+        let start = end + found[0].len();
+        match found.name("whole").map(|_| 0).or_else(|| rest_of_statement(&text[start..])) {
+            Some(length) => end = start + length,
+            None => break,
+        }
+    }
+    end
+}
+
+/// The length up to the `;` or `}` that ends a statement.
+fn rest_of_statement(text: &[u8]) -> Option<usize> {
+    let (mut at, mut depth) = (0, 0_usize);
+    loop {
+        let skip_past = |end: &[u8]| Some(1 + memmem::find(&text[at + 1..], end)? + end.len());
+        at += match &text[at..] {
+            [] => return None,
+            [b';', ..] if depth == 0 => return Some(at + 1),
+            [b'}', ..] if depth <= 1 => return Some(at + 1),
+            [b'"', ..] => skip_past(b"\"")?,
+            [b'/', b'/', ..] => skip_past(b"\n")?,
+            [b'/', b'*', ..] => skip_past(b"*/")?,
+            [byte, ..] => {
+                depth = depth + usize::from(*byte == b'{') - usize::from(*byte == b'}');
+                1
+            }
+        };
+    }
 }
 
 fn header(text: &[u8]) -> Option<Entry> {

@@ -75,6 +75,28 @@ fn ptx_among_rust_strings_is_found_without_terminators() {
 }
 
 #[test]
+fn embedded_ptx_ends_with_its_last_statement() {
+    let kernel =
+        ".version 8.5\n.target sm_80\n.address_size 64\n.visible .entry k()\n{\n{ // }\nret;\n}\n}";
+    let endings = [
+        "",
+        "\n\t.file\t1 \"/src/{k.cu\"",
+        "\n\t.file\t1 \"k.cu\", 1700000000, 52\n\t.section\t.debug_str\n\t{\n$L:\n.b8 95,0\n\n\t}",
+        "\n\t.section\t.debug_loc\t{\t}",
+        "\n// a table\n.global .u32 table[2] = {1, 2};",
+        "\n.unheard_of 1\n.visible .entry later()\n{\nret;\n}\n.file 1 \"k.cu\"",
+    ];
+    for ending in endings {
+        for next in ["", "\n", "\nfn main() {\n}", ".file is missing", ".global options"] {
+            let data = format!("before{kernel}{ending}{next}");
+            let module = &ptx::find_modules(data.as_bytes(), 0)[0];
+            let found = &data[module.offset as usize..][..module.size as usize];
+            assert_eq!(found, format!("{kernel}{ending}"), "before {next:?}");
+        }
+    }
+}
+
+#[test]
 fn a_ptx_file_saved_on_windows_reads_like_a_clean_one() {
     let clean = include_str!("../../validations/smoke/kernel.ptx");
     let saved = format!("\u{feff}{}", clean.replace('\n', "\r\n"));

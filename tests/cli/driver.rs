@@ -178,6 +178,38 @@ fn the_program_stage_loads_eagerly_and_takes_a_slow_jit_for_unknown() {
 }
 
 #[test]
+#[ignore = "needs nvcc and ptxas"]
+fn ptx_with_debug_sections_reaches_the_driver_whole() {
+    let mut world = World::offline();
+    world
+        .set("LD_LIBRARY_PATH", stand_ins().display())
+        .set("STAND_IN_PTXAS", tool("cuda/bin/ptxas").display());
+    world.write(
+        "k.cu",
+        "__device__ __forceinline__ float square(float x) { return x * x; }\n\
+         __device__ int table[2] = {1, 2};\n\
+         __global__ void k(float *p) { p[threadIdx.x] = square(p[table[threadIdx.x]]); }\n",
+    );
+    // As in a Rust program, other text follows the module with no NUL between them.
+    world.write(
+        "embed.c",
+        r#"__asm__(".section .rodata\n.incbin \"k.ptx\"\n.asciz \"next() {\\n}\"\n.text");
+           int main(void) { return 0; }"#,
+    );
+    let nvcc = tool("cuda/bin/nvcc").display().to_string();
+    for flag in ["-G", "-lineinfo", "-O3"] {
+        succeeds(&mut world.program(&nvcc, &["-ptx", "-arch=sm_80", flag, "k.cu", "-o", "k.ptx"]));
+        succeeds(&mut world.program("gcc", &["embed.c", "-o", "embedded"]));
+        for file in ["k.ptx", "embedded"] {
+            let ran = world.run(&["doctor", file]).exits(0);
+            assert!(ran.stdout.contains("1 module loaded"), "{flag} {file}: {ran:?}");
+        }
+    }
+    world.write("k.ptx", world.read("k.ptx").replace("ret;", "return;"));
+    world.run(&["doctor", "k.ptx"]).exits(1).says("CUDA error 218");
+}
+
+#[test]
 #[ignore = "needs NVIDIA's headers"]
 fn the_idle_limit_ends_an_idle_job_and_not_a_busy_or_unreadable_one() {
     each(

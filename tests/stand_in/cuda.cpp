@@ -64,6 +64,19 @@ CUresult cuCtxSetCurrent(CUcontext context) { current = (intptr_t)context; retur
 CUresult cuCtxEnablePeerAccess(CUcontext, unsigned) { NEEDS_CONTEXT; return CUDA_SUCCESS; }
 CUresult cuCtxSynchronize() { NEEDS_CONTEXT; if (strikes("hang-in-kernel")) hang(); return CUDA_SUCCESS; }
 
+// With STAND_IN_PTXAS naming NVIDIA's assembler, PTX is judged as a real driver would judge it.
+static bool assembles(const char *ptx) {
+  if (!text("PTXAS", NULL)) return true;
+  char path[] = "/tmp/stand-in-XXXXXX", command[4096];
+  FILE *file = fdopen(mkstemp(path), "w");
+  fputs(ptx, file);
+  fclose(file);
+  snprintf(command, sizeof command, "'%s' -arch=sm_%d -o /dev/null %s >&2", text("PTXAS", ""), number("ARCH", 89), path);
+  bool is_valid = system(command) == 0;
+  unlink(path);
+  return is_valid;
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   NEEDS_CONTEXT;
   *module = (CUmodule)current;
@@ -73,6 +86,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   // The user's module. Loaded lazily, it would show no fault until its first launch.
   if (strcmp(getenv("CUDA_MODULE_LOADING") ?: "", "EAGER")) return CUDA_SUCCESS;
   if (fault("slow-jit")) hang();
+  if (!is_fatbin && !is_cubin && !assembles((const char *)image)) return CUDA_ERROR_INVALID_PTX;
   return (CUresult)number("LOAD_ERROR", 0);
 }
 
