@@ -1,19 +1,195 @@
 //! Puts the shared libraries that were sent with a job on its search path.
+//!
+//! The path gains two folders of links. A library is linked only if the pod's own is absent or too
+//! old, so a copy that we sent never hides one that would have worked.
 
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::environment::Environment;
+use super::environment::{Environment, LIBRARY_PATH};
+use super::probe;
 use super::protocol::Job;
+use crate::basics::os;
+use crate::cuda::{Binary, Version};
+use crate::inspect;
+use crate::inspect::loader::{Loader, Object};
 
-/// What the agent is told about a job's shared libraries.
+/// Holds links to where the pod's own libraries would be. They lead nowhere, and the loader passes
+/// over them, until the job installs that library itself.
+const INSTALLED_LATER: &str = "installed";
+/// Holds links to our copies.
+const SENT: &str = "sent";
+const SYSTEM_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
+
+/// What the agent is told about a job's shared libraries. Paths start from the job's folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Libraries {}
+pub struct Libraries {
+    /// The programs and libraries whose needs are followed.
+    pub programs: Vec<String>,
+    /// The path of each library that we supply, by the name that it is looked up by.
+    pub copies: BTreeMap<String, String>,
+    /// For the name of a file, the names of the copies that it opens at run time.
+    pub opened: BTreeMap<String, Vec<String>>,
+    /// Folders that the job itself adds to the search path once it runs.
+    pub own_folders: Vec<String>,
+}
+
+/// What the probe that makes the links is given. It runs in the job's folder and environment.
+#[derive(Serialize, Deserialize)]
+pub(super) struct LinkRequest {
+    libraries: Libraries,
+    folder: PathBuf,
+    /// Other nodes share the folder, and may need links that this one does not.
+    keeps_links: bool,
+}
+
+impl Libraries {
+    /// A shell command that makes the links and exports the path, for a job that runs with no agent.
+    pub fn shell_command(&self) -> Option<String> {
+        let folder = Path::new("/tmp/gpudeploy-libraries");
+        let request =
+            LinkRequest { libraries: self.clone(), folder: folder.into(), keeps_links: false };
+        let path = format!("{0}/{INSTALLED_LATER}:{0}/{SENT}", folder.display());
+        (!self.copies.is_empty()).then(|| {
+            let link = probe::link_command(request);
+            format!("{link} && export {LIBRARY_PATH}={path}${{{LIBRARY_PATH}:+:${LIBRARY_PATH}}}")
+        })
+    }
+}
+
+/// Each run has its own, so that a pod that is reused has no links of the last job on its path.
+fn links_folder(job: &Job, root: &Path) -> PathBuf {
+    std::path::absolute(root).unwrap_or_else(|_| root.into()).join(format!("libraries-{}", job.run))
+}
 
 /// Called once, when the job's environment is put together.
-pub fn extend_path(_environment: &mut Environment, _job: &Job, _root: &Path) {}
+pub fn extend_path(environment: &mut Environment, job: &Job, root: &Path) {
+    if job.libraries.copies.is_empty() {
+        return;
+    }
+    let folder = links_folder(job, root);
+    // An empty entry would mean the current folder.
+    let before = environment.get(OsStr::new(LIBRARY_PATH)).filter(|path| !path.is_empty());
+    let others = before
+        .into_iter()
+        .flat_map(std::env::split_paths)
+        .filter(|other| !other.starts_with(&folder));
+    let ours = [INSTALLED_LATER, SENT].map(|name| folder.join(name));
+    if let Ok(path) = std::env::join_paths(ours.into_iter().chain(others)) {
+        environment.insert(LIBRARY_PATH.into(), path);
+    }
+}
 
 /// Called after uploads, `apt` and `setup`, just before the `program` stage looks at the files.
-pub async fn choose(_environment: &Environment, _job: &Job, _root: &Path, _work: &Path) {}
+/// It may be called earlier too. If it fails, that stage reports the library that is missing.
+pub async fn choose(environment: &Environment, job: &Job, root: &Path, work: &Path) {
+    if job.libraries.copies.is_empty() {
+        return;
+    }
+    let request = LinkRequest {
+        libraries: job.libraries.clone(),
+        folder: links_folder(job, root),
+        keeps_links: job.nodes > 1,
+    };
+    let _ = probe::link_libraries(request, environment, work).await;
+}
+
+/// Makes the links that the job's programs need.
+pub(super) fn link(request: &LinkRequest) -> std::io::Result<()> {
+    let LinkRequest { libraries, folder, keeps_links } = request;
+    if !keeps_links && folder.exists() {
+        std::fs::remove_dir_all(folder)?;
+    }
+    [INSTALLED_LATER, SENT]
+        .iter()
+        .try_for_each(|name| std::fs::create_dir_all(folder.join(name)))?;
+    let mut path = Loader::own_library_path();
+    path.retain(|other| !other.starts_with(folder));
+    path.extend(libraries.own_folders.iter().map(PathBuf::from));
+    let linker = Linker { libraries, folder, loader: Loader::new(path) };
+    libraries.programs.iter().try_for_each(|program| linker.follow(Path::new(program)))
+}
+
+struct Linker<'a> {
+    libraries: &'a Libraries,
+    folder: &'a Path,
+    loader: Loader,
+}
+
+impl Linker<'_> {
+    /// Goes through one program's needs as the loader would.
+    fn follow(&self, program: &Path) -> std::io::Result<()> {
+        let mut queue: VecDeque<Object> = read(program, None).into_iter().collect();
+        let mut loaded: HashMap<String, PathBuf> = HashMap::new();
+        while let Some(user) = queue.pop_front() {
+            let opened = self.libraries.opened.get(user.binary.name()).into_iter().flatten();
+            for name in user.binary.needs.iter().chain(opened).filter(|name| !name.contains('/')) {
+                let found = || self.loader.find(name, &user).map(|found| found.path);
+                let own = loaded.get(name).cloned().or_else(found);
+                let path = match self.copy_to_use(name, own.as_deref(), &user) {
+                    Some(copy) => Some(self.make_links(name, copy, own.is_none())?),
+                    None => own,
+                };
+                if let Some(path) = path.filter(|path| loaded.get(name) != Some(path)) {
+                    queue.extend(read(&path, Some(&user)));
+                    loaded.insert(name.clone(), path);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `own` is what the loader would take without us.
+    fn copy_to_use(&self, name: &str, own: Option<&Path>, user: &Object) -> Option<&Path> {
+        let copy = Path::new(self.libraries.copies.get(name)?);
+        let real = copy.canonicalize().ok()?;
+        let Some(own) = own else { return Some(copy) };
+        let is_better = own.canonicalize().ok()? != real
+            && inspect::linking(copy)?.glibc <= self.glibc_for(user)
+            && is_too_old(own, copy, name, user)?;
+        is_better.then_some(copy)
+    }
+
+    fn glibc_for(&self, user: &Object) -> Option<Version> {
+        let libc = inspect::linking(&self.loader.find("libc.so.6", user)?.path)?;
+        let versions = libc.defined_versions.iter();
+        versions.filter_map(|version| version.strip_prefix("GLIBC_")?.parse().ok()).max()
+    }
+
+    /// Returns the path by which the loader will find the copy.
+    fn make_links(&self, name: &str, copy: &Path, is_absent: bool) -> std::io::Result<PathBuf> {
+        let link = |target: &Path, link: &Path| match os::symlink(target, link) {
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(()),
+            other => other,
+        };
+        let later = self.folder.join(INSTALLED_LATER).join(name);
+        let system = SYSTEM_FOLDERS.iter().map(Path::new).find(|folder| folder.is_dir());
+        if let Some(system) = system.filter(|_| is_absent) {
+            link(&system.join(name), &later)?;
+        }
+        let sent = self.folder.join(SENT).join(name);
+        link(&std::path::absolute(copy)?, &sent)?;
+        Ok(sent)
+    }
+}
+
+fn read(path: &Path, user: Option<&Object>) -> Option<Object> {
+    let binary: Binary = inspect::linking(path)?;
+    Some(Object::new(binary, path, None, user, Path::new(".")))
+}
+
+/// Whether the pod's library lacks a symbol version, or a symbol, that `user` would get from our copy.
+fn is_too_old(own: &Path, copy: &Path, name: &str, user: &Object) -> Option<bool> {
+    let versions = user.binary.versions_of(name);
+    if !inspect::linking(own)?.has_versions(versions) {
+        return Some(inspect::linking(copy)?.has_versions(versions));
+    }
+    // Many libraries add functions without versioning them.
+    let (own, copy) = (inspect::symbols(own)?.exported, inspect::symbols(copy)?.exported);
+    let imported = inspect::symbols(&user.source)?.imported;
+    Some(imported.iter().any(|symbol| copy.contains(symbol) && !own.contains(symbol)))
+}

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
 use super::environment::{Environment, LIBRARY_PATH};
+use super::libraries::{self, LinkRequest};
 use super::program;
 use super::protocol::ProgramPath;
 use crate::basics::time::{parse_duration, secs};
@@ -38,6 +39,7 @@ enum Probe {
     Files(Vec<ProgramPath>),
     Packaged(Vec<String>),
     Load(Vec<Load>),
+    Link(LinkRequest),
 }
 
 fn driver_limit(usual: Duration) -> Duration {
@@ -113,6 +115,20 @@ pub(super) async fn program(
         }
     }
     Ok(program)
+}
+
+pub(super) async fn link_libraries(
+    request: LinkRequest,
+    environment: &Environment,
+    folder: &Path,
+) -> Probed<()> {
+    ask(&Probe::Link(request), environment, Some(folder), secs(300)).await
+}
+
+/// As [`link_libraries`], for a shell that has gpudeploy on its `PATH`.
+pub(super) fn link_command(request: LinkRequest) -> String {
+    let probe = serde_json::json!(Probe::Link(request)).to_string();
+    format!("printf %s {} | gpudeploy internal probe >/dev/null", text::quote(&probe))
 }
 
 /// The GPU code among the files of installed packages.
@@ -194,6 +210,7 @@ pub fn perform() -> std::io::Result<()> {
         }
         Probe::Files(paths) => serde_json::to_string(&Probed::Ok(program::survey(&paths))),
         Probe::Packaged(files) => serde_json::to_string(&Probed::Ok(program::packaged(&files))),
+        Probe::Link(request) => serde_json::to_string(&Probed::Ok(libraries::link(&request)?)),
         Probe::Load(loads) => {
             serde_json::to_string(&device::open().map(|mut gpus| program::load(loads, &mut *gpus)))
         }

@@ -3,14 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::protocol::ProgramPath;
 use crate::basics::text;
 use crate::catalog::Catalog;
-use crate::cuda::{Binary, Format, Kind, Module, Place};
+use crate::cuda::{Binary, Format, Kind, Module, Place, library_stem};
 use crate::device::Gpus;
 use crate::inspect;
+use crate::inspect::loader::{Loader, Object};
 use crate::validate::observed::{Load, Program};
 
 /// Compiling all the PTX of a large program takes minutes.
@@ -19,7 +21,8 @@ pub const LOAD_BUDGET: Duration = Duration::from_secs(10);
 pub fn survey(paths: &[ProgramPath]) -> Program {
     let toolkits = &Catalog::built_in().toolkits;
     let (mut program, mut seen) = (Program::default(), BTreeSet::new());
-    let mut queue: VecDeque<(PathBuf, bool)> = VecDeque::new();
+    // Each file, with the program that loads it.
+    let mut queue: VecDeque<(PathBuf, Option<Rc<Object>>)> = VecDeque::new();
     let mut digest = blake3::Hasher::new();
     for wanted in paths {
         if wanted.path.starts_with('/')
@@ -28,14 +31,16 @@ pub fn survey(paths: &[ProgramPath]) -> Program {
             program.digest = Some(digest.update(&content).finalize().to_hex()[..16].to_owned());
         }
         match locate(&wanted.path) {
-            Some(path) => queue.push_back((path, true)),
+            Some(path) => queue.push_back((path, None)),
             None if wanted.required => {
                 program.unreadable.push(format!("{} is not on the pod", wanted.path))
             }
             None => {}
         }
     }
-    while let Some((path, is_named)) = queue.pop_front() {
+    let loader = Loader::new(Loader::own_library_path());
+    while let Some((path, user)) = queue.pop_front() {
+        let is_named = user.is_none();
         if !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
             continue;
         }
@@ -46,19 +51,22 @@ pub fn survey(paths: &[ProgramPath]) -> Program {
                 continue;
             }
         };
-        if is_named
-            && !binary.needs.is_empty()
-            && binary.cpu.as_deref() == Some(std::env::consts::ARCH)
-        {
-            queue.extend(
-                list_libraries(&binary, &mut program).into_iter().map(|library| (library, false)),
-            );
+        let object = Object::new(binary.clone(), &path, None, user.as_deref(), Path::new("."));
+        let object = Rc::new(object);
+        let is_native = binary.cpu.as_deref() == Some(std::env::consts::ARCH);
+        if is_named && is_native && !binary.needs.is_empty() {
+            let found = note_libraries(&binary, &mut program);
+            queue.extend(found.into_iter().map(|library| (library, Some(object.clone()))));
         }
         let is_nvidias = toolkits.is_nvidia_library(binary.name());
         if !is_nvidias {
             program.loads.extend(modules_to_load(&binary));
         }
-        if is_named || !is_nvidias && binary.with_kernels().next().is_some() {
+        let is_the_jobs = is_named || !is_nvidias && binary.with_kernels().next().is_some();
+        if is_native && (is_the_jobs || toolkits.nvrtc_release(&binary).is_some()) {
+            try_opened(&object, &loader, &mut program);
+        }
+        if is_the_jobs {
             program.binaries.push(binary);
         }
     }
@@ -83,34 +91,87 @@ fn locate(path: &str) -> Option<PathBuf> {
         .find(|candidate| candidate.is_file())
 }
 
-/// Asks the image's own loader, and returns the libraries that it found.
-fn list_libraries(binary: &Binary, program: &mut Program) -> Vec<PathBuf> {
-    let output = Command::new("ldd").arg("--").arg(&binary.path).env("LC_ALL", "C").output();
-    let report = output.map(|output| [output.stdout, output.stderr].concat()).unwrap_or_default();
+/// What the image's own loader says of one file.
+#[derive(Default)]
+struct Listed {
+    found: Vec<PathBuf>,
+    missing: Vec<String>,
+    too_old: Vec<String>,
+}
+
+/// `None` if the image has no `ldd`, or it could not read the file.
+fn list_libraries(path: &Path) -> Option<Listed> {
+    let output = Command::new("ldd").arg("--").arg(path).env("LC_ALL", "C").output().ok()?;
+    let report = [output.stdout, output.stderr].concat();
     let report = String::from_utf8_lossy(&report);
-    if !report.contains(" => ") {
-        program.unlisted.push(binary.path.clone());
-    }
-    let mut found = Vec::new();
+    let mut listed = Listed::default();
     for line in report.lines().map(str::trim) {
         match line.split_once(" => ") {
-            // A library that is opened by a host program gets its own needs from that program.
-            Some((_, "not found")) if binary.format == Format::ElfShared => {
-                program.unlisted.push(binary.path.clone())
-            }
-            Some((library, "not found")) => {
-                program.missing_libraries.push((binary.path.clone(), library.into()))
-            }
+            Some((library, "not found")) => listed.missing.push(library.into()),
             Some((_, place)) => {
-                found.extend(place.rsplit_once(" (").map(|(path, _)| PathBuf::from(path)))
+                listed.found.extend(place.rsplit_once(" (").map(|(path, _)| path.into()))
             }
             None if line.contains("version `") && !line.contains("weak version") => {
-                program.too_old.push(text::excerpt(line))
+                listed.too_old.push(text::excerpt(line))
             }
             None => {}
         }
     }
-    found
+    report.contains(" => ").then_some(listed)
+}
+
+/// Notes what is wrong with a file's libraries, and returns those that were found.
+fn note_libraries(binary: &Binary, program: &mut Program) -> Vec<PathBuf> {
+    // `ldd` uses the standard loader, whichever the file names.
+    let absent_loader = binary.interpreter.clone().filter(|loader| !Path::new(loader).exists());
+    program.missing_libraries.extend(absent_loader.map(|loader| (binary.path.clone(), loader)));
+    let Some(listed) = list_libraries(Path::new(&binary.path)) else {
+        program.unlisted.push(binary.path.clone());
+        return Vec::new();
+    };
+    // A library that is opened by a host program gets its own needs from that program.
+    if binary.format == Format::ElfShared {
+        program.unlisted.extend((!listed.missing.is_empty()).then(|| binary.path.clone()));
+    } else {
+        let missing = listed.missing.into_iter().map(|library| (binary.path.clone(), library));
+        program.missing_libraries.extend(missing);
+    }
+    program.too_old.extend(listed.too_old);
+    listed.found
+}
+
+/// Looks for each library that a file may open at run time, and for what that one needs in turn.
+/// They are not really opened, since that would run their code.
+fn try_opened(user: &Object, loader: &Loader, program: &mut Program) {
+    let (catalog, binary) = (Catalog::built_in(), &user.binary);
+    // A program usually tries several names for one library.
+    let mut names: BTreeMap<&str, Vec<&String>> = BTreeMap::new();
+    for name in &binary.opens {
+        if !catalog.toolkits.is_driver_library(name) && !catalog.images.is_part_of_glibc(name) {
+            names.entry(library_stem(name)).or_default().push(name);
+        }
+    }
+    for stem in &binary.may_open {
+        names.entry(stem).or_insert_with(|| catalog.images.versions_of(stem).collect());
+    }
+    for (stem, names) in names {
+        // A program may also give the path of a file beside it.
+        let beside =
+            |name: &&String| Some(user.source.with_file_name(name)).filter(|path| path.is_file());
+        let searched = names.iter().find_map(|name| Some(loader.find(name, user)?.path));
+        let Some(path) = searched.or_else(|| names.iter().find_map(beside)) else {
+            let name = if let [only] = names[..] { only } else { stem };
+            program.unopenable.push((binary.path.clone(), name.into()));
+            continue;
+        };
+        let Some(mut listed) = list_libraries(&path) else { continue };
+        // `ldd` does not know the run path of the program that opens it.
+        listed.missing.retain(|name| loader.find(name, user).is_none());
+        let opened = path.file_name().unwrap_or_default().to_string_lossy();
+        let needs = listed.missing.iter().map(|name| format!("{name} (for {opened})"));
+        let newer = listed.too_old.first().map(|_| format!("a newer library for {opened}"));
+        program.unopenable.extend(needs.chain(newer).map(|what| (binary.path.clone(), what)));
+    }
 }
 
 /// The smallest module of each set of targets stands for the rest.

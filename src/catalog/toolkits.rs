@@ -1,5 +1,7 @@
 //! CUDA releases and GPU architectures, and the drivers that go with them.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 use crate::cuda::{Binary, Driver, Runtime, Version};
@@ -49,6 +51,9 @@ pub struct Toolkits {
     self_selecting: Vec<String>,
     runtime_compilers: Vec<String>,
     alternatives: Vec<String>,
+    driver_libraries: Vec<String>,
+    companions: BTreeMap<String, String>,
+    runtime_functions: BTreeMap<Version, Vec<String>>,
     toolkits: Vec<Toolkit>,
     architectures: Vec<Architecture>,
 }
@@ -132,12 +137,54 @@ impl Toolkits {
         self.runtime_compilers.iter().any(|prefix| soname.starts_with(prefix))
     }
 
+    /// Whether a library comes with the host's driver, which it must match.
+    pub fn is_driver_library(&self, soname: &str) -> bool {
+        self.driver_libraries.iter().any(|prefix| soname.starts_with(prefix))
+    }
+
+    /// The start of the names of the files beside this library that it opens at run time.
+    pub fn companions_of(&self, soname: &str) -> Option<&str> {
+        self.companions.get(crate::cuda::library_stem(soname)).map(String::as_str)
+    }
+
+    /// The oldest shared CUDA runtime that has every function which this file calls.
+    /// `None` if any runtime of its major version will do.
+    pub fn runtime_needed_by(&self, binary: &Binary) -> Option<Version> {
+        let Runtime::Shared(major) = binary.runtime else { return None };
+        // A build for per-thread default streams calls the same functions with this ending.
+        let calls = |function: &String| {
+            binary.cuda_calls.iter().any(|call| call.trim_end_matches("_ptsz") == function)
+        };
+        let used = self.runtime_functions.iter().filter(|(_, added)| added.iter().any(calls));
+        used.map(|(release, _)| *release).filter(|release| release.major == major).max()
+    }
+
+    /// The release of an NVRTC library, which shows in the name of the file that it opens.
+    pub fn nvrtc_release(&self, binary: &Binary) -> Option<&Toolkit> {
+        let mut opened = binary.opens.iter().filter(|_| binary.name().starts_with("libnvrtc"));
+        let builtins = opened.find(|name| name.starts_with("libnvrtc-builtins"))?;
+        self.release(builtins.split_once(".so.")?.1.parse().ok()?)
+    }
+
+    /// Whether this release's compilers and libraries know a GPU architecture.
+    pub fn supports(&self, cuda: Version, capability: Version) -> bool {
+        self.architecture(capability).is_none_or(|architecture| {
+            architecture.first_cuda <= cuda
+                && architecture.last_cuda.is_none_or(|last| cuda <= last)
+        })
+    }
+
+    /// The newest architecture that this release can build for, up to `capability`.
+    pub fn nearest_supported(&self, cuda: Version, capability: Version) -> Option<Version> {
+        let known = self.architectures.iter().map(|architecture| architecture.capability);
+        known.filter(|known| *known <= capability && self.supports(cuda, *known)).max()
+    }
+
     /// Whether a library is part of CUDA or its driver, and so NVIDIA's to get right.
     pub fn is_nvidia_library(&self, soname: &str) -> bool {
         self.is_self_selecting(soname)
             || self.is_runtime_compiler(soname)
-            || ["libcuda.so", "libcudart", "libnvidia-", "libnvToolsExt"]
-                .iter()
-                .any(|prefix| soname.starts_with(prefix))
+            || self.is_driver_library(soname)
+            || ["libcudart", "libnvToolsExt"].iter().any(|prefix| soname.starts_with(prefix))
     }
 }

@@ -1,5 +1,7 @@
 //! `check`.
 
+mod toolkit;
+
 use serde_json::json;
 
 use super::Context;
@@ -16,10 +18,10 @@ pub struct Args {
     #[command(flatten)]
     sources: Sources,
     /// In place of files: the toolkit that it is built with
-    #[arg(long, value_name = "VERSION", requires = "arch")]
+    #[arg(long, value_name = "VERSION", group = "source", conflicts_with_all = ["paths", "image", "requirements"])]
     cuda: Option<Version>,
-    /// In place of files: its targets, such as sm_80,compute_80
-    #[arg(long, value_delimiter = ',', requires = "cuda", group = "source", conflicts_with_all = ["paths", "image", "requirements"])]
+    /// In place of files: its targets, such as sm_80,compute_80 [default: machine code for the GPU]
+    #[arg(long, value_delimiter = ',', requires = "cuda", conflicts_with_all = ["paths", "image", "requirements"])]
     arch: Vec<String>,
     /// In place of files: how its GPU code is compressed
     #[arg(long, value_enum, requires = "arch")]
@@ -89,11 +91,14 @@ fn devices(args: &Args, catalog: &Catalog) -> Result<Vec<Device>> {
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let (catalog, host) =
         (&context.catalog, Host { driver: args.driver, forward_compat: args.forward_compat });
+    let mut devices = devices(&args, catalog)?;
+    if let Some(cuda) = args.cuda.filter(|_| args.arch.is_empty()) {
+        return toolkit::check(cuda, &devices, host, catalog);
+    }
     let program = match args.cuda {
         Some(cuda) => vec![described(&args, cuda, catalog)?],
         None => args.sources.read(context).await?.0,
     };
-    let mut devices = devices(&args, catalog)?;
     let is_survey = devices.is_empty();
     if is_survey {
         devices = catalog
@@ -107,22 +112,28 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .iter()
         .map(|device| (device, judge_and_advise(&program, device, host, catalog)))
         .collect();
-    // A family passes only if all its members do. A survey asks whether anything runs it.
-    let verdicts = judged.iter().map(|(_, verdict)| verdict);
-    let overall = if is_survey {
-        verdicts.min_by_key(|verdict| verdict.outcome)
-    } else {
-        verdicts.max_by_key(|verdict| (verdict.outcome, verdict.min_driver))
-    };
-    let mut overall = overall
-        .cloned()
-        .ok_or_else(|| Failure::input("the catalog has no GPU", "restore gpus.toml"))?;
+    let mut overall = overall(&judged, is_survey)?;
     if let (Some("no-kernel-image"), Some(fix), Some(other)) =
         (overall.cause, &mut overall.fix, cheapest_that_runs(&program, catalog))
     {
         *fix += &format!(", or use another GPU: the cheapest that runs it is {other}");
     }
 
+    Ok(report(&overall, &judged, is_survey))
+}
+
+/// A family passes only if all its members do. A survey asks whether anything runs it.
+fn overall(judged: &[(&Device, Verdict)], is_survey: bool) -> Result<Verdict> {
+    let verdicts = judged.iter().map(|(_, verdict)| verdict);
+    let overall = if is_survey {
+        verdicts.min_by_key(|verdict| verdict.outcome)
+    } else {
+        verdicts.max_by_key(|verdict| (verdict.outcome, verdict.min_driver))
+    };
+    overall.cloned().ok_or_else(|| Failure::input("the catalog has no GPU", "restore gpus.toml"))
+}
+
+fn report(overall: &Verdict, judged: &[(&Device, Verdict)], is_survey: bool) -> Output {
     let mut json = json!(overall);
     json["gpus"] = judged
         .iter()
@@ -133,12 +144,12 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             row
         })
         .collect();
-    let mut lines = if is_survey {
-        vec![survey(&judged)]
+    let mut lines = Vec::new();
+    if is_survey {
+        lines.push(survey(judged));
     } else {
-        vec![format!("{}: {}", overall.outcome.word(), overall.reason)]
-    };
-    if !is_survey {
+        lines.extend((judged.len() > 1).then(|| row_for_each(judged)));
+        lines.push(format!("{}: {}", overall.outcome.word(), overall.reason));
         lines.extend(overall.fix.iter().map(|fix| format!("fix: {fix}")));
         lines.extend(overall.min_driver.map(|driver| format!("oldest driver: {driver}")));
     }
@@ -148,7 +159,20 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         Outcome::Fails => Exit::No,
         Outcome::Partly | Outcome::Unknown => Exit::Unsure,
     };
-    Ok(Output { exit, ..Output::new(json, lines.join("\n")) })
+    Output { exit, ..Output::new(json, lines.join("\n")) }
+}
+
+fn row_for_each(judged: &[(&Device, Verdict)]) -> String {
+    let rows = judged.iter().map(|(device, verdict)| {
+        [
+            device.name.clone(),
+            or_dash(device.capability),
+            verdict.outcome.word().into(),
+            or_dash(verdict.cause),
+            or_dash(verdict.min_driver),
+        ]
+    });
+    table(["GPU", "CAPABILITY", "VERDICT", "CAUSE", "DRIVER FROM"], rows)
 }
 
 fn cheapest_that_runs(program: &[Binary], catalog: &Catalog) -> Option<String> {

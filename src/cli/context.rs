@@ -16,7 +16,7 @@ use crate::run::identity::Identity;
 use crate::run::prepare::Prepared;
 use crate::run::software::Survey;
 use crate::run::validation::evidence;
-use crate::run::{Ledger, Run, Session, Workspace, gc};
+use crate::run::{Ledger, Run, Session, Workspace, gc, libraries};
 
 #[derive(Clone)]
 pub struct Context {
@@ -48,12 +48,14 @@ impl Context {
         })
     }
 
+    /// The files, and after them the libraries that would go to a pod with them.
     pub fn inspect(&self, paths: &[std::path::PathBuf]) -> Result<Vec<Binary>> {
-        Ok(paths
-            .iter()
-            .map(|path| inspect::all(path, Some(&self.home.cache)))
-            .collect::<Result<Vec<_>>>()?
-            .concat())
+        let files = paths.iter().map(|path| inspect::all(path, Some(&self.home.cache)));
+        let mut files = files.collect::<Result<Vec<_>>>()?.concat();
+        let (libraries, warnings) = libraries::of_files(&files, &self.catalog)?;
+        warnings.iter().for_each(|warning| self.terminal.warn(warning));
+        files.extend(libraries);
+        Ok(files)
     }
 
     pub async fn survey<T>(

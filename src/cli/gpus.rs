@@ -5,6 +5,7 @@ use serde_json::json;
 use super::Context;
 use super::output::{Output, or_dash, table};
 use crate::basics::Result;
+use crate::basics::typed::Gigabytes;
 use crate::catalog::Gpu;
 use crate::resolve::Device;
 
@@ -21,6 +22,12 @@ pub struct Args {
     /// On a cluster: a row for each node
     #[arg(long, requires = "on")]
     nodes: bool,
+    /// Only GPUs with at least this much memory
+    #[arg(long, value_name = "GB")]
+    min_vram: Option<Gigabytes>,
+    /// Also list the GPUs that cannot be rented, as --json does
+    #[arg(long, conflicts_with = "on")]
+    all: bool,
     /// Use the dated price snapshot, even with a key
     #[arg(long)]
     offline: bool,
@@ -30,15 +37,13 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let catalog = &context.catalog;
     let named =
         (!args.name.is_empty()).then(|| catalog.find_gpus(&args.name.join(" "))).transpose()?;
+    let is_large_enough =
+        |gpu: &Gpu| args.min_vram.as_ref().is_none_or(|least| gpu.vram_gb >= least.0);
     if let Some(cluster) = args.on.as_deref().filter(|on| *on != "runpod") {
-        return super::cluster::show(
-            context,
-            cluster,
-            named.map(|found| found.gpus),
-            &args.binary,
-            args.nodes,
-        )
-        .await;
+        let all = || args.min_vram.as_ref().map(|_| catalog.gpus.all().cloned().collect());
+        let mut gpus: Option<Vec<Gpu>> = named.map(|found| found.gpus).or_else(all);
+        gpus.iter_mut().for_each(|gpus| gpus.retain(is_large_enough));
+        return super::cluster::show(context, cluster, gpus, &args.binary, args.nodes).await;
     }
     let offers = context.prices(args.offline).await?;
     let is_live = offers.iter().any(|(_, offer)| offer.date.is_none());
@@ -49,6 +54,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             gpus.push(slice.clone());
         }
     }
+    gpus.retain(is_large_enough);
     let priced = gpus.iter().map(|gpu| {
         (gpu, offers.iter().find(|(offered, _)| offered == gpu).map(|(_, offer)| offer))
     });
@@ -69,6 +75,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             "price_date": offer.and_then(|offer| offer.date.as_ref()), "provider_id": offer.map(|offer| &offer.id),
             "in_stock": offer.filter(|_| is_live).map(|offer| offer.in_stock),
         }));
+        if offer.is_none() && args.name.is_empty() && !args.all {
+            continue;
+        }
         let drivers = device.first_driver.map(|first| {
             format!(
                 "{first} to {}",
@@ -101,6 +110,12 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "builds": catalog.builds.source,
         "health": catalog.health.source, "tuning": catalog.tuning.source, "workloads": catalog.workloads.source, "serving": catalog.serving.source,
     });
+    if listed.len() > rows.len() {
+        let left_out = listed.len() - rows.len();
+        context.terminal.line(&format!(
+            "note: {left_out} more GPUs are known but not for rent; --all lists them too"
+        ));
+    }
     let json = json!({ "gpus": listed, "prices": if is_live { "live" } else { "snapshot" }, "sources": sources });
     Ok(Output::new(
         json,

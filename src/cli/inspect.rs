@@ -8,7 +8,7 @@ use super::output::Output;
 use super::sources::Sources;
 use crate::basics::{Result, text};
 use crate::catalog::Toolkits;
-use crate::cuda::{Binary, Format, Kind, Module, Runtime};
+use crate::cuda::{Binary, Format, Kind, Module, Runtime, library_stem};
 use crate::run::software::SeenImage;
 
 #[derive(clap::Args)]
@@ -31,10 +31,20 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             .collect::<Vec<_>>()
     };
     let (shown, others): (Vec<_>, Vec<_>) =
-        binaries.iter().partition(|binary| !binary.is_packaged || has_gpu_code(binary));
+        binaries.iter().partition(|binary| args.sources.names(binary) || has_gpu_code(binary));
+    let (others, libraries): (Vec<&Binary>, Vec<_>) =
+        others.into_iter().partition(|binary| binary.is_packaged);
+    let libraries = (!libraries.is_empty()).then(|| {
+        let paths = libraries.iter().map(|library| format!("  {}\n", text::excerpt(&library.path)));
+        format!("libraries with no GPU code that are sent with it\n{}", paths.collect::<String>())
+    });
     let rest = (shown.is_empty() && image.is_none() || !others.is_empty())
         .then(|| format!("{} with no GPU code", text::plural(others.len(), "native file")));
-    let described = shown.iter().map(|binary| describe(binary, toolkits, args.modules)).chain(rest);
+    let described = shown
+        .iter()
+        .map(|binary| describe(binary, toolkits, args.modules))
+        .chain(libraries)
+        .chain(rest);
     let mut json = json!({ "files": facts(true), "files_without_gpu_code": facts(false) });
     let image = image.as_ref().map(describe_image).map(|(facts, text)| {
         json["image"] = facts;
@@ -115,6 +125,7 @@ fn facts(binary: &Binary, toolkits: &Toolkits, lists_modules: bool) -> Value {
         "sass": binary.targets(Kind::Sass), "ptx": binary.targets(Kind::Ptx), "lto": binary.targets(Kind::Lto), "ptx_isa": binary.ptx_isa(),
         "modules": binary.modules.len(), "modules_with_kernels": binary.with_kernels().count(),
         "needs": binary.needs, "may_open": binary.may_open,
+        "opens": binary.opens, "symbol_versions": binary.needed_versions,
     });
     if lists_modules {
         facts["module_list"] = json!(binary.modules);
@@ -141,6 +152,11 @@ fn describe(binary: &Binary, toolkits: &Toolkits, lists_modules: bool) -> String
     });
     let platform =
         binary.cpu.iter().cloned().chain(binary.glibc.map(|glibc| format!("glibc {glibc}")));
+    let cxx = binary
+        .versions_of("libstdc++.so.6")
+        .iter()
+        .filter(|version| version.starts_with("GLIBCXX_"));
+    let platform = platform.chain(cxx.max_by_key(|version| (version.len(), *version)).cloned());
     let module = |module: &Module| {
         let empty = if module.has_kernels { "" } else { " (no kernels)" };
         (
@@ -148,6 +164,8 @@ fn describe(binary: &Binary, toolkits: &Toolkits, lists_modules: bool) -> String
             format!("at byte {}: {}{empty}", module.offset, text::join(&module.entries, " ")),
         )
     };
+    let is_unnamed = |stem: &&String| !binary.opens.iter().any(|name| library_stem(name) == *stem);
+    let may_open = binary.opens.iter().chain(binary.may_open.iter().filter(is_unnamed));
     let lines = [
         ("CUDA", cuda.unwrap_or_default()),
         ("SASS", binary.targets(Kind::Sass).join(" ")),
@@ -155,7 +173,7 @@ fn describe(binary: &Binary, toolkits: &Toolkits, lists_modules: bool) -> String
         ("LTO", binary.targets(Kind::Lto).join(" ")),
         ("modules", modules),
         ("needs", binary.needs.join(" ")),
-        ("may open", binary.may_open.join(" ")),
+        ("may open", text::join(may_open, " ")),
         ("platform", text::join(platform, ", ")),
     ];
     labelled(

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use super::Context;
 use crate::basics::Result;
-use crate::cuda::Binary;
+use crate::basics::os::slashed;
+use crate::cuda::{Binary, Format};
 use crate::inspect::registry::RegistryError;
 use crate::inspect::requirements::Requirements;
 use crate::run::software::SeenImage;
@@ -28,6 +29,12 @@ pub struct Sources {
 }
 
 impl Sources {
+    /// Whether the user named this file, and did not merely lead to it.
+    pub fn names(&self, binary: &Binary) -> bool {
+        binary.format == Format::Described
+            || self.paths.iter().any(|path| slashed(path) == binary.path)
+    }
+
     pub async fn read(&self, context: &Context) -> Result<(Vec<Binary>, Option<SeenImage>)> {
         let requirements = self.requirements.as_deref().map(Requirements::read).transpose()?;
         let mut binaries = context.inspect(&self.paths)?;

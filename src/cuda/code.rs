@@ -1,11 +1,11 @@
 //! What inspection finds in a file, which is all that the resolver knows of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Target, Version};
+use super::{COPIES_FOLDER, OPENED_MARK, Target, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -119,11 +119,11 @@ pub enum Runtime {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Binary {
     pub path: String,
     pub format: Format,
     /// Found in a wheel or a folder, and so not certain to be loaded.
-    #[serde(default)]
     pub is_packaged: bool,
     pub cpu: Option<String>,
     pub soname: Option<String>,
@@ -131,7 +131,23 @@ pub struct Binary {
     pub needs: Vec<String>,
     /// CUDA libraries named among its strings, which it may open at run time.
     pub may_open: Vec<String>,
+    /// Every library file named among its strings, if it can open libraries at run time.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub opens: Vec<String>,
     pub runpath: Vec<String>,
+    /// The run path is a `DT_RPATH`, which also serves the libraries that this file loads.
+    pub is_rpath: bool,
+    /// The path of the loader that starts it.
+    pub interpreter: Option<String>,
+    /// For each library but glibc, the symbol versions that it needs, such as `GLIBCXX_3.4.32`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub needed_versions: BTreeMap<String, Vec<String>>,
+    /// The symbol versions that it offers as a library.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub defined_versions: Vec<String>,
+    /// The functions that it takes from a shared CUDA runtime or NVRTC.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cuda_calls: Vec<String>,
     pub glibc: Option<Version>,
     pub runtime: Runtime,
     /// The compiler's release, where the code shows it.
@@ -146,11 +162,32 @@ impl Binary {
     }
 
     pub fn file_name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
+        self.path.trim_end_matches(OPENED_MARK).rsplit('/').next().unwrap_or_default()
+    }
+
+    /// This machine's copy of a library, which the pod uses only if its own is absent or too old.
+    pub fn is_copy(&self) -> bool {
+        self.path.starts_with(COPIES_FOLDER)
+    }
+
+    /// The program starts without it, and may open it later.
+    pub fn is_opened_only(&self) -> bool {
+        self.path.ends_with(OPENED_MARK)
+    }
+
+    /// The symbol versions that it needs of one library.
+    pub fn versions_of(&self, library: &str) -> &[String] {
+        self.needed_versions.get(library).map_or(&[], Vec::as_slice)
+    }
+
+    /// The loader accepts a library that has no symbol versions at all.
+    pub fn has_versions(&self, needed: &[String]) -> bool {
+        self.defined_versions.is_empty()
+            || needed.iter().all(|version| self.defined_versions.contains(version))
     }
 
     /// Keeps one module for each set of targets, which is all that a verdict needs.
-    pub fn condensed(mut self) -> Self {
+    pub fn condensed(self) -> Self {
         let mut kept: Vec<Module> = Vec::new();
         for module in self.modules.into_iter().filter(|module| module.has_kernels) {
             match kept
@@ -161,8 +198,7 @@ impl Binary {
                 None => kept.push(module),
             }
         }
-        self.modules = kept;
-        self
+        Self { modules: kept, defined_versions: Vec::new(), cuda_calls: Vec::new(), ..self }
     }
 
     pub fn uses_cuda(&self) -> bool {

@@ -1,10 +1,12 @@
 //! CUDA's vocabulary: versions, targets, and the GPU code that a file holds.
 
 mod code;
+mod library;
 mod target;
 pub mod throttle;
 mod version;
 
 pub use code::{Binary, Compression, Entry, Format, Kind, Module, Place, Runtime};
+pub use library::{COPIES_FOLDER, OPENED_MARK, covers_version, library_stem};
 pub use target::{Scope, Target};
 pub use version::{Driver, Version};

@@ -7,8 +7,11 @@ use serde::de::DeserializeOwned;
 
 use crate::basics::home::write_private;
 
+/// Raised whenever an entry gains a field, since an older entry would read as if the field were empty.
+const FORMAT: u32 = 2;
+
 pub fn file(cache: &Path, kind: &str, identity: &str) -> PathBuf {
-    let key = blake3::hash(format!("{} {identity}", env!("CARGO_PKG_VERSION")).as_bytes());
+    let key = blake3::hash(format!("{} {FORMAT} {identity}", env!("CARGO_PKG_VERSION")).as_bytes());
     cache.join(kind).join(key.to_hex().as_str())
 }
 

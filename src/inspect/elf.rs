@@ -1,10 +1,12 @@
 //! An ELF file: its platform, the libraries it needs, and the GPU code in its sections.
 
+use std::collections::HashSet;
+
 use memchr::memmem;
-use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, SectionTable};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym};
 use object::{LittleEndian as LE, elf};
 
-use super::{Damage, cubin, fatbin, ptx};
+use super::{Damage, cubin, fatbin, opened, ptx};
 use crate::cuda::{Binary, Entry, Format, Kind, Module, Place, Runtime, Version};
 
 type Header = elf::FileHeader64<object::LittleEndian>;
@@ -12,15 +14,16 @@ type Sections<'data> = SectionTable<'data, Header>;
 
 /// Beside a fat binary, a larger section is not searched: that would cost far more than all the rest.
 const LARGEST_SEARCHED: usize = 32 << 20;
-/// Functions that a program looks up by name when it opens the library itself.
-const OPENED_BY_NAME: [(&str, &str); 6] = [
-    ("cublasCreate", "libcublas"),
-    ("cudnnCreate", "libcudnn"),
-    ("curandCreateGenerator", "libcurand"),
-    ("cufftPlan", "libcufft"),
-    ("ncclCommInit", "libnccl"),
-    ("nvrtcCreateProgram", "libnvrtc"),
-];
+/// The first glibc that reads packed relocations, which a file asks for as `GLIBC_ABI_DT_RELR`.
+const PACKED_RELOCATIONS: Version = Version::new(2, 36);
+
+/// The names in a file's dynamic symbol table.
+#[derive(Default)]
+pub struct Symbols {
+    /// Without the weak ones, which may be absent.
+    pub imported: HashSet<String>,
+    pub exported: HashSet<String>,
+}
 
 /// `base` is the file's offset within an archive.
 pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
@@ -37,15 +40,8 @@ pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
     if segments.iter().any(|segment| segment.data(LE, data).is_err()) {
         return Err(Damage::at(base + data.len() as u64, "a segment runs past the end"));
     }
-    let mut binary = Binary { cpu: Some(cpu_name(header)), ..Binary::default() };
-    read_dynamic(&sections, data, &mut binary).map_err(damage)?;
-    let is_program = binary.soname.is_none()
-        && segments.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP);
-    binary.format = match header.e_type(LE) {
-        elf::ET_REL => Format::ElfObject,
-        elf::ET_DYN if !is_program => Format::ElfShared,
-        _ => Format::ElfExecutable,
-    };
+    let mut binary = parse_linking(data).map_err(damage)?;
+    let can_open_libraries = read_calls(&sections, data, &mut binary).map_err(damage)?;
 
     let (mut code, mut constants) = (Vec::new(), Vec::new());
     for section in sections.iter() {
@@ -77,6 +73,10 @@ pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
     let mut names_the_driver = false;
     for (content, offset) in constants {
         search_constants(content, offset, &mut binary);
+        opened::add_by_function(content, &mut binary);
+        if can_open_libraries {
+            opened::add_by_file_name(content, &mut binary);
+        }
         names_the_driver |= memmem::find(content, b"libcuda.so").is_some();
     }
     binary.runtime = match binary.needs.iter().find_map(|library| runtime_major(library)) {
@@ -87,6 +87,58 @@ pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
         None => Runtime::None,
     };
     Ok(binary)
+}
+
+/// Everything but the GPU code and the strings.
+pub fn parse_linking(data: &[u8]) -> object::Result<Binary> {
+    let header = Header::parse(data)?;
+    let cpu = cpu_of_header(data).unwrap_or("other");
+    let mut binary = Binary { cpu: Some(cpu.into()), ..Binary::default() };
+    read_dynamic(&header.sections(LE, data)?, data, &mut binary)?;
+    let segments = header.program_headers(LE, data)?;
+    let interpreter = segments.iter().find(|segment| segment.p_type(LE) == elf::PT_INTERP);
+    let is_program = binary.soname.is_none() && interpreter.is_some();
+    binary.format = match header.e_type(LE) {
+        elf::ET_REL => Format::ElfObject,
+        elf::ET_DYN if !is_program => Format::ElfShared,
+        _ => Format::ElfExecutable,
+    };
+    binary.interpreter = interpreter
+        .filter(|_| binary.format == Format::ElfExecutable)
+        .and_then(|segment| segment.interpreter(LE, data).ok()?)
+        .map(|path| String::from_utf8_lossy(path).into_owned());
+    Ok(binary)
+}
+
+pub fn symbols(data: &[u8]) -> object::Result<Symbols> {
+    let table = Header::parse(data)?.sections(LE, data)?.symbols(LE, data, elf::SHT_DYNSYM)?;
+    let mut symbols = Symbols::default();
+    for symbol in table.iter() {
+        let name = String::from_utf8_lossy(table.symbol_name(LE, symbol)?).into_owned();
+        if !symbol.is_undefined(LE) {
+            symbols.exported.insert(name);
+        } else if !symbol.is_weak() {
+            symbols.imported.insert(name);
+        }
+    }
+    Ok(symbols)
+}
+
+/// Notes the CUDA functions that it imports, and returns whether it imports `dlopen`.
+fn read_calls(sections: &Sections, data: &[u8], binary: &mut Binary) -> object::Result<bool> {
+    let table = sections.symbols(LE, data, elf::SHT_DYNSYM)?;
+    let mut can_open_libraries = false;
+    for symbol in table.iter().filter(|symbol| symbol.is_undefined(LE)) {
+        let name = table.symbol_name(LE, symbol)?;
+        // Qt, GLib and libltdl wrap `dlopen`.
+        let openers =
+            [&b"dlopen"[..], b"dlmopen", b"g_module_open", b"lt_dlopen", b"_ZN8QLibrary4load"];
+        can_open_libraries |= openers.iter().any(|opener| name.starts_with(opener));
+        if !symbol.is_weak() && (name.starts_with(b"cuda") || name.starts_with(b"nvrtc")) {
+            binary.cuda_calls.push(String::from_utf8_lossy(name).into_owned());
+        }
+    }
+    Ok(can_open_libraries)
 }
 
 fn parse_cubin(data: &[u8], base: u64) -> Result<Binary, Damage> {
@@ -109,41 +161,67 @@ fn parse_cubin(data: &[u8], base: u64) -> Result<Binary, Damage> {
     })
 }
 
-fn cpu_name(header: &Header) -> String {
-    match header.e_machine(LE) {
+/// The processor of a 64-bit little-endian ELF file, from its first 20 bytes.
+pub fn cpu_of_header(start: &[u8]) -> Option<&'static str> {
+    if !start.starts_with(b"\x7fELF\x02\x01") {
+        return None;
+    }
+    Some(match elf::Machine(u16::from_le_bytes(*start.get(18..)?.first_chunk()?)) {
         elf::EM_X86_64 => "x86_64",
         elf::EM_AARCH64 => "aarch64",
         elf::EM_PPC64 => "ppc64le",
         elf::EM_RISCV => "riscv64",
         _ => "other",
-    }
-    .into()
+    })
 }
 
 fn read_dynamic(sections: &Sections, data: &[u8], binary: &mut Binary) -> object::Result<()> {
     if let Some((entries, link)) = sections.dynamic(LE, data)? {
         let strings = sections.strings(LE, data, link)?;
+        let (mut rpath, mut runpath) = (None, None);
         for entry in entries {
             let text =
                 || entry.string(LE, strings).map(|text| String::from_utf8_lossy(text).into_owned());
             match entry.tag(LE) {
                 elf::DT_NEEDED => binary.needs.push(text()?),
                 elf::DT_SONAME => binary.soname = Some(text()?),
-                elf::DT_RUNPATH | elf::DT_RPATH => {
-                    binary.runpath.extend(text()?.split(':').map(String::from))
-                }
+                elf::DT_RPATH => rpath = Some(text()?),
+                elf::DT_RUNPATH => runpath = Some(text()?),
                 _ => {}
             }
         }
+        binary.is_rpath = runpath.is_none() && rpath.is_some();
+        binary.runpath =
+            runpath.or(rpath).iter().flat_map(|path| path.split(':')).map(String::from).collect();
     }
     if let Some((mut libraries, link)) = sections.gnu_verneed(LE, data)? {
         let strings = sections.strings(LE, data, link)?;
-        while let Some((_, mut versions)) = libraries.next()? {
+        while let Some((library, mut versions)) = libraries.next()? {
+            let library = String::from_utf8_lossy(library.file(LE, strings)?);
             while let Some(version) = versions.next()? {
                 let name = String::from_utf8_lossy(version.name(LE, strings)?);
-                binary.glibc = binary
-                    .glibc
-                    .max(name.strip_prefix("GLIBC_").and_then(|number| number.parse().ok()));
+                let is_weak = version.vna_flags.get(LE).0 & elf::VER_FLG_WEAK.0 != 0;
+                match name.strip_prefix("GLIBC_") {
+                    _ if is_weak => {}
+                    Some("ABI_DT_RELR") => {
+                        binary.glibc = binary.glibc.max(Some(PACKED_RELOCATIONS))
+                    }
+                    Some(number) => binary.glibc = binary.glibc.max(number.parse().ok()),
+                    None => binary
+                        .needed_versions
+                        .entry(library.to_string())
+                        .or_default()
+                        .push(name.into()),
+                }
+            }
+        }
+    }
+    if let Some((mut versions, link)) = sections.gnu_verdef(LE, data)? {
+        let strings = sections.strings(LE, data, link)?;
+        while let Some((_, mut names)) = versions.next()? {
+            if let Some(name) = names.next()? {
+                let name = String::from_utf8_lossy(name.name(LE, strings)?);
+                binary.defined_versions.push(name.into());
             }
         }
     }
@@ -159,13 +237,6 @@ fn search_constants(content: &[u8], offset: u64, binary: &mut Binary) {
         !strays.iter().any(|stray| (stray.offset..stray.offset + stray.size).contains(&text.offset))
     });
     binary.modules.extend(texts);
-    for (function, library) in OPENED_BY_NAME {
-        let is_known =
-            binary.needs.iter().chain(&binary.may_open).any(|known| known.starts_with(library));
-        if !is_known && memmem::find(content, function.as_bytes()).is_some() {
-            binary.may_open.push(library.into());
-        }
-    }
 }
 
 /// Other libraries' numbers mislead: libcusparse.so.12 belongs to CUDA 13 too.

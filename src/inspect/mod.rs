@@ -6,7 +6,9 @@ mod elf;
 mod fatbin;
 mod folder;
 pub mod layers;
+pub mod loader;
 pub mod model;
+mod opened;
 mod ptx;
 pub mod registry;
 pub mod requirements;
@@ -60,6 +62,16 @@ pub fn map(path: &Path) -> Result<Mmap> {
 
 pub fn file(path: &Path) -> Result<Binary> {
     bytes(&slashed(path), &map(path)?)
+}
+
+/// Only what the loader reads of a program or shared library, which is much faster than [`file()`].
+pub fn linking(path: &Path) -> Option<Binary> {
+    Some(Binary { path: slashed(path), ..elf::parse_linking(&map(path).ok()?).ok()? })
+}
+
+/// The symbols that a program or shared library takes from others, and those that it offers.
+pub fn symbols(path: &Path) -> Option<elf::Symbols> {
+    elf::symbols(&map(path).ok()?).ok()
 }
 
 pub fn is_package(path: &Path) -> bool {

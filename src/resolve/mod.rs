@@ -13,7 +13,7 @@ mod tests;
 mod verdict;
 
 pub use builds::{Package, judge_and_advise};
-pub use image::Needs;
+pub use image::{Needs, glibc_advice, has_library};
 pub use image_facts::ImageFacts;
 pub use pick::{Measured, Pick};
 pub use plan::{Candidate, Plan, Rejected, Wanted, plan};

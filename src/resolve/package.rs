@@ -21,9 +21,7 @@ pub fn as_loaded<'a>(
     let (mut packaged, loose): (Vec<_>, Vec<_>) = judged
         .into_iter()
         .partition(|(binary, _)| binary.is_packaged && binary.format != Format::Described);
-    packaged.sort_by_key(|(_, finding)| {
-        (finding.problem.as_ref().map(|(outcome, _)| *outcome), finding.compiled, finding.need)
-    });
+    packaged.sort_by_key(|(_, finding)| finding.rank());
     let mut chosen = std::collections::HashSet::new();
     packaged.retain(|(binary, _)| {
         toolkits.set_of_alternatives(binary.file_name()).is_none_or(|set| chosen.insert(set))

@@ -2,10 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::image::{Choice, OLDEST_USUAL_HOST, glibc_advice};
 use super::{Device, Host, ImageFacts, Measured, Needs, Outcome, Pick, judge_and_advise};
 use crate::basics::{Exit, Failure, Usd, text};
 use crate::catalog::sizing::Workload;
-use crate::catalog::{Catalog, Cloud, Gpu, Offer};
+use crate::catalog::{Catalog, Cloud, Gpu, Image, Offer};
 use crate::cuda::{Binary, Version};
 use crate::size::matrix::{self, Status};
 
@@ -120,16 +121,14 @@ type Refusal = (&'static str, String, String);
 pub fn plan(wanted: &Wanted, program: &[Binary], offers: &[Offer], catalog: &Catalog) -> Plan {
     let has_gpu_code = program.iter().any(|binary| binary.with_kernels().next().is_some());
     let needs = Needs::of(program, &wanted.tools, wanted.has_command && !has_gpu_code, catalog);
-    let planner =
-        Planner { wanted, program, catalog, images: images_to_try(wanted, &needs, catalog) };
+    let planner = Planner {
+        wanted,
+        program,
+        catalog,
+        needs: &needs,
+        choices: choices(wanted, &needs, catalog),
+    };
     let mut plan = Plan::default();
-    let unprovided = needs.unprovided(catalog);
-    if wanted.image.is_none() && !unprovided.is_empty() {
-        plan.notes.push(format!(
-            "no catalog image is known to have {}: upload it, or name an --image",
-            unprovided.join(", ")
-        ));
-    }
 
     let mut offers: Vec<(&Offer, Option<Gpu>)> =
         offers.iter().map(|offer| (offer, catalog.gpu_of_offer(&offer.id))).collect();
@@ -188,6 +187,16 @@ pub fn plan(wanted: &Wanted, program: &[Binary], offers: &[Offer], catalog: &Cat
     plan.notes.extend(super::pick::order(&mut plan.candidates, wanted.pick, &wanted.measured));
     // A forced GPU is still tried only after every one that should work.
     plan.candidates.sort_by_key(|candidate| candidate.verdict.max(Outcome::Unknown));
+    let first_image = plan.candidates.first().and_then(|first| catalog.images.find(&first.image));
+    if let Some(image) = first_image {
+        let lacking = text::join(needs.startup_in(image, catalog).lacking, ", ");
+        plan.notes.extend((!lacking.is_empty()).then(|| {
+            format!(
+                "{} lacks {lacking}, or has too old a version, so the job must install that",
+                image.name
+            )
+        }));
+    }
     let first = plan.candidates.first().and_then(|first| {
         Some((
             catalog.gpu_of_offer(&first.provider_id)?,
@@ -206,51 +215,63 @@ pub fn plan(wanted: &Wanted, program: &[Binary], offers: &[Offer], catalog: &Cat
     plan
 }
 
-fn images_to_try(
+/// The catalog images to choose among; none where the user named an image.
+fn choices<'a>(
     wanted: &Wanted,
     needs: &Needs,
-    catalog: &Catalog,
-) -> Result<Vec<ImageFacts>, Refusal> {
-    let facts = |image: &crate::catalog::Image| ImageFacts {
-        name: image.name.clone(),
-        cuda: Some(image.cuda),
-        ..ImageFacts::default()
+    catalog: &'a Catalog,
+) -> Result<Vec<Choice<'a>>, Refusal> {
+    let too_old = |image: &Image| {
+        let needed =
+            needs.startup_in(image, catalog).glibc.filter(|needed| *needed > image.glibc)?;
+        let (name, has) = (&image.name, image.glibc);
+        let reason = match wanted.image {
+            Some(_) => format!("the program needs glibc {needed}, and {name} has {has}"),
+            None => {
+                format!("the program needs glibc {needed}, and the newest catalog image has {has}")
+            }
+        };
+        let fix = match catalog.images.images.iter().any(|other| other.glibc >= needed) {
+            true => "leave out --image, and one that has it is chosen".into(),
+            false => glibc_advice(needed, catalog),
+        };
+        Some(("glibc-too-old", reason, fix))
     };
     if let Some(named) = &wanted.image {
-        let known = catalog
-            .images
-            .images
-            .iter()
-            .find(|image| Some(&*image.name) == named.name.split('@').next());
-        return match known
-            .and_then(|image| needs.lacking_in(image, catalog))
-            .filter(|_| !wanted.force)
-        {
-            Some((cause, reason)) => {
-                Err((cause, reason, "leave out --image, and one that has it is chosen".into()))
-            }
-            None => Ok(vec![named.clone()]),
-        };
+        let refusal = catalog.images.find(&named.name).and_then(too_old).filter(|_| !wanted.force);
+        return refusal.map_or(Ok(Vec::new()), Err);
     }
-    let mut suitable = needs.suitable(catalog);
-    suitable.retain(|image| !wanted.missing_images.contains(&image.name));
-    match catalog.images.images.iter().max_by_key(|image| (image.glibc, image.layers.len())) {
-        Some(fullest) if suitable.is_empty() && wanted.force => Ok(vec![facts(fullest)]),
-        Some(fullest) if suitable.is_empty() => {
-            let (cause, reason) = needs
-                .lacking_in(fullest, catalog)
-                .unwrap_or(("missing-library", "no image has all that the program needs".into()));
-            Err((cause, reason, "name an image that has it with --image".into()))
-        }
-        _ => Ok(suitable.into_iter().map(facts).collect()),
+    let mut choices = needs.choices(catalog);
+    let any_would_do = !choices.is_empty();
+    choices.retain(|choice| !wanted.missing_images.contains(&choice.image.name));
+    let fix = "name an image that has all that the job needs with --image".to_owned();
+    if !choices.is_empty() || wanted.force && fullest(wanted, catalog).is_some() {
+        Ok(choices)
+    } else if any_would_do {
+        let reason = format!(
+            "every image that suits the job is missing from its registry: {}",
+            wanted.missing_images.join(", ")
+        );
+        Err(("image-pull-failed", reason, fix))
+    } else {
+        let no_image = ("missing-library", "no image has all that the program needs".into(), fix);
+        Err(fullest(wanted, catalog).and_then(too_old).unwrap_or(no_image))
     }
+}
+
+/// The image to try with `--force` when none would do.
+fn fullest<'a>(wanted: &Wanted, catalog: &'a Catalog) -> Option<&'a Image> {
+    let images =
+        catalog.images.images.iter().filter(|image| !wanted.missing_images.contains(&image.name));
+    images.max_by_key(|image| (image.glibc, image.has_development_tools(), image.cuda))
 }
 
 struct Planner<'a> {
     wanted: &'a Wanted,
     program: &'a [Binary],
     catalog: &'a Catalog,
-    images: Result<Vec<ImageFacts>, Refusal>,
+    needs: &'a Needs<'a>,
+    choices: Result<Vec<Choice<'a>>, Refusal>,
 }
 
 impl Planner<'_> {
@@ -336,7 +357,7 @@ impl Planner<'_> {
         let newest_cuda = device
             .last_branch
             .and_then(|last| toolkits.cuda_of(crate::cuda::Driver::newest_of(last)));
-        let (image, min_cuda) = self.pick_image(offer, name, program_cuda, newest_cuda)?;
+        let (image, min_cuda) = self.pick_image(offer, gpu, program_cuda, newest_cuda)?;
         let data_centers = match (&offer.data_centers, &wanted.data_center) {
             (Some(stocked), Some(asked)) if !stocked.contains(asked) => {
                 return Err(sold_out(format!("{name} has no stock in {asked}")));
@@ -363,15 +384,59 @@ impl Planner<'_> {
         })
     }
 
+    /// The images for one GPU, best first. `program` is the oldest host that the program runs on.
+    fn images_for(
+        &self,
+        offer: &Offer,
+        gpu: &Gpu,
+        program: Option<Version>,
+    ) -> Result<Vec<ImageFacts>, Refusal> {
+        let choices = self.choices.as_ref().map_err(Clone::clone)?;
+        if let Some(named) = &self.wanted.image {
+            return Ok(vec![named.clone()]);
+        }
+        let capability = gpu.capability.unwrap_or_default();
+        let knows_gpu = |cuda| self.catalog.toolkits.supports(cuda, capability);
+        let hosts = offer.host_cuda.iter().map(|(cuda, _)| *cuda);
+        let oldest_host =
+            hosts.fold(OLDEST_USUAL_HOST, Version::min).max(program.unwrap_or_default());
+        let mut images = self.needs.rank(choices, oldest_host, knows_gpu);
+        if self.needs.compiles() && !self.wanted.force {
+            images.retain(|image| knows_gpu(image.cuda));
+            if images.is_empty() {
+                let reason = format!(
+                    "no suitable image has an nvcc that compiles for {} (sm_{})",
+                    gpu.name,
+                    capability.arch()
+                );
+                return Err((
+                    "missing-tool",
+                    reason,
+                    "choose another GPU, or name an --image that has one".into(),
+                ));
+            }
+        }
+        if images.is_empty() {
+            images.extend(fullest(self.wanted, self.catalog));
+        }
+        let facts = |image: &Image| ImageFacts {
+            name: image.name.clone(),
+            cuda: Some(image.cuda),
+            ..ImageFacts::default()
+        };
+        Ok(images.into_iter().map(facts).collect())
+    }
+
     /// The best image that some host of this offer can start, and the CUDA version to ask for.
     fn pick_image(
         &self,
         offer: &Offer,
-        gpu: &str,
+        gpu: &Gpu,
         program: Option<Version>,
         newest: Option<Version>,
     ) -> Result<(String, Option<Version>), Refusal> {
-        let images = self.images.as_ref().map_err(Clone::clone)?;
+        let images = self.images_for(offer, gpu, program)?;
+        let gpu = &gpu.name;
         let first_on = |with_room: bool| {
             images.iter().find(|image| {
                 let floor = image.cuda.max(program);
@@ -401,11 +466,11 @@ impl Planner<'_> {
                 let reason = format!(
                     "the program and its image need a host with CUDA {least}, and the newest with {gpu} has {best}"
                 );
-                Err((
-                    "driver-too-old",
-                    reason,
-                    format!("choose another GPU, or build with CUDA {best} or older"),
-                ))
+                let other_way = match program <= Some(best) {
+                    true => format!("name an --image with CUDA {best} or older"),
+                    false => format!("build with CUDA {best} or older"),
+                };
+                Err(("driver-too-old", reason, format!("choose another GPU, or {other_way}")))
             }
         }
     }

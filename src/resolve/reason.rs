@@ -24,6 +24,7 @@ pub enum Doubt {
     UnknownBuild,
     EmbeddedChip(Target),
     StrayCode,
+    RuntimeCompiler { toolkit: Version, driver: Driver },
     CompatBoard,
     CompatBranch { toolkit: Version, branch: u32 },
 }
@@ -209,6 +210,14 @@ fn explain_doubt(doubt: Doubt, file: &str, gpu: &str, capability: Version) -> (S
                 "the GPU code among the data of {file} does not cover {gpu}, but it may have other ways to run"
             ),
             try_it,
+        ),
+        Doubt::RuntimeCompiler { toolkit, driver } => (
+            format!(
+                "{file} brings NVRTC {toolkit}, and the PTX that it writes needs driver {driver}"
+            ),
+            format!(
+                "use driver {driver} or later, unless the program asks NVRTC only for machine code"
+            ),
         ),
         Doubt::CompatBoard => (
             format!("only some boards like {gpu} allow forward compatibility"),

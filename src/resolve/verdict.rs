@@ -9,7 +9,7 @@ use super::package;
 use super::reason::{Doubt, Reason, Why};
 use crate::basics::text;
 use crate::catalog::{Gpu, Toolkits};
-use crate::cuda::{Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version};
+use crate::cuda::{Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Scope, Version};
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -91,16 +91,41 @@ pub(super) struct Finding {
     pub problem: Option<Problem>,
     pub need: Option<Need>,
     pub compiled: bool,
+    /// Modules that do not load because they are variants for other chips.
+    pub other_variants: usize,
+}
+
+impl Finding {
+    /// Lower is better.
+    pub fn rank(&self) -> (Option<Outcome>, bool, Option<Need>) {
+        (self.problem.as_ref().map(|(outcome, _)| *outcome), self.compiled, self.need)
+    }
 }
 
 pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkits) -> Verdict {
     let toolkit = program.iter().filter_map(|binary| release_of(binary, toolkits)).max();
     let (driver, host_problem) = judge_host(device, host, toolkit, toolkits);
-    let loaded = program.iter().filter(|binary| package::is_loaded(binary));
+    let loaded =
+        program.iter().filter(|binary| package::is_loaded(binary) && !binary.is_opened_only());
     let judged = loaded
         .filter_map(|binary| Some((binary, judge_binary(binary, device, driver, toolkits)?)))
         .collect();
-    let judged = package::as_loaded(judged, toolkits);
+    let mut judged = package::as_loaded(judged, toolkits);
+    let mut notes = notes(program, toolkits);
+    if let Some((plugin, finding)) = best_plugin(program, device, driver, toolkits) {
+        // The program may do without it, unless it has no other way to use the GPU.
+        match finding.problem.as_ref().filter(|_| !judged.is_empty()) {
+            Some((_, reason)) => notes.push(reason.explain(&plugin.path, device, toolkits).0),
+            None => judged.push((plugin, finding)),
+        }
+    }
+    for (binary, _) in judged.iter().filter(|(_, finding)| finding.other_variants > 0) {
+        notes.push(format!(
+            "{} also has kernels for particular other chips (such as sm_90a); a job that calls one of those fails",
+            binary.file_name()
+        ));
+    }
+    let compiler = runtime_compiler_need(program, toolkits);
 
     let subject = if let [only] = program { only.path.as_str() } else { "the program" };
     let mut problems: Vec<(&str, Problem)> = judged
@@ -109,6 +134,12 @@ pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkit
         .collect();
     if judged.is_empty() {
         problems.push((subject, (Outcome::Unknown, Reason::Unsure(Doubt::NoGpuCode))));
+    }
+    if let Some((toolkit, needed)) =
+        compiler.filter(|(_, needed)| driver.is_some_and(|driver| driver < *needed))
+    {
+        let doubt = Doubt::RuntimeCompiler { toolkit, driver: needed };
+        problems.push((subject, (Outcome::Unknown, Reason::Unsure(doubt))));
     }
     problems.extend(host_problem.map(|problem| (subject, problem)));
     // Among equals, report what stops CUDA from starting, and then what no driver cures.
@@ -129,6 +160,7 @@ pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkit
         .filter_map(|(_, finding)| finding.need)
         .map(|need| need.driver)
         .max()
+        .max(compiler.map(|(_, driver)| driver))
         .max(device.first_driver);
     let is_hopeless = |(outcome, reason): &Problem| {
         *outcome == Outcome::Fails && !matches!(reason, Reason::DriverTooOld { .. })
@@ -137,7 +169,6 @@ pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkit
         && !judged.iter().flat_map(|(_, finding)| &finding.problem).any(is_hopeless);
     let min_driver = needed
         .filter(|needed| can_run && device.last_branch.is_none_or(|last| needed.branch <= last));
-    let notes = notes(program, toolkits);
     match worst {
         Some((file, (outcome, reason))) => {
             let (text, fix) = reason.explain(file, device, toolkits);
@@ -164,6 +195,40 @@ pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkit
             Verdict { outcome: Outcome::Runs, cause: None, reason, fix: None, min_driver, notes }
         }
     }
+}
+
+/// Of the libraries with kernels that the program opens at run time, the one that suits the GPU best.
+fn best_plugin<'a>(
+    program: &'a [Binary],
+    device: &Device,
+    driver: Option<Driver>,
+    toolkits: &Toolkits,
+) -> Option<(&'a Binary, Finding)> {
+    let is_plugin = |binary: &&Binary| {
+        binary.is_opened_only()
+            && binary.with_kernels().next().is_some()
+            && !toolkits.is_nvidia_library(binary.name())
+    };
+    (program.iter().filter(is_plugin))
+        .filter_map(|binary| Some((binary, judge_binary(binary, device, driver, toolkits)?)))
+        .min_by_key(|(_, finding)| finding.rank())
+}
+
+/// The release of the NVRTC that the program brings, and the oldest driver that reads the PTX which it writes.
+fn runtime_compiler_need(program: &[Binary], toolkits: &Toolkits) -> Option<(Version, Driver)> {
+    let files = || program.iter().filter(|binary| !binary.is_packaged);
+    let calls = |function: &str| {
+        files().any(|binary| binary.cuda_calls.iter().any(|call| call == function))
+    };
+    if calls("nvrtcGetCUBIN") && !calls("nvrtcGetPTX") {
+        return None;
+    }
+    let releases = files().filter_map(|binary| toolkits.nvrtc_release(binary));
+    releases
+        .filter_map(|release| {
+            Some((release.cuda, toolkits.first_with_isa(release.ptx_isa)?.native))
+        })
+        .max()
 }
 
 fn release_of(binary: &Binary, toolkits: &Toolkits) -> Option<Version> {
@@ -250,8 +315,15 @@ fn judge_binary(
         return None;
     }
     let toolkit = release_of(binary, toolkits);
-    let missing: Vec<&Module> =
+    let mut missing: Vec<&Module> =
         fits.iter().filter(|(_, fit)| *fit == Fit::Missing).map(|(module, _)| *module).collect();
+    // A library picks an `a` or `f` variant only on the chip that it is for, if it was built for this GPU too.
+    let is_variant =
+        |module: &&Module| module.entries.iter().all(|entry| entry.target.scope != Scope::Portable);
+    let has_own_code =
+        fits.iter().any(|(_, fit)| matches!(fit, Fit::Loads { compiled: false, .. }));
+    let other_variants =
+        if has_own_code && missing.iter().all(is_variant) { missing.drain(..).count() } else { 0 };
     let targets: BTreeSet<Entry> = missing
         .iter()
         .flat_map(|module| &module.entries)
@@ -319,6 +391,7 @@ fn judge_binary(
         problem,
         need: floor.max(hardest),
         compiled: loading().any(|(_, compiled)| compiled),
+        other_variants,
     })
 }
 

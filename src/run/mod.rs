@@ -20,7 +20,7 @@ pub mod install;
 mod job;
 pub mod job_file;
 mod ledger;
-mod libraries;
+pub mod libraries;
 mod lifecycle;
 pub mod measure;
 mod nodes;

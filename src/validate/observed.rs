@@ -116,6 +116,9 @@ pub struct Program {
     pub too_old: Vec<String>,
     /// Files whose libraries could not be listed.
     pub unlisted: Vec<String>,
+    /// Pairs of file and a library that it may open at run time, which the pod cannot supply.
+    #[serde(default)]
+    pub unopenable: Vec<(String, String)>,
     pub loads: Vec<Load>,
     pub operations: Vec<Operation>,
     /// Of the programs named by an absolute path, which the client cannot read.

@@ -4,11 +4,12 @@ use super::observed::{Host, Operated, Operation, ProbeFailure, Probed, Program};
 use super::{Fault, Judgement};
 use crate::basics::text;
 use crate::catalog::Catalog;
-use crate::cuda::Place;
+use crate::cuda::{Place, Version};
 use crate::diagnose::Reader;
 use crate::resolve::{self, Device, Outcome};
 
 const NO_BINARY_FOR_GPU: i32 = 209;
+const SUPPLY: &str = "upload it, install it with --apt PACKAGE, or name an --image that has it";
 
 pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> Judgement {
     let program = match seen {
@@ -55,10 +56,19 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
             fail(
                 "missing-library",
                 format!("{file} needs {library}, which is not on the pod"),
-                "upload it, or name an --image that has it",
+                SUPPLY,
             );
         }
     }
+    for (file, library) in &program.unopenable {
+        if host.simulated && catalog.toolkits.is_nvidia_library(library) {
+            left_to_image.push(library);
+        } else {
+            warnings.push(format!("{file} may open {library} at run time, which is not on the pod; if the job uses it, {SUPPLY}"));
+        }
+    }
+    left_to_image.sort();
+    left_to_image.dedup();
     if !left_to_image.is_empty() {
         warnings.push(format!(
             "not checked, since only the real image has them: {}",
@@ -67,7 +77,11 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
     }
     for complaint in &program.too_old {
         let cause = if complaint.contains("GLIBC_") { "glibc-too-old" } else { "library-too-old" };
-        fail(cause, complaint.clone(), "name a newer --image, or build on an older system");
+        let fix = match newest_glibc_named(&program.too_old) {
+            Some(needed) => resolve::glibc_advice(needed, catalog),
+            None => "name a newer --image, or build on an older system".into(),
+        };
+        fail(cause, complaint.clone(), &fix);
     }
     warnings.extend(
         program.unlisted.iter().map(|file| format!("the libraries of {file} could not be listed")),
@@ -122,6 +136,13 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
             &format!("; {} multiplied two matrices on the {place}", text::join(worked, " and "));
     }
     Judgement { fault: faults.into_iter().next(), summary, warnings }
+}
+
+/// From the loader's complaints, such as "version `GLIBC_2.38' not found".
+fn newest_glibc_named(complaints: &[String]) -> Option<Version> {
+    let named =
+        |complaint: &String| complaint.split_once("`GLIBC_")?.1.split('\'').next()?.parse().ok();
+    complaints.iter().filter_map(named).max()
 }
 
 fn explain_failed_operation(output: &str, catalog: &Catalog) -> (&'static str, String, String) {
