@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::environment::{Environment, LIBRARY_PATH};
-use super::probe;
 use super::protocol::Job;
+use super::{probe, program};
 use crate::basics::os;
 use crate::cuda::{Binary, Version};
 use crate::inspect;
@@ -34,6 +34,10 @@ pub struct Libraries {
     pub copies: BTreeMap<String, String>,
     /// For the name of a file, the names of the copies that it opens at run time.
     pub opened: BTreeMap<String, Vec<String>>,
+    /// Programs that exist only on the pod: in the image, on a volume, or built there.
+    pub pod_programs: Vec<String>,
+    /// The path of each uploaded library, by name, for `pod_programs`.
+    pub uploads: BTreeMap<String, String>,
     /// Folders that the job itself adds to the search path once it runs.
     pub own_folders: Vec<String>,
 }
@@ -48,16 +52,8 @@ pub(super) struct LinkRequest {
 }
 
 impl Libraries {
-    /// A shell command that makes the links and exports the path, for a job that runs with no agent.
-    pub fn shell_command(&self) -> Option<String> {
-        let folder = Path::new("/tmp/gpudeploy-libraries");
-        let request =
-            LinkRequest { libraries: self.clone(), folder: folder.into(), keeps_links: false };
-        let path = format!("{0}/{INSTALLED_LATER}:{0}/{SENT}", folder.display());
-        (!self.copies.is_empty()).then(|| {
-            let link = probe::link_command(request);
-            format!("{link} && export {LIBRARY_PATH}={path}${{{LIBRARY_PATH}:+:${LIBRARY_PATH}}}")
-        })
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty() && self.uploads.is_empty()
     }
 }
 
@@ -68,7 +64,7 @@ fn links_folder(job: &Job, root: &Path) -> PathBuf {
 
 /// Called once, when the job's environment is put together.
 pub fn extend_path(environment: &mut Environment, job: &Job, root: &Path) {
-    if job.libraries.copies.is_empty() {
+    if job.libraries.is_empty() {
         return;
     }
     let folder = links_folder(job, root);
@@ -87,7 +83,7 @@ pub fn extend_path(environment: &mut Environment, job: &Job, root: &Path) {
 /// Called after uploads, `apt` and `setup`, just before the `program` stage looks at the files.
 /// It may be called earlier too. If it fails, that stage reports the library that is missing.
 pub async fn choose(environment: &Environment, job: &Job, root: &Path, work: &Path) {
-    if job.libraries.copies.is_empty() {
+    if job.libraries.is_empty() {
         return;
     }
     let request = LinkRequest {
@@ -110,24 +106,38 @@ pub(super) fn link(request: &LinkRequest) -> std::io::Result<()> {
     let mut path = Loader::own_library_path();
     path.retain(|other| !other.starts_with(folder));
     path.extend(libraries.own_folders.iter().map(PathBuf::from));
-    let linker = Linker { libraries, folder, loader: Loader::new(path) };
-    libraries.programs.iter().try_for_each(|program| linker.follow(Path::new(program)))
+    let loader = Loader::new(path);
+    let linker = Linker { libraries, copies: &libraries.copies, folder, loader: &loader };
+    for path in libraries.programs.iter().map(Path::new) {
+        linker.follow(path, inspect::linking(path))?;
+    }
+    let mut copies = libraries.uploads.clone();
+    copies.extend(libraries.copies.clone());
+    let linker = Linker { copies: &copies, ..linker };
+    for path in libraries.pod_programs.iter().filter_map(|path| program::locate(path)) {
+        // Read whole, for the names of the libraries that it opens.
+        linker.follow(&path, inspect::file(&path).ok())?;
+    }
+    Ok(())
 }
 
 struct Linker<'a> {
     libraries: &'a Libraries,
+    copies: &'a BTreeMap<String, String>,
     folder: &'a Path,
-    loader: Loader,
+    loader: &'a Loader,
 }
 
 impl Linker<'_> {
     /// Goes through one program's needs as the loader would.
-    fn follow(&self, program: &Path) -> std::io::Result<()> {
-        let mut queue: VecDeque<Object> = read(program, None).into_iter().collect();
+    fn follow(&self, program: &Path, binary: Option<Binary>) -> std::io::Result<()> {
+        let mut queue: VecDeque<Object> =
+            binary.map(|binary| object(binary, program, None)).into_iter().collect();
         let mut loaded: HashMap<String, PathBuf> = HashMap::new();
         while let Some(user) = queue.pop_front() {
             let opened = self.libraries.opened.get(user.binary.name()).into_iter().flatten();
-            for name in user.binary.needs.iter().chain(opened).filter(|name| !name.contains('/')) {
+            let names = user.binary.needs.iter().chain(&user.binary.opens).chain(opened);
+            for name in names.filter(|name| !name.contains('/')) {
                 let found = || self.loader.find(name, &user).map(|found| found.path);
                 let own = loaded.get(name).cloned().or_else(found);
                 let path = match self.copy_to_use(name, own.as_deref(), &user) {
@@ -135,7 +145,9 @@ impl Linker<'_> {
                     None => own,
                 };
                 if let Some(path) = path.filter(|path| loaded.get(name) != Some(path)) {
-                    queue.extend(read(&path, Some(&user)));
+                    queue.extend(
+                        inspect::linking(&path).map(|binary| object(binary, &path, Some(&user))),
+                    );
                     loaded.insert(name.clone(), path);
                 }
             }
@@ -145,13 +157,13 @@ impl Linker<'_> {
 
     /// `own` is what the loader would take without us.
     fn copy_to_use(&self, name: &str, own: Option<&Path>, user: &Object) -> Option<&Path> {
-        let copy = Path::new(self.libraries.copies.get(name)?);
-        let real = copy.canonicalize().ok()?;
+        let copy = Path::new(self.copies.get(name)?);
+        if inspect::linking(copy)?.glibc > self.glibc_for(user) {
+            return None;
+        }
         let Some(own) = own else { return Some(copy) };
-        let is_better = own.canonicalize().ok()? != real
-            && inspect::linking(copy)?.glibc <= self.glibc_for(user)
-            && is_too_old(own, copy, name, user)?;
-        is_better.then_some(copy)
+        let is_same_file = own.canonicalize().ok()? == copy.canonicalize().ok()?;
+        (!is_same_file && is_too_old(own, copy, name, user)?).then_some(copy)
     }
 
     fn glibc_for(&self, user: &Object) -> Option<Version> {
@@ -177,9 +189,8 @@ impl Linker<'_> {
     }
 }
 
-fn read(path: &Path, user: Option<&Object>) -> Option<Object> {
-    let binary: Binary = inspect::linking(path)?;
-    Some(Object::new(binary, path, None, user, Path::new(".")))
+fn object(binary: Binary, path: &Path, user: Option<&Object>) -> Object {
+    Object::new(binary, path, None, user, Path::new("."))
 }
 
 /// Whether the pod's library lacks a symbol version, or a symbol, that `user` would get from our copy.

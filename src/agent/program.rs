@@ -82,7 +82,7 @@ pub fn packaged(files: &[String]) -> Vec<Binary> {
     binaries.map(|binary| Binary { is_packaged: true, ..binary.condensed() }).collect()
 }
 
-fn locate(path: &str) -> Option<PathBuf> {
+pub(super) fn locate(path: &str) -> Option<PathBuf> {
     if path.contains('/') {
         return Path::new(path).exists().then(|| path.into());
     }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{COPIES_FOLDER, OPENED_MARK, Target, Version};
+use super::{COPIES_FOLDER, OPENED_MARK, Scope, Target, Version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -106,6 +106,13 @@ pub struct Module {
     pub size: u64,
     pub has_kernels: bool,
     pub entries: Vec<Entry>,
+}
+
+impl Module {
+    /// It has only `a` and `f` targets, which a program picks only on the chips that they are for.
+    pub fn is_chip_variant(&self) -> bool {
+        self.entries.iter().all(|entry| entry.target.scope != Scope::Portable)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -220,16 +220,156 @@ fn the_image_has_the_libraries_and_glibc_and_raises_the_host_floor() {
     assert_eq!(choice(cudnn, "L40S"), "nvidia/cuda:12.4.1-cudnn-runtime-ubuntu22.04 12.4");
     assert_eq!(
         choice(fixture("cuda13.0-sm75-to-sm120"), "L40S"),
-        "nvidia/cuda:13.0.2-base-ubuntu24.04 13.0"
+        "nvidia/cuda:13.0.3-base-ubuntu24.04 13.0"
     );
     assert_eq!(
         choice(fixture("cuda12.9-sm86-sass-only"), "RTX 4000 SFF Ada"),
-        "nvidia/cuda:12.6.3-base-ubuntu24.04 12.6"
+        "nvidia/cuda:12.2.2-base-ubuntu22.04 12.2"
     );
     assert_eq!(
         choice(fixture("cuda12.9-compute80-ptx-only"), "RTX 4000 SFF Ada"),
         "driver-too-old"
     );
+}
+
+/// The first candidate's image and oldest host, or the cause of the refusal.
+fn first_choice(wanted: Wanted, program: &[Binary]) -> String {
+    let plan =
+        planned(&Wanted { clouds: vec![Cloud::Secure, Cloud::Community], ..wanted }, program);
+    let choice = |best: &Candidate| format!("{} {}", best.image, best.min_cuda.unwrap());
+    plan.candidates.first().map_or_else(|| plan.refusal().cause, choice)
+}
+
+#[test]
+fn the_image_loses_no_host_unless_the_program_uses_something_newer_in_it() {
+    let plain = || fixture("cuda12.9-sm80-sass-and-ptx");
+    let calling = |function: &str| Binary { cuda_calls: vec![function.into()], ..plain() };
+    let with_cublas = |mut binary: Binary| {
+        binary.needs.push("libcublas.so.12".into());
+        binary
+    };
+    let cases = [
+        (plain(), "L40S", "12.2.2-base-ubuntu22.04 12.2"),
+        (plain(), "H100 SXM", "12.9.2-base-ubuntu24.04 12.9"),
+        (calling("cudaFuncGetParamInfo"), "L40S", "12.4.1-base-ubuntu22.04 12.4"),
+        (calling("cudaStreamGetDevice_ptsz"), "L40S", "12.8.2-base-ubuntu24.04 12.8"),
+        (calling("cudaStreamGetDevice"), "RTX 4000 SFF Ada", "driver-too-old"),
+        (with_cublas(plain()), "L40S", "12.9.2-runtime-ubuntu24.04 12.9"),
+        (with_cublas(plain()), "RTX 4000 SFF Ada", "12.6.3-runtime-ubuntu24.04 12.6"),
+        (
+            with_cublas(fixture("cuda12.0-sm70-sm80-ptx80")),
+            "B200",
+            "12.8.2-runtime-ubuntu24.04 12.8",
+        ),
+    ];
+    for (program, gpu, expected) in cases {
+        let choice = first_choice(wanted(&[gpu]), &[program]);
+        assert_eq!(choice.trim_start_matches("nvidia/cuda:"), expected, "{gpu}");
+    }
+}
+
+fn with_tools(tools: &[&str], gpus: &[&str]) -> Wanted {
+    Wanted { tools: tools.iter().map(|tool| tool.to_string()).collect(), ..wanted(gpus) }
+}
+
+#[test]
+fn every_gpu_for_rent_gets_an_nvcc_that_compiles_for_it_on_a_host_that_it_has() {
+    let catalog = Catalog::built_in();
+    let offers = catalog.prices.offers();
+    let wanted = Wanted {
+        clouds: vec![Cloud::Secure, Cloud::Community],
+        ..with_tools(&["nvcc", "cmake"], &[])
+    };
+    let plan = planned(&wanted, &[]);
+    assert!(
+        plan.rejected.iter().all(|rejected| rejected.cause == "not-cuda"),
+        "{:?}",
+        plan.rejected
+    );
+    for candidate in &plan.candidates {
+        let image = catalog.images.find(&candidate.image).unwrap();
+        let capability = catalog.gpu_of_offer(&candidate.provider_id).unwrap().capability.unwrap();
+        let offer = offers.iter().find(|offer| offer.id == candidate.provider_id).unwrap();
+        assert!(
+            catalog.images.provides(image, "nvcc")
+                && catalog.toolkits.supports(image.cuda, capability),
+            "{candidate:?}"
+        );
+        assert!(
+            offer.host_cuda.iter().any(|(host, _)| Some(*host) >= candidate.min_cuda),
+            "{candidate:?}"
+        );
+    }
+    let without = |release: &str, gpu| {
+        let images = catalog.images.images.iter().filter(|image| image.cuda.to_string() == release);
+        let missing_images = images.map(|image| image.name.clone()).collect();
+        first_choice(Wanted { missing_images, ..with_tools(&["nvcc"], &[gpu]) }, &[])
+    };
+    assert_eq!(without("12.9", "B300"), "runpod/base:1.0.2-cuda1300-ubuntu2404 13.0");
+    assert_eq!(without("12.9", "B200"), "runpod/base:1.0.2-cuda1281-ubuntu2404 12.8");
+    assert_eq!(without("none", "V100 16GB"), "runpod/base:0.7.0-cuda1241-ubuntu2204 12.4");
+}
+
+#[test]
+fn tools_choose_the_image_and_each_usual_job_has_a_second_one() {
+    let kernels = || vec![fixture("cuda12.9-sm89-sass-only")];
+    let cases: [(&[&str], Vec<Binary>, &str, &str); 7] = [
+        (&[], vec![], "12.9.2-cudnn-runtime", "12.9.1-cudnn-runtime"),
+        (&[], kernels(), "12.2.2-base", "12.2.2-runtime"),
+        (&[], vec![fixture("cuda13.0-sm75-to-sm120")], "13.0.3-base", "13.0.2-base"),
+        (&["python3", "uv"], vec![], "base:1.0.2-cuda1290", "base:1.0.3-cuda1290"),
+        (&["python3"], kernels(), "base:1.0.2-cuda1281", "base:1.0.3-cuda1281"),
+        (&["nvcc"], vec![], "base:1.0.2-cuda1290", "base:1.0.3-cuda1290"),
+        (&["torchrun", "nvcc"], vec![], "pytorch:1.0.2-cu1281", "pytorch:1.0.3-cu1281"),
+    ];
+    for (tools, program, first, second) in cases {
+        let mut wanted = with_tools(tools, &["L40S"]);
+        for expected in [first, second] {
+            let image = planned(&wanted, &program).candidates.remove(0).image;
+            assert!(image.contains(expected), "{tools:?}: {image}");
+            wanted.missing_images.push(image);
+        }
+    }
+    let only_validating = Wanted { has_command: false, ..wanted(&["L40S"]) };
+    assert_eq!(first_choice(only_validating, &[]), "nvidia/cuda:12.2.2-base-ubuntu22.04 12.2");
+}
+
+#[test]
+fn a_glibc_that_no_image_has_is_refused_with_an_image_that_would_do() {
+    for (glibc, example) in [("2.41", "debian:13"), ("2.42", "ubuntu26.04"), ("2.50", "built on")] {
+        let program = Binary { glibc: glibc.parse().ok(), ..fixture("cuda12.9-sm89-sass-only") };
+        let refusal = planned(&wanted(&["L40S"]), &[program]).refusal();
+        assert!(refusal.cause == "glibc-too-old" && refusal.next.contains(example), "{refusal:?}");
+    }
+}
+
+#[test]
+fn variants_for_other_chips_are_a_note_where_the_gpu_has_its_own_code() {
+    let with = |own: &str, other: &str| {
+        let mut binary = fixture(own);
+        binary.modules.extend(fixture(other).modules);
+        binary
+    };
+    let cases = [
+        ("cuda12.9-sm89-sass-only", "cuda12.9-sm90a-sass-only", "L40S", "runs"),
+        ("cuda12.9-sm89-sass-only", "cuda12.9-sm100f-sass-only", "L40S", "runs"),
+        ("cuda12.9-sm89-sass-only", "cuda12.9-sm90a-sass-only", "H100", "partly no-kernel-image"),
+        ("cuda12.9-sm89-sass-only", "cuda12.9-sm90a-sass-only", "A100", "fails no-kernel-image"),
+        (
+            "cuda12.9-compute80-ptx-only",
+            "cuda12.9-sm90a-sass-only",
+            "B200",
+            "partly no-kernel-image",
+        ),
+    ];
+    for (own, other, gpu, expected) in cases {
+        let verdict = verdict(&with(own, other), gpu, "");
+        assert_eq!(short(&verdict), expected, "{own} and {other} on {gpu}");
+        assert_eq!(
+            verdict.notes.iter().any(|note| note.contains("other chips")),
+            expected == "runs"
+        );
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::package;
 use super::reason::{Doubt, Reason, Why};
 use crate::basics::text;
 use crate::catalog::{Gpu, Toolkits};
-use crate::cuda::{Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Scope, Version};
+use crate::cuda::{Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version};
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -317,13 +317,14 @@ fn judge_binary(
     let toolkit = release_of(binary, toolkits);
     let mut missing: Vec<&Module> =
         fits.iter().filter(|(_, fit)| *fit == Fit::Missing).map(|(module, _)| *module).collect();
-    // A library picks an `a` or `f` variant only on the chip that it is for, if it was built for this GPU too.
-    let is_variant =
-        |module: &&Module| module.entries.iter().all(|entry| entry.target.scope != Scope::Portable);
+    // A program that was built for this GPU too does not pick the variants for other chips on it.
     let has_own_code =
         fits.iter().any(|(_, fit)| matches!(fit, Fit::Loads { compiled: false, .. }));
-    let other_variants =
-        if has_own_code && missing.iter().all(is_variant) { missing.drain(..).count() } else { 0 };
+    let other_variants = if has_own_code && missing.iter().all(|module| module.is_chip_variant()) {
+        missing.drain(..).count()
+    } else {
+        0
+    };
     let targets: BTreeSet<Entry> = missing
         .iter()
         .flat_map(|module| &module.entries)

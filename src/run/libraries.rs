@@ -75,6 +75,7 @@ impl Cargo {
             || scripts.iter().any(|script| may_bring_libraries(script))
             || self.searches_the_volume();
 
+        self.offer_uploads_to_pod_programs(&roots, catalog);
         self.libraries.programs = roots.iter().map(|root| root.place.clone()).collect();
         let (libraries, gaps) = follow(roots, &job, pod, catalog)?;
         let (fatal, doubtful): (Vec<_>, Vec<_>) =
@@ -87,9 +88,12 @@ impl Cargo {
         self.warnings.extend(warnings(doubtful));
         self.warn_if_copies_are_lost(&libraries, &job.search_path);
         // The `program` stage runs no script, so the programs that it looks at cannot rely on one.
-        let later = SearchPath::of(None, if names_a_program { &commands } else { &scripts });
+        let is_checked_without_scripts =
+            names_a_program && !commands.iter().any(|command| may_bring_libraries(command));
+        let later =
+            SearchPath::of(None, if is_checked_without_scripts { &commands } else { &scripts });
         self.libraries.own_folders = [later.relative, later.absolute].concat();
-        self.record(libraries, &listing, is_pod_known || job.sharing == Sharing::Everything)
+        self.record(libraries, &listing, is_pod_known)
     }
 
     /// Returns the new listing. `uses_system_copies`: the pod is sure to load our copy of a system library.
@@ -102,7 +106,7 @@ impl Cargo {
         let mut listed: HashSet<String> =
             listing.entries.iter().map(|entry| entry.path.clone()).collect();
         if libraries.is_empty() {
-            self.libraries = Default::default();
+            self.libraries.programs.clear();
             return Ok(listing.clone());
         }
         for library in libraries {
@@ -123,6 +127,27 @@ impl Cargo {
             }
         }
         self.list()
+    }
+
+    /// We cannot read what such a program needs, so the pod picks among the uploaded libraries.
+    fn offer_uploads_to_pod_programs(&mut self, roots: &[Root], catalog: &Catalog) {
+        let is_read = |path: &str| {
+            self.inspect.iter().any(|(place, _)| place == path.trim_start_matches("./"))
+        };
+        let paths = self.programs.iter().map(|program| program.path.clone());
+        self.libraries.pod_programs = paths.filter(|path| !is_read(path)).collect();
+        if self.libraries.pod_programs.is_empty() {
+            return;
+        }
+        for library in roots.iter().filter(|root| root.binary.format == Format::ElfShared) {
+            for name in [library.binary.name(), file_name(&library.place)] {
+                if !catalog.images.is_part_of_glibc(name)
+                    && !catalog.toolkits.is_driver_library(name)
+                {
+                    self.libraries.uploads.entry(name.into()).or_insert(library.place.clone());
+                }
+            }
+        }
     }
 
     fn source_of(&self, entries: Vec<&Entry>) -> Vec<(String, PathBuf)> {
@@ -146,7 +171,11 @@ impl Cargo {
         };
         let entries = listing.entries.iter().filter(may_be_program).take(MOST_UNNAMED).collect();
         let unnamed = |(place, source): (String, PathBuf)| {
-            let binary = Binary { path: place.clone(), ..inspect::linking(&source)? };
+            let mut binary = inspect::linking(&source)?;
+            if binary.format == Format::ElfExecutable {
+                binary = inspect::file(&source).ok()?;
+            }
+            binary.path.clone_from(&place);
             Some(Root { usage: Use::Unnamed, ..root(&binary, &source, &place)? })
         };
         self.source_of(entries).into_iter().filter_map(unnamed).collect()

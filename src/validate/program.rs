@@ -108,9 +108,17 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
             binary.path == load.path
                 && binary.modules.iter().any(|module| module.place == Place::Relocatable)
         });
+        // The verdict above has already judged whether the program can do without such a module.
+        let is_chip_variant = program
+            .binaries
+            .iter()
+            .filter(|binary| binary.path == load.path)
+            .flat_map(|binary| &binary.modules)
+            .any(|module| module.offset == load.offset && module.is_chip_variant());
         match &load.result {
             Some(Ok(())) => loaded += 1,
-            Some(Err(ProbeFailure::Cuda { code: NO_BINARY_FOR_GPU, .. })) if can_relink => {}
+            Some(Err(ProbeFailure::Cuda { code: NO_BINARY_FOR_GPU, .. }))
+                if can_relink || is_chip_variant => {}
             Some(Err(failure)) => {
                 let fault = Fault::from(failure);
                 fail(

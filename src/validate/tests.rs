@@ -115,3 +115,35 @@ fn the_program_is_judged_by_the_libcuda_that_was_loaded() {
     assert_eq!(under_compat.fault, None);
     assert!(under_compat.warnings[0].contains("time ran out"));
 }
+
+#[test]
+fn the_driver_may_refuse_a_variant_for_another_chip_and_no_other_module() {
+    let module = |target: &str| {
+        let text = format!(".version 8.0\n.target {target}\n.entry k(){{}}");
+        crate::inspect::bytes("k.ptx", text.as_bytes()).unwrap().modules.remove(0)
+    };
+    let own = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/cuda12.9-sm89-sass-only");
+    for (target, expected) in [("sm_90a", None), ("sm_80", Some("no-kernel-image"))] {
+        let mut binary = crate::inspect::file(own.as_ref()).unwrap();
+        binary.modules.push(module(target));
+        let refusal = super::observed::ProbeFailure::Cuda {
+            call: "load".into(),
+            code: 209,
+            text: String::new(),
+        };
+        let load =
+            Load { path: binary.path.clone(), offset: 0, size: 1, result: Some(Err(refusal)) };
+        let program = Program { binaries: vec![binary], loads: vec![load], ..Program::default() };
+        let judgement = judge_program(&Ok(program), &l40s(), Catalog::built_in());
+        assert_eq!(judgement.fault.map(|fault| fault.cause), expected, "{target}");
+    }
+}
+
+#[test]
+fn a_glibc_that_is_too_old_on_the_pod_gets_an_image_that_would_do() {
+    let complaint = |version| format!("./app: /lib/libc.so.6: version `GLIBC_{version}' not found");
+    let program =
+        Program { too_old: vec![complaint("2.38"), complaint("2.41")], ..Program::default() };
+    let fault = judge_program(&Ok(program), &l40s(), Catalog::built_in()).fault.unwrap();
+    assert!(fault.cause == "glibc-too-old" && fault.fix.contains("debian:13"), "{}", fault.fix);
+}

@@ -15,6 +15,7 @@ mod images;
 mod killed;
 mod manual;
 mod monitor;
+mod native;
 mod offline;
 mod packages;
 mod provider;

@@ -153,7 +153,7 @@ fn a_cuda_13_program_asks_for_a_cuda_13_host_and_is_uploaded_unasked() {
     let create = &world.creates()[0];
     assert_eq!(
         (&create["gpu"]["minCudaVersion"], &create["image"]),
-        (&json!("13.0"), &json!("nvidia/cuda:13.0.2-base-ubuntu24.04"))
+        (&json!("13.0"), &json!("nvidia/cuda:13.0.3-base-ubuntu24.04"))
     );
 }
 

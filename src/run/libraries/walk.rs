@@ -250,6 +250,11 @@ impl<'a> Walk<'a> {
             return Ok(());
         }
         if let Some((place, source)) = self.find_in_job_folder(request) {
+            let is_large_addition =
+                !self.job.uploads.contains_key(&place) && file_size(&source) > LARGE;
+            if request.usage == Use::Unnamed && is_large_addition {
+                return Ok(());
+            }
             return self.take(request, place, &source, false);
         }
         if self.libraries.iter().any(|library| library.name == name) {
@@ -384,7 +389,7 @@ impl<'a> Walk<'a> {
         }
         let is_part_of_library = request.usage == Use::Opened && !request.user.is_root;
         let is_needed = self.pod.is_known() && (request.is_required() || is_part_of_library);
-        let size = found.path.metadata().map_or(0, |file| file.len());
+        let size = file_size(&found.path);
         if size > LARGE && !is_needed && !self.is_read_in_place(&found) {
             return Err(Why::TooLarge { copy: path, size });
         }
@@ -475,6 +480,10 @@ impl<'a> Walk<'a> {
             why,
         });
     }
+}
+
+fn file_size(path: &Path) -> u64 {
+    path.metadata().map_or(0, |file| file.len())
 }
 
 fn is_inside_job(place: &str) -> bool {
