@@ -110,15 +110,12 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "builds": catalog.builds.source,
         "health": catalog.health.source, "tuning": catalog.tuning.source, "workloads": catalog.workloads.source, "serving": catalog.serving.source,
     });
-    if listed.len() > rows.len() {
-        let left_out = listed.len() - rows.len();
-        context.terminal.line(&format!(
-            "note: {left_out} more GPUs are known but not for rent; --all lists them too"
-        ));
-    }
+    let left_out = listed.len() - rows.len();
     let json = json!({ "gpus": listed, "prices": if is_live { "live" } else { "snapshot" }, "sources": sources });
-    Ok(Output::new(
-        json,
-        table(["GPU", "GB", "CAPABILITY", "DRIVERS", "COMPAT", "GB/S", "PER HOUR ON RUNPOD"], rows),
-    ))
+    let mut text =
+        table(["GPU", "GB", "CAPABILITY", "DRIVERS", "COMPAT", "GB/S", "PER HOUR ON RUNPOD"], rows);
+    if left_out > 0 {
+        text += &format!("\n\nNot shown: {left_out} that cannot be rented. --all lists them too.");
+    }
+    Ok(Output::new(json, text))
 }

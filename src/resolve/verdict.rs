@@ -9,7 +9,9 @@ use super::package;
 use super::reason::{Doubt, Reason, Why};
 use crate::basics::text;
 use crate::catalog::{Gpu, Toolkits};
-use crate::cuda::{Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version};
+use crate::cuda::{
+    Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version, library_stem,
+};
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -455,8 +457,15 @@ fn relink(inputs: &[(&Module, Fit)]) -> Option<Fit> {
 fn notes(program: &[Binary], toolkits: &Toolkits) -> Vec<String> {
     let is_present =
         |library: &str| program.iter().any(|binary| binary.name().starts_with(library));
-    let libraries: BTreeSet<&String> =
-        program.iter().flat_map(|binary| binary.needs.iter().chain(&binary.may_open)).collect();
+    let own = program.iter().filter(|binary| !toolkits.is_nvidia_library(binary.name()));
+    let mut libraries: BTreeSet<&String> =
+        program.iter().flat_map(|binary| &binary.needs).collect();
+    for binary in own {
+        let is_named = |stem: &&String| binary.opens.iter().any(|name| library_stem(name) == *stem);
+        libraries.extend(
+            binary.opens.iter().chain(binary.may_open.iter().filter(|stem| !is_named(stem))),
+        );
+    }
     let mut notes = Vec::new();
     for engine in program.iter().filter(|binary| binary.format == Format::TensorrtEngine) {
         notes.push(format!("{} is a TensorRT engine, which loads only on the architecture that built it: build it on the pod", engine.path));

@@ -150,7 +150,7 @@ impl Cargo {
         }
     }
 
-    fn source_of(&self, entries: Vec<&Entry>) -> Vec<(String, PathBuf)> {
+    fn with_sources(&self, entries: Vec<&Entry>) -> Vec<(String, PathBuf)> {
         let files = reader(&self.uploads);
         let source = |entry: &Entry| Some((entry.path.clone(), files.source_of(&entry.path).ok()?));
         entries.into_iter().filter_map(source).collect()
@@ -178,7 +178,7 @@ impl Cargo {
             binary.path.clone_from(&place);
             Some(Root { usage: Use::Unnamed, ..root(&binary, &source, &place)? })
         };
-        self.source_of(entries).into_iter().filter_map(unnamed).collect()
+        self.with_sources(entries).into_iter().filter_map(unnamed).collect()
     }
 
     fn possible_libraries(&self, listing: &Listing) -> BTreeMap<String, PathBuf> {
@@ -187,7 +187,7 @@ impl Cargo {
             entries.filter(|entry| !entry.is_dir && is_library_name(file_name(&entry.path)));
         let read_in_place =
             self.inspect.iter().filter(|(place, _)| place.starts_with('/')).cloned();
-        self.source_of(entries.collect()).into_iter().chain(read_in_place).collect()
+        self.with_sources(entries.collect()).into_iter().chain(read_in_place).collect()
     }
 
     /// The text of the uploaded shell scripts that the commands start or source.
@@ -198,7 +198,7 @@ impl Cargo {
                 && entry.size <= LARGEST_SCRIPT
                 && commands.iter().any(|command| command.contains(file_name(&entry.path)))
         };
-        let scripts = self.source_of(listing.entries.iter().filter(is_named_script).collect());
+        let scripts = self.with_sources(listing.entries.iter().filter(is_named_script).collect());
         let texts = scripts.iter().filter_map(|(_, source)| std::fs::read_to_string(source).ok());
         texts.filter(|text| !text.contains('\0')).collect()
     }
@@ -208,11 +208,12 @@ impl Cargo {
         let here = std::env::current_dir().unwrap_or_default();
         let base = |(place, source): &(String, PathBuf)| {
             let depth = Path::new(place).components().count();
-            Some(source.ancestors().nth(depth).filter(|_| source.ends_with(place))?.to_owned())
+            let base = source.ancestors().nth(depth).filter(|_| source.ends_with(place))?;
+            // A file from outside the project also lands under its bare name.
+            (depth != 1 || base == here || base.join("gpudeploy.toml").is_file())
+                .then(|| base.to_owned())
         };
-        let bases: Vec<PathBuf> = self.uploads.iter().filter_map(base).collect();
-        let of_job_file = bases.iter().find(|base| base.join("gpudeploy.toml").is_file());
-        of_job_file.filter(|_| !bases.contains(&here)).cloned().unwrap_or(here)
+        self.uploads.iter().find_map(base).unwrap_or_else(|| here.clone())
     }
 
     fn searches_the_volume(&self) -> bool {

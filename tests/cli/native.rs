@@ -432,8 +432,11 @@ fn check_prints_a_row_for_each_gpu_and_gpus_lists_what_can_be_rented() {
         assert!(text.lines().any(|row| row.starts_with(gpu) && row.contains(verdict)), "{text}");
     }
 
-    let rentable = world.run(&["gpus"]).exits(0).says("--all").stdout;
-    assert!(rentable.contains("L40S") && !rentable.contains("V100S"), "{rentable}");
+    let rentable = world.run(&["gpus"]).exits(0).stdout;
+    assert!(
+        rentable.contains("L40S") && rentable.contains("--all") && !rentable.contains("V100S"),
+        "{rentable}"
+    );
     assert!(world.run(&["gpus", "--all"]).exits(0).stdout.contains("V100S"));
     let large = world.run(&["gpus", "--json", "--min-vram", "80GB"]).exits(0).json();
     let sizes =
