@@ -47,6 +47,8 @@ pub(super) struct Startup<'a> {
 /// An image that would do, with what ranks it.
 pub(super) struct Choice<'a> {
     pub image: &'a Image,
+    /// How many libraries the program would not find in it: NVIDIA's, and in all.
+    lacking: (usize, usize),
     /// Optional libraries that it lacks, and then libraries that are too old.
     shortfall: (usize, usize),
     /// The job uses the image's compiler or CUDA libraries, so their release matters.
@@ -136,8 +138,13 @@ impl<'a> Needs<'a> {
     }
 
     /// The images that would do, best first, when the GPU is not known.
+    /// None would if the tools rule out every image with the program's CUDA libraries.
     pub fn suitable<'c>(&self, catalog: &'c Catalog) -> Vec<&'c Image> {
-        self.rank(&self.choices(catalog), OLDEST_USUAL_HOST, |_| true)
+        let with_any_tools = Self { tools: &[], optional: BTreeMap::new(), ..*self };
+        let least = with_any_tools.choices(catalog).first().map(|choice| choice.lacking.0);
+        let mut choices = self.choices(catalog);
+        choices.retain(|choice| Some(choice.lacking.0) <= least);
+        self.rank(&choices, OLDEST_USUAL_HOST, |_| true)
     }
 
     /// The images that have the tools and the glibc, and of those the ones that lack the fewest libraries.
@@ -158,6 +165,7 @@ impl<'a> Needs<'a> {
                 startup.from_image.iter().copied().chain(self.tools.iter().map(String::as_str));
             Choice {
                 image,
+                lacking: lack(&startup),
                 shortfall: (self.optional_lacking_in(image, catalog), startup.replaced.len()),
                 uses_toolkit: self.compiles()
                     || !self.optional.is_empty()

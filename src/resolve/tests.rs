@@ -335,6 +335,21 @@ fn tools_choose_the_image_and_each_usual_job_has_a_second_one() {
 }
 
 #[test]
+fn no_image_suits_tools_that_would_cost_the_program_its_cuda_libraries() {
+    let catalog = Catalog::built_in();
+    let program = [Binary {
+        needs: vec!["libcublas.so.11".into(), "libgomp.so.1".into()],
+        ..Binary::default()
+    }];
+    let best = |tools: &[String]| {
+        let suitable = Needs::of(&program, tools, false, catalog).suitable(catalog);
+        suitable.first().map(|image| image.name.as_str())
+    };
+    assert_eq!(best(&[]), Some("nvidia/cuda:11.8.0-runtime-ubuntu22.04"));
+    assert_eq!(best(&["python3".into()]), None);
+}
+
+#[test]
 fn a_glibc_that_no_image_has_is_refused_with_an_image_that_would_do() {
     for (glibc, example) in [("2.41", "debian:13"), ("2.42", "ubuntu26.04"), ("2.50", "built on")] {
         let program = Binary { glibc: glibc.parse().ok(), ..fixture("cuda12.9-sm89-sass-only") };

@@ -190,17 +190,22 @@ impl Cargo {
         self.with_sources(entries.collect()).into_iter().chain(read_in_place).collect()
     }
 
-    /// The text of the uploaded shell scripts that the commands start or source.
+    /// The text of the uploaded shell scripts that the commands start or source, directly or not.
     fn scripts_named_in(&self, commands: &[String], listing: &Listing) -> Vec<String> {
-        let is_named_script = |entry: &&Entry| {
+        let is_script = |entry: &&Entry| {
             let is_started = self.inspect.iter().any(|(place, _)| *place == entry.path);
-            (is_started || entry.path.ends_with(".sh"))
-                && entry.size <= LARGEST_SCRIPT
-                && commands.iter().any(|command| command.contains(file_name(&entry.path)))
+            (is_started || entry.path.ends_with(".sh")) && entry.size <= LARGEST_SCRIPT
         };
-        let scripts = self.with_sources(listing.entries.iter().filter(is_named_script).collect());
-        let texts = scripts.iter().filter_map(|(_, source)| std::fs::read_to_string(source).ok());
-        texts.filter(|text| !text.contains('\0')).collect()
+        let mut unread = self.with_sources(listing.entries.iter().filter(is_script).collect());
+        let mut texts = commands.to_vec();
+        let mut next = 0;
+        while let Some(text) = texts.get(next).cloned() {
+            next += 1;
+            let named = unread.extract_if(.., |(place, _)| text.contains(file_name(place)));
+            let read = named.filter_map(|(_, source)| std::fs::read_to_string(source).ok());
+            texts.extend(read.filter(|text| !text.contains('\0')));
+        }
+        texts.split_off(commands.len())
     }
 
     /// The local folder that the uploads' places start from: the current one, or the job file's.

@@ -209,7 +209,10 @@ fn a_library_that_is_nowhere_is_refused_unless_something_may_supply_it() {
     plan(&world, "./app", &["--image", "nvidia/cuda:12.4.1-base-ubuntu22.04", "--offline"])
         .exits(3);
 
-    let excused: [(&str, &[&str]); 8] = [
+    world.write("run.sh", "sh prepare.sh\n./app\n");
+    world.write("prepare.sh", "apt-get install -y libgone4\n");
+    let excused: [(&str, &[&str]); 9] = [
+        ("sh run.sh", &["--upload", ".", "--binary", "app"]),
         ("./app", &["--force"]),
         ("./app", &["--apt", "libgone4"]),
         ("./app", &["--setup", "true"]),
