@@ -203,7 +203,7 @@ impl<'a> Needs<'a> {
         let mut ranked: Vec<&Choice> = choices.iter().collect();
         // Among images with development tools, the job's packages bring the CUDA release that matters.
         let has_tools = choices.iter().all(|choice| choice.image.has_development_tools());
-        ranked.sort_by_key(|choice| {
+        ranked.sort_by_cached_key(|choice| {
             let cuda = choice.image.cuda;
             // The nearest release that is no older than the build, else the nearest older one.
             let distance = match self.cuda {
