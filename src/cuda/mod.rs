@@ -2,11 +2,13 @@
 
 mod build;
 mod code;
+mod library;
 mod target;
 pub mod throttle;
 mod version;
 
 pub use build::build_variables;
 pub use code::{Binary, Compression, Entry, Format, Kind, Module, Place, Runtime};
+pub use library::{COPIES_FOLDER, OPENED_MARK, covers_version, library_stem};
 pub use target::{Scope, Target};
 pub use version::{Driver, Version};

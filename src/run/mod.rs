@@ -23,7 +23,7 @@ mod job;
 pub mod job_file;
 mod late_pods;
 mod ledger;
-mod libraries;
+pub mod libraries;
 mod lifecycle;
 pub mod measure;
 mod nodes;

@@ -18,6 +18,7 @@ mod images;
 mod killed;
 mod manual;
 mod monitor;
+mod native;
 mod offline;
 mod packages;
 mod projects;
