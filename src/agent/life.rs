@@ -190,7 +190,7 @@ impl Agent {
     async fn check(&self, check: Check) -> Value {
         let job = self.state().spec;
         match check {
-            Check::Host | Check::Smoke | Check::Program | Check::Nodes => {
+            Check::Host | Check::Smoke | Check::Program | Check::Nodes | Check::Libraries => {
                 self.machine.observe(check, &job).await
             }
             Check::Store => {

@@ -125,6 +125,12 @@ pub(super) async fn link_libraries(
     ask(&Probe::Link(request), environment, Some(folder), secs(300)).await
 }
 
+/// As [`link_libraries`], for a shell that has gpudeploy on its `PATH`.
+pub(super) fn link_command(request: LinkRequest) -> String {
+    let probe = serde_json::json!(Probe::Link(request)).to_string();
+    format!("printf %s {} | gpudeploy internal probe >/dev/null", text::quote(&probe))
+}
+
 /// The GPU code among the files of installed packages.
 pub(super) async fn packaged(files: Vec<String>, environment: &Environment) -> Probed<Vec<Binary>> {
     ask(&Probe::Packaged(files), environment, None, secs(300)).await

@@ -149,6 +149,8 @@ pub enum Check {
     Store,
     /// Brings the last checkpoint back from the store.
     Restore,
+    /// Puts the sent libraries on the path. `Program` does so again, for what `setup` has changed.
+    Libraries,
 }
 
 /// In the provider's time.

@@ -270,6 +270,10 @@ impl Machine for System {
                 let (environment, gpus) = self.pod_environment(job);
                 json!(probe::smoke(&environment, gpus.len()).await)
             }
+            Check::Libraries => {
+                libraries::choose(&self.pod_environment(job).0, job, &self.root, &self.work).await;
+                json!(true)
+            }
             Check::Nodes => {
                 json!(nodes::observe_others(job, &self.pod_environment(job).0, &self.root).await)
             }

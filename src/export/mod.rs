@@ -50,6 +50,7 @@ impl Exported<'_> {
         if job.requirements.as_deref().is_some_and(|list| Kind::of(list.as_ref()) == Kind::Conda) {
             steps.push(r#". "$GPUDEPLOY_VENV/gpudeploy-activation.sh""#.to_owned());
         }
+        steps.extend(job.libraries.shell_command());
         match job.install.setup_script() {
             // It builds for the GPU at hand, so it runs in the container and not while the image is built.
             Some(setup) => {

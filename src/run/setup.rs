@@ -6,7 +6,7 @@ use super::install::{self, Mode, NO_SUCH_PYTHON};
 use super::outcome::Setback;
 use super::stages::Staging;
 use crate::agent::log::{Decoder, Stream};
-use crate::agent::protocol::{Request, SetupRecord};
+use crate::agent::protocol::{Check, Request, SetupRecord};
 use crate::basics::{Exit, Failure, sha256_hex, text};
 use crate::cuda::build_variables;
 use crate::transfer::Listing;
@@ -83,16 +83,25 @@ impl Staging<'_> {
         self.upload(&to_send).await?;
         self.tune(host, uploads).await?;
         if changed_by_setup.is_some() {
-            return Ok(());
+            return self.link_libraries().await;
         }
         if is_in_series && builds {
             self.link.tell(Request::Setup(SetupRecord::Begin)).await?;
         }
         self.install_system_packages().await?;
         self.install_python_packages(host).await?;
+        self.link_libraries().await?;
         self.run_setup().await?;
         if is_in_series && builds {
             self.link.tell(Request::Setup(SetupRecord::End(digest))).await?;
+        }
+        Ok(())
+    }
+
+    /// The `program` stage does this too, but it comes after `setup` and is not always run.
+    async fn link_libraries(&self) -> Result<(), Setback> {
+        if !self.session.run().job.on_pod.libraries.is_empty() {
+            self.link.check::<bool>(Check::Libraries).await?;
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use super::disk::PART_PREFIX;
 use super::sources::Glob;
 use super::{Entry, Listing, Moved, TransferError, Unsaved, names};
 use crate::basics::os;
+use crate::cuda::COPIES_FOLDER;
 
 /// Their listing must fit in one reply.
 const MOST_FILES: usize = 500_000;
@@ -57,6 +58,7 @@ pub fn add_matches(source: &Path, name: &str, listing: &mut Listing) -> Moved<bo
     let mut found = false;
     let walker = ignore::WalkBuilder::new(folder)
         .standard_filters(false)
+        .filter_entry(|item| item.file_name() != COPIES_FOLDER)
         .max_depth((!name.contains("**")).then_some(depth))
         .build();
     for item in walker.flatten().filter(|item| item.depth() > 0) {
@@ -89,6 +91,7 @@ fn walk(source: &Path, name: &str, obey_gitignore: bool, listing: &mut Listing) 
     walker.filter_entry(move |item| {
         let name = item.file_name().to_string_lossy();
         !(name.starts_with(PART_PREFIX)
+            || name == COPIES_FOLDER
             || obey_gitignore && [".git", "gpudeploy-runs"].contains(&&*name))
     });
     for item in walker.build() {

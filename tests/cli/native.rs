@@ -194,6 +194,75 @@ fn a_program_that_only_a_script_starts_gets_its_libraries() {
     world.write("run.sh", "#!/bin/sh\nfor program in build/*; do $program; done\n");
     search_here(&mut world, "lib");
     world.job("./run.sh", &["--upload", "."]).exits(0).says("value=8");
+    world.job("sh run.sh", &["--upload", "run.sh", "--upload", "build"]).exits(0).says("value=8");
+}
+
+/// A project whose `app` needs a library that only the client can find.
+fn with_a_library_to_send() -> World {
+    let mut world = World::new(json!({}));
+    library(&world, "../outside/lib/libmine.so.1", &returning(12), "");
+    gcc(&world, "app", MAIN, "../outside/lib/libmine.so.1");
+    search_here(&mut world, "lib");
+    world
+}
+
+#[test]
+#[ignore = "needs gcc"]
+fn sent_libraries_do_not_come_back_as_outputs() {
+    for output in [".", "*"] {
+        let world = with_a_library_to_send();
+        world.job("./app >result", &["--output", output]).exits(0);
+        assert_eq!(world.read("out/result"), "value=12\n");
+        assert!(!world.path("out/.gpudeploy-libraries").exists(), "{output}");
+    }
+}
+
+#[test]
+#[ignore = "needs gcc"]
+fn setup_and_every_trial_of_a_sweep_find_the_sent_libraries() {
+    let world = with_a_library_to_send();
+    let job = [
+        "--gpu-type",
+        "L40S",
+        "--max-cost",
+        "1",
+        "--setup",
+        "./app >made",
+        "--command",
+        "./app >{n} && cmp made {n}",
+    ];
+    world.run(&[&["sweep", "--param", "n=1,2"], &job[..]].concat()).exits(0);
+    world.assert_no_pod_is_left();
+}
+
+#[test]
+#[ignore = "needs gcc"]
+fn a_job_on_the_cpu_gets_its_libraries_too() {
+    let world = World::offline();
+    library(&world, "lib/libmine.so.1", &returning(13), "");
+    gcc(&world, "app", MAIN, "lib/libmine.so.1");
+    world
+        .run(&["--on", "local", "--force-cpu", "--command", "./app", "--json"])
+        .exits(0)
+        .says("value=13");
+}
+
+#[test]
+#[ignore = "needs gcc"]
+fn an_exported_container_finds_the_sent_libraries() {
+    let mut world = with_a_library_to_send();
+    world.run(&["export", "docker", "--command", "./app", "--into", "out"]).exits(0);
+    let dockerfile = world.read("out/Dockerfile");
+    let command = dockerfile.lines().find_map(|line| line.strip_prefix("CMD ")).unwrap();
+    let [_, _, script]: [String; 3] = serde_json::from_str(command).unwrap();
+    let path = format!("{}:{}", world.path("out/gpudeploy/bin").display(), world.get("PATH"));
+    world
+        .set("PATH", path)
+        .set("LD_LIBRARY_PATH", "")
+        .set("GPUDEPLOY_SIMULATED_GPU", "NVIDIA L40S");
+    let mut container = world.program("sh", &["-c", &script]);
+    let ran = Started::new(container.current_dir(world.path("out/job"))).finish().exits(0);
+    assert!(ran.stdout.contains("value=12"), "{ran:?}");
 }
 
 #[test]

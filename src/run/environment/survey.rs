@@ -531,7 +531,7 @@ fn compiled_on_pod(job: &Environment, catalog: &Catalog) -> Option<Binary> {
         .images
         .images
         .iter()
-        .filter(|image| catalog.images.provides(image, "nvcc"))
+        .filter(|image| !image.last_resort && catalog.images.provides(image, "nvcc"))
         .map(|image| image.cuda)
         .min()?;
     let binary = describe("what nvcc is told to build", oldest_nvcc, targets, catalog).ok()?;
