@@ -35,7 +35,8 @@ def fail(message: str, code: int = 1) -> NoReturn:
 def output_of(*command: str | Path) -> str:
     """Empty if the command fails."""
     try:
-        done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+        # Not in the job's folder, whose modules could hide standard ones.
+        done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False, cwd="/")
     except OSError:
         return ""
     return done.stdout.strip() if done.returncode == 0 else ""
@@ -49,7 +50,9 @@ def find_uv() -> str:
         return on_path
     for python in [sys.executable, str(VENV / "bin/python")]:
         if not own.exists() and output_of(python, "-m", "pip", "--version"):
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "--target", SCRATCH / "uv", "uv"], check=False)
+            subprocess.run(
+                [python, "-m", "pip", "install", "--quiet", "--target", SCRATCH / "uv", "uv"], check=False, cwd="/"
+            )
     if not own.exists():
         fail("there is no uv on the pod, and pip could not install it")
     return str(own)
@@ -105,7 +108,7 @@ def create_venv(python: str, sees_system: bool) -> Path:
     if not stamp.exists() or stamp.read_text() != kind:
         shutil.rmtree(VENV, ignore_errors=True)
         flags = ["--system-site-packages"] if sees_system else []
-        if subprocess.run([python, "-m", "venv", "--without-pip", *flags, VENV], check=False).returncode:
+        if subprocess.run([python, "-m", "venv", "--without-pip", *flags, VENV], check=False, cwd="/").returncode:
             require(uv("venv", "--quiet", "--allow-existing", "--no-project", "--python", python, *flags, VENV))
         stamp.write_text(kind)
     return VENV / "bin/python"
@@ -176,12 +179,19 @@ def prepare_python() -> tuple[Path, list[str]]:
         return Path(python), []
     if is_lock and not OPTIONS["pythons"]:
         return VENV / "bin/python", []
+    if image is None and not OPTIONS["pythons"]:
+        # uv chooses by the project's own .python-version and requires-python.
+        require(uv("venv", "--quiet", "--allow-existing", "--system-site-packages", VENV))
+        return VENV / "bin/python", []
     stands_in = MODE == "rehearsal" and image is not None
     target = create_venv(python, sees_system=not stands_in and not is_lock)
     if not stands_in or is_lock:
         return target, []
     lent = lend(image["modules"]) if python == sys.executable else set()
     absent = [requirement for module, requirement in image["needed"].items() if module not in lent]
+    borrowed = ", ".join(sorted(lent & set(image["needed"])))
+    if borrowed:
+        print(f"gpudeploy note: this machine's {borrowed} stands in for the image's", file=sys.stderr)
     if absent:
         print(
             f"gpudeploy note: installing {', '.join(absent)}, which the image has and this machine does not",
@@ -222,7 +232,7 @@ def install_lists(python: Path, lists: list[str | Path]) -> str | None:
     install: list[str | Path] = ["pip", "install", "--python", python]
     whole = [*install, *(word for path in lists for word in ["-r", path])]
     complaint = install_in_order(python, whole, overridden)
-    if complaint is None or not OPTIONS["sources"] or "Failed to build" not in complaint:
+    if complaint is None or not OPTIONS["sources"] or "build" not in complaint:
         return complaint
     # A folder or a repository with no name cannot be held back, so everything else is installed first.
     print("gpudeploy note: building the packages from source after the others", file=sys.stderr)
@@ -293,14 +303,16 @@ def save_activation() -> None:
 
 
 def main() -> None:
+    # This entry is the current folder, which is about to be the job's.
+    sys.path[:] = [entry for entry in sys.path if entry]
     SCRATCH.mkdir(parents=True, exist_ok=True)
     if OPTIONS["kind"] == "conda":
         save_activation()
     for name, value in OPTIONS["defaults"].items():
         os.environ.setdefault(name, value)
     os.environ["UV_BREAK_SYSTEM_PACKAGES"] = "1"
-    python, absent = prepare_python()
     os.chdir((JOB / OPTIONS["list"]).parent if OPTIONS["list"] else JOB)
+    python, absent = prepare_python()
     complaint = install(python, OPTIONS["lines"] + absent)
     project = OPTIONS["project"]
     if complaint is None and project:

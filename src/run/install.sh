@@ -38,6 +38,7 @@ create_conda_environment() {
   # Unlike pip and uv, micromamba does not read this variable.
   if [ -n "${SSL_CERT_FILE:-}" ]; then
     export CONDA_SSL_VERIFY="${CONDA_SSL_VERIFY:-$SSL_CERT_FILE}"
+    export MAMBA_SSL_VERIFY="${MAMBA_SSL_VERIFY:-$CONDA_SSL_VERIFY}"
   fi
   case $tool in
     *micromamba) "$tool" create --yes --prefix "$GPUDEPLOY_VENV" --file "$file" ;;

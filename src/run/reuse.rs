@@ -1,5 +1,6 @@
 //! Hands a pod that was kept after a failure, or within a series, to a new run.
 
+use super::environment::PYTORCH_TOOL;
 use super::{Attempt, Job, Ledger, Run, Session, budget};
 use crate::basics::time::secs;
 use crate::basics::{Failure, Result, Time};
@@ -46,6 +47,15 @@ pub fn find(
 pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
     let (wanted, has) = (&job.wanted, &pod.candidate);
     let is_rented = job.own.is_none();
+    let asks_for_pytorch = |job: &Job| {
+        job.wanted.image.is_none() && job.wanted.tools.iter().any(|tool| tool == PYTORCH_TOOL)
+    };
+    // Unless the job can install torch there by itself.
+    let lacks_pytorch = asks_for_pytorch(job)
+        && !asks_for_pytorch(&old.job)
+        && old.job.wanted.image.is_none()
+        && !job.on_pod.installs_python()
+        && !old.job.on_pod.installs_python();
     let differences = [
         ("machine", job.own != old.job.own),
         (
@@ -64,6 +74,7 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
                     image.name.split('@').next() != has.image.split('@').next()
                 }),
         ),
+        ("image, which has no PyTorch", is_rented && lacks_pytorch),
         ("volume", job.mount != old.job.mount),
         ("disk", job.disk_gb > old.job.disk_gb),
     ];

@@ -184,6 +184,13 @@ fn setup_runs_again_on_a_reused_pod() {
 }
 
 #[test]
+fn a_kept_pod_is_not_reused_for_a_job_that_now_needs_a_pytorch_image() {
+    let world = World::new(json!({}));
+    world.job("false", &["--keep-on-failure", "5m"]).exits(1);
+    world.job("python3 -c 'import torch'", &["--reuse"]).exits(2).says("which has no PyTorch");
+}
+
+#[test]
 fn a_plain_rehearsal_says_that_it_installs_no_system_packages() {
     let world = World::offline();
     world
@@ -232,6 +239,45 @@ fn an_import_is_looked_for_in_the_wheels_before_it_is_refused() {
             &["--package=--no-index", "--package=-f wheels", "--package", "odd-name"],
         )
         .exits(0);
+}
+
+#[test]
+#[ignore = "needs uv and git"]
+fn a_package_whose_build_imports_another_is_built_after_it() {
+    // A build backend of our own, since there is no index to fetch setuptools from.
+    let backend = r#"
+import zipfile, framework
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    with zipfile.ZipFile(folder + "/ops-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("ops.py", "print('built against the framework')")
+        wheel.writestr("ops-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: ops\nVersion: 1\n")
+        wheel.writestr("ops-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("ops-1.dist-info/RECORD", "")
+    return "ops-1-py3-none-any.whl"
+"#;
+    each(["ops", "./ops-1", "ops @ ./ops-1", "git+file://REPOSITORY"], |line| {
+        let world = world_with_uv(json!({}));
+        wheel(&world, "framework", "1", &[], &[("framework.py", Vec::new())]);
+        world.write("ops-1/backend.py", backend);
+        world.write(
+            "ops-1/pyproject.toml",
+            "[build-system]\nrequires = []\nbuild-backend = 'backend'\nbackend-path = ['.']",
+        );
+        let repository = world.outside("repository");
+        let publish = format!(
+            "tar -czf wheels/ops-1.tar.gz ops-1; cp -r ops-1 {repository}; cd {repository}
+             git init -q; git add .; git -c user.name=test -c user.email=test commit -qm test"
+        );
+        crate::projects::shell(&world, &publish);
+        world.write(
+            "r.txt",
+            format!("{OFFLINE}{}\nframework\n", line.replace("REPOSITORY", &repository)),
+        );
+        world
+            .job("python3 -c 'import ops'", &["--requirements", "r.txt"])
+            .exits(0)
+            .says("built against the framework");
+    });
 }
 
 #[test]

@@ -24,6 +24,7 @@ mod packages;
 mod projects;
 mod provider;
 mod python;
+mod real_gpu;
 mod registry;
 mod running;
 mod selftest;

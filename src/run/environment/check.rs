@@ -71,7 +71,9 @@ impl Supply {
             && self
                 .python
                 .is_none_or(|python| catalog.python.version_with(module, python).is_none());
+        // Every environment that we make gets pip.
         is_standard
+            || module == "pip"
             || self.modules.contains(module)
             || is_provided_by(module, &self.packages, catalog)
     }

@@ -18,6 +18,7 @@ use std::path::Path;
 pub use check::is_provided_by;
 pub use files::Files;
 pub use imports::Imports;
+pub use survey::PYTORCH_TOOL;
 pub use trace::Trace;
 
 use super::held_back::is_ignored;

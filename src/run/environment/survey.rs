@@ -17,7 +17,7 @@ use crate::run::software::{SeenImage, Survey};
 
 const PYTORCH_LAYER: &str = "pytorch";
 /// Asking for this tool is how a job gets an image with that layer.
-const PYTORCH_TOOL: &str = "torchrun";
+pub const PYTORCH_TOOL: &str = "torchrun";
 
 /// Where a job runs, as far as we know what is installed there.
 #[derive(Clone, Copy)]

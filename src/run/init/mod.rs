@@ -151,7 +151,7 @@ impl Draft {
         [
             word("name", &self.name),
             word("command", &self.command),
-            "# A short trial that must pass before the job starts.\n# ".to_owned() + &word("smoke", &format!("{} --epochs 1", self.command)).replace('\n', " ").trim_end() + "\n",
+            "# A short trial that must pass before the job starts.\n# ".to_owned() + word("smoke", &format!("{} --epochs 1", self.command)).replace('\n', " ").trim_end() + "\n",
             self.requirements.as_deref().map(|file| word("requirements", file)).unwrap_or_default(),
             list("packages", &self.packages),
             optional,
