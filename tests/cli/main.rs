@@ -26,6 +26,7 @@ mod provider;
 mod python;
 mod real_gpu;
 mod registry;
+mod released;
 mod running;
 mod selftest;
 mod serving;

@@ -197,7 +197,7 @@ pub fn tools(
             || install.apt.iter().any(|package| package == tool)
             || supply.packages.contains(tool)
             || job.project.as_ref().is_some_and(|project| project.facts.scripts.contains_key(tool))
-            || tool == "micromamba" && job.list.as_ref().is_some_and(|list| list.conda.is_some())
+            || tool == "micromamba" && job.is_conda()
     };
     let needed =
         job.trace.tools.iter().filter(|(tool, is_needed)| **is_needed && !is_provided(tool));
@@ -215,7 +215,7 @@ pub fn tools(
                 job.is_isolated() && !supply.is_complete,
             )
         } else if let Some(fix) = catalog.tools.other_fix(tool) {
-            (fix.to_owned(), job.list.as_ref().is_some_and(|list| list.conda.is_some()))
+            (fix.to_owned(), job.is_conda())
         } else if catalog.images.any_provides(tool) {
             (
                 format!(

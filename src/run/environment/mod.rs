@@ -1,8 +1,11 @@
 //! What a job needs on its pod besides a GPU: tools, a Python and packages, and how each is provided.
 
+mod base;
 mod check;
 mod files;
+mod image_choice;
 mod imports;
+mod install_plan;
 pub mod install_settings;
 mod micromamba;
 mod packages;
@@ -17,8 +20,8 @@ use std::path::Path;
 
 pub use check::is_provided_by;
 pub use files::Files;
+pub use image_choice::PYTORCH_TOOL;
 pub use imports::Imports;
-pub use survey::PYTORCH_TOOL;
 pub use trace::Trace;
 
 use super::held_back::is_ignored;
@@ -214,6 +217,14 @@ impl Environment {
 
     fn changes_search_path(&self) -> bool {
         self.imports.changes_path || self.trace.sets_python_path
+    }
+
+    fn is_conda(&self) -> bool {
+        self.list.as_ref().is_some_and(|list| list.kind == Kind::Conda)
+    }
+
+    fn has_project_as_list(&self) -> bool {
+        self.list.as_ref().is_some_and(|list| matches!(list.kind, Kind::Project | Kind::Lock))
     }
 
     /// Its packages go into an environment of their own, which does not see the image's.
