@@ -190,7 +190,7 @@ pub fn prepare(
     let warnings = skipped
         .chain(held_back)
         .chain(cargo.warnings)
-        .chain(slips::find(&on_pod, &uploads, command_base))
+        .chain(slips::find(&on_pod, &environment.trace.named, &uploads, command_base))
         .collect();
     let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
     Ok(Prepared {

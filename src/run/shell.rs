@@ -38,11 +38,19 @@ pub struct Simple {
     /// It is inside `$(…)`.
     pub is_substituted: bool,
     pub here_document: Option<String>,
+    /// The files that its output is redirected to.
+    pub outputs: Vec<Word>,
+    pub has_open_quote: bool,
 }
 
 /// Commands inside `$(…)` come before the command that holds them.
 pub fn parse(text: &str) -> Vec<Simple> {
-    let mut parser = Parser { text, chars: text.char_indices().peekable(), commands: Vec::new() };
+    let mut parser = Parser {
+        text,
+        chars: text.char_indices().peekable(),
+        commands: Vec::new(),
+        has_open_quote: false,
+    };
     parser.list(0);
     parser.commands
 }
@@ -51,6 +59,7 @@ struct Parser<'a> {
     text: &'a str,
     chars: Peekable<CharIndices<'a>>,
     commands: Vec<Simple>,
+    has_open_quote: bool,
 }
 
 impl Parser<'_> {
@@ -83,7 +92,7 @@ impl Parser<'_> {
                     continue;
                 }
                 Some('<' | '>') => {
-                    delimiter = self.redirection(nesting).or(delimiter);
+                    delimiter = self.redirection(nesting, &mut command).or(delimiter);
                     continue;
                 }
                 Some(c) if !";&|()\n".contains(c) => {
@@ -117,7 +126,11 @@ impl Parser<'_> {
             }
             if !command.words.is_empty() || end != End::Next {
                 documents.extend(delimiter.take().map(|word| (self.commands.len(), word)));
-                self.commands.push(Simple { end, ..std::mem::replace(&mut command, new()) });
+                self.commands.push(Simple {
+                    end,
+                    has_open_quote: self.has_open_quote,
+                    ..std::mem::replace(&mut command, new())
+                });
             }
             if next == Some('\n') {
                 for (index, delimiter) in std::mem::take(&mut documents) {
@@ -131,14 +144,15 @@ impl Parser<'_> {
     }
 
     /// Skips one redirection. Returns its delimiter if it starts a here-document.
-    fn redirection(&mut self, nesting: usize) -> Option<String> {
+    fn redirection(&mut self, nesting: usize, command: &mut Simple) -> Option<String> {
         let start = self.position();
         self.skip_while(|c| "<>".contains(c));
         let is_document = &self.text[start..self.position()] == "<<";
         _ = self.take('&') || self.take('|') || is_document && self.take('-');
         self.skip_while(|c| c == ' ' || c == '\t');
-        let target = self.word(nesting).text;
-        is_document.then_some(target)
+        let target = self.word(nesting);
+        command.outputs.extend(self.text[start..].starts_with('>').then(|| target.clone()));
+        is_document.then_some(target.text)
     }
 
     fn here_document(&mut self, delimiter: &str) -> String {
@@ -181,6 +195,7 @@ impl Parser<'_> {
                 }
             }
         }
+        self.has_open_quote |= quote.is_some();
         word.span = start..self.position();
         word
     }

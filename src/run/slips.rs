@@ -1,5 +1,6 @@
 //! Slips that would show only after a pod is paid for. Each is a warning, since the user may mean it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::command::{arguments, started};
@@ -8,7 +9,13 @@ use crate::basics::text;
 use crate::transfer::{Listing, place_of};
 
 /// `base` is the folder that the command's paths start from.
-pub fn find(job: &Job, uploads: &Listing, base: &Path) -> Vec<String> {
+/// `in_scripts` are the paths that the job's shell scripts name.
+pub fn find(
+    job: &Job,
+    in_scripts: &BTreeSet<String>,
+    uploads: &Listing,
+    base: &Path,
+) -> Vec<String> {
     let Some(command) = &job.command else { return Vec::new() };
     let outputs = job.output_names();
     let is_left_behind = |name: &String| {
@@ -29,6 +36,7 @@ pub fn find(job: &Job, uploads: &Listing, base: &Path) -> Vec<String> {
                 .push(format!("the pod looks for `{word}` on its PATH; the file here is ./{word}"));
         }
     }
+    named.extend(in_scripts.iter().filter(|place| !place.is_empty()).cloned());
     named.retain(is_left_behind);
     named.sort();
     named.dedup();

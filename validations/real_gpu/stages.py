@@ -17,7 +17,7 @@ def ask_driver(evidence: Evidence, what: str) -> Any:
     finished = evidence.run([*DRIVER, what])
     if finished.code:
         raise RuntimeError(finished.stderr)
-    return json.loads(finished.stdout.splitlines()[-1])
+    return json.loads(next(line for line in finished.stdout.splitlines() if line.startswith("{")))
 
 
 def find_gpu(evidence: Evidence) -> str | None:

@@ -44,6 +44,7 @@ pub struct Source {
     pub changes_path: bool,
     /// It runs `pip install`.
     pub installs: bool,
+    pub has_errors: bool,
 }
 
 /// `None` for a file that cannot be read, or is past the limits.
@@ -101,7 +102,7 @@ pub fn parse(text: &str) -> Option<Source> {
     let certainty = if is_valid { Certainty::Certain } else { Certainty::Conditional };
     let mut finder = Finder { text, certainty, ..Finder::default() };
     finder.visit_body(&module.body);
-    Some(finder.found)
+    Some(Source { has_errors: !is_valid, ..finder.found })
 }
 
 #[derive(Default)]

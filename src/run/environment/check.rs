@@ -242,6 +242,22 @@ pub fn tools(
     needed.filter_map(gap_of).collect()
 }
 
+pub fn mistakes(job: &Environment, has_dash: bool) -> Vec<Gap> {
+    let in_shell = job.trace.mistakes.iter().filter(|mistake| has_dash || !mistake.is_about_dash);
+    let in_shell = in_shell.map(|mistake| {
+        gap("bad-input", mistake.is_certain, mistake.message.clone(), mistake.next.clone())
+    });
+    let in_python = job.imports.invalid.iter().map(|place| {
+        gap(
+            "bad-input",
+            false,
+            format!("{place} is not valid Python 3"),
+            format!("`python3 -m py_compile {}` shows why", text::quote(place)),
+        )
+    });
+    in_shell.take(MAX_NAMED).chain(in_python.take(MAX_NAMED)).collect()
+}
+
 /// Files of the job itself that will not be on the pod.
 pub fn own_files(job: &Environment, install: &Install) -> Vec<Gap> {
     let absent = job.trace.absent.iter().map(|place| {

@@ -46,6 +46,13 @@ impl Files {
         self.uploaded.contains(place)
     }
 
+    /// A folder that holds scripts or modules may yet be uploaded with them.
+    pub fn will_have_folder(&self, folder: &str) -> bool {
+        let is_inside = |place: &String| Path::new(place).starts_with(folder);
+        let is_code = |name: &String| name.ends_with(".py") || name.ends_with(".sh");
+        self.uploaded.iter().any(is_inside) || self.names_in(folder).iter().any(is_code)
+    }
+
     /// Whether a project in this folder is uploaded whole, or at least with a package.
     pub fn has_uploaded_sources(&self, folder: &str) -> bool {
         let is_package = |place: &String| {

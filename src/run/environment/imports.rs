@@ -1,6 +1,6 @@
 //! Follows a job's imports through its own modules, to the modules that must come from packages.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::files::{Files, join, parent};
@@ -31,6 +31,8 @@ pub struct Imports {
     pub local: BTreeMap<String, (PathBuf, Certainty)>,
     /// Top-level modules that are found only once the project is installed.
     pub from_project: BTreeMap<String, External>,
+    /// Files with a syntax error that are always imported.
+    pub invalid: BTreeSet<String>,
     pub changes_path: bool,
     pub installs: bool,
 }
@@ -135,6 +137,9 @@ impl Walker<'_> {
     fn read_source(&mut self, place: &str, source: Option<Source>, certainty: Certainty) {
         let Some(source) = source else { return };
         self.found.changes_path |= source.changes_path;
+        if source.has_errors && certainty == Certainty::Certain && place.ends_with(".py") {
+            self.found.invalid.insert(place.into());
+        }
         self.found.installs |= source.installs;
         for import in &source.imports {
             self.import(import, place, certainty.min(import.certainty));

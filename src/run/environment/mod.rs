@@ -8,6 +8,7 @@ mod imports;
 mod install_plan;
 pub mod install_settings;
 mod micromamba;
+mod mistakes;
 mod packages;
 mod steps;
 mod survey;
@@ -100,9 +101,10 @@ pub fn follow(
         trace,
         has_written: false,
         sets_library_path: false,
+        has_made_folder: false,
     };
     if let Some(setup) = setup {
-        tracer.follow(setup, Shell { stops_at_error: true, ..Shell::new(env) });
+        tracer.follow(setup, Shell { stops_at_error: true, is_bash: true, ..Shell::new(env) });
     }
     commands.iter().for_each(|command| tracer.follow(command, Shell::new(env)));
     let imports = imports::follow(

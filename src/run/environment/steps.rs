@@ -28,6 +28,9 @@ pub struct Step {
     /// The variables that it sets.
     pub assigned: Vec<String>,
     pub here_document: Option<String>,
+    /// The files that its output is redirected to.
+    pub outputs: Vec<String>,
+    pub has_open_quote: bool,
     pub shell: Shell,
     /// It runs whenever the job does, and its failure is not handled.
     pub is_certain: bool,
@@ -203,6 +206,8 @@ pub fn steps(text: &str, mut shell: Shell) -> Vec<Step> {
                 is_certain: is_sure && !is_handled && !own.is_conditional,
                 is_fatal: is_fatal && !own.may_fail,
                 here_document: command.here_document.clone(),
+                outputs: command.outputs.iter().filter_map(|word| expand(word, &own)).collect(),
+                has_open_quote: command.has_open_quote,
                 shell: own,
                 words,
                 assigned,

@@ -82,6 +82,7 @@ impl Survey<'_> {
         gaps.extend(
             check::own_files(&job, install)
                 .into_iter()
+                .chain(check::mistakes(&job, chosen.is_some()))
                 .map(|gap| Gap { is_certain: gap.is_certain && prepared.job.own.is_none(), ..gap }),
         );
         self.report(gaps, prepared.job.wanted.force)?;

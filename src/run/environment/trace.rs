@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::files::{Files, join, parent};
+use super::mistakes::{self, Mistake};
 use super::steps::{Step, steps};
 use crate::basics::text;
 use crate::catalog::Catalog;
@@ -76,6 +77,9 @@ pub struct Trace {
     pub programs: BTreeSet<String>,
     /// Files that a script always starts, and that do not exist.
     pub absent: Vec<String>,
+    /// The paths among the arguments inside scripts, which may be files that the job reads.
+    pub named: BTreeSet<String>,
+    pub mistakes: Vec<Mistake>,
     /// The arguments of commands that install packages.
     pub installed: Vec<String>,
     /// Python runs in an environment that the job makes or enters by itself.
@@ -99,6 +103,7 @@ pub struct Tracer<'a> {
     pub has_written: bool,
     /// Some step so far has set LD_LIBRARY_PATH.
     pub sets_library_path: bool,
+    pub has_made_folder: bool,
 }
 
 impl Trace {
@@ -127,6 +132,8 @@ pub struct Shell {
     pub is_conditional: bool,
     pub may_fail: bool,
     pub stops_at_error: bool,
+    /// Otherwise it is `sh`, which on the catalog's images is dash.
+    pub is_bash: bool,
     pub depth: usize,
 }
 
@@ -167,6 +174,22 @@ impl Tracer<'_> {
             self.trace.may_install |= sets("PATH");
             self.trace.sets_python_path |= sets("PYTHONPATH");
             self.sets_library_path |= sets("LD_LIBRARY_PATH");
+            let could_exist = |folder: &str| {
+                self.has_written || self.has_made_folder || self.files.will_have_folder(folder)
+            };
+            let mistake = mistakes::in_step(&step, could_exist);
+            self.trace.mistakes.extend(mistake);
+            self.has_made_folder |=
+                step.words.first().is_some_and(|word| word.as_deref() == Some("mkdir"));
+            if step.shell.script.is_some() {
+                let values =
+                    step.words.iter().skip(1).flatten().filter_map(|word| word.rsplit('=').next());
+                self.trace.named.extend(
+                    values
+                        .filter(|value| value.contains(['.', '/']))
+                        .filter_map(|value| step.shell.place_of(value)),
+                );
+            }
             self.step(&step, &step.words);
         }
     }
@@ -197,7 +220,8 @@ impl Tracer<'_> {
         } else if is_python(name) {
             self.trace.has_own_environment = true;
         } else if SHELLS.contains(&name) {
-            self.shell(step, arguments);
+            let shell = Shell { is_bash: !["sh", "dash"].contains(&name), ..step.shell.clone() };
+            self.shell(&Step { shell, ..step.clone() }, arguments);
         } else if [".", "source"].contains(&name) {
             self.file(step, first, true);
             self.trace.may_install = true;
@@ -373,12 +397,22 @@ impl Tracer<'_> {
                 self.step(&Step { shell, ..step.clone() }, &words);
             }
         } else {
+            self.trace.mistakes.extend(mistakes::in_script(
+                &place,
+                &source,
+                &start,
+                step,
+                is_for_shell,
+            ));
+            let is_bash = interpreter
+                .first()
+                .map_or(step.shell.is_bash, |shell| !shell.ends_with("/sh") && *shell != "sh");
             let is_within_limits =
                 step.shell.depth < MAX_DEPTH && self.trace.scripts.len() < MAX_SCRIPTS;
             let is_new = self.trace.scripts.insert(place.clone());
             match text::read(&source).ok().filter(|_| is_within_limits) {
                 Some(text) if is_new => {
-                    self.follow(&text, Shell { script: Some(place), ..step.child() })
+                    self.follow(&text, Shell { script: Some(place), is_bash, ..step.child() })
                 }
                 Some(_) => {}
                 None => self.trace.may_install = true,
