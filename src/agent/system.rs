@@ -89,6 +89,12 @@ impl System {
             if self.mark.is_none() && !job.env.contains_key(FAST_DOWNLOADS) {
                 environment.remove(std::ffi::OsStr::new(FAST_DOWNLOADS));
             }
+            if self.mark.is_none() {
+                // A pod's only user is root, and Open MPI refuses to start as root without both of these.
+                for name in ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"] {
+                    environment.entry(name.into()).or_insert("1".into());
+                }
+            }
             if job.has_python_environment() {
                 environment::add_venv(&mut environment, &self.venv());
             }

@@ -20,6 +20,7 @@ pub struct Python {
     packages: BTreeMap<String, Names>,
     pub for_gpu: BTreeMap<String, String>,
     pub from_source: BTreeMap<String, Names>,
+    pub placeholders: BTreeMap<String, String>,
     implied: BTreeMap<String, Names>,
     pub layers: BTreeMap<String, PythonLayer>,
 }

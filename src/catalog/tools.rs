@@ -13,6 +13,7 @@ pub struct Tools {
     pub basic: Names,
     pub apt: BTreeMap<String, String>,
     pub python: BTreeMap<String, String>,
+    pub libraries: BTreeMap<String, String>,
     other: Vec<Other>,
 }
 

@@ -152,7 +152,7 @@ impl Line {
 
     /// It names a package and no version or address.
     pub fn is_any_version(&self) -> bool {
-        self.path.is_none() && !self.before.contains(['=', '<', '>', '@', '/'])
+        self.path.is_none() && !self.before.contains(['=', '<', '>', '@', '/', ';'])
     }
 
     /// Catches several names in one, and a single `=`. uv checks the rest.
@@ -170,6 +170,21 @@ impl Line {
             .trim_matches(['(', ')']);
         rest.len() < requirement.len()
             && (versions.is_empty() || versions.parse::<pep440_rs::VersionSpecifiers>().is_ok())
+    }
+
+    /// The file or folder of this machine that a package is taken from, if the line gives its full path.
+    pub fn absolute_path(&self) -> Option<&str> {
+        let address = self
+            .before
+            .rsplit_once("file://")
+            .map_or(self.before.trim_start_matches("-e "), |(_, path)| path);
+        let is_package =
+            matches!(self.role, Role::Package | Role::Source) && !self.before.contains("git+");
+        Some(address).filter(|path| is_package && path.starts_with('/'))
+    }
+
+    pub fn has_marker(&self) -> bool {
+        self.before.contains(';') || self.after.contains(';')
     }
 
     pub fn has_upper_limit(&self) -> bool {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 use super::conda::Conda;
-use super::python::project::lookup;
+use super::python::project::{is_installable, lookup};
 use super::requirement_line::{Line, Role};
 use crate::basics::{Failure, OrFail, Result, text};
 use crate::resolve::Package;
@@ -45,6 +45,8 @@ pub struct Requirements {
     /// Its `requires-python`.
     pub python: Option<pep440_rs::VersionSpecifiers>,
     pub conda: Option<Conda>,
+    /// Some of `lines` differ from the file's, so the file itself cannot be installed.
+    pub has_moved_paths: bool,
     /// The packages that a pyproject.toml or a lock takes from other folders, relative to its own.
     pub local_packages: Vec<(String, PathBuf)>,
 }
@@ -187,12 +189,29 @@ impl Requirements {
         Ok(())
     }
 
+    /// pip reads a package's path from the current folder, which for requirements/base.txt is the one above.
+    fn find_from_project_folder(&mut self, line: &mut Line) {
+        let Some(path) =
+            line.path.as_mut().filter(|_| matches!(line.role, Role::Source | Role::Package))
+        else {
+            return;
+        };
+        let above = Path::new("..").join(&*path);
+        if !is_installable(&self.folder().join(&*path))
+            && is_installable(&self.folder().join(&above))
+        {
+            *path = above;
+            self.has_moved_paths = true;
+        }
+    }
+
     fn read_lines(&mut self, first: &str) -> Result<()> {
         let mut queue = vec![(PathBuf::new(), first.to_owned(), false)];
         while let Some((folder, written, is_constraint)) = queue.pop() {
-            for line in
+            for mut line in
                 written.replace("\\\n", " ").lines().filter_map(|line| Line::parse(line, &folder))
             {
+                self.find_from_project_folder(&mut line);
                 self.pins.extend(line.pin());
                 if let Some(path) =
                     line.path.as_ref().filter(|path| !self.companions.contains(path))

@@ -17,6 +17,8 @@ use crate::transfer::{
     Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist, take_case_clashes,
 };
 
+/// How far a pod's clock may be behind the provider's.
+const CLOCK_SLACK_MS: i64 = 1000;
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 
 #[derive(Debug, Default)]
@@ -66,7 +68,9 @@ fn misplaced(missing: &str, written: &[Entry], uploads: &[Entry], fetched: &[Ent
 
 fn is_clutter(path: &str) -> bool {
     path.split('/').any(|part| {
-        part.starts_with('.') || ["__pycache__", "site-packages", "node_modules"].contains(&part)
+        part.starts_with('.')
+            || part.ends_with(".egg-info")
+            || ["__pycache__", "site-packages", "node_modules"].contains(&part)
     })
 }
 
@@ -159,13 +163,19 @@ impl Session {
         }
     }
 
-    /// Where an output was forgotten or misspelled, names what the job did write.
+    /// Names the files that the job wrote and that no output covers.
     pub(super) async fn mention_unnamed(&self, link: &Link, collected: &Collected) {
         let run = self.run();
-        let names = run.job.on_pod.output_names();
-        if run.series.is_some() || !names.is_empty() && collected.absent.is_empty() {
+        if run.series.is_some() || !collected.failed.is_empty() {
             return;
         }
+        // What `setup` and installs left is no result.
+        let builds = run.job.on_pod.install.setup.is_some() || run.job.on_pod.installs_python();
+        let released =
+            run.attempts.last().and_then(|attempt| attempt.released_at).filter(|_| builds);
+        let is_older = |entry: &Entry| {
+            released.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
+        };
         let look = async {
             let mut written = link.list(&[String::new()]).await.ok()?.entries;
             let uploads = self.local.uploads().list(&run.job.upload_names()).await.ok()?.entries;
@@ -174,12 +184,10 @@ impl Session {
                 .map(|entry| &*entry.path)
                 .chain([tune::CONFIG_FILE, tune::SCRIPT_FILE])
                 .collect();
-            let named: HashSet<String> =
-                link.list(&names).await.ok()?.entries.into_iter().map(|entry| entry.path).collect();
             written.retain(|entry| {
                 !(entry.is_dir
                     || sent.contains(&*entry.path)
-                    || named.contains(&entry.path)
+                    || is_older(entry)
                     || collected.paths.contains(&entry.path)
                     || is_clutter(&entry.path))
             });

@@ -1,6 +1,6 @@
 //! Finds the data that .gitignore keeps out of an uploaded folder.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
@@ -101,6 +101,27 @@ pub fn find(uploads: &[(String, PathBuf)], listing: &Listing, outputs: &[String]
     found.retain(|held| held.bytes > 0);
     found.sort_by(|a, b| (b.bytes, &a.place).cmp(&(a.bytes, &b.place)));
     found
+}
+
+/// Empty folders here that would hold outputs and are not uploaded. The job probably expects them to exist.
+pub fn empty_output_folders(
+    outputs: &[String],
+    listing: &Listing,
+    base: &Path,
+) -> BTreeSet<String> {
+    let is_empty = |folder: &&Path| {
+        let is_hidden =
+            |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with('.');
+        std::fs::read_dir(base.join(folder)).is_ok_and(|entries| entries.flatten().all(is_hidden))
+    };
+    let folders = outputs
+        .iter()
+        .filter_map(|output| Path::new(output).parent())
+        .filter(|folder| folder.is_relative() && folder.file_name().is_some());
+    let is_absent = |folder: &&Path| {
+        !listing.entries.iter().any(|entry| Path::new(&entry.path).starts_with(folder))
+    };
+    folders.filter(is_empty).filter(is_absent).map(crate::basics::os::slashed).collect()
 }
 
 pub fn describe(held: &[HeldBack]) -> String {

@@ -255,7 +255,9 @@ def install_one(python: Path, *what: str | Path) -> str | None:
         return None
     install_build_tools(python)
     complaint = uv(*command, "--no-build-isolation", shows_errors=False)
-    return complaint and isolated + complaint
+    # Without isolation a build backend may be missing, which says nothing of why the first try failed.
+    lacks_module = complaint is not None and "ModuleNotFoundError" in complaint
+    return isolated if lacks_module and "ModuleNotFoundError" not in isolated else complaint
 
 
 def remove_stale_companions(python: Path, before: set[str]) -> None:

@@ -94,7 +94,10 @@ pub fn python_script(
     {
         plain.extend(select(&lines_of(list, &list_folder), &|role| role == Role::Package));
     }
-    let lines = select(if kind == Some(Kind::Conda) { &all } else { &added }, &|_| true);
+    let is_rewritten =
+        list.as_ref().is_some_and(|list| list.has_moved_paths && list.kind == Kind::Text);
+    let lines =
+        select(if kind == Some(Kind::Conda) || is_rewritten { &all } else { &added }, &|_| true);
     if list.iter().chain([&packages]).any(Requirements::has_extra_index) {
         defaults.insert("UV_INDEX_STRATEGY".into(), INDEX_STRATEGY.into());
     }
@@ -108,7 +111,7 @@ pub fn python_script(
     let conda_file =
         conda.map(|conda| conda.without_pip(install.pythons.first().copied(), needs_python));
     let options = json!({
-        "kind": kind.map(|kind| format!("{kind:?}").to_lowercase()),
+        "kind": kind.filter(|_| !is_rewritten).map(|kind| format!("{kind:?}").to_lowercase()),
         "list": place,
         "lines": lines,
         "sources": sources,

@@ -190,7 +190,13 @@ pub fn prepare(
     let warnings = skipped
         .chain(held_back)
         .chain(cargo.warnings)
-        .chain(slips::find(&on_pod, &environment.trace.named, &uploads, command_base))
+        .chain(slips::find(
+            &on_pod,
+            &environment.trace.named,
+            &uploads,
+            command_base,
+            !cargo.has_own_image && mount.is_none(),
+        ))
         .collect();
     let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
     Ok(Prepared {

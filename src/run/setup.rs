@@ -23,9 +23,16 @@ fn keep_end(output: &mut Vec<u8>, data: &[u8]) {
 
 /// A compiler's first error is the cause of those that follow. Other programs end with theirs.
 fn build_error(output: &str) -> String {
-    let marks = [" error:", "error[", " fatal ", "CMake Error", "undefined reference"];
-    let first = output.lines().find(|line| marks.iter().any(|mark| line.contains(mark)));
-    first.map_or_else(|| last_line(output), text::excerpt)
+    let marks = [" error:", "error[", " fatal ", "CMake Error", "E: Unable", "undefined reference"];
+    let mut lines = output.lines().skip_while(|line| !marks.iter().any(|mark| line.contains(mark)));
+    match lines.next() {
+        // CMake says what is wrong on the next line.
+        Some(line) if line.ends_with(':') => {
+            text::excerpt(&format!("{line} {}", lines.next().unwrap_or_default()))
+        }
+        Some(line) => text::excerpt(line),
+        None => last_line(output),
+    }
 }
 
 fn last_line(output: &str) -> String {

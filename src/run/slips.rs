@@ -4,17 +4,20 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::command::{arguments, started};
+use super::held_back;
 use crate::agent::protocol::Job;
 use crate::basics::text;
 use crate::transfer::{Listing, place_of};
 
 /// `base` is the folder that the command's paths start from.
+/// `is_on_new_disk`: the pod is rented, with a default image and no volume.
 /// `in_scripts` are the paths that the job's shell scripts name.
 pub fn find(
     job: &Job,
     in_scripts: &BTreeSet<String>,
     uploads: &Listing,
     base: &Path,
+    is_on_new_disk: bool,
 ) -> Vec<String> {
     let Some(command) = &job.command else { return Vec::new() };
     let outputs = job.output_names();
@@ -37,6 +40,22 @@ pub fn find(
         }
     }
     named.extend(in_scripts.iter().filter(|place| !place.is_empty()).cloned());
+    let is_only_here = |name: &&String| {
+        let is_personal =
+            ["/home/", "/Users/", "/root/", "/mnt/", "/media/", "/data/", "/scratch/", "/tmp/"]
+                .iter()
+                .any(|start| name.len() > start.len() && name.starts_with(start));
+        is_on_new_disk
+            && is_personal
+            && Path::new(name).exists()
+            && !outputs.contains(&place_of(name))
+    };
+    if let Some(path) = named.iter().find(is_only_here) {
+        slips.push(format!("the command uses {}, which is on this machine and not on the pod; upload it, and name it by its last part", text::excerpt(path)));
+    }
+    for folder in held_back::empty_output_folders(&outputs, uploads, base) {
+        slips.push(format!("the empty folder {folder} will not be on the pod; unless the job creates it, add it to `upload`"));
+    }
     named.retain(is_left_behind);
     named.sort();
     named.dedup();

@@ -28,7 +28,7 @@ fn the_image_has_what_the_job_imports_or_starts() {
         ("python3 train.py", &["--package", "torch==2.10.0", "--offline"], "runpod/base"),
         ("pip install torch==2.10.0 && python3 train.py", &[], "runpod/base"),
         ("bash run.sh", &[], "runpod/base"),
-        ("./built", &["--setup", "make"], "runpod/base"),
+        ("./built", &["--setup", "cc -o built -x c /dev/null"], "runpod/base"),
     ];
     for (command, more, expected) in cases {
         assert_eq!(image_of(plan(&world, command, more)), expected, "{command} {more:?}");
@@ -111,6 +111,13 @@ fn data_that_git_ignores_is_named_by_plan_and_added_by_init() {
         .says("uploads: data/a/train.bin (1 B), weights.pt (1 B);");
     let job = world.run(&["init", "--json"]).exits(0).says("weights.pt").json()["job"].take();
     assert_eq!(job["upload"], json!([".", "data", "data/a/train.bin"]));
+
+    world.write("train.py", "torch.save(model, 'saved/model.pt')");
+    world.write(".gitignore", "saved");
+    std::fs::create_dir(world.path("saved")).unwrap();
+    plan(&world, "true", &["--output", "saved/model.pt"]).exits(0).says("the empty folder saved");
+    let job = world.run(&["init", "--json", "--force"]).exits(0).json()["job"].take();
+    assert_eq!(job["upload"], json!([".", "data", "saved"]));
 }
 
 #[test]
@@ -278,6 +285,21 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
             .exits(0)
             .says("built against the framework");
     });
+}
+
+#[test]
+#[ignore = "needs uv"]
+fn a_list_in_a_subfolder_names_paths_from_the_projects_folder_and_never_from_this_machine() {
+    let world = world_with_uv(json!({}));
+    wheel(&world, "near", "1", &[], &[("near.py", Vec::new())]);
+    world.write("requirements/base.txt", "--no-index\nwheels/near-1-py3-none-any.whl\n");
+    world.job("python3 -c 'import near'", &["--requirements", "requirements/base.txt"]).exits(0);
+    for (line, words) in
+        [("six @ file:///home/conda/six", "not on the pod"), ("sklearn", "scikit-learn")]
+    {
+        world.write("r.txt", line);
+        plan(&world, "true", &["--requirements", "r.txt", "--offline"]).exits(2).says(words);
+    }
 }
 
 #[test]

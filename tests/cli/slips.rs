@@ -68,6 +68,7 @@ fn a_forgotten_or_misspelled_output_is_named() {
             .exits(0)
     };
     job(&[]).says("only the log comes back").says("names these 2: log, out.txt\n");
+    job(&["--output", "log"]).says("names it: out.txt\n");
     job(&["--output", "log", "--output", "output.txt"]).says("names it: out.txt\n");
 }
 

@@ -71,3 +71,9 @@ pub fn allows(specifiers: &VersionSpecifiers, python: Version) -> bool {
     (0..30)
         .any(|patch| specifiers.contains(&pep440_rs::Version::new([3, python.minor.into(), patch])))
 }
+
+/// A wheel, an archive, or a folder that pip could build.
+pub fn is_installable(path: &Path) -> bool {
+    path.is_file()
+        || ["pyproject.toml", "setup.py", "setup.cfg"].iter().any(|name| path.join(name).is_file())
+}

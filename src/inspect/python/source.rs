@@ -45,6 +45,8 @@ pub struct Source {
     /// It runs `pip install`.
     pub installs: bool,
     pub has_errors: bool,
+    /// It mentions `__package__`, by which a script can allow relative imports.
+    pub sets_package: bool,
 }
 
 /// `None` for a file that cannot be read, or is past the limits.
@@ -102,7 +104,11 @@ pub fn parse(text: &str) -> Option<Source> {
     let certainty = if is_valid { Certainty::Certain } else { Certainty::Conditional };
     let mut finder = Finder { text, certainty, ..Finder::default() };
     finder.visit_body(&module.body);
-    Some(Source { has_errors: !is_valid, ..finder.found })
+    Some(Source {
+        has_errors: !is_valid,
+        sets_package: text.contains("__package__"),
+        ..finder.found
+    })
 }
 
 #[derive(Default)]

@@ -13,6 +13,9 @@ use crate::inspect::python::source::Certainty;
 /// A message names this many things, and counts the rest.
 const MAX_NAMED: usize = 8;
 
+/// CUDA 12 dropped everything older.
+const OLDEST_TARGET: Version = Version::new(5, 0);
+
 /// What the pod's Python will have.
 #[derive(Debug, Default)]
 pub struct Supply {
@@ -25,6 +28,8 @@ pub struct Supply {
     pub incidental: BTreeSet<String>,
     /// Nothing else will be there.
     pub is_complete: bool,
+    /// Every package is known, but not the modules of those that are built on the pod.
+    pub has_unread_packages: bool,
 }
 
 /// A need that nothing is known to meet.
@@ -102,8 +107,8 @@ pub fn imports(
     let is_decided = supply.is_complete && !job.changes_search_path() && !job.imports.installs;
     let is_certain = |import: &&External| {
         // An earlier step may generate a module, but not a well-known package.
-        let could_be_generated =
-            job.trace.may_write_code && catalog.python.packages_of(&import.module).is_empty();
+        let could_be_generated = (job.trace.may_write_code || supply.has_unread_packages)
+            && catalog.python.packages_of(&import.module).is_empty();
         is_decided && import.certainty == Certainty::Certain && !could_be_generated
     };
     let (incidental, missing): (Vec<&External>, Vec<_>) = unmet(job, supply, catalog)
@@ -119,6 +124,13 @@ pub fn imports(
         some_of(imports.iter().map(|import| format!("{} ({})", import.module, import.site)))
     };
     let fix = |imports: &[&External]| {
+        if let Some((module, folder)) =
+            imports.iter().find_map(|import| Some((&import.module, import.own_folder.as_ref()?)))
+        {
+            return format!(
+                "{module} is one of the job's own modules, outside the script's folder: set env = {{ PYTHONPATH = \"{folder}\" }}, or start the script with `python -m`"
+            );
+        }
         let names = imports.iter().map(|import| catalog.python.requirement_for(&import.module));
         let line = line_for("packages", &install.packages, names);
         let is_guess =
@@ -242,8 +254,15 @@ pub fn tools(
     needed.filter_map(gap_of).collect()
 }
 
-pub fn mistakes(job: &Environment, has_dash: bool) -> Vec<Gap> {
-    let in_shell = job.trace.mistakes.iter().filter(|mistake| has_dash || !mistake.is_about_dash);
+pub fn mistakes(job: &Environment, is_default_image: bool) -> Vec<Gap> {
+    let is_decided = !job.changes_search_path() && !job.trace.may_write_code;
+    let of_imports = job.imports.mistakes.iter().filter(|_| is_decided);
+    let in_shell = job
+        .trace
+        .mistakes
+        .iter()
+        .chain(of_imports)
+        .filter(|mistake| is_default_image || !mistake.is_for_default_images);
     let in_shell = in_shell.map(|mistake| {
         gap("bad-input", mistake.is_certain, mistake.message.clone(), mistake.next.clone())
     });
@@ -256,6 +275,109 @@ pub fn mistakes(job: &Environment, has_dash: bool) -> Vec<Gap> {
         )
     });
     in_shell.take(MAX_NAMED).chain(in_python.take(MAX_NAMED)).collect()
+}
+
+/// Builds and packages that cannot work on `image`, and a Python that is not the job's.
+pub fn against_image(
+    job: &Environment,
+    image: &Image,
+    supply: &Supply,
+    has_volume: bool,
+    catalog: &Catalog,
+) -> Vec<Gap> {
+    let mut gaps = Vec::new();
+    let is_dropped = |target: &&String| {
+        let capability = target
+            .rsplit('_')
+            .next()
+            .and_then(|number| number.parse().ok())
+            .map(Version::from_arch);
+        capability.is_some_and(|capability| capability < OLDEST_TARGET)
+    };
+    if let Some(target) = job
+        .trace
+        .nvcc_targets
+        .iter()
+        .find(is_dropped)
+        .filter(|_| !job.is_conda() && image.cuda.major >= 12)
+    {
+        let message = format!(
+            "the job compiles for {target}, which the image's nvcc {} no longer supports",
+            image.cuda
+        );
+        gaps.push(gap(
+            "bad-input",
+            true,
+            message,
+            "compile for sm_$CUDAARCHS in `setup`; in a Makefile, write sm_$(CUDAARCHS)".into(),
+        ));
+    }
+    if let Some(path) = &job.trace.toolkit_path {
+        let message =
+            format!("the Makefile names {path}, and the image has its toolkit in /usr/local/cuda");
+        gaps.push(gap(
+            "missing-tool",
+            false,
+            message,
+            "change the path there, or override it on make's command line".into(),
+        ));
+    }
+    let is_other_python = |tool: &&String| {
+        let version = tool
+            .strip_prefix("python")
+            .filter(|version| version.contains('.'))
+            .and_then(|version| version.parse().ok());
+        version.is_some() && supply.python.is_some() && version != supply.python
+    };
+    let has_packages =
+        job.imports.external.keys().any(|module| !catalog.python.is_standard(module));
+    if let Some(tool) = job
+        .trace
+        .tools
+        .keys()
+        .find(is_other_python)
+        .filter(|_| has_packages && !job.trace.may_install)
+    {
+        let message =
+            format!("the job starts {tool}, and its packages are installed for another Python");
+        gaps.push(gap(
+            "missing-package",
+            false,
+            message,
+            format!("in the job file, set python = \"{}\"", &tool["python".len()..]),
+        ));
+    }
+    for line in job.lists().iter().flat_map(|list| &list.lines) {
+        let name = line.name.as_deref().unwrap_or_default();
+        if let Some(real) = catalog.python.placeholders.get(name).filter(|_| line.is_any_version())
+        {
+            gaps.push(gap(
+                "bad-requirements",
+                true,
+                format!("the package `{name}` is a placeholder that refuses to install"),
+                format!("write `{real}`"),
+            ));
+        } else if let Some(path) = line.absolute_path().filter(|_| !has_volume) {
+            let message = format!(
+                "the requirements take {name} from {}, which is not on the pod",
+                text::excerpt(path)
+            );
+            let next = "name the package and its version, or a path inside the job's folder; in conda, `pip list --format=freeze` writes a list without such paths";
+            gaps.push(gap("bad-requirements", !line.has_marker(), message, next.into()));
+        }
+    }
+    gaps
+}
+
+/// A warning for a job that expects more GPUs than it rents.
+pub fn gpus(job: &Environment, rented: u32) -> Option<Gap> {
+    let (count, words) = job.trace.gpus.as_ref().filter(|(count, _)| *count > rented)?;
+    let message = format!(
+        "the job has {}, and its pod has {}",
+        text::excerpt(words),
+        text::plural(rented as usize, "GPU")
+    );
+    Some(gap("bad-input", false, message, format!("change that, or pass --gpu-count {count}")))
 }
 
 /// Files of the job itself that will not be on the pod.
@@ -285,7 +407,15 @@ pub fn own_files(job: &Environment, install: &Install) -> Vec<Gap> {
                 )
             },
         );
-    absent.chain(ignored).collect()
+    let inputs = job.missing_inputs.iter().map(|(place, is_here)| {
+        let (problem, next) = match is_here {
+            _ if place.ends_with("/activate") => ("is not uploaded", "leave out the activation, and list the packages under `requirements` or `packages`"),
+            true => ("is not uploaded", "add \".\" to `upload`, or pass --upload ."),
+            false => ("does not exist", "check the path"),
+        };
+        gap("file-not-found", install.project.is_none(), format!("the job needs {place}, which {problem}"), next.into())
+    });
+    absent.chain(ignored).chain(inputs).collect()
 }
 
 /// Whether the job runs only with its own project installed. The gap is for a project that is not uploaded.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 
 use super::files::{Files, join, parent};
+use super::mistakes::{Mistake, mistake};
 use super::trace::{PythonStart, Target};
 use crate::catalog::Python;
 use crate::inspect::in_parallel;
@@ -21,6 +22,8 @@ pub struct External {
     pub certainty: Certainty,
     /// Another package imports it, for a feature that the job uses.
     pub is_implied: bool,
+    /// The folder of the job that has a module of this name, where Python will not look.
+    pub own_folder: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -33,6 +36,7 @@ pub struct Imports {
     pub from_project: BTreeMap<String, External>,
     /// Files with a syntax error that are always imported.
     pub invalid: BTreeSet<String>,
+    pub mistakes: Vec<Mistake>,
     pub changes_path: bool,
     pub installs: bool,
 }
@@ -101,6 +105,19 @@ impl Walker<'_> {
                 let names = vec!["__main__".into()];
                 let import = Import { module: module.clone(), level: 0, names, line: 0, certainty };
                 self.import(&import, "the command", certainty);
+                if start.is_certain
+                    && matches!(start.target, Target::Module(_))
+                    && !self.can_run(module)
+                {
+                    let message = format!(
+                        "`python -m {module}` finds no such module in the job's files, or no __main__.py in it"
+                    );
+                    self.found.mistakes.push(mistake(
+                        true,
+                        message,
+                        "check the module's name".into(),
+                    ));
+                }
             }
             Target::Code(text) => {
                 let source = source::with_large_stack(|| source::parse(text));
@@ -115,6 +132,41 @@ impl Walker<'_> {
                 self.read_source(&place, source, certainty);
             }
         }
+        if let Target::Script(place) = &start.target
+            && let Some(Some(source)) = self.sources.get(place)
+            && start.is_certain
+            && source
+                .imports
+                .iter()
+                .any(|import| import.level > 0 && import.certainty == Certainty::Certain)
+            && !source.sets_package
+        {
+            let module = place.trim_end_matches(".py").replace('/', ".");
+            let message = format!(
+                "{place} has a relative import, which fails in a file that is started as a script"
+            );
+            self.found.mistakes.push(mistake(
+                true,
+                message,
+                format!("start it with `python -m {module}`"),
+            ));
+        }
+    }
+
+    /// False only for a module whose top-level package is the job's own, and which that package lacks.
+    fn can_run(&mut self, module: &str) -> bool {
+        let mut parts = module.split('.');
+        let top = parts.next().unwrap_or_default();
+        let own = self.roots.clone().iter().find_map(|root| self.look_in(root, top));
+        // A folder with no __init__.py may share its name with an installed package.
+        let Some(mut found) = own.filter(|own| own.file.is_some()) else { return true };
+        for part in parts {
+            let Some(inner) = found.folder.and_then(|folder| self.look_in(&folder, part)) else {
+                return false;
+            };
+            found = inner;
+        }
+        found.folder.is_none_or(|folder| self.look_in(&folder, "__main__").is_some())
     }
 
     fn parse(&mut self, batch: &[(String, Certainty)]) {
@@ -202,10 +254,16 @@ impl Walker<'_> {
         };
         let record = |table: &mut BTreeMap<String, External>, module: &str, certainty| {
             let is_implied = module != top && certainty > Certainty::Optional;
-            let new = External { module: module.into(), site: site.clone(), certainty, is_implied };
+            let new = External {
+                module: module.into(),
+                site: site.clone(),
+                certainty,
+                is_implied,
+                own_folder: None,
+            };
             let known = table.entry(module.into()).or_insert_with(|| new.clone());
             if known.certainty < certainty {
-                *known = new;
+                *known = External { own_folder: known.own_folder.take(), ..new };
             }
             known.is_implied |= is_implied;
         };
@@ -229,7 +287,18 @@ impl Walker<'_> {
                 return Some(local);
             }
         }
+        let is_new = !self.found.external.contains_key(top);
         record(&mut self.found.external, top, certainty);
+        if is_new && !is_standard {
+            let holds = |folder: &&str| {
+                self.search(&[folder.trim_matches('.').into()], top, import).is_some()
+            };
+            let own_folder = [".", "src"].into_iter().find(holds).map(String::from);
+            self.found
+                .external
+                .entry(top.into())
+                .and_modify(|external| external.own_folder = own_folder);
+        }
         let names = import.names.iter().map(|name| format!("{}.{name}", import.module));
         for name in names.chain([import.module.clone()]) {
             for module in self.catalog.implied_by(&name) {

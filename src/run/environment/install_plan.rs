@@ -19,7 +19,9 @@ pub fn plan_project(
 ) -> Option<Gap> {
     let project = job.project.as_ref()?;
     let is_this_folder = |path: &std::path::PathBuf| {
-        path.components().all(|part| part == std::path::Component::CurDir)
+        path.components().all(|part| {
+            matches!(part, std::path::Component::CurDir | std::path::Component::ParentDir)
+        })
     };
     let is_listed = job
         .lists()

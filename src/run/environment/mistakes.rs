@@ -15,12 +15,12 @@ pub struct Mistake {
     pub next: String,
     /// The job cannot succeed with it.
     pub is_certain: bool,
-    /// It matters only where `sh` is dash.
-    pub is_about_dash: bool,
+    /// It is a mistake only on the catalog's images, whose `sh` and folders we know.
+    pub is_for_default_images: bool,
 }
 
-fn mistake(is_certain: bool, message: String, next: String) -> Mistake {
-    Mistake { message, next, is_certain, is_about_dash: false }
+pub fn mistake(is_certain: bool, message: String, next: String) -> Mistake {
+    Mistake { message, next, is_certain, is_for_default_images: false }
 }
 
 /// `could_exist` says whether a folder of the job may be on the pod when the step runs.
@@ -32,6 +32,16 @@ pub fn in_step(step: &Step, could_exist: impl Fn(&str) -> bool) -> Option<Mistak
             false,
             format!("{place} seems to have a quote that is never closed"),
             "close it".into(),
+        ));
+    }
+    if step.is_abandoned {
+        let message = format!(
+            "{place} ends by starting a program in the background, which is killed when the job exits"
+        );
+        return Some(mistake(
+            false,
+            message,
+            "remove the `&`, or end with `wait`; --detach leaves a job running".into(),
         ));
     }
     let outputs = step.outputs.iter().filter_map(|path| step.shell.place_of(path));
@@ -60,7 +70,47 @@ pub fn in_step(step: &Step, could_exist: impl Fn(&str) -> bool) -> Option<Mistak
         None => "write `. ./FILE` to read a file, or wrap the command in `bash -c '…'`".into(),
     };
     let message = format!("{place} uses {problem}, which works in bash, and it is run by sh");
-    Some(Mistake { is_about_dash: true, ..mistake(is_certain, message, next) })
+    Some(Mistake { is_for_default_images: true, ..mistake(is_certain, message, next) })
+}
+
+/// A `cd` to a folder of the user's own machine.
+pub fn local_folder(step: &Step, volume: Option<&Path>) -> Option<Mistake> {
+    const LOCAL_FOLDERS: [&str; 7] =
+        ["/home/", "/Users/", "/mnt/", "/media/", "/scratch/", "/data/", "/tmp/"];
+    let [Some(program), Some(folder)] = &step.words[..] else { return None };
+    let is_local =
+        LOCAL_FOLDERS.iter().any(|start| folder.len() > start.len() && folder.starts_with(start))
+            && !folder.starts_with("/home/ubuntu")
+            && volume.is_none_or(|volume| {
+                !Path::new(folder).starts_with(volume) && !volume.starts_with(folder)
+            });
+    (program == "cd" && is_local && step.is_certain).then(|| {
+        let message = format!("the job changes to {folder}, which is not on the pod");
+        let next = "use a path relative to the job's folder, where the job starts".into();
+        Mistake { is_for_default_images: true, ..mistake(step.is_fatal, message, next) }
+    })
+}
+
+/// How many GPUs a step expects, with the words that say so.
+pub fn gpus_asked_by(step: &Step) -> Option<(u32, String)> {
+    const COUNT_OPTIONS: [&str; 4] =
+        ["--nproc_per_node", "--nproc-per-node", "--num_gpus", "--num_processes"];
+    let words: Vec<&str> = step
+        .words
+        .iter()
+        .flatten()
+        .take_while(|word| !word.ends_with(".py"))
+        .flat_map(|word| word.split('='))
+        .collect();
+    let counted = words
+        .windows(2)
+        .filter(|pair| COUNT_OPTIONS.contains(&pair[0]))
+        .find_map(|pair| Some((pair[1].parse().ok()?, pair.join(" "))));
+    let visible = step.shell.variables.get("CUDA_VISIBLE_DEVICES").and_then(|list| {
+        let last = list.split(',').filter_map(|index| index.trim().parse::<u32>().ok()).max()?;
+        Some((last.saturating_add(1), format!("CUDA_VISIBLE_DEVICES={list}")))
+    });
+    counted.max(visible)
 }
 
 /// For a file that a shell will read. `start` is its first bytes.

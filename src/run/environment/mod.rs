@@ -1,6 +1,7 @@
 //! What a job needs on its pod besides a GPU: tools, a Python and packages, and how each is provided.
 
 mod base;
+mod builds;
 mod check;
 mod files;
 mod image_choice;
@@ -31,7 +32,7 @@ use crate::agent::protocol::Install;
 use crate::basics::{Failure, Result};
 use crate::catalog::Catalog;
 use crate::cuda::Version;
-use crate::inspect::python::project::{Project, pinned_python};
+use crate::inspect::python::project::{Project, is_installable, pinned_python};
 use crate::inspect::python::source::Certainty;
 use crate::inspect::requirements::{Kind, Requirements};
 use trace::{Shell, Tracer};
@@ -54,6 +55,8 @@ pub struct Environment {
     pub unnamed_list: Option<&'static str>,
     /// Files that the job starts or imports, and that .gitignore keeps out of the uploads.
     pub ignored_code: Vec<(String, Certainty)>,
+    /// Files that a build or a `source` needs and that are not uploaded, each with whether it exists here.
+    pub missing_inputs: Vec<(String, bool)>,
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +86,7 @@ pub fn follow(
     setup: Option<&str>,
     commands: &[&str],
     env: &BTreeMap<String, String>,
+    volume: Option<&Path>,
     project: Option<&LocalProject>,
     files: &Files,
     catalog: &Catalog,
@@ -98,6 +102,7 @@ pub fn follow(
         files,
         catalog,
         commands: own_commands,
+        volume,
         trace,
         has_written: false,
         sets_library_path: false,
@@ -152,6 +157,7 @@ impl Environment {
             parts.install.setup.as_deref(),
             &parts.commands,
             parts.env,
+            cargo.volume.as_deref(),
             project.as_ref(),
             &files,
             catalog,
@@ -184,6 +190,16 @@ impl Environment {
             }
         }
 
+        let is_missing = |place: &&String| {
+            !files.is_uploaded(place) && !cargo.uploads.iter().any(|(sent, _)| sent == *place)
+        };
+        let missing_inputs = trace
+            .inputs
+            .iter()
+            .filter(is_missing)
+            .map(|place| (place.clone(), files.file(place).is_some()))
+            .collect();
+
         let list = parts.list.map(|(_, list)| list);
         list.iter().chain(&packages).try_for_each(check_sources)?;
         let pinned =
@@ -205,6 +221,7 @@ impl Environment {
             list,
             project,
             ignored_code,
+            missing_inputs,
         })
     }
 
@@ -239,11 +256,7 @@ impl Environment {
 fn check_sources(list: &Requirements) -> Result<()> {
     for path in list.sources().filter_map(|line| line.path.as_ref()) {
         let folder = list.folder().join(path);
-        if folder.is_dir()
-            && !["pyproject.toml", "setup.py", "setup.cfg"]
-                .iter()
-                .any(|name| folder.join(name).is_file())
-        {
+        if folder.is_dir() && !is_installable(&folder) {
             return Err(Failure::new(
                 crate::basics::Exit::BadInput,
                 "bad-requirements",

@@ -97,6 +97,10 @@ impl Survey<'_> {
             .cloned()
             .chain(conda_pins)
             .collect();
+        if lists[0].kind == Kind::Lock {
+            // A lock also pins its development group and its extras, which are not installed.
+            installed.names.retain(|name| !lists[0].pins.iter().any(|pin| pin.name == *name));
+        }
         installed.names.extend(resolved.packages.iter().map(|package| package.name.clone()));
         installed.names.extend(resolved.from_source.clone());
         installed.resolved = Some(resolved);

@@ -20,6 +20,8 @@ const TESTS: [&str; 7] = ["[", "[[", "test", "command", "which", "type", "grep"]
 /// A script that ends with these has done its work before them.
 const CLOSING_REMARKS: [&str; 5] = ["echo", "date", "ls", "exit", "printf"];
 
+const MAX_ITEMS: usize = 1000;
+
 /// One command that a shell starts.
 #[derive(Clone)]
 pub struct Step {
@@ -37,6 +39,8 @@ pub struct Step {
     /// The job does no useful work after it fails.
     pub is_fatal: bool,
     pub is_function: bool,
+    /// It runs in the background, and the shell exits right after starting it.
+    pub is_abandoned: bool,
     /// The text that it is part of writes to files.
     pub redirects: bool,
 }
@@ -138,7 +142,7 @@ pub fn steps(text: &str, mut shell: Shell) -> Vec<Step> {
     let mut functions = Vec::new();
     let mut subshells = Vec::new();
     let mut blocks = 0_usize;
-    let mut is_in_array = false;
+    let mut array: Option<String> = None;
     let mut is_guarded = false;
     for (index, command) in commands.iter().enumerate() {
         let first = first_word(command);
@@ -146,11 +150,32 @@ pub fn steps(text: &str, mut shell: Shell) -> Vec<Step> {
         let is_case_pattern = command.end == End::CloseParen && subshells.is_empty() && !is_nested;
         let names_function =
             first == "function" || command.end == End::OpenParen && command.words.len() == 1;
-        if is_in_array
-            || command.end == End::OpenParen
-                && command.words.last().is_some_and(|word| word.text.ends_with('='))
+        if let Some(name) = &array {
+            let items: Vec<Option<String>> = command
+                .words
+                .iter()
+                .filter(|_| !is_nested)
+                .map(|word| expand(word, &shell))
+                .collect();
+            // What is added under a condition is not known to be there.
+            let is_sure = blocks == 0 && !is_guarded;
+            shell
+                .arrays
+                .entry(name.clone())
+                .or_default()
+                .extend(items.into_iter().map(|item| item.filter(|_| is_sure)).take(MAX_ITEMS));
+            array = array.filter(|_| is_nested || command.end != End::CloseParen);
+            continue;
+        } else if let Some(name) = command
+            .words
+            .last()
+            .and_then(|word| word.text.strip_suffix('='))
+            .filter(|_| command.end == End::OpenParen)
         {
-            is_in_array = is_nested || command.end != End::CloseParen;
+            if !name.ends_with('+') {
+                shell.arrays.remove(name);
+            }
+            array = Some(name.trim_end_matches('+').into());
             continue;
         }
         let keywords = command.words.iter().take_while(|word| {
@@ -185,7 +210,13 @@ pub fn steps(text: &str, mut shell: Shell) -> Vec<Step> {
                         .filter(|target| is_sure && target != "-")
                         .and_then(|target| shell.place_of(&target));
                     // Relative paths in variables were relative to the old folder.
-                    shell.variables.retain(|_, value| !value.starts_with("./") && value != ".");
+                    let is_relative =
+                        |value: &&mut String| value.starts_with("./") || *value == ".";
+                    shell
+                        .variables
+                        .values_mut()
+                        .filter(is_relative)
+                        .for_each(|value| *value = "$".into());
                 }
                 "set" => {
                     let flag = words
@@ -202,6 +233,7 @@ pub fn steps(text: &str, mut shell: Shell) -> Vec<Step> {
                 _ => {}
             }
             found.push(Step {
+                is_abandoned: index == last_work && command.end == End::Background && !own.may_fail,
                 is_function: functions.contains(&program),
                 is_certain: is_sure && !is_handled && !own.is_conditional,
                 is_fatal: is_fatal && !own.may_fail,
@@ -266,5 +298,13 @@ fn split(words: &[Word], shell: &mut Shell, is_sure: bool) -> (Vec<String>, Vec<
         }
         rest = after;
     }
-    (assigned, rest.iter().map(|word| expand(word, shell)).collect())
+    let values = |word: &Word| {
+        let array = word
+            .text
+            .strip_prefix("${")
+            .and_then(|rest| rest.strip_suffix("[@]}"))
+            .and_then(|name| shell.arrays.get(name));
+        array.cloned().unwrap_or_else(|| vec![expand(word, shell)])
+    };
+    (assigned, rest.iter().flat_map(values).collect())
 }

@@ -71,6 +71,13 @@ impl Survey<'_> {
         }
         if let Some(image) = chosen {
             plan_python(&job, install, &installed, &supply, &image_packages, catalog);
+            gaps.extend(check::against_image(
+                &job,
+                image,
+                &supply,
+                prepared.job.mount.is_some(),
+                catalog,
+            ));
             gaps.extend(check::tools(&job, install, image, &supply, catalog));
             gaps.extend(check::imports(&job, install, &supply, catalog));
         } else if job.is_isolated()
@@ -84,6 +91,9 @@ impl Survey<'_> {
                 .into_iter()
                 .chain(check::mistakes(&job, chosen.is_some()))
                 .map(|gap| Gap { is_certain: gap.is_certain && prepared.job.own.is_none(), ..gap }),
+        );
+        gaps.extend(
+            check::gpus(&job, prepared.job.wanted.count).filter(|_| prepared.job.own.is_none()),
         );
         self.report(gaps, prepared.job.wanted.force)?;
 
@@ -190,7 +200,13 @@ impl Survey<'_> {
         let layers = || layers.iter().filter_map(|layer| self.catalog.python.layers.get(layer));
         let is_known = |name: &String| self.catalog.python.from_source.contains_key(name);
         let is_conda = job.is_conda();
+        // A lock lists the dependencies of source packages too.
+        let is_only_a_lock =
+            job.packages.is_none() && job.list.as_ref().is_some_and(|list| list.kind == Kind::Lock);
         let mut supply = Supply {
+            has_unread_packages: installed.resolved.as_ref().is_some_and(|resolved| {
+                resolved.has_unknown_sources || !resolved.from_source.iter().all(is_known)
+            }),
             python: Some(installed.python).filter(|_| !is_conda),
             packages: installed
                 .names
@@ -206,7 +222,9 @@ impl Survey<'_> {
             is_complete: !is_conda
                 && match &installed.resolved {
                     Some(resolved) => {
-                        !resolved.has_unknown_sources && resolved.from_source.iter().all(is_known)
+                        is_only_a_lock
+                            || !resolved.has_unknown_sources
+                                && resolved.from_source.iter().all(is_known)
                     }
                     None => {
                         installed.names.is_empty()

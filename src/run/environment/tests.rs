@@ -40,6 +40,8 @@ fn verdict(command: &str, files: &[(&str, &str)]) -> &'static str {
         check::tools(&job, &install, image, &supply, catalog),
         check::own_files(&job, &install),
         check::mistakes(&job, true),
+        check::against_image(&job, image, &supply, false, catalog),
+        check::gpus(&job, 1).into_iter().collect(),
     ];
     match gaps.iter().flatten().map(|gap| gap.is_certain).max() {
         Some(true) => "refused",
@@ -144,6 +146,23 @@ fn only_what_is_certain_to_fail_is_refused() {
         ("python t.py >wandb/out", "", "passed"),
         ("python t.py \"open", "", "warned"),
         ("python t.py", "print 'old'", "warned"),
+        ("python t.py", "from . import own", "refused"),
+        ("python -m pkg", "", "refused"),
+        ("python -m pkg.absent", "", "refused"),
+        ("python -m pkg.present", "", "passed"),
+        ("bash t.py", "RUN=(python\n needs_more.py)\nRUN+=(--a 1)\n\"${RUN[@]}\"", "refused"),
+        ("bash t.py", "if true; then S=own.py; fi\npython ${S:-absent.py}", "passed"),
+        ("bash -e t.py", "set -e\nsource .venv/bin/activate\npython own.py", "refused"),
+        ("cd /home/me/work && python t.py", "", "refused"),
+        ("cd /workspace && ls", "", "passed"),
+        ("nohup python t.py &", "", "warned"),
+        ("python t.py & wait", "", "passed"),
+        ("torchrun --nproc_per_node=4 t.py", "", "warned"),
+        ("CUDA_VISIBLE_DEVICES=0 torchrun --nproc_per_node 1 t.py", "", "passed"),
+        ("nvcc absent.cu && ./a.out", "", "refused"),
+        ("nvcc -arch=sm_35 k.cu && ./a.out", "", "refused"),
+        ("make -j && ./a.out", "", "refused"),
+        ("make k && ./k", "", "passed"),
         ("frobnicate", "", "warned"),
         ("case $1 in cargo) true;; esac", "", "passed"),
         ("sh -c 'python absent.py'", "", "refused"),
@@ -152,6 +171,9 @@ fn only_what_is_certain_to_fail_is_refused() {
         let files = [
             ("t.py", script),
             ("own.py", ""),
+            ("k.cu", ""),
+            ("pkg/__init__.py", ""),
+            ("pkg/present.py", ""),
             ("needs_more.py", "import tiktoken"),
             ("data/own.py", ""),
             ("data/only_here.py", ""),
@@ -174,6 +196,10 @@ fn scripts_and_modules_that_start_each_other_are_followed_once() {
 
 #[test]
 fn the_targets_that_nvcc_is_given_are_read() {
+    let makefiles = [
+        ("fixed/Makefile", "# was sm_35\nARCH ?= sm_80\nk: k.cu\n\tnvcc -arch=$(ARCH) k.cu"),
+        ("clever/Makefile", "ifeq ($(GPU),old)\nARCH = sm_60\nendif"),
+    ];
     let cases = [
         ("nvcc -arch=sm_90 k.cu", "sm_90 compute_90"),
         (
@@ -182,8 +208,11 @@ fn the_targets_that_nvcc_is_given_are_read() {
         ),
         ("nvcc -arch=sm_$CUDAARCHS k.cu", ""),
         ("nvcc -arch=native k.cu", ""),
+        ("make -C fixed", "sm_80 compute_80"),
+        ("make -C fixed ARCH=sm_89", ""),
+        ("make -C clever", ""),
     ];
     for (command, expected) in cases {
-        assert_eq!(read(command, &[]).trace.nvcc_targets.join(" "), expected, "{command}");
+        assert_eq!(read(command, &makefiles).trace.nvcc_targets.join(" "), expected, "{command}");
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 
+use super::builds;
 use super::files::{Files, join, parent};
 use super::mistakes::{self, Mistake};
 use super::steps::{Step, steps};
@@ -71,7 +72,7 @@ pub struct Trace {
     /// Programs started by name, and whether the job is certain to fail without each.
     pub tools: BTreeMap<String, bool>,
     pub python: Vec<PythonStart>,
-    /// Shell scripts that were read.
+    /// Shell scripts that were read, and compiled programs that they may start.
     pub scripts: BTreeSet<String>,
     /// Compiled programs that a script always starts.
     pub programs: BTreeSet<String>,
@@ -79,7 +80,13 @@ pub struct Trace {
     pub absent: Vec<String>,
     /// The paths among the arguments inside scripts, which may be files that the job reads.
     pub named: BTreeSet<String>,
+    /// Files that a build or a `source` cannot start without.
+    pub inputs: BTreeSet<String>,
     pub mistakes: Vec<Mistake>,
+    /// How many GPUs some step asks for, and the words by which it does.
+    pub gpus: Option<(u32, String)>,
+    /// A CUDA toolkit that a Makefile names by its path.
+    pub toolkit_path: Option<String>,
     /// The arguments of commands that install packages.
     pub installed: Vec<String>,
     /// Python runs in an environment that the job makes or enters by itself.
@@ -98,6 +105,8 @@ pub struct Tracer<'a> {
     pub catalog: &'a Catalog,
     /// The project's own commands, each with its module.
     pub commands: &'a BTreeMap<String, String>,
+    /// Where the job's network volume is mounted.
+    pub volume: Option<&'a Path>,
     pub trace: Trace,
     /// Some step so far may have written a file.
     pub has_written: bool,
@@ -126,6 +135,7 @@ pub struct Shell {
     /// `None` once it cannot be told.
     pub folder: Option<String>,
     pub variables: BTreeMap<String, String>,
+    pub arrays: BTreeMap<String, Vec<Option<String>>>,
     pub search_path: Vec<String>,
     /// The script that it runs.
     pub script: Option<String>,
@@ -146,10 +156,8 @@ impl Shell {
     }
 
     pub fn assign(&mut self, name: &str, value: Option<&str>) {
-        match value {
-            Some(value) => self.variables.insert(name.into(), value.into()),
-            None => self.variables.remove(name),
-        };
+        // A `$` that is left in a word marks it as unknown.
+        self.variables.insert(name.into(), value.unwrap_or("$").into());
         if name == "PYTHONPATH" {
             // With a value that cannot be read, the usual two are tried.
             let entries = value.unwrap_or(".:src").split(':');
@@ -179,9 +187,14 @@ impl Tracer<'_> {
             };
             let mistake = mistakes::in_step(&step, could_exist);
             self.trace.mistakes.extend(mistake);
+            self.trace.mistakes.extend(
+                mistakes::local_folder(&step, self.volume)
+                    .filter(|_| !self.has_written && !self.has_made_folder),
+            );
+            self.trace.gpus = self.trace.gpus.take().max(mistakes::gpus_asked_by(&step));
             self.has_made_folder |=
                 step.words.first().is_some_and(|word| word.as_deref() == Some("mkdir"));
-            if step.shell.script.is_some() {
+            if step.shell.script.is_some() || step.shell.is_bash {
                 let values =
                     step.words.iter().skip(1).flatten().filter_map(|word| word.rsplit('=').next());
                 self.trace.named.extend(
@@ -211,14 +224,24 @@ impl Tracer<'_> {
         }
         let first = arguments.first().and_then(Option::as_deref);
         if enters_an_environment(&known) {
+            let activated = first
+                .filter(|_| [".", "source"].contains(&name))
+                .and_then(|path| step.shell.place_of(path));
+            self.trace.inputs.extend(
+                activated.filter(|_| step.is_certain && step.is_fatal && !self.has_written),
+            );
             self.trace.has_own_environment = true;
             self.trace.may_install = true;
+            // Its script is still followed, so that it is uploaded with its modules.
+            self.launcher(&Step { is_fatal: false, ..step.clone() }, arguments);
         } else if known.contains(&"install") {
             self.install(step, &known);
         } else if is_python(name) && is_on_path {
             self.python(step, arguments);
         } else if is_python(name) {
             self.trace.has_own_environment = true;
+            self.trace.may_install = true;
+            self.python(&Step { is_fatal: false, ..step.clone() }, arguments);
         } else if SHELLS.contains(&name) {
             let shell = Shell { is_bash: !["sh", "dash"].contains(&name), ..step.shell.clone() };
             self.shell(&Step { shell, ..step.clone() }, arguments);
@@ -242,15 +265,26 @@ impl Tracer<'_> {
             };
             let start = arguments.iter().position(is_command).unwrap_or(arguments.len());
             self.step(step, &arguments[start..]);
-        } else if name == "nvcc" && step.is_certain {
-            self.trace.nvcc_targets.extend(nvcc_targets(&known));
         } else {
+            self.build(step, name, &known);
             let is_known = self.catalog.tools.basic.has(name)
                 || self.catalog.tools.knows(name)
                 || self.catalog.images.any_provides(name);
             self.trace.may_install |= MAY_INSTALL.contains(&name) || !is_known && !step.is_function;
         }
         self.has_written |= !HARMLESS.contains(&name) || step.redirects;
+    }
+
+    fn build(&mut self, step: &Step, name: &str, words: &[&str]) {
+        let Some(build) = builds::read(step, name, words, self.files).filter(|_| step.is_certain)
+        else {
+            return;
+        };
+        self.trace
+            .inputs
+            .extend(build.inputs.into_iter().filter(|_| step.is_fatal && !self.has_written));
+        self.trace.nvcc_targets.extend(build.targets);
+        self.trace.toolkit_path = self.trace.toolkit_path.take().or(build.toolkit);
     }
 
     fn install(&mut self, step: &Step, words: &[&str]) {
@@ -388,6 +422,8 @@ impl Tracer<'_> {
                 && step.shell.script.is_some()
             {
                 self.trace.programs.insert(place);
+            } else if step.shell.script.is_some() {
+                self.trace.scripts.insert(place);
             }
         } else if !interpreter.first().is_none_or(is_shell) {
             let words: Vec<Option<String>> =
@@ -419,21 +455,4 @@ impl Tracer<'_> {
             }
         }
     }
-}
-
-/// Reads `-arch=sm_90` and `-gencode arch=compute_90,code=sm_90`. The first also embeds PTX.
-fn nvcc_targets(words: &[&str]) -> Vec<String> {
-    let line = words.join(" ");
-    let parts: Vec<&str> = line.split([' ', '=', ',', '[', ']', '"']).collect();
-    let is_target = |word: &&&str| word.starts_with("sm_") || word.starts_with("compute_");
-    let is_virtual = |at: usize| at > 0 && parts[at - 1] == "arch";
-    let named = parts.iter().enumerate().filter(|(at, word)| is_target(word) && !is_virtual(*at));
-    let mut targets = Vec::new();
-    for (at, word) in named {
-        targets.push(word.to_string());
-        if at > 0 && ["-arch", "--gpu-architecture"].contains(&parts[at - 1]) {
-            targets.push(word.replace("sm_", "compute_"));
-        }
-    }
-    targets
 }

@@ -30,6 +30,8 @@ pub struct Hints {
     pub saved: Vec<String>,
     /// Files that it opens for writing.
     pub written: Vec<String>,
+    /// The defaults of options such as `--save-dir`.
+    pub output_folders: Vec<String>,
     pub required_arguments: Vec<String>,
     /// Literal paths such as `../data`.
     pub paths_upward: Vec<String>,
@@ -64,9 +66,16 @@ fn literal(expr: &Expr) -> Option<&str> {
 /// A path with `*` for each unknown part, as an output. An unknown folder may be any folder.
 fn as_output(pattern: &str) -> Option<String> {
     let pattern = pattern.trim_start_matches("./").trim_end_matches('/');
-    let (folder, name) = pattern.rsplit_once('/').unwrap_or(("", pattern));
+    let (folder, name) =
+        pattern.rsplit_once('/').filter(|(folder, _)| !folder.is_empty()).unwrap_or(("", pattern));
     let is_plain = pattern.chars().all(|c| c.is_alphanumeric() || "._-/*".contains(c));
-    if !is_plain || pattern.starts_with(['.', '/']) || pattern.is_empty() {
+    if !is_plain
+        || pattern.starts_with('.')
+        || pattern.starts_with('/') && pattern.contains('*')
+        || pattern.starts_with("/dev/")
+        || pattern.starts_with("/proc/")
+        || pattern.is_empty()
+    {
         return None;
     }
     let mut name = name.to_owned();
@@ -133,6 +142,13 @@ impl Finder {
             return;
         };
         if let Some(default) = keyword("default").and_then(literal) {
+            let is_for_output = ["out", "save", "result", "work"]
+                .iter()
+                .any(|word| flag.trim_start_matches('-').starts_with(word));
+            let is_folder = ["dir", "folder"].iter().any(|word| flag.ends_with(word));
+            self.found
+                .output_folders
+                .extend(as_output(default).filter(|_| is_for_output && is_folder));
             self.paths.insert(flag.trim_start_matches('-').replace('-', "_"), default.into());
         }
         let is_required = match flag.starts_with('-') {
@@ -224,7 +240,10 @@ mod tests {
                 "tuned",
             ),
             ("TrainingArguments(output_dir='runs/a')", "runs/a"),
-            ("torch.save(m, path)\ntorch.save(m, '/abs/x.pt')\nplt.savefig('../up.png')", ""),
+            (
+                "torch.save(m, path)\ntorch.save(m, '/abs/x.pt')\nplt.savefig('../up.png')",
+                "/abs/x.pt",
+            ),
         ];
         for (text, expected) in cases {
             assert_eq!(read(text).saved.join(" "), expected, "{text}");

@@ -30,6 +30,7 @@ pub struct Draft {
     packages: Vec<String>,
     /// Imports that the job may not reach, which are only offered.
     optional_packages: Vec<String>,
+    apt: Vec<String>,
     setup: Option<String>,
     /// What the Dockerfile starts from, which is only offered.
     base_image: Option<String>,
@@ -86,7 +87,7 @@ impl Draft {
         let found = native::built_program(&folder, true)
             .or_else(|| program.as_ref().filter(|program| program.is_likely).map(from_python))
             .or_else(|| native::built_program(&folder, false))
-            .or_else(|| native::from_source(&folder))
+            .or_else(|| native::from_source(&folder, catalog))
             .or_else(|| program.as_ref().map(from_python));
         let Some(mut draft) = found else {
             return Err(Failure::input(
@@ -116,6 +117,7 @@ impl Draft {
 
     fn add_ignored_data(&mut self, folder: &Folder) {
         let (uploads, listing) = folder.list(&self.upload);
+        self.upload.extend(held_back::empty_output_folders(&self.output, &listing, &folder.root));
         let is_data = |held: &held_back::HeldBack| {
             DATA_FOLDERS.iter().any(|name| Path::new(&held.place).starts_with(name))
         };
@@ -155,6 +157,7 @@ impl Draft {
             self.requirements.as_deref().map(|file| word("requirements", file)).unwrap_or_default(),
             list("packages", &self.packages),
             optional,
+            list("apt", &self.apt),
             self.setup.as_deref().map(|script| "# Runs on the pod before the job.\n".to_owned() + &word("setup", script)).unwrap_or_default(),
             self.base_image.as_deref().map(|image| "# What the Dockerfile starts from.\n# ".to_owned() + &word("image", image)).unwrap_or_default(),
             list("upload", &self.upload),

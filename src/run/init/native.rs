@@ -7,6 +7,7 @@ use regex::Regex;
 use super::{Draft, Folder};
 use crate::basics::os::slashed;
 use crate::basics::text::{self, quote};
+use crate::catalog::Catalog;
 use crate::cuda::Format;
 use crate::inspect;
 use crate::inspect::python::project::lookup;
@@ -16,7 +17,7 @@ const PROGRAM_FOLDERS: [&str; 6] =
     ["", "target/release", "build", "build/bin", "bin", "target/debug"];
 const SOURCE_ENDINGS: [&str; 6] = [".cu", ".cpp", ".cc", ".cxx", ".c", ".rs"];
 /// A header, and what nvcc must be told for it.
-const LINK_FLAGS: [(&str, &str); 11] = [
+const LINK_FLAGS: [(&str, &str); 13] = [
     ("cublas_v2.h", "-lcublas"),
     ("cublasLt.h", "-lcublasLt"),
     ("cufft.h", "-lcufft"),
@@ -27,6 +28,8 @@ const LINK_FLAGS: [(&str, &str); 11] = [
     ("nccl.h", "-lnccl"),
     ("nvrtc.h", "-lnvrtc"),
     ("cuInit(", "-lcuda"),
+    ("<zlib.h>", "-lz"),
+    ("<png.h>", "-lpng"),
     ("omp.h", "-Xcompiler -fopenmp"),
 ];
 /// Not `build`, since an uploaded CMakeCache.txt from this machine would stop CMake.
@@ -85,12 +88,29 @@ pub fn built_program(folder: &Folder, uses_cuda: bool) -> Option<Draft> {
     Some(Draft { command, output: written_paths(folder), ..Draft::default() })
 }
 
-pub fn from_source(folder: &Folder) -> Option<Draft> {
+pub fn from_source(folder: &Folder, catalog: &Catalog) -> Option<Draft> {
     let draft = cargo(folder)
         .or_else(|| cmake(folder))
         .or_else(|| make(folder))
         .or_else(|| nvcc(folder))?;
-    Some(Draft { upload: vec![".".into()], output: written_paths(folder), ..draft })
+    let recipes = folder
+        .files
+        .iter()
+        .filter(|file| file.ends_with("CMakeLists.txt"))
+        .filter_map(|file| folder.text(file));
+    let required = recipes.flat_map(|text| {
+        captures(r"(?im)^\s*find_package\s*\(\s*([[:word:]]+)[^)]*REQUIRED", &text)
+    });
+    let included = sources(folder)
+        .into_iter()
+        .flat_map(|(_, text)| captures(r"(?m)^#include <([[:word:]./]+)>", &text));
+    let mut apt: Vec<String> = required
+        .chain(included)
+        .filter_map(|name| catalog.tools.libraries.get(&name).cloned())
+        .collect();
+    apt.sort();
+    apt.dedup();
+    Some(Draft { apt, upload: vec![".".into()], output: written_paths(folder), ..draft })
 }
 
 fn built_by(setup: &[&str], program: &str) -> Draft {
@@ -192,7 +212,7 @@ fn make(folder: &Folder) -> Option<Draft> {
     let mut draft = built_by(&[&format!(r#"make -B -j "$(nproc)" {program}"#)], &program);
     if let Some(target) = captures(r"(sm_[0-9]+)", &text).first() {
         draft.warnings.push(format!(
-            "the Makefile names {target}: set `gpu` to match, or have it use sm_$(CUDAARCHS)"
+            "the Makefile names {target}, which limits the choice of GPUs; write sm_$(CUDAARCHS) there to build for the pod's"
         ));
     }
     Some(draft)
@@ -217,7 +237,8 @@ fn nvcc(folder: &Folder) -> Option<Draft> {
     };
     let is_part = |(file, text): &&(&String, String)| {
         file == main
-            || beside(file, main)
+            || (beside(file, main)
+                || !main.contains('/') && file.starts_with("src/") && !file.ends_with(".rs"))
                 && !has_main(text)
                 && !is_included(file)
                 && !text.contains("torch/")

@@ -114,6 +114,27 @@ fn find_list(folder: &Folder, warnings: &mut Vec<String>) -> Option<(String, Req
             _ => {}
         }
     }
+    found.or_else(|| find_named_list(folder, warnings))
+}
+
+/// A list such as requirements/base.txt or requirements-gpu.txt.
+fn find_named_list(folder: &Folder, warnings: &mut Vec<String>) -> Option<(String, Requirements)> {
+    const PREFERRED: [&str; 7] = ["train", "gpu", "cuda", "prod", "main", "base", "common"];
+    let lists: Vec<&String> = folder
+        .files
+        .iter()
+        .filter(|file| file.starts_with("requirements") && file.ends_with(".txt"))
+        .collect();
+    let chosen = PREFERRED.iter().find_map(|word| lists.iter().find(|file| file.contains(word)));
+    let found = chosen.and_then(|name| {
+        Some((name.to_string(), Requirements::read(&folder.root.join(name)).ok()?))
+    });
+    if lists.len() > usize::from(found.is_some()) {
+        warnings.push(format!(
+            "check `requirements`: the project has {}",
+            text::excerpt(&text::join(lists, ", "))
+        ));
+    }
     found
 }
 
@@ -158,7 +179,16 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
     let files = Files::new(&uploads, &listing, &folder.root);
     let project = LocalProject::find("", &files);
     let follow = |command: &str| {
-        environment::follow(None, &[command], &BTreeMap::new(), project.as_ref(), &files, catalog).1
+        environment::follow(
+            None,
+            &[command],
+            &BTreeMap::new(),
+            None,
+            project.as_ref(),
+            &files,
+            catalog,
+        )
+        .1
     };
     let mut imports = follow(&draft.command);
 
@@ -213,6 +243,7 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
     let declares =
         |file: &str, words: &str| folder.text(file).is_some_and(|text| text.contains(words));
     if list.is_none()
+        && !declares("pyproject.toml", "package-mode = false")
         && (declares("setup.py", "install_requires")
             || declares("pyproject.toml", "[tool.poetry.dependencies]"))
     {
@@ -224,17 +255,31 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
         .script
         .iter()
         .chain(imports.local.keys().filter(|place| Some(*place) != program.script.as_ref()));
+    let mut written = Vec::new();
     for (index, place) in first.take(MAX_SEARCHED).enumerate() {
         let Some(source) = folder.text(place) else { continue };
         let found = hints::read(&source);
         draft.output.extend(found.saved);
+        written.extend(found.written);
         if index == 0 {
-            draft.output.extend(found.written);
+            draft.output.extend(found.output_folders);
             draft.secrets = SECRETS
                 .into_iter()
                 .filter(|name| source.contains(name))
                 .map(String::from)
                 .collect();
+            // Unless it has a way to run alone, a distributed script needs a launcher.
+            if source.contains("init_process_group(")
+                && !["RANK\", ", "RANK', ", "init_method", "MASTER_ADDR", "spawn", "in os.environ"]
+                    .iter()
+                    .any(|word| source.contains(word))
+            {
+                draft.command = draft.command.replacen(
+                    "python3 ",
+                    "torchrun --standalone --nproc_per_node=gpu ",
+                    1,
+                );
+            }
             if !found.required_arguments.is_empty() {
                 draft.warnings.push(format!(
                     "{place} requires {}: add to `command`",
@@ -243,7 +288,23 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
             }
         }
     }
-    for path in draft.output.iter_mut().filter(|path| !path.starts_with('*')) {
+    let logs_by_default = [
+        ("lightning", "lightning_logs"),
+        ("pytorch_lightning", "lightning_logs"),
+        ("ultralytics", "runs"),
+    ];
+    let by_default =
+        logs_by_default.iter().filter(|(module, _)| imports.external.contains_key(*module));
+    draft.output.extend(by_default.map(|(_, folder)| folder.to_string()));
+    draft.output.extend(written);
+    if let Some(script) = folder
+        .files
+        .iter()
+        .find(|file| ["run.sh", "train.sh"].contains(&file.trim_start_matches("scripts/")))
+    {
+        draft.warnings.push(format!("if {script} starts the job, set command = \"bash {script}\""));
+    }
+    for path in draft.output.iter_mut().filter(|path| !path.starts_with(['*', '/'])) {
         own_folder.iter().for_each(|(own, _)| *path = format!("{own}/{path}"));
     }
     let mut seen = BTreeSet::new();
