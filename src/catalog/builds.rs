@@ -30,6 +30,18 @@ pub struct LibraryNeeds {
     pub libraries: Names,
 }
 
+/// Two packages whose metadata allows what does not work.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Conflict {
+    pub package: String,
+    pub versions: VersionSpecifiers,
+    pub other: String,
+    pub other_versions: VersionSpecifiers,
+    /// The requirement to add.
+    pub fix: String,
+}
+
 /// The oldest GPU that a package supports.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -45,6 +57,7 @@ pub struct Builds {
     pub source: String,
     builds: Vec<Build>,
     pub needs: Vec<LibraryNeeds>,
+    pub conflicts: Vec<Conflict>,
     pub floors: Vec<Floor>,
     pub libraries: BTreeMap<String, String>,
 }

@@ -139,6 +139,25 @@ pub fn library_needs<'a>(
     packages.iter().filter_map(needs_of).collect()
 }
 
+/// A warning for each pair of these packages that is known not to work together.
+pub fn conflicts(packages: &[Package], catalog: &Catalog) -> Vec<String> {
+    let find = |name: &str, versions: &pep440_rs::VersionSpecifiers| {
+        packages.iter().find(|package| {
+            package.name == name
+                && package.release().parse().is_ok_and(|release| versions.contains(&release))
+        })
+    };
+    let warnings = catalog.builds.conflicts.iter().filter_map(|row| {
+        let (one, other) =
+            (find(&row.package, &row.versions)?, find(&row.other, &row.other_versions)?);
+        Some(format!(
+            "{} {} cannot use {} {}, which would be installed with it; require `{}`",
+            one.name, one.version, other.name, other.version, row.fix
+        ))
+    });
+    warnings.collect()
+}
+
 /// A package that is compiled on the pod has code for every GPU from its floor on. No version means the newest.
 fn with_floor(package: &Package, catalog: &Catalog) -> Option<Binary> {
     let release = package.release().parse::<Release>().ok();
@@ -260,6 +279,16 @@ mod tests {
         let device = Device::of(&catalog.find_gpus(gpu).unwrap().gpus[0], &catalog.toolkits);
         let host = Host { driver: Some(Driver::newest_of(driver)), forward_compat: false };
         judge_and_advise(&of_packages(&packages, catalog), &device, host, catalog)
+    }
+
+    #[test]
+    fn numpy_2_conflicts_only_with_a_torch_before_2_3() {
+        for (torch, numpy, count) in
+            [("2.2.2+cu121", "2.0.0", 1), ("2.3.0", "2.0.0", 0), ("2.1.2", "1.26.4", 0)]
+        {
+            let packages = [Package::new("torch", torch), Package::new("numpy", numpy)];
+            assert_eq!(conflicts(&packages, Catalog::built_in()).len(), count, "{torch} {numpy}");
+        }
     }
 
     #[test]

@@ -69,7 +69,7 @@ impl Staging<'_> {
         // Only these leave files in the job's folder that the next run of the series needs.
         let builds = job.install.setup.is_some() || job.installs_python();
         let digest = sha256_hex(
-            &serde_json::json!([job.install, job.requirements, run.job.upload_names()]).to_string(),
+            serde_json::json!([job.install, job.requirements, run.job.upload_names()]).to_string(),
         );
         let mut changed_by_setup: Option<Vec<String>> = None;
         if is_in_series {

@@ -138,6 +138,16 @@ impl Finder<'_> {
     }
 }
 
+/// A test such as `sys.platform == "win32"`.
+fn is_for_other_system(test: &Expr) -> bool {
+    let Expr::Compare(compare) = test else { return false };
+    let system = compare.comparators.first().and_then(Expr::as_string_literal_expr);
+    *compare.ops == [ast::CmpOp::Eq]
+        && system.is_some_and(|name| {
+            ["win32", "nt", "Windows", "darwin", "Darwin"].contains(&name.value.to_str())
+        })
+}
+
 /// The most that can be said of the imports inside a statement.
 fn certainty_inside(stmt: &Stmt) -> Certainty {
     let gives_up =
@@ -158,6 +168,11 @@ fn certainty_inside(stmt: &Stmt) -> Certainty {
         Stmt::Try(block) if !block.handlers.iter().all(gives_up) => Certainty::Optional,
         Stmt::With(block) if block.items.iter().any(suppresses) => Certainty::Optional,
         Stmt::If(block) if last_name(&block.test) == "TYPE_CHECKING" => Certainty::Optional,
+        Stmt::If(block)
+            if block.elif_else_clauses.is_empty() && is_for_other_system(&block.test) =>
+        {
+            Certainty::Optional
+        }
         _ => Certainty::Conditional,
     }
 }
@@ -233,6 +248,7 @@ mod tests {
             ("try:\n  import a\nexcept ImportError:\n  import b", "a:2~ b:4~"),
             ("try:\n  import a\nexcept ImportError:\n  sys.exit('no a')", "a:2?"),
             ("with contextlib.suppress(ImportError):\n  import a", "a:2~"),
+            ("if sys.platform == 'win32':\n  import a", "a:2~"),
             ("if typing.TYPE_CHECKING:\n  import a", "a:2~"),
             ("import a\nprint 'old'", "a:1?"),
         ];

@@ -18,6 +18,8 @@ pub struct Build {
     pub targets: Vec<String>,
     /// A toolkit that it names by its path, such as `/usr/local/cuda-11.8`.
     pub toolkit: Option<String>,
+    /// The shell lines of the targets that make is asked for.
+    pub recipe: String,
 }
 
 /// `None` for a command that builds nothing.
@@ -31,7 +33,7 @@ pub fn read(step: &Step, name: &str, words: &[&str], files: &Files) -> Option<Bu
                 !word.starts_with('-') && SOURCE_ENDINGS.iter().any(|ending| word.ends_with(ending))
             });
             let inputs = sources.filter_map(|source| step.shell.place_of(source)).collect();
-            Some(Build { inputs, targets: nvcc_targets(&words.join(" ")), toolkit: None })
+            Some(Build { inputs, targets: nvcc_targets(&words.join(" ")), ..Build::default() })
         }
         "cmake" => Some(Build {
             inputs: after("-S")
@@ -61,18 +63,27 @@ pub fn read(step: &Step, name: &str, words: &[&str], files: &Files) -> Option<Bu
             };
             let is_overridden = words.iter().any(|word| word.contains('='))
                 || step.words.iter().skip(1).any(Option::is_none) && !words.contains(&"-j");
-            let text = files
-                .file(&makefile)
-                .and_then(|file| text::read(&file).ok())
-                .filter(|_| !is_overridden)
-                .unwrap_or_default();
-            Some(Build {
-                inputs: vec![makefile],
-                ..of_makefile(&text, |name| step.shell.variables.contains_key(name))
-            })
+            let text =
+                files.file(&makefile).and_then(|file| text::read(&file).ok()).unwrap_or_default();
+            let recipe = recipes(&text, if folder == "." { &words[1..] } else { &[] });
+            let fixed = of_makefile(if is_overridden { "" } else { &text }, |name| {
+                step.shell.variables.contains_key(name)
+            });
+            Some(Build { inputs: vec![makefile], recipe, ..fixed })
         }
         _ => None,
     }
+}
+
+fn recipes(makefile: &str, targets: &[&str]) -> String {
+    let recipe = |target: &&str| {
+        let rule = format!("{target}:");
+        let lines = makefile.lines().skip_while(move |line| !line.starts_with(&rule)).skip(1);
+        lines
+            .map_while(|line| line.strip_prefix('\t'))
+            .map(|line| line.trim_start_matches(['@', '-']))
+    };
+    text::join(targets.iter().flat_map(recipe), "\n")
 }
 
 fn of_makefile(makefile: &str, is_set: impl Fn(&str) -> bool) -> Build {
@@ -102,7 +113,7 @@ fn of_makefile(makefile: &str, is_set: impl Fn(&str) -> bool) -> Build {
             .filter(|_| has_variable_arch)
             .map(|target| target.replace("sm_", "compute_")),
     );
-    Build { inputs: Vec::new(), targets, toolkit }
+    Build { targets, toolkit, ..Build::default() }
 }
 
 /// Reads `-arch=sm_90` and `-gencode arch=compute_90,code=sm_90`. The first also embeds PTX.

@@ -322,6 +322,20 @@ pub fn against_image(
             "change the path there, or override it on make's command line".into(),
         ));
     }
+    let installs_conda =
+        job.trace.tools.keys().any(|tool| ["curl", "wget"].contains(&tool.as_str()));
+    if job.trace.tools.get("conda") == Some(&false)
+        && job.trace.has_own_environment
+        && !installs_conda
+    {
+        let fix = catalog.tools.other_fix("conda").unwrap_or_default();
+        gaps.push(gap(
+            "missing-tool",
+            false,
+            "the job starts `conda`, which the image does not have".into(),
+            fix.into(),
+        ));
+    }
     let is_other_python = |tool: &&String| {
         let version = tool
             .strip_prefix("python")

@@ -86,6 +86,11 @@ pub fn follow(
         pending: Vec::new(),
     };
     starts.iter().for_each(|start| walker.walk(start));
+    if walker.found.changes_path {
+        // The path is often changed by a module that is read after the imports which depend on it.
+        walker.found = Imports { changes_path: true, ..Imports::default() };
+        starts.iter().for_each(|start| walker.walk(start));
+    }
     walker.found
 }
 

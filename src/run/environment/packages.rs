@@ -13,7 +13,7 @@ use crate::inspect::python::project::{allows, pinned_python};
 use crate::inspect::requirements::{Kind, Requirements};
 use crate::inspect::uv::{Resolved, Unresolved, Uv};
 use crate::resolve::Package;
-use crate::resolve::builds::{cpu_only_builds, explain_cpu_only, of_packages};
+use crate::resolve::builds::{conflicts, cpu_only_builds, explain_cpu_only, of_packages};
 use crate::run::software::{SeenImage, Survey};
 
 /// In the order to try. The first is that of the catalog's images.
@@ -221,6 +221,9 @@ impl Survey<'_> {
                 installed.python
             ));
         }
+        conflicts(&installed.packages, self.catalog)
+            .iter()
+            .for_each(|warning| (self.warn)(warning));
         if lists.iter().any(|list| list.has_extra_index()) {
             (self.note)(
                 "with --extra-index-url, a package comes from the extra index, and from the main one when no version there fits; a public package could then replace a private one of the same name",

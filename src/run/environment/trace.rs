@@ -285,6 +285,8 @@ impl Tracer<'_> {
             .extend(build.inputs.into_iter().filter(|_| step.is_fatal && !self.has_written));
         self.trace.nvcc_targets.extend(build.targets);
         self.trace.toolkit_path = self.trace.toolkit_path.take().or(build.toolkit);
+        // make may find its target up to date, so nothing in the recipe is certain.
+        self.follow(&build.recipe, Shell { is_conditional: true, ..step.child() });
     }
 
     fn install(&mut self, step: &Step, words: &[&str]) {
