@@ -109,8 +109,9 @@ fn table<T: DeserializeOwned>(overrides: Option<&Path>, file: &str, built_in: &s
     };
     let mut merged: Table = text::parse_toml(built_in, Path::new(file))?;
     overlay(&mut merged, text::parse_toml(&text::read(&path)?, &path)?);
+    // Through text, since a second kind of deserializer for every table makes the binary much larger.
     let merged =
-        merged.try_into().map_err(|error: toml::de::Error| text::excerpt(&error.to_string()));
+        toml::from_str(&merged.to_string()).map_err(|error| text::excerpt(error.message()));
     merged.or_fail(path.display(), "correct that row, or remove the file to use the built-in table")
 }
 
