@@ -23,7 +23,7 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(path: &Path) -> Self {
-        match path.extension().and_then(|ending| ending.to_str()) {
+        match path.extension().map(|ending| ending.to_string_lossy().to_lowercase()).as_deref() {
             Some("lock") => Self::Lock,
             Some("toml") => Self::Project,
             Some("yml" | "yaml") => Self::Conda,

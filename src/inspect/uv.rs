@@ -173,13 +173,12 @@ impl Uv<'_> {
         let mut from_source: Vec<String> = Vec::new();
         let mut skips_sources = false;
         loop {
-            let mut arguments = vec![
-                &*lock_file,
-                Path::new("--excludes"),
-                &excluded_file,
-                Path::new("--"),
-                &lines_file,
-            ];
+            let mut arguments = vec![&*lock_file];
+            // An older uv lacks this option, and can still resolve a list of wheels.
+            if !from_source.is_empty() {
+                arguments.extend([Path::new("--excludes"), &excluded_file]);
+            }
+            arguments.extend([Path::new("--"), &lines_file]);
             let mut lines = Vec::new();
             for list in lists {
                 if list.kind == Kind::Project {

@@ -407,3 +407,20 @@ fn the_docker_export_installs_and_checks_the_jobs_packages() {
         assert_eq!(ran.stderr.contains("torch 2.8.0"), exit == 1, "{ran:?}");
     });
 }
+
+#[test]
+#[ignore = "needs podman"]
+fn the_docker_export_runs_setup_for_the_containers_gpu_on_every_run() {
+    let prepare =
+        |world: &WithPodman| write_wheel(&world.path("wheels"), "greeting", "1", "WORD = 'hello'");
+    let job = [
+        "--package=wheels/greeting-1-py3-none-any.whl",
+        "--setup=python3 -c 'import greeting; print(greeting.WORD)' >made; echo $CUDAARCHS >>made",
+        "--command=echo \"<$(xargs <made)>\"",
+    ];
+    let world = export_to_podman(TOOLS, prepare, &job);
+    for _ in 0..2 {
+        let ran = start_export(&world).finish().exits(0);
+        assert!(ran.stdout.contains("<hello 89>"), "{ran:?}");
+    }
+}
