@@ -146,7 +146,7 @@ fn setup_knows_the_gpu_and_what_it_builds_is_judged_like_any_program() {
         stages(&ran.json()["pods"][0]),
         "host=simulated smoke=simulated setup=passed program=skipped trial=passed"
     );
-    world.run(&["logs", "last"]).exits(0).says("<89 8.9 89>");
+    assert_eq!(world.run(&["logs", "last"]).exits(0).stdout, "<89 8.9 89>\n");
 
     let ran = world.job("./built", &["--upload", "hopper", "--setup", "cp hopper built"]).exits(3);
     assert_eq!(ran.json()["cause"], "no-kernel-image");
