@@ -517,9 +517,21 @@ fn a_plain_rehearsal_runs_the_python3_on_the_path_or_says_that_it_cannot() {
         Started::new(&mut make).finish().exits(0);
     }
     world.set("PATH", format!("{venv}/bin:/usr/bin:/bin"));
-    let job = "python3 -c 'import sys; print(sys.prefix, end=str())' >seen";
-    let ran = world.job(job, &["--rehearse", "--output", "seen"]).exits(0).says("in a sandbox");
-    assert_eq!(world.read("out/seen"), venv);
+    // Only that Python has this torch, which stands in for the image's.
+    let lib = std::fs::read_dir(format!("{venv}/lib")).unwrap().next().unwrap().unwrap().path();
+    for (path, content) in [
+        ("torch/__init__.py", "MARK = 'of the PATH'"),
+        ("torch-2.8.0.dist-info/METADATA", "Name: torch\nVersion: 2.8.0\n"),
+        ("torch-2.8.0.dist-info/RECORD", "torch/__init__.py,,\n"),
+    ] {
+        let path = lib.join("site-packages").join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
+    }
+    world.write("train.py", "import torch\nprint(torch.MARK, end='')\n");
+    let flags = ["--rehearse", "--upload", "train.py", "--output", "seen"];
+    let ran = world.job("python3 train.py >seen", &flags).exits(0).says("in a sandbox");
+    assert_eq!(world.read("out/seen"), "of the PATH");
     assert!(!ran.stderr.contains("another python3"));
 
     world.set("PATH", ".venv/bin:/usr/bin:/bin");
