@@ -15,6 +15,8 @@ const LONGEST_LINE: usize = 1 << 20;
 const ESCAPE: u8 = 0x1B;
 /// How much of a long line is shown before the words that matched.
 const LEAD: usize = 120;
+/// The cause of an exception that only carries another's error, which may be printed before it or after.
+const WRAPPER: &str = "wrapper";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Diagnosis {
@@ -73,7 +75,10 @@ impl<'a> Reader<'a> {
     /// `None` for a healthy log.
     pub fn finish(mut self) -> Option<Diagnosis> {
         self.flush();
-        let first = self.order.iter().min_by_key(|index| self.failures.log[**index].is_symptom)?;
+        let first = self.order.iter().min_by_key(|index| {
+            let signature = &self.failures.log[**index];
+            (signature.cause == WRAPPER, signature.is_symptom)
+        })?;
         self.found[*first].take()
     }
 
@@ -129,7 +134,8 @@ impl<'a> Reader<'a> {
                 .map_or(0, |words| words.start());
             self.order.push(index);
             self.found[index] = Some(Diagnosis {
-                cause: signature.cause.clone(),
+                cause: if signature.cause == WRAPPER { "user-error" } else { &signature.cause }
+                    .into(),
                 fault_of: signature.fault_of,
                 line: text::excerpt(&String::from_utf8_lossy(&line[at.saturating_sub(LEAD)..])),
                 line_number: self.lines_read + 1,

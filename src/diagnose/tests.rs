@@ -52,6 +52,48 @@ fn the_first_cause_wins_and_talk_of_failure_is_not_failure() {
 }
 
 #[test]
+fn a_wrapper_yields_to_the_error_that_it_carries() {
+    let wrappers = [
+        "torch.multiprocessing.spawn.ProcessRaisedException: ",
+        "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with exit code 1",
+        "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ",
+        "concurrent.futures.process._RemoteTraceback: ",
+        "concurrent.futures.process.BrokenProcessPool: A process in the process pool was terminated",
+        "multiprocessing.pool.RemoteTraceback: ",
+        "[rank0]: KeyError: Caught KeyError in DataLoader worker process 0.",
+        "RuntimeError: Caught RuntimeError in replica 1 on device 1.",
+        "RuntimeError: DataLoader worker (pid(s) 71, 72) exited unexpectedly",
+        "subprocess.CalledProcessError: Command '['python3']' returned non-zero exit status 1.",
+    ];
+    let carried = [
+        ("torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:93", "nccl-failure"),
+        ("KeyError: 'label'", "user-error"),
+        ("  traceback : Signal 9 (SIGKILL) received by PID 71", "host-out-of-memory"),
+        ("  traceback : Signal 11 (SIGSEGV) received by PID 71", "user-error"),
+        ("OSError: [Errno 28] No space left on device", "disk-full"),
+    ];
+    for wrapper in wrappers {
+        let alone = read(wrapper.as_bytes(), 4096).unwrap();
+        assert!(alone.cause == "user-error" && alone.fix.contains("another process"), "{alone:?}");
+        for (line, cause) in carried {
+            for log in [format!("{wrapper}\n{line}\n"), format!("{line}\n{wrapper}\n")] {
+                let found = read(log.as_bytes(), 4096).unwrap();
+                assert_eq!((&*found.cause, found.line.trim()), (cause, line.trim()), "{log}");
+            }
+        }
+    }
+    let killed = b"ProcessExitedException: process 0 terminated with signal SIGKILL";
+    assert_eq!(read(killed, 4096).unwrap().cause, "host-out-of-memory");
+}
+
+#[test]
+fn two_ranks_on_one_gpu_are_told_to_take_one_each() {
+    let log = b"DistBackendError: NCCL error\nDuplicate GPU detected : rank 1 and rank 0 both on";
+    let found = read(log, 4096).unwrap();
+    assert!(found.cause == "nccl-failure" && found.fix.contains("one rank per GPU"), "{found:?}");
+}
+
+#[test]
 fn the_answer_does_not_depend_on_where_the_reads_fall() {
     let log = "one\r\n 1%|#\r 2%|##\nthree\n\x1b[31m[rank3]: OSError: [Errno 28] No space left on device\x1b[0m\nKilled";
     for size in [1, 2, 7, 16, 1000] {
