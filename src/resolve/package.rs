@@ -28,7 +28,6 @@ pub fn as_loaded<'a>(
     });
 
     // A framework installs NVIDIA's libraries for every GPU, and calls only those that suit the one it finds.
-    let weight = |binary: &Binary| binary.with_kernels().map(|module| module.size).sum::<u64>();
     let is_own = |binary: &Binary| !toolkits.is_nvidia_library(binary.name());
     if packaged.iter().any(|(binary, _)| is_own(binary) && weight(binary) > 0) {
         packaged.retain(|(binary, _)| is_own(binary));
@@ -41,4 +40,22 @@ pub fn as_loaded<'a>(
             .for_each(|(outcome, _)| *outcome = Outcome::Partly.min(*outcome));
     }
     loose.into_iter().chain(packaged).collect()
+}
+
+/// Names the packaged libraries that need their PTX compiled, if the one with the most GPU code has machine code.
+pub fn compiled_only_if_used(judged: &[(&Binary, Finding)]) -> Option<String> {
+    let (_, main) =
+        judged.iter().max_by_key(|(binary, finding)| (weight(binary), finding.compiled))?;
+    let compiled: Vec<&Binary> =
+        judged.iter().filter(|(_, finding)| finding.compiled).map(|(binary, _)| *binary).collect();
+    let is_optional = |binary: &&Binary| binary.is_packaged && binary.format != Format::Described;
+    let (first, others) = compiled.split_first()?;
+    (main.has_own_code && compiled.iter().all(is_optional)).then(|| match others.len() {
+        0 => first.file_name().to_owned(),
+        more => format!("{} and {more} more", first.file_name()),
+    })
+}
+
+fn weight(binary: &Binary) -> u64 {
+    binary.with_kernels().map(|module| module.size).sum()
 }

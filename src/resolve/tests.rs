@@ -429,3 +429,30 @@ fn a_program_with_no_kernels_of_its_own_fails_where_its_cublas_has_none() {
     assert_eq!(short(&verdict(&blas, "V100", "")), "fails no-kernel-image");
     assert_eq!(short(&verdict(&blas, "T4", "")), "runs");
 }
+
+#[test]
+fn ptx_in_a_lesser_library_of_a_package_is_not_said_to_slow_the_start() {
+    let toolkits = &Catalog::built_in().toolkits;
+    let library = |name: &str, path: &str, size| {
+        let mut binary = fixture(name).condensed();
+        binary.modules.iter_mut().for_each(|module| module.size = size);
+        Binary { path: path.into(), is_packaged: true, ..binary }
+    };
+    let reason = |ptx_size| {
+        let package = [
+            library("cuda12.9-sm90a-sass-only", "native.so", 100),
+            library("cuda12.9-compute80-ptx-only", "portable.so", ptx_size),
+        ];
+        let device = Device::with_capability("9.0".parse().unwrap(), toolkits);
+        judge(&package, &device, Host::default(), toolkits).reason
+    };
+    assert!(reason(1).contains("PTX in portable.so only if"), "{}", reason(1));
+    assert!(reason(1000).contains("at the first start"), "{}", reason(1000));
+
+    // JAX's plugin has machine code, and a few modules of PTX alone.
+    let mut mixed = library("cuda12.9-sm90a-sass-only", "plugin.so", 100);
+    mixed.modules.extend(library("cuda12.9-compute80-ptx-only", "", 1).modules);
+    let device = Device::with_capability("9.0".parse().unwrap(), toolkits);
+    let reason = judge(&[mixed], &device, Host::default(), toolkits).reason;
+    assert!(reason.contains("PTX in plugin.so only if"), "{reason}");
+}

@@ -93,6 +93,8 @@ pub(super) struct Finding {
     pub problem: Option<Problem>,
     pub need: Option<Need>,
     pub compiled: bool,
+    /// Some module loads without being compiled.
+    pub has_own_code: bool,
     /// Modules that do not load because they are variants for other chips.
     pub other_variants: usize,
 }
@@ -184,7 +186,12 @@ pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkit
             }
         }
         None => {
-            let reason = if judged.iter().any(|(_, finding)| finding.compiled) {
+            let reason = if let Some(files) = package::compiled_only_if_used(&judged) {
+                format!(
+                    "it has machine code for {}; the driver compiles PTX in {files} only if the job uses that code",
+                    device.name
+                )
+            } else if judged.iter().any(|(_, finding)| finding.compiled) {
                 format!(
                     "the driver compiles its PTX for {} at the first start, which takes time",
                     device.name
@@ -394,6 +401,7 @@ fn judge_binary(
         problem,
         need: floor.max(hardest),
         compiled: loading().any(|(_, compiled)| compiled),
+        has_own_code,
         other_variants,
     })
 }
