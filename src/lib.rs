@@ -21,6 +21,8 @@ pub mod fuzz;
 mod inspect;
 mod monitor;
 mod provider;
+#[cfg(test)]
+mod replay;
 mod resolve;
 mod run;
 mod size;

@@ -32,3 +32,16 @@ fn a_stand_in_driver_is_recorded_as_simulated_and_its_faults_refute_a_claim() {
     validate(&world, &["stages"]).exits(1);
     assert!(world.read("out/summary.md").contains("| REFUTED | doctor 1 passes |"));
 }
+
+#[test]
+#[ignore = "needs NVIDIA's headers"]
+fn the_monitor_step_reads_the_headers_that_nvidia_smi_really_prints() {
+    let mut world = World::offline();
+    world.set("LD_LIBRARY_PATH", stand_ins().display());
+    world.set("PATH", format!("{}:/usr/bin:/bin", repository("tests/stand_in/bin").display()));
+    validate(&world, &["monitor"]).exits(0);
+    assert!(world.read("out/summary.md").contains("| holds | monitor's median sm_clock_mhz |"));
+    let real = repository("tests/fixtures/recorded/h200-580.178.04/monitor.csv");
+    let real = std::fs::read_to_string(real).unwrap();
+    assert_eq!(world.read("out/monitor.csv").lines().next(), real.lines().next());
+}

@@ -10,7 +10,7 @@
 
 nvmlReturn_t nvmlInit() { return NVML_SUCCESS; }
 nvmlReturn_t nvmlShutdown() { return NVML_SUCCESS; }
-nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size) { snprintf(version, size, "%s", text("DRIVER", "580.95.05")); return NVML_SUCCESS; }
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size) { snprintf(version, size, "%s", text("DRIVER", "580.178.04")); return NVML_SUCCESS; }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device) {
   *device = (nvmlDevice_t)1;
@@ -31,6 +31,7 @@ static int busy(nvmlDevice_t device) {
 nvmlReturn_t nvmlDeviceGetCount(unsigned *count) { *count = number("GPUS", 1); return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetHandleByIndex(unsigned index, nvmlDevice_t *device) { *device = (nvmlDevice_t)(intptr_t)(index + 1); return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t, char *name, unsigned size) { snprintf(name, size, "%s", text("NAME", "NVIDIA L40S")); return NVML_SUCCESS; }
+nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned size) { snprintf(uuid, size, "GPU-00000000-0000-0000-0000-%012d", place(device)); return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetCudaComputeCapability(nvmlDevice_t, int *major, int *minor) { *major = number("ARCH", 89) / 10, *minor = number("ARCH", 89) % 10; return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetNumGpuCores(nvmlDevice_t, unsigned *cores) { *cores = number("SMS", 142) * 128; return NVML_SUCCESS; }
 nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = number("CUDA", 13000); return NVML_SUCCESS; }

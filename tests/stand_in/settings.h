@@ -1,4 +1,5 @@
 // The stand-ins read their settings from STAND_IN_* variables. The defaults are a healthy L40S.
+// The driver's version, its CUDA, the idle throttle bit and the unsupported counter are as in tests/fixtures/recorded.
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -8,6 +8,17 @@ from dataclasses import dataclass
 from .evidence import DRIVER, Command, Evidence, Variables
 from .resolver import EXTRA_PTX, FIXTURES
 
+# A log shows only the runtime's status. `check` may know a deeper cause: a driver that is too old for
+# `nvcc --concat` reports 209.
+CAUSE_OF_STATUS = {
+    35: "driver-too-old",
+    36: "driver-too-old",
+    98: "no-kernel-image",
+    200: "driver-too-old",
+    209: "no-kernel-image",
+    218: "ptx-target-mismatch",
+    222: "ptx-too-new",
+}
 # Each makes an array of SIZE floats on the GPU, and prints its sum.
 SUMS = {
     "torch": "import torch; print(torch.ones(SIZE, device='cuda').sum().item())",
@@ -98,7 +109,8 @@ def native_cases(evidence: Evidence) -> list[Case]:
     for name, seen in evidence.recording.get("files", {}).items():
         if seen["status"] and seen["cause"]:
             path = FIXTURES / name.rsplit("/", 1)[1]
-            cases.append(Case(path.name, seen["cause"], [path], evidence.with_runtime))
+            cause = CAUSE_OF_STATUS.get(seen["status"], seen["cause"])
+            cases.append(Case(path.name, cause, [path], evidence.with_runtime))
     return cases
 
 

@@ -14,12 +14,13 @@ from .stages import FRAMEWORKS, ask_driver
 IDLE_SECONDS = 10
 BUSY_SECONDS = 45
 # Our column, nvidia-smi's field, and how far their medians may differ: in units, and as a share.
+# nvidia-smi accepts `clocks.sm` too, but its header has only the full name.
 COUNTERS = [
     ("utilization_pct", "utilization.gpu", 5, 0.0),
     ("memory_used_mib", "memory.used", 64, 0.0),
     ("temperature_c", "temperature.gpu", 2, 0.0),
     ("power_w", "power.draw", 0, 0.10),
-    ("sm_clock_mhz", "clocks.sm", 0, 0.05),
+    ("sm_clock_mhz", "clocks.current.sm", 0, 0.05),
 ]
 FIXED = {"name": "name", "uuid": "uuid", "memory_total_mib": "memory.total", "power_limit_w": "enforced.power.limit"}
 OTHER_FIELDS = ["clocks.max.sm", "clocks_throttle_reasons.active", "pcie.link.width.current"]
@@ -51,16 +52,18 @@ def monitor(evidence: Evidence) -> None:
     fields = ",".join(["timestamp", "index", *FIXED.values(), *(row[1] for row in COUNTERS), *OTHER_FIELDS])
     our_log, their_log = evidence.scratch / "ours.csv", evidence.scratch / "theirs.csv"
     load = [sys.executable, "-c", PRODUCTS] if "torch" in FRAMEWORKS else [*DRIVER, "hold"]
+    # A stand-in does not have to warm up.
+    pace = 0.1 if evidence.recording["simulated"] else 1
     with (
         our_log.open("w") as ours,
         their_log.open("w") as theirs,
         evidence.start([evidence.binary, "monitor", "--csv"], output=ours) as watcher,
         evidence.start(["nvidia-smi", f"--query-gpu={fields}", "--format=csv", "-lms", "500"], output=theirs) as smi,
     ):
-        time.sleep(IDLE_SECONDS)
+        time.sleep(IDLE_SECONDS * pace)
         with evidence.start(load) as worker:
             evidence.claim("the load starts", True, "holding\n" in (worker.stdout or []))
-            time.sleep(BUSY_SECONDS)
+            time.sleep(BUSY_SECONDS * pace)
             reading = evidence.gpudeploy("monitor").json()["gpus"][0]
             for process in (watcher, smi):
                 process.terminate()

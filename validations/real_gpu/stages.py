@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shutil
+import sys
 import zlib
 from typing import Any
 
@@ -97,3 +98,18 @@ def jobs(evidence: Evidence) -> None:
     for name in FRAMEWORKS:
         holds = program["status"] == "passed" and name in program["detail"]
         evidence.claim(f"{name} passes the program stage", "passed", program["detail"], holds)
+    check_ptx_statement(evidence, program["detail"])
+
+
+def check_ptx_statement(evidence: Evidence, detail: str) -> None:
+    """Records the packages' GPU code, and tries each framework with the driver's PTX compiler switched off."""
+    script = [sys.executable, "-c", (ROOT / "src/agent/python.py").read_text()]
+    files = json.loads(evidence.run([*script, "list", "gpu"]).stdout.splitlines()[-1])["files"]
+    evidence.recording["packages"] = evidence.probe({"Packaged": files})
+    no_compiler = {"CUDA_DISABLE_PTX_JIT": "1", "CUDA_CACHE_DISABLE": "1"}
+    works = {name: evidence.run([*script, name, "gpu"], no_compiler).code == 0 for name in FRAMEWORKS}
+    evidence.recording["works_without_ptx_compiler"] = works
+    evidence.measure("frameworks that work without the PTX compiler", works)
+    if all(works.values()):
+        holds = "at the first start" not in detail
+        evidence.claim("the program stage foretells no compilation at the start", "none", detail, holds)
