@@ -6,9 +6,9 @@
 #![cfg_attr(windows, allow(dead_code, unused_imports))]
 
 mod agent;
-mod basics;
 mod bench;
 mod catalog;
+mod checks;
 mod cli;
 mod cluster;
 mod compare;
@@ -19,7 +19,10 @@ mod export;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod inspect;
+mod job;
+mod ledger;
 mod monitor;
+mod protocol;
 mod provider;
 #[cfg(test)]
 mod replay;
@@ -27,6 +30,7 @@ mod resolve;
 mod run;
 mod size;
 mod transfer;
-mod validate;
+mod util;
+mod workflow;
 
 pub use cli::main;

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use super::probe;
-use crate::basics::os;
-use crate::basics::time::secs;
-use crate::validate::observed::{Host, ProbeFailure, Probed};
+use crate::checks::observed::{Host, ProbeFailure, Probed};
+use crate::util::os;
+use crate::util::time::secs;
 
 pub type Environment = BTreeMap<OsString, OsString>;
 

@@ -10,10 +10,10 @@ use rustix::process::{Pid, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::watch;
 
-use super::log::{Log, Stream};
 use super::machine::{Process, Signal};
-use crate::basics::os;
-use crate::basics::redact::Redactor;
+use crate::protocol::log::{Log, Stream};
+use crate::util::os;
+use crate::util::redact::Redactor;
 
 async fn pump(
     pipe: Option<impl AsyncRead + Unpin>,

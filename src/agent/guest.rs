@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::Landlord;
-use crate::basics::os;
+use crate::util::os;
 
 /// Every process of a pod inherits this, set to the pod's id.
 pub const MARK_VARIABLE: &str = "GPUDEPLOY_POD";

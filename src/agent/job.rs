@@ -8,14 +8,14 @@ use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 
 use super::life::{Agent, Task};
-use super::log::Stream;
 use super::machine::{Process, Signal};
-use super::protocol::{End, Ending, Job, Progress, Saving};
-use super::{nodes, results};
-use crate::basics::lock;
-use crate::basics::time::secs;
+use super::nodes;
 use crate::monitor::Watch;
+use crate::protocol::log::Stream;
+use crate::protocol::{End, Ending, Job, Progress, Saving, results};
 use crate::transfer::store;
+use crate::util::lock;
+use crate::util::time::secs;
 
 /// A GPU that merely holds a context reads 0 or 1.
 const IDLE_PCT: f64 = 1.0;

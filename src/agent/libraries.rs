@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::environment::{Environment, LIBRARY_PATH};
-use super::protocol::Job;
 use super::{probe, program};
-use crate::basics::os;
 use crate::cuda::{Binary, Version};
 use crate::inspect;
 use crate::inspect::loader::{Loader, Object};
+use crate::protocol::Job;
+use crate::util::os;
 
 /// Holds links to where the pod's own libraries would be. They lead nowhere, and the loader passes
 /// over them, until the job installs that library itself.

@@ -8,17 +8,16 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use super::log::Log;
 use super::machine::{Landlord, Machine, Process};
-use super::protocol::{Check, End, Ending, Progress, Secrets};
-use super::results;
 use super::state::State;
 use super::tunnel::Tunnels;
-use crate::basics::time::secs;
-use crate::basics::{Clock, Time, lock};
 use crate::monitor::Watch;
+use crate::protocol::log::Log;
+use crate::protocol::{Check, End, Ending, Progress, Secrets, results};
 use crate::transfer::store::{self, Store};
 use crate::transfer::{Moved, TransferError};
+use crate::util::time::secs;
+use crate::util::{Clock, Time, lock};
 
 pub(super) enum Task {
     Check(Check),

@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use serde_json::Value;
 
-use super::log::Log;
-use super::protocol::{Check, Job, Secrets, SetupRecord, Tuning, Way};
 use super::state::State;
 use crate::monitor::Reading;
+use crate::protocol::log::Log;
+use crate::protocol::{Check, Job, Secrets, SetupRecord, Tuning, Way};
 use crate::transfer::store::Store;
 use crate::transfer::{Folder, Moved};
 

@@ -1,6 +1,5 @@
 //! What runs on the pod, and the client's side of talking to it.
 
-pub mod bundle;
 mod environment;
 #[cfg(unix)]
 mod group;
@@ -11,16 +10,15 @@ mod job;
 pub mod libraries;
 #[cfg(unix)]
 mod life;
-mod link;
-pub mod log;
+
 mod machine;
 #[cfg(unix)]
 pub mod nodes;
 pub mod probe;
 mod program;
-pub mod protocol;
+
 mod python;
-pub mod results;
+
 #[cfg(unix)]
 mod serve;
 #[cfg(unix)]
@@ -32,7 +30,7 @@ mod tunnel;
 
 #[cfg(unix)]
 pub use life::Agent;
-pub use link::{CheckpointPlaces, Link, LinkError};
+
 pub use machine::{Landlord, Machine};
 #[cfg(test)]
 pub use machine::{Process, Signal};

@@ -13,11 +13,11 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::environment::Environment;
-use super::protocol::{Check, Job};
 use super::{Machine, System};
-use crate::basics::time::secs;
-use crate::basics::{env_var, os, process, random_hex, text};
-use crate::validate::observed::{Node, ProbeFailure, Probed};
+use crate::checks::observed::{Node, ProbeFailure, Probed};
+use crate::protocol::{Check, Job};
+use crate::util::time::secs;
+use crate::util::{env_var, os, process, random_hex, text};
 
 const STEP: &str = "gpudeploy-job";
 /// Names a file for the exit code of the first node to fail. `srun` gives the highest, which is of a node that it then stopped.

@@ -15,14 +15,14 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use super::environment::{Environment, LIBRARY_PATH};
 use super::libraries::{self, LinkRequest};
 use super::program;
-use super::protocol::ProgramPath;
-use crate::basics::time::{parse_duration, secs};
-use crate::basics::{env_var, process, text};
+use crate::checks::observed::{Host, Load, ProbeFailure, Probed, Program, Smoke};
 use crate::cuda::Binary;
 use crate::device::{self, sampler};
 use crate::monitor::Reading;
+use crate::protocol::ProgramPath;
 use crate::size::tune::Hardware;
-use crate::validate::observed::{Host, Load, ProbeFailure, Probed, Program, Smoke};
+use crate::util::time::{parse_duration, secs};
+use crate::util::{env_var, process, text};
 
 /// Replaces the time limit of every check that calls the driver.
 const LIMIT_VARIABLE: &str = "GPUDEPLOY_CHECK_TIMEOUT";

@@ -6,14 +6,14 @@ use std::process::Command;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::protocol::ProgramPath;
-use crate::basics::text;
 use crate::catalog::Catalog;
+use crate::checks::observed::{Load, Program};
 use crate::cuda::{Binary, Format, Kind, Module, Place, library_stem};
 use crate::device::Gpus;
 use crate::inspect;
 use crate::inspect::loader::{Loader, Object};
-use crate::validate::observed::{Load, Program};
+use crate::protocol::ProgramPath;
+use crate::util::text;
 
 /// Compiling all the PTX of a large program takes minutes.
 pub const LOAD_BUDGET: Duration = Duration::from_secs(10);

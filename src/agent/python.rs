@@ -8,8 +8,8 @@ use serde::Deserialize;
 
 use super::environment::Environment;
 use super::probe;
-use crate::basics::time::secs;
-use crate::validate::observed::{Operated, Operation, Probed, Program};
+use crate::checks::observed::{Operated, Operation, Probed, Program};
+use crate::util::time::secs;
 
 const SCRIPT: &str = include_str!("python.py");
 const CPU_ONLY: i32 = 3;

@@ -10,14 +10,14 @@ use tokio::time::timeout;
 
 use super::job::wind_down;
 use super::life::{Agent, Exec, Memory, Task};
-use super::protocol::{
+use super::state::State;
+use crate::protocol::{
     self, ARM_LIMIT, Check, Garbled, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
 };
-use super::state::State;
-use crate::basics::http::{self as net, header};
-use crate::basics::time::secs;
-use crate::basics::{lock, server, sha256_hex};
 use crate::transfer::TransferError;
+use crate::util::http::header;
+use crate::util::time::secs;
+use crate::util::{http as net, lock, server, sha256_hex};
 
 type Answer = Result<(Bytes, String), String>;
 

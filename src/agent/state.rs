@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::protocol::{Ending, Job, Limits, Progress, Saving};
-use crate::basics::Time;
+use crate::protocol::{Ending, Job, Limits, Progress, Saving};
+use crate::util::Time;
 
 /// Before the job is released, a pod whose client has gone quiet is of no use to anyone.
 const LEASE: Duration = Duration::from_secs(300);
@@ -46,9 +46,9 @@ impl State {
 
 #[cfg(test)]
 mod tests {
-    use super::super::protocol::End;
     use super::*;
-    use crate::basics::time::secs;
+    use crate::protocol::End;
+    use crate::util::time::secs;
 
     #[test]
     fn the_pod_ends_as_soon_as_nobody_needs_it_and_never_after_its_deadline() {

@@ -14,9 +14,9 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout};
 
-use super::protocol::{Carry, LONG_POLL};
-use crate::basics::lock;
-use crate::basics::time::secs;
+use crate::protocol::{Carry, LONG_POLL};
+use crate::util::lock;
+use crate::util::time::secs;
 
 const MOST_OPEN: usize = 1024;
 /// A live client polls far more often.

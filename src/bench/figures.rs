@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::basics::Usd;
+use crate::util::Usd;
 
 pub struct Reply {
     /// From the request to its first token, its last, and its end.
@@ -86,7 +86,7 @@ impl Level {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::basics::time::secs;
+    use crate::util::time::secs;
 
     #[test]
     fn failed_requests_take_time_and_give_no_tokens() {

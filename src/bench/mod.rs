@@ -11,11 +11,11 @@ use tokio::time::Instant;
 
 use self::figures::Reply;
 pub use self::figures::{Level, Percentiles};
-use crate::basics::failure::chain;
-use crate::basics::http::Network;
-use crate::basics::redact::Redactor;
-use crate::basics::time::secs;
-use crate::basics::{Failure, Result, Usd, random_hex, text};
+use crate::util::failure::chain;
+use crate::util::http::Network;
+use crate::util::redact::Redactor;
+use crate::util::time::secs;
+use crate::util::{Failure, Result, Usd, random_hex, text};
 
 const LONGEST_REPLY: Duration = secs(600);
 

@@ -30,7 +30,7 @@ pub use python::Python;
 pub use toolkits::Toolkits;
 pub use tools::Tools;
 
-use crate::basics::{OrFail, Result, lock, text};
+use crate::util::{OrFail, Result, lock, text};
 
 /// A list of names, written as one string with spaces between them.
 #[derive(Debug, Default, serde::Deserialize)]

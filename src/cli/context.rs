@@ -2,21 +2,24 @@
 
 use std::sync::Arc;
 
-use super::terminal::{Shown, Terminal};
-use crate::basics::http::{Http, Network};
-use crate::basics::{Clock, Failure, Home, Result};
+use super::ui::terminal::{Shown, Terminal};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
-use crate::provider::own::Own;
+use crate::job::identity::Identity;
+use crate::job::libraries;
+use crate::job::prepare::Prepared;
+use crate::job::software::Survey;
+use crate::ledger::{Ledger, Run};
+use crate::provider::runpod::simulator::ToRehearsal;
 use crate::provider::runpod::{Account, Endpoint, Ration, Rationed, Runpod, URL_VARIABLE};
-use crate::provider::simulator::ToRehearsal;
+use crate::provider::self_hosted::Own;
 use crate::provider::{Pod, Provider};
-use crate::run::identity::Identity;
-use crate::run::prepare::Prepared;
-use crate::run::software::Survey;
-use crate::run::validation::evidence;
-use crate::run::{Ledger, Run, Session, Workspace, gc, libraries};
+use crate::run::teardown::gc;
+use crate::run::{Session, Workspace};
+use crate::util::http::{Http, Network};
+use crate::util::{Clock, Failure, Home, Result};
+use crate::workflow::migration::evidence;
 
 #[derive(Clone)]
 pub struct Context {
@@ -122,7 +125,7 @@ impl Context {
             && opened.session.run().job.own.is_none()
         {
             let _ = tokio::time::timeout(
-                crate::basics::time::secs(5),
+                crate::util::time::secs(5),
                 self.warn_of_strays(&*opened.session.provider),
             )
             .await;

@@ -1,58 +1,31 @@
 //! The command line: one file per command, each of which parses, calls and prints.
 
-mod adopt;
-mod attach;
-mod bench;
-mod check;
-mod cluster;
-mod compare;
-mod conclusion;
-mod context;
-mod cost;
-mod diagnose;
-#[cfg(unix)]
-mod doctor;
-mod down;
-mod exec;
-mod export;
-mod extend;
-mod fit;
-mod gc;
-mod gpus;
-mod help;
-mod init;
-mod inspect;
+pub mod commands;
+pub mod context;
 mod internal;
-mod job_settings;
-mod launch;
-mod logs;
-mod matrix;
-mod monitor;
-mod output;
-mod plan;
-#[cfg(unix)]
-mod pod;
 mod prices;
-mod ps;
-mod pull;
-mod rehearsal;
-mod run;
-mod selftest;
-mod signals;
+pub mod rehearsal;
 mod sources;
-mod sweep;
-mod terminal;
-mod tune;
-mod validate;
+pub mod ui;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::basics::{Failure, OrFail, Result};
-use context::Context;
-use output::Output;
+use crate::util::{Failure, OrFail, Result};
+#[cfg(unix)]
+use commands::doctor;
+use commands::{
+    adopt, attach, bench, check, compare, cost, diagnose, down, exec, export, extend, fit, gc,
+    gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest, sweep, tune,
+    validate,
+};
+pub use context::Context;
+#[cfg(unix)]
+use internal::pod;
+use ui::help;
+use ui::output::Output;
 
 /// Run a CUDA program on the cheapest Runpod GPU that it works on, and never leave a pod billing
 #[derive(Parser)]
@@ -158,7 +131,7 @@ fn parse_and_run() -> ExitCode {
                 .next()
                 .unwrap_or_default();
             Err(Failure::input(
-                crate::basics::text::excerpt(message.trim_start_matches("error: ")),
+                crate::util::text::excerpt(message.trim_start_matches("error: ")),
                 "see `gpudeploy --help`",
             ))
         }
@@ -172,7 +145,7 @@ fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
         ["help", "-h", "--help", "-V", "--version"].iter().any(|own| word == own)
             || word.to_str().is_some_and(Command::has_subcommand)
     };
-    let has_job = || std::path::Path::new(crate::run::job_file::JOB_FILE).exists();
+    let has_job = || std::path::Path::new(crate::job::job_file::JOB_FILE).exists();
     if args
         .iter()
         .skip(1)
@@ -203,7 +176,7 @@ fn nearest_command(word: &str) -> Option<String> {
     let cli = Cli::command();
     let names =
         cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
-    crate::basics::text::nearest(word, names, 1).pop().map(String::from)
+    crate::util::text::nearest(word, names, 1).pop().map(String::from)
 }
 
 fn dispatch(cli: Cli) -> Result<Output> {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::Context;
-use crate::basics::{Failure, Result};
 use crate::catalog::{Cloud, Gpu, Offer};
 use crate::provider::runpod::{Account, Runpod};
+use crate::util::{Failure, Result};
 
 impl Context {
     /// The member of a family that everything sized for it fits on, and the count in a name such as `8xH100`.

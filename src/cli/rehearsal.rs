@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use super::Context;
-use crate::basics::os::create_private_dir;
-use crate::basics::{Exit, Failure, OrFail, Result, random_hex, text};
-use crate::provider::simulator::{
+use crate::job::Job;
+use crate::job::job_file::JOB_FILE;
+use crate::ledger::Run;
+use crate::provider::runpod::simulator::{
     ContainerPlan, DownloadSettings, Engine, Hidden, HostPlan, Rehearsal, Scenario, Volume,
     full_name, is_local_name,
 };
 use crate::resolve::Plan;
-use crate::run::job_file::JOB_FILE;
-use crate::run::{Job, Run};
+use crate::util::os::create_private_dir;
+use crate::util::{Exit, Failure, OrFail, Result, random_hex, text};
 
 #[derive(Clone, clap::Args)]
 #[group(skip)]

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use super::Context;
-use crate::basics::Result;
-use crate::basics::os::slashed;
 use crate::cuda::{Binary, Format};
 use crate::inspect::registry::RegistryError;
 use crate::inspect::requirements::Requirements;
-use crate::run::software::SeenImage;
+use crate::job::software::SeenImage;
+use crate::util::Result;
+use crate::util::os::slashed;
 
 #[derive(clap::Args)]
 #[group(skip)]

@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::basics::typed::{Percent, typed};
-use crate::basics::{Failure, Result};
+use crate::util::typed::{Percent, typed};
+use crate::util::{Failure, Result};
 
 /// Compared where the user names none, if the baseline reports them.
 const USUAL: [&str; 11] = [

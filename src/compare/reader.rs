@@ -5,8 +5,8 @@ use regex::{Regex, RegexSet};
 use super::metric::Metric;
 use super::series::Readings;
 use super::verdict::TIME;
-use crate::basics::lines::{Lines, cells, number};
-use crate::basics::{OrFail, Result, text};
+use crate::util::lines::{Lines, cells, number};
+use crate::util::{OrFail, Result, text};
 
 const NUMBER: &str =
     r"[-+]?(?:(?:\d+(?:,\d+)*(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b)";

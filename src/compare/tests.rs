@@ -3,7 +3,7 @@ use serde_json::Value;
 use super::metric::Named;
 use super::statistics::{FALSE_PASS_RATE, judge};
 use super::*;
-use crate::basics::Usd;
+use crate::util::Usd;
 
 const LIMITS: Limits = Limits { quality_pct: 5.0, speed_pct: 5.0, min_saving_pct: None };
 

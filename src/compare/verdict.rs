@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::metric::{Better, Metric};
 use super::series::Readings;
 use super::statistics::{judge, mean};
-use crate::basics::{Usd, text};
+use crate::util::{Usd, text};
 
 /// A smaller difference in time is not the GPU's doing.
 const IGNORED_SECONDS: f64 = 2.0;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Version;
-use crate::basics::text;
+use crate::util::text;
 
 /// The variables that CMake, PyTorch and candle read. Empty for no GPUs.
 pub fn build_variables(

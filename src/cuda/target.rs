@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::Version;
-use crate::basics::serde_as_text;
+use crate::util::serde_as_text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {

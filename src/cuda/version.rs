@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::basics::serde_as_text;
+use crate::util::serde_as_text;
 
 /// `major.minor`: a CUDA release, a PTX ISA, a compute capability or a glibc.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -7,8 +7,8 @@ use std::ptr::null_mut;
 use libloading::Library;
 
 use super::{Buffer, Gpus, Kernel, kernel, nvml};
+use crate::checks::observed::{Gpu, Host, ProbeFailure, Probed};
 use crate::cuda::Version;
-use crate::validate::observed::{Gpu, Host, ProbeFailure, Probed};
 
 type Handle = *mut c_void;
 

@@ -1,7 +1,7 @@
 //! What the `smoke` stage does to each GPU.
 
 use super::{Buffer, Gpus, Kernel};
-use crate::validate::observed::{Exercise, PeerCopy, ProbeFailure, Probed, Smoke};
+use crate::checks::observed::{Exercise, PeerCopy, ProbeFailure, Probed, Smoke};
 
 const ANSWERS: u64 = 1 << 16;
 /// 1 GiB, which is several times any L2 cache.

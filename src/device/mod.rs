@@ -12,8 +12,8 @@ use kernel::Kernel;
 #[cfg(test)]
 pub use simulated::observe_model;
 
-use crate::basics::env_var;
-use crate::validate::observed::{Host, Probed};
+use crate::checks::observed::{Host, Probed};
+use crate::util::env_var;
 
 /// Names the model of a simulated GPU. A simulator sets it inside its pods.
 pub const SIMULATED_GPU: &str = "GPUDEPLOY_SIMULATED_GPU";

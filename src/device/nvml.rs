@@ -3,7 +3,7 @@
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError};
 use nvml_wrapper::{Device, Nvml};
 
-use crate::validate::observed::{Counters, Host};
+use crate::checks::observed::{Counters, Host};
 
 pub fn add_counters(host: &mut Host) {
     let Ok(nvml) = Nvml::init() else { return };

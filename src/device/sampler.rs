@@ -5,15 +5,15 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
 
 use super::nvml::memory_bytes;
-use crate::basics::env_var;
+use crate::checks::observed::{ProbeFailure, Probed};
 use crate::cuda::Version;
 use crate::monitor::{Process, Reading};
 use crate::size::tune::{Card, Hardware};
-use crate::validate::observed::{ProbeFailure, Probed};
+use crate::util::env_var;
 
 fn open_nvml() -> Probed<Nvml> {
     Nvml::init()
-        .map_err(|error| ProbeFailure::NoDriver { detail: crate::basics::failure::chain(&error) })
+        .map_err(|error| ProbeFailure::NoDriver { detail: crate::util::failure::chain(&error) })
 }
 
 /// A GPU that has fallen off the bus keeps its place, with nothing to read.
@@ -25,7 +25,7 @@ fn devices(nvml: &Nvml) -> impl Iterator<Item = (u32, Option<Device<'_>>)> {
 pub fn sample(mut take: impl FnMut(&[Reading]) -> bool) -> Probed<()> {
     if env_var(super::SIMULATED_GPU).is_some() {
         let gpus = super::open()?.observe()?.gpus;
-        let reading = |(index, gpu): (u32, &crate::validate::observed::Gpu)| Reading {
+        let reading = |(index, gpu): (u32, &crate::checks::observed::Gpu)| Reading {
             index,
             name: Some(gpu.name.clone()),
             memory_total_mib: Some(gpu.memory_mib as f64),
@@ -78,7 +78,7 @@ fn read(nvml: &Nvml, device: &Device, reading: &mut Reading) {
         pid: info.pid,
         name: std::fs::read_to_string(format!("/proc/{}/comm", info.pid))
             .ok()
-            .map(|name| crate::basics::text::excerpt(&name)),
+            .map(|name| crate::util::text::excerpt(&name)),
         memory_mib: if let UsedGpuMemory::Used(bytes) = info.used_gpu_memory {
             Some(bytes >> 20)
         } else {

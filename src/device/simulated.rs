@@ -1,10 +1,10 @@
 //! A GPU played by the CPU, for rehearsals. It measures nothing.
 
 use super::{Buffer, Gpus, Kernel};
-use crate::basics::{env_var, sha256_hex};
 use crate::catalog::Catalog;
+use crate::checks::observed::{Gpu, Host, ProbeFailure, Probed};
 use crate::cuda::Version;
-use crate::validate::observed::{Gpu, Host, ProbeFailure, Probed};
+use crate::util::{env_var, sha256_hex};
 
 const FREE_WORDS: u64 = 5 << 16;
 const USUAL_CUDA: Version = Version::new(13, 0);

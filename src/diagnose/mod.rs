@@ -7,8 +7,8 @@ use memchr::{memchr, memchr2, memrchr2};
 use regex::bytes::Regex;
 use serde::Serialize;
 
-use crate::basics::{OrFail, Result, text};
 use crate::catalog::{Catalog, Cloud, Failures, FaultOf};
+use crate::util::{OrFail, Result, text};
 
 /// A longer line is read in pieces.
 const LONGEST_LINE: usize = 1 << 20;

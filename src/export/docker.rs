@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::Exported;
-use crate::basics::text::{join, quote};
 use crate::transfer::{is_glob, place_of};
+use crate::util::text::{join, quote};
 
 /// In the build's context: the job's files, and gpudeploy with its launcher and installer.
 pub const JOB_FOLDER: &str = "job";

@@ -6,10 +6,10 @@ pub mod slurm;
 
 use std::time::Duration;
 
-use crate::agent::protocol::Job;
-use crate::basics::text::{join, quote};
 use crate::catalog::sizing::Profile;
 use crate::inspect::requirements::Kind;
+use crate::protocol::Job;
+use crate::util::text::{join, quote};
 
 /// For PyTorch's data loaders and NCCL; containers get 64 MB by default.
 const SHARED_MEMORY_GB_EACH: u32 = 8;

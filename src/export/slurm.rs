@@ -1,7 +1,7 @@
 //! A batch script that needs only gpudeploy and the job's files on the nodes.
 
 use super::Exported;
-use crate::basics::text::{join, quote};
+use crate::util::text::{join, quote};
 
 /// `options` are those of `sbatch`.
 pub fn script(exported: &Exported, options: &[String]) -> String {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::basics::home::write_private;
+use crate::util::home::write_private;
 
 /// Raised whenever an entry gains a field, since an older entry would read as if the field were empty.
 const FORMAT: u32 = 2;

@@ -6,9 +6,9 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::basics::{Failure, Result, text};
 use crate::cuda::Version;
 use crate::resolve::Package;
+use crate::util::{Failure, Result, text};
 
 /// Packages whose version is that of CUDA.
 const CUDA_PACKAGES: [&str; 6] =

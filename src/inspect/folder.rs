@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::in_parallel;
-use crate::basics::{Exit, Failure, Result, os};
 use crate::cuda::{Binary, Format};
+use crate::util::{Exit, Failure, Result, os};
 
 const MOST_ENTRIES: usize = 1_000_000;
 const NATIVE_ENDINGS: [&str; 9] =

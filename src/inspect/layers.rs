@@ -13,8 +13,8 @@ use tokio::runtime::Handle;
 use super::folder::may_be_native;
 use super::registry::Image;
 use super::wheel::{LARGEST_MEMBER, most_inflated};
-use crate::basics::{Exit, Failure, Result};
 use crate::cuda::{Binary, Format};
+use crate::util::{Exit, Failure, Result};
 
 /// What one layer does to the files that matter here.
 #[derive(Default, Serialize, Deserialize)]

@@ -27,9 +27,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 
-use crate::basics::os::slashed;
-use crate::basics::{Exit, Failure, OrFail, Result};
 use crate::cuda::{Binary, Format, Place};
+use crate::util::os::slashed;
+use crate::util::{Exit, Failure, OrFail, Result};
 
 /// Each may hold a whole library in memory.
 const MOST_THREADS: usize = 4;

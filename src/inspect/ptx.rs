@@ -6,8 +6,8 @@ use memchr::memmem;
 use regex::bytes::Regex;
 
 use super::Damage;
-use crate::basics::text;
 use crate::cuda::{Binary, Entry, Format, Kind, Module, Place};
+use crate::util::text;
 
 /// A module's header lies within this many bytes of its `.version`.
 const HEADER_SPAN: usize = 1024;

@@ -13,10 +13,10 @@ use oci_client::{Client, Reference, RegistryOperation};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::basics::failure::chain;
-use crate::basics::http::USER_AGENT;
-use crate::basics::time::secs;
-use crate::basics::{env_var, text};
+use crate::util::failure::chain;
+use crate::util::http::USER_AGENT;
+use crate::util::time::secs;
+use crate::util::{env_var, text};
 
 /// Asked in place of every registry that is not on this machine.
 const MIRROR_VARIABLE: &str = "GPUDEPLOY_REGISTRY_MIRROR";

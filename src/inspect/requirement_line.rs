@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::basics::os::slashed;
 use crate::resolve::Package;
+use crate::util::os::slashed;
 
 const ARCHIVES: [&str; 4] = [".whl", ".tar.gz", ".zip", ".tgz"];
 

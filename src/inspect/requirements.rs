@@ -7,8 +7,8 @@ use toml::{Table, Value};
 use super::conda::Conda;
 use super::python::project::{is_installable, lookup};
 use super::requirement_line::{Line, Role};
-use crate::basics::{Failure, OrFail, Result, text};
 use crate::resolve::Package;
+use crate::util::{Failure, OrFail, Result, text};
 
 const MOST_FILES: usize = 64;
 

@@ -7,11 +7,11 @@ use toml::{Table, Value};
 
 use super::requirement_line::{Line, Role};
 use super::requirements::{Kind, Requirements};
-use crate::basics::time::secs;
-use crate::basics::{env_var, os, text};
 use crate::catalog::Catalog;
 use crate::cuda::{Binary, Version};
 use crate::resolve::Package;
+use crate::util::time::secs;
+use crate::util::{env_var, os, text};
 
 const PLATFORM: &str = "x86_64-manylinux_2_39";
 const MOST_FROM_SOURCE: usize = 32;

@@ -7,8 +7,8 @@ use flate2::{Crc, Decompress, FlushDecompress};
 use zip::{CompressionMethod, ZipArchive};
 
 use super::{Damage, damaged, in_parallel};
-use crate::basics::{Exit, Failure, Result};
 use crate::cuda::Binary;
+use crate::util::{Exit, Failure, Result};
 
 pub(super) const LARGEST_MEMBER: u64 = 4 << 30;
 const LARGEST_TOTAL: u64 = 32 << 30;

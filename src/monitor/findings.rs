@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Reading, Usage, percent};
-use crate::basics::{Usd, text};
 use crate::catalog::Health;
 use crate::cuda::throttle::{HARDWARE, HARDWARE_HEAT, HEAT, POWER_BRAKE};
+use crate::util::{Usd, text};
 
 /// A power cap is normal at full load, and shows only in the clock.
 const SLOWED: u64 = HARDWARE | HEAT | HARDWARE_HEAT | POWER_BRAKE;

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::Reading;
-use crate::basics::lines::{cells, number};
-use crate::basics::{Time, text};
 use crate::cuda::throttle::REASONS;
+use crate::util::lines::{cells, number};
+use crate::util::{Time, text};
 
 const MOST_GPUS: usize = 1024;
 /// Where nothing tells rows apart, more than a machine holds are one GPU over time.

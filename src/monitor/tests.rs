@@ -1,8 +1,8 @@
 use super::*;
-use crate::basics::Usd;
-use crate::basics::lines::Lines;
-use crate::basics::time::secs;
 use crate::catalog::Catalog;
+use crate::util::Usd;
+use crate::util::lines::Lines;
+use crate::util::time::secs;
 
 fn working(index: u32, busy: f64) -> Reading {
     Reading {
@@ -29,7 +29,7 @@ fn watched(seconds: u64, gpus: u32, reading: impl Fn(u64, u32) -> Reading) -> Wa
 }
 
 fn kinds(watch: &Watch) -> String {
-    crate::basics::text::join(
+    crate::util::text::join(
         watch
             .findings
             .iter()

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::findings::{self, Point};
 use super::{Finding, Reading, Usage};
-use crate::basics::time::secs;
 use crate::catalog::Health;
+use crate::util::time::secs;
 
 const JUDGED_EVERY: Duration = secs(5);
 /// A faster log is thinned to this many samples in a window.

@@ -1,9 +1,9 @@
 //! Where pods come from.
 
 mod name;
-pub mod own;
 pub mod runpod;
-pub mod simulator;
+pub mod self_hosted;
+pub mod slurm;
 
 use std::sync::Arc;
 
@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 
 pub use name::PodName;
 
-use crate::agent::Link;
-use crate::agent::bundle::Bundle;
-use crate::basics::{Clock, Exit, Failure, Time, Usd};
 use crate::catalog::Catalog;
 use crate::cuda::{Binary, Version};
+use crate::protocol::Link;
+use crate::protocol::bundle::Bundle;
 use crate::resolve::{Candidate, Plan, Wanted};
+use crate::util::{Clock, Exit, Failure, Time, Usd};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Mount {

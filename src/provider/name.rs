@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::basics::Time;
+use crate::util::Time;
 
 pub const RUN_ID_LENGTH: usize = 10;
 
@@ -21,7 +21,7 @@ impl PodName {
     }
 
     pub fn new_run_id() -> String {
-        crate::basics::random_hex(RUN_ID_LENGTH / 2)
+        crate::util::random_hex(RUN_ID_LENGTH / 2)
     }
 
     /// `None` for a pod that is not ours.

@@ -4,11 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::image::{Choice, OLDEST_USUAL_HOST, glibc_advice};
 use super::{Device, Host, ImageFacts, Measured, Needs, Outcome, Pick, judge_and_advise};
-use crate::basics::{Exit, Failure, Usd, text};
 use crate::catalog::sizing::Workload;
 use crate::catalog::{Catalog, Cloud, Gpu, Image, Offer};
 use crate::cuda::{Binary, Version};
 use crate::size::matrix::{self, Status};
+use crate::util::{Exit, Failure, Usd, text};
 
 /// What the user asks of a pod.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 use std::path::Path;
 
 use super::*;
-use crate::basics::Usd;
 use crate::catalog::{Catalog, Cloud};
 use crate::cuda::{Binary, Driver, Entry, Kind, Place};
+use crate::util::Usd;
 
 fn fixture(name: &str) -> Binary {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);

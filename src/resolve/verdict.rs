@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::fit::{Fit, Need, fit};
 use super::package;
 use super::reason::{Doubt, Reason, Why};
-use crate::basics::text;
 use crate::catalog::{Gpu, Toolkits};
 use crate::cuda::{
     Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version, library_stem,
 };
+use crate::util::text;
 
 /// From best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

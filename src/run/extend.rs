@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Caps, Run, Session, State, budget};
-use crate::basics::time::{secs, show_duration};
-use crate::basics::{Failure, Result, Usd};
+use super::Session;
+use crate::ledger::{Caps, Run, State, budget};
+use crate::util::time::{secs, show_duration};
+use crate::util::{Failure, Result, Usd};
 
 /// The new caps are totals. One can be raised only if the run has it.
 fn raised(caps: Caps, max_cost: Option<Usd>, max_time: Option<Duration>) -> Result<Caps> {

@@ -1,10 +1,11 @@
 //! The last free checks: whatever would otherwise show only once a pod is billing.
 
-use super::{Local, Run};
-use crate::basics::redact::SHORTEST_SECRET;
-use crate::basics::{Exit, Failure, OrFail, Result, Usd};
+use super::Local;
+use crate::ledger::Run;
 use crate::resolve::Candidate;
 use crate::transfer::store;
+use crate::util::redact::SHORTEST_SECRET;
+use crate::util::{Exit, Failure, OrFail, Result, Usd};
 
 /// A shorter secret may well occur in a command by chance.
 const TELLING_LENGTH: usize = 8;

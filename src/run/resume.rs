@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{Job, Run};
-use crate::basics::{Failure, OrFail, Result};
+use crate::job::Job;
+use crate::ledger::Run;
 use crate::transfer::{Disk, Durability, Entry};
+use crate::util::{Failure, OrFail, Result};
 
 /// Each file is named by itself, so that no `.gitignore` can leave half a checkpoint out.
 pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {

@@ -1,9 +1,11 @@
 //! Hands a pod that was kept after a failure, or within a series, to a new run.
 
-use super::environment::PYTORCH_TOOL;
-use super::{Attempt, Job, Ledger, Run, Session, budget};
-use crate::basics::time::secs;
-use crate::basics::{Failure, Result, Time};
+use super::Session;
+use crate::job::Job;
+use crate::job::environment::PYTORCH_TOOL;
+use crate::ledger::{Attempt, Ledger, Run, budget};
+use crate::util::time::secs;
+use crate::util::{Failure, Result, Time};
 
 /// The pod must last until the new run has told its agent.
 const HANDOVER: std::time::Duration = secs(5);

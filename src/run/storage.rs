@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use crate::basics::{Failure, Result, Time, env_var, text};
 use crate::provider::Mount;
 use crate::transfer::Bucket;
+use crate::util::{Failure, Result, Time, env_var, text};
 
 /// Under the volume's root, each run has a folder of its own here.
 const VOLUME_FOLDER: &str = "gpudeploy";

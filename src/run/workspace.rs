@@ -7,16 +7,18 @@ use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{Local, Run, programs, storage};
-use crate::agent::bundle::Bundle;
-use crate::agent::log::Log;
-use crate::agent::protocol::{Secrets, StoreKind};
-use crate::basics::home::write_private;
-use crate::basics::{Failure, Home, OrFail, Result, os, process};
+use super::{Local, storage};
 use crate::cuda::Binary;
 use crate::inspect;
+use crate::job::programs;
+use crate::ledger::Run;
+use crate::protocol::bundle::Bundle;
+use crate::protocol::log::Log;
+use crate::protocol::{Secrets, StoreKind};
 use crate::transfer::store::Store;
 use crate::transfer::{Disk, Durability, Folder, S3};
+use crate::util::home::write_private;
+use crate::util::{Failure, Home, OrFail, Result, os, process};
 
 const TOKEN: &str = "token";
 const SIMULATOR_KEY: &str = "simulator-key";

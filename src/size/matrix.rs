@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::basics::{Usd, text};
 use crate::catalog::Gpu;
 use crate::catalog::sizing::{Workload, Workloads};
+use crate::util::{Usd, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]

@@ -103,7 +103,7 @@ impl Tuned {
 
 pub fn script(env: &BTreeMap<String, String>) -> String {
     let export = |(name, value): (&String, &String)| {
-        format!("export {name}={}\n", crate::basics::text::quote(value))
+        format!("export {name}={}\n", crate::util::text::quote(value))
     };
     env.iter().map(export).collect()
 }

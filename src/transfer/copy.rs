@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Folder, Moved, Piece, TransferError, Tree};
-use crate::basics::lock;
+use crate::util::lock;
 
 const WORKERS: usize = 4;
 pub const FIRST_BATCH: u64 = 4 << 20;

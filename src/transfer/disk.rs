@@ -13,8 +13,8 @@ use bytes::Bytes;
 use super::sources::Sources;
 use super::store::Store;
 use super::{Entry, Folder, Listing, Moved, Piece, TransferError, Tree, listing, names, split};
-use crate::basics::http::LARGEST_BODY;
-use crate::basics::os::{self, FileExt};
+use crate::util::http::LARGEST_BODY;
+use crate::util::os::{self, FileExt};
 
 pub const PART_PREFIX: &str = ".gpudeploy-part-";
 /// Above this many files at once, one sync of the file system is much faster than one each.
@@ -315,7 +315,7 @@ impl Store for Disk {
 
     async fn put(&self, name: &str, data: Bytes) -> Moved<()> {
         let size = data.len() as u64;
-        let modified_ns = crate::basics::Clock::system().now().0 * 1_000_000;
+        let modified_ns = crate::util::Clock::system().now().0 * 1_000_000;
         let entry = Entry { path: name.into(), size, mode: 0o644, modified_ns, is_dir: false };
         self.write(&[Piece { entry, offset: 0, len: size }], data).await
     }

@@ -7,8 +7,8 @@ use std::time::UNIX_EPOCH;
 use super::disk::PART_PREFIX;
 use super::sources::Glob;
 use super::{Entry, Listing, Moved, TransferError, Unsaved, names};
-use crate::basics::os;
 use crate::cuda::COPIES_FOLDER;
+use crate::util::os;
 
 /// Their listing must fit in one reply.
 const MOST_FILES: usize = 500_000;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::store::Store;
 use super::*;
-use crate::basics::lock;
+use crate::util::lock;
 
 #[derive(Default)]
 struct Files {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
 use super::{Entry, Moved, TransferError, Unsaved};
-use crate::basics::{os, text};
+use crate::util::{os, text};
 
 /// Bytes that are not UTF-8 travel as private-use characters from here up, so that such a file is not lost.
 const ESCAPES: u32 = 0xF700;

@@ -17,9 +17,9 @@ use tokio::sync::Mutex;
 
 use super::store::Store;
 use super::{Entry, Moved, Piece, TransferError, Tree, split};
-use crate::basics::http::Network;
-use crate::basics::redact::Redactor;
-use crate::basics::text;
+use crate::util::http::Network;
+use crate::util::redact::Redactor;
+use crate::util::text;
 
 /// S3 allows 10,000 parts, so a file may be 156 GiB.
 const PART: u64 = 16 << 20;

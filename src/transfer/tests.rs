@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use super::memory::Memory;
 use super::store::{restore_checkpoint, save_checkpoint};
 use super::*;
-use crate::basics::lock;
+use crate::util::lock;
 
 fn write(root: &Path, files: &[(&str, &str)]) {
     for (name, content) in files {
@@ -20,7 +20,7 @@ fn listed(disk: &Disk, patterns: &[&str]) -> String {
     let listing = disk
         .list_now(&patterns.iter().map(|pattern| pattern.to_string()).collect::<Vec<_>>())
         .unwrap();
-    crate::basics::text::join(
+    crate::util::text::join(
         listing.entries.iter().filter(|entry| !entry.is_dir).map(|entry| &entry.path),
         " ",
     )

@@ -9,8 +9,8 @@ use regex::Regex;
 use serde_json::Value;
 
 use self::source::Source;
-use crate::basics::{Exit, Failure, OrFail, Result, text};
 use crate::size::model::{Model, Weights, from_config};
+use crate::util::{Exit, Failure, OrFail, Result, text};
 
 const LARGEST_HEADER: u64 = 128 << 20;
 const LARGEST_CONFIG: u64 = 32 << 20;

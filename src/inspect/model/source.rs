@@ -3,10 +3,10 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::basics::failure::chain;
-use crate::basics::http::Network;
-use crate::basics::time::secs;
-use crate::basics::{Failure, OrFail, Result, env_var, text};
+use crate::util::failure::chain;
+use crate::util::http::Network;
+use crate::util::time::secs;
+use crate::util::{Failure, OrFail, Result, env_var, text};
 
 const HUB: &str = "https://huggingface.co";
 

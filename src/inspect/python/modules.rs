@@ -6,9 +6,9 @@ use std::path::Path;
 
 use zip::ZipArchive;
 
-use crate::basics::http::{Network, header};
-use crate::basics::time::secs;
 use crate::inspect::{self, cache};
+use crate::util::http::{Network, header};
+use crate::util::time::secs;
 
 /// The ends to try. The first holds the table of most wheels, and the second that of torch.
 const TAILS: [usize; 2] = [128 << 10, 4 << 20];

@@ -6,8 +6,8 @@ use std::path::Path;
 use pep440_rs::VersionSpecifiers;
 use toml::{Table, Value};
 
-use crate::basics::text;
 use crate::cuda::Version;
+use crate::util::text;
 
 #[derive(Clone, Debug, Default)]
 pub struct Project {

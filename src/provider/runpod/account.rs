@@ -5,7 +5,7 @@ use std::path::Path;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 
-use crate::basics::{Exit, Failure, Result, env_var, sha256_hex, text};
+use crate::util::{Exit, Failure, Result, env_var, sha256_hex, text};
 
 pub const URL_VARIABLE: &str = "GPUDEPLOY_RUNPOD_URL";
 pub const KEY_VARIABLE: &str = "RUNPOD_API_KEY";

@@ -10,11 +10,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::account::Account;
 use super::wire::Problem;
-use crate::basics::http::{self as net, Http, TransportError, header};
-use crate::basics::redact::Redactor;
-use crate::basics::time::secs;
-use crate::basics::{Clock, lock, text};
 use crate::provider::ApiError;
+use crate::util::http::{Http, TransportError, header};
+use crate::util::redact::Redactor;
+use crate::util::time::secs;
+use crate::util::{Clock, http as net, lock, text};
 
 const TRIES: u32 = 5;
 /// A longer wait is reported instead, so that the caller can decide.

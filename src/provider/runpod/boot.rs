@@ -12,12 +12,11 @@ use tokio::time::{Instant, sleep};
 use super::api::{Api, Retry};
 use super::boot_failure::{self, NoExec, failed};
 use super::{bootstrap, logs, pod_path, wire};
-use crate::agent::bundle::Bundle;
-use crate::agent::protocol::{AGENT_HEADER, Request, Status};
-use crate::agent::{Link, LinkError};
-use crate::basics::time::secs;
 use crate::catalog::{Catalog, FaultOf};
+use crate::protocol::bundle::Bundle;
+use crate::protocol::{AGENT_HEADER, Link, LinkError, Request, Status};
 use crate::provider::{ApiError, BootFailure, OnStep};
+use crate::util::time::secs;
 
 const FIRST_PART: usize = 4 << 20;
 const SMALLEST_PART: usize = 32 << 10;

@@ -1,7 +1,7 @@
 //! Turns what went wrong inside a new container into a cause and the advice that fits it.
 
-use crate::basics::{Exit, Failure};
 use crate::provider::{ApiError, BootFailure};
+use crate::util::{Exit, Failure};
 
 /// How `sh`, `mkdir`, `base64` and `tar` each report a write that did not fit.
 const DISK_FULL: [&str; 4] = ["no space left", "quota exceeded", "wrote only", "i/o error"];

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::wire::{Delegation, Delegations};
 use super::{Account, Runpod};
-use crate::basics::Clock;
-use crate::basics::http::Network;
 use crate::provider::ApiError;
+use crate::util::Clock;
+use crate::util::http::Network;
 
 /// The parts of `ACCOUNT.dkr.ecr.REGION.amazonaws.com/REPOSITORY:TAG`.
 #[derive(Debug, PartialEq)]

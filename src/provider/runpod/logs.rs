@@ -11,9 +11,9 @@ use tokio::time::{sleep, timeout};
 use super::api::Api;
 use super::pod_path;
 use super::wire::LogLine;
-use crate::basics::http as net;
-use crate::basics::time::secs;
 use crate::provider::ApiError;
+use crate::util::http as net;
+use crate::util::time::secs;
 
 async fn open(api: &Api, id: &str, query: &str, resume: Option<&str>) -> Option<net::Stream> {
     api.wait_for_quota().await.ok()?;

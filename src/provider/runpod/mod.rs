@@ -9,6 +9,7 @@ pub mod delegation;
 mod logs;
 mod own_pod;
 mod ration;
+pub mod simulator;
 mod trials;
 mod wire;
 
@@ -26,14 +27,14 @@ pub use ration::{Ration, Rationed};
 pub use wire::Charge;
 
 use super::{ApiError, BootFailure, OnStep, Pod, PodName, PodSpec, Provider};
-use crate::agent::Link;
-use crate::agent::bundle::Bundle;
-use crate::basics::http::Http;
-use crate::basics::time::secs;
-use crate::basics::{Clock, Failure, Time, Usd, text};
 use crate::catalog::{Catalog, Cloud, Offer};
 use crate::cuda::Binary;
+use crate::protocol::Link;
+use crate::protocol::bundle::Bundle;
 use crate::resolve::{self, Plan, Wanted};
+use crate::util::http::Http;
+use crate::util::time::secs;
+use crate::util::{Clock, Failure, Time, Usd, text};
 
 const MOST_PAGES: usize = 1000;
 /// Each pod comes with its whole bootstrap, and Runpod refuses a page that grows too large.

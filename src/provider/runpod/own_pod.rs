@@ -9,8 +9,8 @@ use serde_json::json;
 use super::api::Retry;
 use super::{Runpod, pod_path};
 use crate::agent::Landlord;
-use crate::agent::protocol::Way;
-use crate::basics::time::secs;
+use crate::protocol::Way;
+use crate::util::time::secs;
 
 pub struct OwnPod {
     pub runpod: Runpod,

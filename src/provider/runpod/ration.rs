@@ -7,9 +7,9 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
-use crate::basics::http::{Http, Request, Response, Stream, TransportError};
-use crate::basics::time::secs;
-use crate::basics::{Time, text};
+use crate::util::http::{Http, Request, Response, Stream, TransportError};
+use crate::util::time::secs;
+use crate::util::{Time, text};
 
 /// The limit is 60 a minute. The rest is for deletes, which never wait, and are sent again while their confirmation does.
 const RATION: usize = 40;

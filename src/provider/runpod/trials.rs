@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::api::Retry;
 use super::{Runpod, boot, bootstrap, logs, wire};
-use crate::basics::sha256_hex;
 use crate::provider::{ApiError, PodName};
+use crate::util::sha256_hex;
 
 /// All of a create request but its script and receivers, with room to spare.
 const CREATE_OVERHEAD: usize = 2048;

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
-use crate::basics::{Time, Usd};
 use crate::catalog::{Cloud, Offer};
 use crate::provider;
+use crate::util::{Time, Usd};
 
 #[derive(Deserialize)]
 pub struct Problem {

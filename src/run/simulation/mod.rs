@@ -18,10 +18,12 @@ use tokio::time::{Instant, sleep, timeout};
 use self::laptop::Laptop;
 use self::pods::Pods;
 use self::schedule::{Mishap, Schedule};
-use super::{Caps, Role, Session, State, extend, gc, supervise};
-use crate::basics::time::secs;
-use crate::basics::{Time, Usd, lock};
-use crate::provider::simulator::{Cloud, HostPlan, PodKey, Scenario, SimPod};
+use super::teardown::gc;
+use super::{Role, Session, extend, supervise};
+use crate::ledger::{Caps, State};
+use crate::provider::runpod::simulator::{Cloud, HostPlan, PodKey, Scenario, SimPod};
+use crate::util::time::secs;
+use crate::util::{Time, Usd, lock};
 
 const ONE_SEED: &str = "GPUDEPLOY_TEST_SEED";
 
@@ -98,7 +100,7 @@ impl World {
         let run = self.laptop.ledger.get(laptop::RUN).unwrap();
         println!("{:?} {:?}", run.state, run.failure);
         for attempt in run.attempts {
-            println!("{:?}", super::Attempt { stages: Vec::new(), ..attempt });
+            println!("{:?}", crate::ledger::Attempt { stages: Vec::new(), ..attempt });
         }
     }
 

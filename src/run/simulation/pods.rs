@@ -12,19 +12,19 @@ use tokio::time::{Instant, sleep};
 use super::Layer;
 use super::schedule::{GPU, Schedule};
 use super::wire::{Wire, clock};
-use crate::agent::log::{Log, Stream};
-use crate::agent::protocol::{Check, Job, RECEIVER_HEADER, Secrets, TOKEN_HASH_VARIABLE};
 use crate::agent::{Agent, Landlord, Machine, Process, Signal, State};
-use crate::basics::http::{Request, Response, response};
-use crate::basics::time::secs;
-use crate::basics::{Time, lock};
+use crate::checks::observed::{Exercise, Probed, Smoke};
+use crate::protocol::log::{Log, Stream};
+use crate::protocol::{Check, Job, RECEIVER_HEADER, Secrets, TOKEN_HASH_VARIABLE};
 use crate::provider::runpod::OwnPod;
 use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, DEADLINE_VARIABLE};
-use crate::provider::simulator::{Cloud, Hosts, SimPod};
+use crate::provider::runpod::simulator::{Cloud, Hosts, SimPod};
 use crate::transfer::memory::Memory;
 use crate::transfer::store::Store;
 use crate::transfer::{Folder, Moved};
-use crate::validate::observed::{Exercise, Probed, Smoke};
+use crate::util::http::{Request, Response, response};
+use crate::util::time::secs;
+use crate::util::{Time, lock};
 
 pub const OUTPUT: &str = "model";
 pub const CHECKPOINT: &str = "step";
@@ -125,7 +125,7 @@ impl Container {
         Time::from_secs(self.variable(name).parse().unwrap())
     }
 
-    fn own_pod(&self, layer: Layer) -> (OwnPod, crate::basics::Clock) {
+    fn own_pod(&self, layer: Layer) -> (OwnPod, crate::util::Clock) {
         let (world, clock) = (&self.world, clock(self.world.epoch, self.world.schedule.pod_skew_s));
         let wire = Wire {
             cloud: world.cloud(),
@@ -334,7 +334,7 @@ impl Machine for Inside {
         Box::pin(futures_util::stream::empty())
     }
 
-    fn tune(&self, _: &Job, _: crate::agent::protocol::Tuning) -> io::Result<()> {
+    fn tune(&self, _: &Job, _: crate::protocol::Tuning) -> io::Result<()> {
         Ok(())
     }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::basics::Usd;
-use crate::basics::time::secs;
-use crate::provider::simulator::{HostPlan, PodKey, Scenario};
-use crate::run::Caps;
+use crate::ledger::Caps;
+use crate::provider::runpod::simulator::{HostPlan, PodKey, Scenario};
+use crate::util::Usd;
+use crate::util::time::secs;
 
 pub const GPU: &str = "NVIDIA L40S";
 pub const KEY: &str = "account-key";

@@ -5,13 +5,14 @@ use std::time::Duration;
 use super::World;
 use super::laptop::RUN;
 use super::pods::OUTPUT;
-use crate::agent::log::Decoder;
-use crate::basics::time::secs;
-use crate::basics::{Time, Usd, lock};
+use crate::ledger::State;
+use crate::protocol::log::Decoder;
 use crate::provider::PodName;
-use crate::provider::simulator::{PodKey, SimPod};
-use crate::run::{Local, State};
+use crate::provider::runpod::simulator::{PodKey, SimPod};
+use crate::run::Local;
 use crate::transfer::memory::Memory;
+use crate::util::time::secs;
+use crate::util::{Time, Usd, lock};
 
 const ALLOWED: Duration = secs(10);
 

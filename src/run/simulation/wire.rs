@@ -8,10 +8,10 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::schedule::Schedule;
-use crate::basics::http::{Http, Request, Response, TransportError};
-use crate::basics::{Clock, Time, lock};
+use crate::provider::runpod::simulator::{Cloud, Effect};
 use crate::provider::runpod::{Account, Endpoint, Runpod};
-use crate::provider::simulator::{Cloud, Effect};
+use crate::util::http::{Http, Request, Response, TransportError};
+use crate::util::{Clock, Time, lock};
 
 pub const START: Time = Time(1_800_000_000_000);
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Endpoint, URL_VARIABLE};
-use crate::agent::protocol::TOKEN_HASH_VARIABLE;
-use crate::basics::sha256_hex;
+use crate::protocol::TOKEN_HASH_VARIABLE;
 use crate::provider::PodSpec;
+use crate::util::sha256_hex;
 
 pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
 pub const DEADLINE_VARIABLE: &str = "GPUDEPLOY_DEADLINE";

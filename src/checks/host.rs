@@ -1,0 +1,170 @@
+//! The `host` stage: is this the machine that was ordered, and is it well?
+
+use std::collections::BTreeSet;
+
+use super::observed::{Gpu, Host, Probed};
+use super::{Fault, Judgement};
+use crate::catalog::{self, Catalog};
+use crate::cuda::{Version, throttle};
+use crate::util::text;
+
+/// Memory reads about 6.5% under the label, and more with ECC on.
+const LEAST_MEMORY_PCT: u64 = 88;
+const MOST_USED_MIB: u64 = 1024;
+/// Idle, application clocks and the power cap are normal.
+const FAULTY_THROTTLING: u64 = throttle::HARDWARE | throttle::HARDWARE_HEAT | throttle::POWER_BRAKE;
+
+pub struct Order<'a> {
+    pub gpu: &'a catalog::Gpu,
+    pub count: u32,
+    pub min_cuda: Option<Version>,
+    pub upload_bytes: u64,
+}
+
+/// With no order, the machine is the user's own: it may be any GPU, and others may use it.
+pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog) -> Judgement {
+    let host = match seen {
+        Ok(host) if host.gpus.is_empty() => {
+            return Judgement::failed(Fault::of_host("no-gpu-visible", "CUDA sees no GPU"));
+        }
+        Ok(host) => host,
+        Err(failure) => return Judgement::failed(failure.into()),
+    };
+    let mut warnings: Vec<String> = host.repair.iter().cloned().collect();
+    let mut faults: Vec<Fault> =
+        order.and_then(|order| machine_fault(host, order)).into_iter().collect();
+    faults.extend(
+        host.disk_error.iter().map(|error| {
+            Fault::of_host("disk-fault", format!("the disk cannot be written: {error}"))
+        }),
+    );
+    let mut unread = BTreeSet::new();
+    for (index, gpu) in host.gpus.iter().enumerate() {
+        faults
+            .extend(order.and_then(|order| identity_fault(gpu, order.gpu, catalog, &mut warnings)));
+        faults.extend(health_fault(index, gpu));
+        if let Some(used) = gpu.counters.used_mib.filter(|used| *used > MOST_USED_MIB) {
+            let message = format!("something else holds {used} MiB of GPU {index}");
+            if order.is_some() {
+                faults.push(Fault::of_host("gpu-in-use", message))
+            } else {
+                warnings.push(message)
+            }
+        }
+        if let Some((limit, default)) =
+            gpu.counters.power_limit.filter(|(limit, default)| limit * 100 < default * 95)
+        {
+            warnings.push(format!(
+                "GPU {index} is limited to {limit} W of its {default} W, and may be slower"
+            ));
+        }
+        unread.extend(unread_counters(gpu));
+    }
+    let first = &host.gpus[0];
+    let driver = host.driver.map_or("unknown".into(), |driver| driver.to_string());
+    let mut summary = format!(
+        "{} x {}, {} MiB, driver {driver}, CUDA {}",
+        host.gpus.len(),
+        first.name,
+        first.memory_mib,
+        host.cuda
+    );
+    if !unread.is_empty() && !host.simulated {
+        summary += &format!("; not readable here, so skipped: {}", text::join(unread, ", "));
+    }
+    Judgement { fault: faults.into_iter().next(), summary, warnings }
+}
+
+fn machine_fault(host: &Host, order: &Order) -> Option<Fault> {
+    if host.gpus.len() < order.count as usize {
+        return Some(Fault::of_host(
+            "wrong-gpu-count",
+            format!("{} GPUs were ordered, and CUDA sees {}", order.count, host.gpus.len()),
+        ));
+    }
+    if let Some(least) = order.min_cuda.filter(|least| host.cuda < *least) {
+        return Some(Fault::of_host(
+            "driver-too-old",
+            format!("CUDA {least} was ordered, and the driver has {}", host.cuda),
+        ));
+    }
+    let free = host.disk_free_bytes.filter(|free| *free < order.upload_bytes)?;
+    let message = format!(
+        "the disk has {} MiB free, and the uploads take {} MiB",
+        free >> 20,
+        order.upload_bytes >> 20
+    );
+    Some(Fault::of_host("disk-fault", message))
+}
+
+fn identity_fault(
+    gpu: &Gpu,
+    ordered: &catalog::Gpu,
+    catalog: &Catalog,
+    warnings: &mut Vec<String>,
+) -> Option<Fault> {
+    // A MIG slice may report its own name or that of the whole card.
+    let whole_card = |name: &str| {
+        catalog.find_gpus(name.split(" MIG ").next().unwrap_or(name)).map(|found| found.gpus)
+    };
+    let is_same_model = match (whole_card(&gpu.name), whole_card(&ordered.name)) {
+        (Ok(seen), _) if !ordered.name.contains(" MIG ") => {
+            seen.iter().any(|seen| seen.name == ordered.name)
+        }
+        (Ok(seen), Ok(cards)) => seen.iter().any(|seen| cards.contains(seen)),
+        _ => {
+            warnings.push(format!(
+                "the GPU calls itself `{}`, which is not in the catalog",
+                text::excerpt(&gpu.name)
+            ));
+            true
+        }
+    };
+    if !is_same_model || ordered.capability.is_some_and(|capability| capability != gpu.capability) {
+        return Some(Fault::of_host(
+            "wrong-gpu",
+            format!("{} was ordered, and the pod has {}", ordered.name, text::excerpt(&gpu.name)),
+        ));
+    }
+    let is_short = gpu.memory_mib * 100 < u64::from(ordered.vram_gb) * 1024 * LEAST_MEMORY_PCT;
+    is_short.then(|| {
+        Fault::of_host(
+            "wrong-gpu",
+            format!("{} GB were ordered, and the GPU has {} MiB", ordered.vram_gb, gpu.memory_mib),
+        )
+    })
+}
+
+fn health_fault(index: usize, gpu: &Gpu) -> Option<Fault> {
+    let counters = &gpu.counters;
+    let problem = if counters.uncorrected_ecc.is_some_and(|errors| errors > 0) {
+        "has uncorrected ECC errors"
+    } else if counters.retirement_pending == Some(true) {
+        "has memory pages waiting to be retired"
+    } else if counters.remap_pending_or_failed == Some(true) {
+        "has a pending or failed row remap"
+    } else if counters.throttle_bits.is_some_and(|bits| bits & FAULTY_THROTTLING != 0) {
+        "is slowed by its hardware protection, for heat or power"
+    } else {
+        return None;
+    };
+    Some(Fault {
+        fix: "reset the GPU, and check its cooling and power".into(),
+        ..Fault::of_host("hardware-fault", format!("GPU {index} {problem}"))
+    })
+}
+
+fn unread_counters(gpu: &Gpu) -> impl Iterator<Item = &'static str> {
+    let counters = &gpu.counters;
+    let read = [
+        ("memory in use", counters.used_mib.is_some()),
+        ("ECC", counters.uncorrected_ecc.is_some()),
+        (
+            "retired memory",
+            counters.retirement_pending.or(counters.remap_pending_or_failed).is_some(),
+        ),
+        ("throttling", counters.throttle_bits.is_some()),
+        ("power limit", counters.power_limit.is_some()),
+    ];
+    read.into_iter().filter(|(_, is_read)| !is_read).map(|(name, _)| name)
+}

@@ -1,0 +1,86 @@
+//! The `smoke` stage: does every GPU compute, remember and move data as it should?
+
+use super::observed::{Host, Probed, Smoke};
+use super::{Fault, Judgement};
+use crate::catalog::Catalog;
+use crate::util::text;
+
+/// A copy reaches well over half of the data sheet's figure on a healthy card. The limits leave a wide margin.
+const BROKEN_BANDWIDTH: f64 = 0.2;
+const SLOW_BANDWIDTH: f64 = 0.5;
+/// GB/s. Even a copy through the host's memory is several times faster.
+const SLOW_PEER_COPY: f64 = 0.5;
+
+pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judgement {
+    let smoke = match seen {
+        Ok(smoke) if smoke.gpus.len() == host.gpus.len() && !smoke.gpus.is_empty() => smoke,
+        Ok(_) => {
+            return Judgement::failed(Fault::of_host(
+                "no-gpu-visible",
+                "a GPU went away between two checks",
+            ));
+        }
+        Err(failure) => return Judgement::failed(failure.into()),
+    };
+    let (mut problems, mut warnings) = (Vec::new(), Vec::new());
+    for (index, (run, gpu)) in smoke.gpus.iter().zip(&host.gpus).enumerate() {
+        if run.wrong_answers > 0 {
+            problems.push((
+                "wrong-answer",
+                format!(
+                    "GPU {index} got {} wrong",
+                    text::plural(run.wrong_answers as usize, "answer")
+                ),
+            ));
+        }
+        if run.wrong_words > 0 {
+            problems.push((
+                "hardware-fault",
+                format!(
+                    "GPU {index} lost {} of a memory pattern",
+                    text::plural(run.wrong_words as usize, "word")
+                ),
+            ));
+        }
+        // Scaling by memory also serves a slice that reports the whole card's name.
+        let rated = catalog.find_gpus(&gpu.name).ok().and_then(|found| {
+            let share =
+                |vram_gb: u32| (gpu.memory_mib as f64 / 1024.0 / f64::from(vram_gb)).min(1.0);
+            found
+                .gpus
+                .iter()
+                .map(|card| f64::from(card.bandwidth) * share(card.vram_gb))
+                .min_by(f64::total_cmp)
+        });
+        if let Some((measured, rated)) =
+            run.bandwidth.zip(rated).filter(|(measured, rated)| *measured < rated * SLOW_BANDWIDTH)
+        {
+            let message =
+                format!("GPU {index} moves {measured:.0} GB/s, and is rated for about {rated:.0}");
+            if measured < rated * BROKEN_BANDWIDTH {
+                problems.push(("slow-memory", message))
+            } else {
+                warnings.push(message)
+            }
+        }
+    }
+    for copy in &smoke.peers {
+        let route = format!("a copy from GPU {} to GPU {}", copy.from, copy.to);
+        if !copy.intact {
+            problems.push(("peer-copy-failed", format!("{route} arrived damaged")));
+        } else if let Some(speed) = copy.bandwidth.filter(|speed| *speed < SLOW_PEER_COPY) {
+            warnings.push(format!("{route} ran at only {speed:.2} GB/s"));
+        }
+    }
+    let tested: u64 = smoke.gpus.iter().map(|run| run.tested_mib).sum();
+    let mut summary = format!("right answers, {tested} MiB of memory intact");
+    if let Some(slowest) = smoke.gpus.iter().filter_map(|run| run.bandwidth).min_by(f64::total_cmp)
+    {
+        summary += &format!(", {slowest:.0} GB/s");
+    }
+    if !smoke.peers.is_empty() {
+        summary += ", peer copies intact";
+    }
+    let fault = problems.into_iter().next().map(|(cause, message)| Fault::of_host(cause, message));
+    Judgement { fault, summary, warnings }
+}

@@ -1,0 +1,134 @@
+//! `cost`.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::cli::Context;
+use crate::cli::ui::output::{Output, or_dash, simulated_mark, table};
+use crate::ledger::costs::{Bill, By, Row, rows};
+use crate::provider::runpod::Account;
+use crate::util::time::show_duration;
+use crate::util::typed::Span;
+use crate::util::{Clock, Result, Time, Usd, text};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to add up by; --json gives all three
+    #[arg(long, value_enum, default_value = "run")]
+    by: By,
+    /// Only runs started within this time, such as 30d
+    #[arg(long, value_name = "DURATION")]
+    since: Option<Span>,
+    /// Print CSV
+    #[arg(long)]
+    csv: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let (mut runs, now) = (context.ledger()?.runs(false)?, Clock::system().now());
+    runs.retain(|run| args.since.as_ref().is_none_or(|since| now.since(run.created_at) <= since.0));
+    let bill = match runs
+        .iter()
+        .filter(|run| !run.is_rehearsal && run.job.own.is_none())
+        .map(|run| run.created_at)
+        .min()
+    {
+        Some(since) => runpods_bill(context, since).await?,
+        None => Bill::new(),
+    };
+    let by = |by| rows(&runs, by, &bill, now);
+    let total = |simulated: bool| {
+        let mut total = Row { key: "total".into(), simulated, ..Row::default() };
+        by(By::Run).iter().filter(|row| row.simulated == simulated).for_each(|row| total.add(row));
+        total
+    };
+    let with_share = |row: &Row| {
+        let mut json = json!(row);
+        json["lost_pct"] = json!(row.lost_pct());
+        json
+    };
+    let listed = |kind| by(kind).iter().map(with_share).collect::<Vec<_>>();
+    let json = json!({
+        "runs": listed(By::Run), "gpus": listed(By::Gpu), "days": listed(By::Day),
+        "total": with_share(&total(false)), "simulated_total": with_share(&total(true)),
+    });
+    let heading = ["run", "gpu", "day"][args.by as usize];
+    if args.csv {
+        return Ok(Output::new(json, as_csv(heading, &by(args.by))));
+    }
+    let totals = [total(false), total(true)]
+        .into_iter()
+        .filter(|total| !total.simulated || total.seconds > 0.0);
+    let line = |row: Row| {
+        let key = format!("{}{}", row.key, simulated_mark(row.simulated));
+        let (time, lost) = (
+            show_duration(Duration::from_secs_f64(row.seconds)),
+            format!("{:.0}%", row.lost_pct()),
+        );
+        [
+            key,
+            row.name.unwrap_or_default(),
+            time,
+            row.cost_usd.to_string(),
+            row.boot_usd.to_string(),
+            row.bad_hosts_usd.to_string(),
+            lost,
+            or_dash(row.billed_usd),
+        ]
+    };
+    let header = [heading, "NAME", "TIME", "COST", "BOOT", "BAD HOSTS", "LOST", "RUNPOD'S BILL"];
+    Ok(Output::new(
+        json,
+        table(header, by(args.by).into_iter().chain(totals).map(line))
+            + "\nRunpod's bill lags by an hour or more.",
+    ))
+}
+
+async fn runpods_bill(context: &Context, since: Time) -> Result<Bill> {
+    let Some(account) = Account::find()? else { return Ok(Bill::new()) };
+    let runpod = context.runpod(account, false)?;
+    let charges = tokio::join!(runpod.bill(since), context.warn_of_strays(&*runpod))
+        .0
+        .unwrap_or_else(|error| {
+            context.terminal.warn(&format!("Runpod's own bill is left out: {error}"));
+            Vec::new()
+        });
+    let mut bill = Bill::new();
+    for charge in charges {
+        let sum = bill
+            .entry((charge.pod_id, Time::parse(&charge.start_time).unwrap_or_default().day()))
+            .or_default();
+        *sum = *sum + charge.total_amount;
+    }
+    Ok(bill)
+}
+
+fn as_csv(heading: &str, rows: &[Row]) -> String {
+    let header = [
+        heading,
+        "name",
+        "simulated",
+        "seconds",
+        "cost_usd",
+        "boot_usd",
+        "bad_hosts_usd",
+        "lost_pct",
+        "billed_usd",
+    ];
+    let dollars = |amount: Usd| format!("{:.6}", amount.dollars());
+    let line = |row: &Row| {
+        [
+            row.key.clone(),
+            row.name.clone().unwrap_or_default(),
+            row.simulated.to_string(),
+            format!("{:.1}", row.seconds),
+            dollars(row.cost_usd),
+            dollars(row.boot_usd),
+            dollars(row.bad_hosts_usd),
+            format!("{:.1}", row.lost_pct()),
+            row.billed_usd.map(dollars).unwrap_or_default(),
+        ]
+    };
+    text::csv([header.map(String::from)].into_iter().chain(rows.iter().map(line)))
+}

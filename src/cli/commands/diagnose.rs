@@ -1,0 +1,69 @@
+//! `diagnose`.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::catalog::FaultOf;
+use crate::cli::Context;
+use crate::cli::ui::output::Output;
+use crate::diagnose::{Diagnosis, Reader};
+use crate::util::{Exit, Failure, OrFail, Result, lines};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A log file, - for standard input, or a run
+    #[arg(value_name = "FILE|-|RUN")]
+    source: String,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let (found, simulated) = if args.source == "-" || Path::new(&args.source).exists() {
+        let mut reader = Reader::new(&context.catalog.failures)?;
+        let read = if args.source == "-" {
+            lines::stream(std::io::stdin(), |data| reader.feed(data))
+        } else {
+            std::fs::File::open(&args.source)
+                .and_then(|file| lines::stream(file, |data| reader.feed(data)))
+        };
+        read.or_fail(
+            format_args!("could not read {}", args.source),
+            "name a log that is plain text",
+        )?;
+        (reader.finish().map(|found| found.with_larger_gpu(None, &context.catalog)), false)
+    } else {
+        let neither = |failure: Failure| Failure {
+            message: format!("there is no such file, and {}", failure.message),
+            ..failure
+        };
+        let session = context.without_job_output().find(&args.source).map_err(neither)?.session;
+        let run = session.run();
+        // What ended a run before its job could speak is in the record, and not in the log.
+        let recorded = run.failure.clone().map(|failure| Diagnosis {
+            fault_of: if failure.exit == Exit::Provider { FaultOf::Host } else { FaultOf::Job },
+            cause: failure.cause,
+            line: failure.message,
+            line_number: 0,
+            fix: failure.next,
+        });
+        (
+            run.last_pod().and_then(|attempt| session.diagnose(attempt.number)).or(recorded),
+            run.simulated,
+        )
+    };
+    let closing = simulated.then(|| "(the run is simulated)".to_owned());
+    let Some(found) = found else {
+        let healthy = json!({ "cause": "none", "fault_of": null, "line": null, "line_number": null, "fix": null, "simulated": simulated });
+        return Ok(Output { closing, ..Output::new(healthy, "No known failure is in this log.") });
+    };
+    let (mut json, whose) =
+        (json!(found), if found.fault_of == FaultOf::Job { "job" } else { "host" });
+    json["simulated"] = json!(simulated);
+    let place =
+        if found.line_number > 0 { format!("line {}", found.line_number) } else { "record".into() };
+    let text = format!(
+        "{}, a fault of the {whose}\n{place}: {}\nfix: {}",
+        found.cause, found.line, found.fix
+    );
+    Ok(Output { exit: Exit::No, closing, ..Output::new(json, text) })
+}

@@ -1,0 +1,42 @@
+//! `exec`.
+
+use serde_json::json;
+
+use crate::cli::Context;
+use crate::cli::ui::output::Output;
+use crate::cli::ui::signals;
+use crate::util::{Exit, Result};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An id, a unique prefix, a name, or `last`
+    run: String,
+    /// Run in the job's folder and environment, with no input. For a shell line, use `sh -c '…'`
+    #[arg(last = true, required = true, value_name = "PROGRAM ARGS")]
+    argv: Vec<String>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let session = context.visit(&args.run).await?.session;
+    signals::forward_to(&session);
+    let (code, run) = (session.exec(&args.argv).await?, session.run());
+    let exit = match code {
+        0 => Exit::Success,
+        _ if session.interrupts.borrow().stops > 0 => Exit::Interrupted,
+        _ => Exit::No,
+    };
+    let notes = [
+        (code != 0).then(|| format!("the command exited {code}")),
+        run.simulated.then(|| format!("run {} is simulated", run.id)),
+    ];
+    let closing = notes
+        .into_iter()
+        .flatten()
+        .reduce(|a, b| format!("{a}; {b}"))
+        .map(|notes| format!("({notes})"));
+    Ok(Output {
+        exit,
+        closing,
+        ..Output::new(json!({ "run": run.id, "exit_code": code, "simulated": run.simulated }), "")
+    })
+}

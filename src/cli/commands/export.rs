@@ -1,0 +1,272 @@
+//! `export`.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::plan::JobArgs;
+use crate::cli::Context;
+use crate::cli::ui::output::{Output, write_files};
+use crate::export::docker::{JOB_FOLDER, TOOL_FOLDER};
+use crate::export::{self, Exported, plain_name};
+use crate::job::job_file::read_job_file;
+use crate::job::prepare::Prepared;
+use crate::job::settings::Where;
+use crate::job::{install, programs};
+use crate::protocol::bundle::Bundle;
+use crate::provider::self_hosted::{LAUNCHER, Own, Site};
+use crate::provider::{ApiError, Provider, self_hosted as own};
+use crate::resolve::Needs;
+use crate::transfer::{Disk, Durability, copy, store};
+use crate::util::time::secs;
+use crate::util::typed::{Count, Gigabytes};
+use crate::util::{Exit, Failure, OrFail, Result, os, text};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Target {
+    Docker,
+    Kubernetes,
+    Slurm,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    target: Target,
+    /// The image that `export docker` builds and Kubernetes runs [default: NAME:latest]
+    #[arg(long, value_name = "REF")]
+    tag: Option<String>,
+    /// On Kubernetes: a Deployment of so many, in place of a Job
+    #[arg(long, value_name = "N")]
+    replicas: Option<Count>,
+    #[command(flatten)]
+    job: JobArgs,
+}
+
+pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
+    // Here the flag says where the export goes, and the job file's key is still about outputs.
+    let folder = args.job.settings.into.take().map(std::path::PathBuf::from);
+    let file = super::plan::find_job_file(args.job.job_file.as_deref())?
+        .map(|file| read_job_file(&file))
+        .transpose()?
+        .unwrap_or_default();
+    let (settings, is_slurm) = (&mut args.job.settings, args.target == Target::Slurm);
+    let nodes = settings.nodes.as_ref().or(file.nodes.as_ref()).map_or(1, |nodes| nodes.0);
+    (settings.on, settings.nodes) = (
+        Some(Where(is_slurm.then_some(Site::Slurm))),
+        Some(Count(if is_slurm { nodes } else { 1 })),
+    );
+    settings.gpu.min_vram =
+        settings.gpu.min_vram.take().or(file.gpu.min_vram).or(Some(Gigabytes(0)));
+    let prepared = args.job.prepare(context, false).await?;
+    let job = &prepared.job;
+    if job.on_pod.command.is_none() {
+        return Err(Failure::input(
+            "there is no command to export",
+            "name a job file, or give --command",
+        ));
+    }
+    let name = plain_name(prepared.name.as_deref().unwrap_or("gpudeploy"));
+    let tag = args.tag.unwrap_or_else(|| format!("{name}:latest"));
+    let max_time = prepared.caps.max_time.unwrap_or(secs(12 * 3600));
+    let exported = Exported {
+        name: &name,
+        job: &job.on_pod,
+        secrets: &job.secrets,
+        gpu_count: job.wanted.count,
+        nodes,
+        max_time,
+        tag: &tag,
+        profile: &job.profile,
+        force: job.wanted.force,
+    };
+    let files = match args.target {
+        Target::Docker => docker(context, &exported, &prepared, folder.as_deref()).await?,
+        Target::Kubernetes => {
+            vec![("job.yaml", kubernetes(context, &exported, &prepared, args.replicas)?)]
+        }
+        Target::Slurm => vec![("job.sbatch", slurm(context, &exported, &prepared).await?)],
+    };
+    let text = match (&folder, &files[..]) {
+        (None, [(_, only)]) => only.clone(),
+        (None, [(_, first), (_, commands)]) => format!(
+            "{first}\n{}",
+            text::join(commands.lines().skip(1).map(|line| format!("# {line}")), "\n")
+        ),
+        _ => write_files(folder.as_deref(), &files)?,
+    };
+    Ok(Output::new(
+        json!({ "files": files.into_iter().collect::<std::collections::BTreeMap<_, _>>(), "image": tag }),
+        text,
+    ))
+}
+
+async fn docker(
+    context: &Context,
+    exported: &Exported<'_>,
+    prepared: &Prepared,
+    folder: Option<&Path>,
+) -> Result<Vec<(&'static str, String)>> {
+    let (wanted, catalog) = (&prepared.job.wanted, &context.catalog);
+    let is_opaque = !prepared.binaries.iter().any(|binary| binary.with_kernels().next().is_some());
+    let chosen = Needs::of(&prepared.binaries, &wanted.tools, is_opaque, catalog)
+        .suitable(catalog)
+        .first()
+        .map(|image| &image.name);
+    let base = wanted.image.as_ref().map(|image| &image.name).or(chosen);
+    let base = base.ok_or_else(|| {
+        Failure::new(
+            Exit::NothingToRent,
+            "missing-library",
+            "no image of the catalog has all that the program needs",
+            "name one with --image",
+        )
+    })?;
+    match folder {
+        Some(folder) => write_context(context, prepared, folder).await?,
+        None => context.terminal.line("note: --into DIR writes the folder to build it from, with the job's files and gpudeploy"),
+    }
+    Ok(vec![
+        ("Dockerfile", export::docker::dockerfile(exported, base)),
+        ("run.sh", export::docker::commands(exported)),
+    ])
+}
+
+async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) -> Result<()> {
+    let (uploads, tools, what) = (
+        programs::reader(&prepared.job.uploads),
+        folder.join(TOOL_FOLDER),
+        format!("could not fill {}", folder.display()),
+    );
+    let mut entries =
+        uploads.list_now(&prepared.job.upload_names()).or_fail(&what, "check the uploads")?.entries;
+    // An earlier export may lie among the uploads.
+    let own = folder.canonicalize().ok();
+    entries.retain(|entry| {
+        !own.as_ref()
+            .zip(uploads.source_of(&entry.path).ok())
+            .is_some_and(|(own, source)| source.starts_with(own))
+    });
+    entries
+        .iter_mut()
+        .filter(|entry| prepared.job.inspect.iter().any(|(place, _)| *place == entry.path))
+        .for_each(|entry| entry.mode |= 0o111);
+    let bundle = Bundle::prepare(&context.home)?;
+    let apt = install::apt_script(&prepared.job, install::Mode::Image);
+    // No GPU is in sight while an image is built, so a source package is built for those that the job names.
+    let gpus =
+        context.catalog.gpus.all().filter(|gpu| prepared.job.wanted.gpus.contains(&gpu.name));
+    let variables = crate::cuda::build_variables(gpus.filter_map(|gpu| gpu.capability));
+    let python =
+        install::python_script(&prepared.job, install::Mode::Image, variables, &context.catalog)?;
+    let unpack = || {
+        [tools.join("bin"), folder.join(JOB_FOLDER)]
+            .iter()
+            .try_for_each(std::fs::create_dir_all)?;
+        tar::Archive::new(flate2::read::GzDecoder::new(&bundle.data[..])).unpack(&tools)?;
+        for (name, script) in [
+            ("run", LAUNCHER),
+            ("apt.sh", apt.as_deref().unwrap_or_default()),
+            ("install.sh", python.as_deref().unwrap_or_default()),
+            ("bin/gpudeploy", "#!/bin/sh\nexec sh \"$(dirname \"$0\")/../run\" \"$@\"\n"),
+        ] {
+            std::fs::write(tools.join(name), script)?;
+            os::set_mode(&std::fs::File::open(tools.join(name))?, 0o755)?;
+        }
+        // The name with `Dockerfile.` in front leaves a .dockerignore of the user's alone.
+        std::fs::write(folder.join("Dockerfile.dockerignore"), export::docker::dockerignore())
+    };
+    unpack().or_fail(&what, "choose another --into")?;
+    store::all_or_error(
+        copy(&entries, &uploads, &Disk::new(&folder.join(JOB_FOLDER), Durability::None), &|_| {})
+            .await,
+    )
+    .or_fail(&what, "choose another --into")
+}
+
+fn kubernetes(
+    context: &Context,
+    exported: &Exported,
+    prepared: &Prepared,
+    replicas: Option<Count>,
+) -> Result<String> {
+    let job = &prepared.job;
+    let terms = export::kubernetes::affinity(&prepared.binaries, &job.wanted, &context.catalog);
+    if terms.is_empty() {
+        return Err(Failure::new(
+            Exit::NothingToRent,
+            "no-kernel-image",
+            "the program runs on none of those GPUs",
+            "`gpudeploy check` says why, and what it does run on",
+        ));
+    }
+    context.terminal.line(&format!(
+        "note: it runs the image {}, which `gpudeploy export docker` builds; --tag names it",
+        exported.tag
+    ));
+    if !job.secrets.is_empty() {
+        context.terminal.line(&format!(
+            "note: it reads {} from a Secret called {}",
+            job.secrets.join(", "),
+            exported.name
+        ));
+    }
+    if job
+        .on_pod
+        .outputs
+        .iter()
+        .any(|output| job.mount.as_ref().is_none_or(|mount| !output.starts_with(&mount.path)))
+    {
+        context.terminal.warn(
+            "nothing fetches outputs from Kubernetes: write them under a --volume CLAIM:PATH",
+        );
+    }
+    let manifests = export::kubernetes::manifests(
+        exported,
+        &terms,
+        job.mount.as_ref(),
+        replicas.map(|replicas| replicas.0),
+    );
+    let written = manifests
+        .iter()
+        .map(serde_saphyr::to_string)
+        .collect::<Result<Vec<_>, _>>()
+        .or_fail("the manifest cannot be written", "use --json")?;
+    Ok(written.join("---\n"))
+}
+
+async fn slurm(context: &Context, exported: &Exported<'_>, prepared: &Prepared) -> Result<String> {
+    let (job, wanted) = (&prepared.job, &prepared.job.wanted);
+    let terms = job
+        .own
+        .as_ref()
+        .ok_or_else(|| Failure::input("the job is not for Slurm", "add --on slurm"))?;
+    let candidate = match Own::new(terms, &context.home)
+        .plan(wanted, &prepared.binaries, &context.catalog)
+        .await
+    {
+        Ok(plan) => plan.candidates.first().cloned().ok_or_else(|| plan.refusal())?,
+        Err(ApiError::Declined(why) | ApiError::Cut(why)) => {
+            context.terminal.warn(&format!(
+                "Slurm cannot be asked what it calls its GPUs, so --gres names no type: {why}"
+            ));
+            crate::resolve::Candidate {
+                provider_id: format!("gpu:{}", wanted.count),
+                ..terms.candidate("GPU", wanted.count)
+            }
+        }
+        Err(other) => return Err(other.into()),
+    };
+    let install = &job.on_pod.install;
+    if job.on_pod.requirements.is_some()
+        || !install.packages.is_empty()
+        || !install.apt.is_empty()
+        || install.setup.is_some()
+    {
+        context.terminal.warn(
+            "the script installs no packages and runs no `setup`: prepare the environment before sbatch",
+        );
+    }
+    let submission = own::Submission::new(terms, &candidate, exported.max_time).await;
+    let options = submission.for_script(&|warning| context.terminal.warn(warning)).await;
+    Ok(export::slurm::script(exported, &options))
+}

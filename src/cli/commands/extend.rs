@@ -1,0 +1,38 @@
+//! `extend`.
+
+use serde_json::json;
+
+use crate::cli::Context;
+use crate::cli::ui::output::Output;
+use crate::run::extend::extend;
+use crate::util::Result;
+use crate::util::typed::{Money, Span};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An id, a unique prefix, a name, or `last`
+    run: String,
+    /// The new total for the whole run
+    #[arg(long, value_name = "USD", required_unless_present = "max_time")]
+    max_cost: Option<Money>,
+    /// The new total, from the first create
+    #[arg(long, value_name = "DURATION")]
+    max_time: Option<Span>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let opened = context.visit(&args.run).await?;
+    opened.require_key()?;
+    let session = &opened.session;
+    let deadline = || session.run().report(session.now()).deadline;
+    let before = deadline();
+    extend(session, args.max_cost.map(|cap| cap.0), args.max_time.map(|cap| cap.0)).await?;
+    opened.revive_guardian();
+    if before.is_some() && deadline() == before {
+        context
+            .terminal
+            .warn("the deadline has not moved; if the run has another cap, that one comes first");
+    }
+    let run = session.run();
+    Ok(Output::new(json!(run.report(session.now())), run.summary(session.now())))
+}

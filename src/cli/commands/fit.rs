@@ -1,0 +1,297 @@
+//! `fit`.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::agent::probe;
+use crate::catalog::sizing::{Quantization, Serving};
+use crate::catalog::{Cloud, Gpu, Offer};
+use crate::cli::Context;
+use crate::cli::ui::output::{Output, table, write_files};
+use crate::inspect;
+use crate::size::fit::{Setup, Sizing, UNQUANTIZED, size};
+use crate::size::model::Model;
+use crate::size::tune::script;
+use crate::util::typed::Count;
+use crate::util::{Exit, Failure, Result, text};
+
+const USUAL_CONTEXT: u64 = 8192;
+const MOST_LISTED: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder, config.json, safetensors or GGUF file; or OWNER/NAME[/FILE] on Hugging Face [default: by the GPU's memory alone]
+    model: Option<String>,
+    /// [default: list the cheapest that fit]
+    #[arg(long, value_name = "NAME")]
+    gpu_type: Option<String>,
+    #[arg(long, value_name = "N", requires = "gpu_type")]
+    gpu_count: Option<Count>,
+    /// Tokens for each user [default: 8192, or the model's own limit]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100_000_000))]
+    context: Option<u64>,
+    /// Requests served at once
+    #[arg(long, value_name = "N", default_value = "1")]
+    users: Count,
+    /// none, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 [default: the best that fits]
+    #[arg(long, value_name = "NAME")]
+    quantization: Option<String>,
+    /// Write ollama-config.yaml, ollama.env, Modelfile and vllm.yaml here
+    #[arg(long, value_name = "DIR")]
+    into: Option<PathBuf>,
+    /// Use the dated price snapshot, even with a key
+    #[arg(long)]
+    offline: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let rules = &context.catalog.serving;
+    let named = args.gpu_type.as_deref().map(|name| context.smallest_of(name)).transpose()?;
+    let count = args
+        .gpu_count
+        .as_ref()
+        .map(|count| count.0)
+        .or(named.as_ref().and_then(|(_, count)| *count))
+        .unwrap_or(1);
+    let asked =
+        args.quantization.as_deref().map(|name| find_quantization(name, rules)).transpose()?;
+    let gpu = named.map(|(gpu, _)| (gpu.name, gpu.vram_gb));
+    let Some(source) = &args.model else { return by_tier(context, &args, gpu, count).await };
+
+    let model = inspect::model::read(source).await?;
+    let tokens = args.context.unwrap_or(USUAL_CONTEXT.min(model.max_context.unwrap_or(u64::MAX)));
+    if let Some(most) = model.max_context.filter(|most| tokens > *most) {
+        context.terminal.warn(&format!("the model was made for at most {most} tokens"));
+    }
+    let choices: Vec<Option<&Quantization>> = match (asked, &model.quantization) {
+        (Some(asked), Some(stored)) if asked.is_none_or(|asked| asked.name != *stored) => {
+            return Err(Failure::input(
+                format!("the model is already quantized, as {stored}"),
+                "name the original model, or leave out --quantization",
+            ));
+        }
+        (_, Some(_)) => vec![None],
+        (Some(asked), None) => vec![asked],
+        (None, None) => [None]
+            .into_iter()
+            .chain(rules.quantizations.iter().filter(|known| known.tried).map(Some))
+            .collect(),
+    };
+    let sizes: Vec<Sizing> =
+        choices.iter().map(|choice| size(&model, *choice, tokens, args.users.0, rules)).collect();
+    let prices = context.prices(args.offline).await?;
+    let offers = |sizing: &Sizing| cheapest(sizing, &model, &prices, rules);
+    let fits = |sizing: &Sizing| {
+        gpu.as_ref().map_or_else(
+            || !offers(sizing).is_empty(),
+            |(_, vram_gb)| sizing.spare_gb(*vram_gb, count, rules) >= 0.0,
+        )
+    };
+    let chosen = sizes.iter().find(|sizing| fits(sizing)).unwrap_or(&sizes[sizes.len() - 1]);
+    let listed = offers(chosen);
+    let (vram_gb, count) = gpu
+        .as_ref()
+        .map(|(_, vram_gb)| (Some(*vram_gb), count))
+        .or(listed.first().map(|(gpu, _, count)| (Some(gpu.vram_gb), *count)))
+        .unwrap_or((None, 1));
+    let setup = Setup {
+        model: Some(source),
+        quantization: &chosen.quantization,
+        applies_it: model.quantization.is_none() && chosen.quantization != UNQUANTIZED,
+        context: tokens,
+        users: args.users.0,
+        gpu_count: count,
+        room_gb: vram_gb
+            .map(|vram_gb| (vram_gb, chosen.spare_gb(vram_gb, count, rules) / f64::from(count))),
+    };
+
+    let row = |sizing: &Sizing| {
+        let first = offers(sizing).first().map_or("none".into(), |(gpu, offer, count)| {
+            format!("{count} x {}, {}/h", gpu.name, offer.usd_per_gpu_hour * *count)
+        });
+        let figures = [sizing.weights_gb, sizing.kv_cache_gb, sizing.margin_gb, sizing.total_gb]
+            .map(|gb| format!("{gb:.2}"));
+        [sizing.quantization.clone()].into_iter().chain(figures).chain([first])
+    };
+    let mut parts = vec![
+        format!(
+            "{:.2} billion parameters; {} of {tokens} tokens. Sizes are in GiB.",
+            model.weights.parameters / 1e9,
+            text::plural(args.users.0 as usize, "user")
+        ),
+        table(
+            ["quantization", "weights", "KV cache", "margin", "total", "cheapest that fits"],
+            sizes.iter().map(row),
+        ),
+    ];
+    parts.extend(notes(&model).iter().map(|note| format!("Note: {note}.")));
+    let stored_as = if chosen.quantization == UNQUANTIZED {
+        "unquantized".into()
+    } else {
+        format!("as {}", chosen.quantization)
+    };
+    parts.push(match &gpu {
+        Some((name, _)) => format!(
+            "{} {count} x {name}, {}.",
+            if fits(chosen) { "It fits on" } else { "It does not fit on" },
+            stored_as
+        ),
+        None => {
+            let rows = listed.iter().map(|(gpu, offer, count)| {
+                [
+                    format!("{count} x {}", gpu.name),
+                    (gpu.vram_gb * count).to_string(),
+                    (offer.usd_per_gpu_hour * *count).to_string(),
+                ]
+            });
+            table([&*format!("fits {stored_as}"), "GB", "per hour"], rows)
+        }
+    });
+    let gpus: Vec<Value> = listed.iter().map(|(gpu, offer, count)| json!({ "gpu": gpu.name, "count": count, "vram_gb": gpu.vram_gb, "usd_per_hour": offer.usd_per_gpu_hour * *count, "price_date": offer.date })).collect();
+    let more = json!({
+        "fits": fits(chosen), "gpu": gpu.as_ref().map(|(name, _)| name), "gpus": gpus, "sizes": sizes, "notes": notes(&model),
+        "parameters": model.weights.parameters as u64, "experts": model.experts,
+    });
+    let output = with_settings(
+        Output::new(json!(chosen), parts.join("\n\n")).with(more),
+        &setup,
+        &args,
+        rules,
+    )?;
+    Ok(Output { exit: if fits(chosen) { Exit::Success } else { Exit::No }, ..output })
+}
+
+/// `None` is the model as it is.
+fn find_quantization<'a>(name: &str, rules: &'a Serving) -> Result<Option<&'a Quantization>> {
+    let found = rules.quantizations.iter().find(|known| known.name.eq_ignore_ascii_case(name));
+    if found.is_none() && !name.eq_ignore_ascii_case(UNQUANTIZED) {
+        let known = text::join(rules.quantizations.iter().map(|known| &known.name), ", ");
+        return Err(Failure::input(
+            format!("no quantization is called `{}`", text::excerpt(name)),
+            format!("use {UNQUANTIZED}, or one of {known}"),
+        ));
+    }
+    Ok(found)
+}
+
+fn notes(model: &Model) -> Vec<&'static str> {
+    let notes = [
+        (
+            !model.is_counted,
+            "the weights are worked out from config.json; name the folder or repository to have them counted",
+        ),
+        (
+            model.has_sliding_window,
+            "it has a sliding window, with which a server may keep a smaller cache",
+        ),
+        (model.experts > 0, "all its experts are counted, since all are in memory"),
+    ];
+    notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+}
+
+/// Each with the fewest GPUs that do. vLLM shares the heads evenly among them.
+fn cheapest<'a>(
+    sizing: &Sizing,
+    model: &Model,
+    prices: &'a [(Gpu, Offer)],
+    rules: &Serving,
+) -> Vec<(&'a Gpu, &'a Offer, u32)> {
+    let fewest = |(gpu, offer): &'a (Gpu, Offer)| {
+        let most = if gpu.name.contains("MIG") { 1 } else { offer.max_count };
+        let does = |count: &u32| {
+            *count <= most
+                && model.attention_heads.is_multiple_of(u64::from(*count))
+                && sizing.spare_gb(gpu.vram_gb, *count, rules) >= 0.0
+        };
+        Some((gpu, offer, [1, 2, 4, 8].into_iter().find(does)?))
+    };
+    let rentable = prices.iter().filter(|(gpu, offer)| {
+        gpu.capability.is_some() && offer.in_stock && offer.cloud == Cloud::Secure
+    });
+    let mut fitting: Vec<_> = rentable.filter_map(fewest).collect();
+    fitting.sort_by_key(|(_, offer, count)| (offer.usd_per_gpu_hour * *count, *count));
+    fitting.truncate(MOST_LISTED);
+    fitting
+}
+
+async fn by_tier(
+    context: &Context,
+    args: &Args,
+    named: Option<(String, u32)>,
+    count: u32,
+) -> Result<Output> {
+    let rules = &context.catalog.serving;
+    let gpu = match named {
+        Some(named) => Some(named),
+        None => probe::hardware()
+            .await
+            .unwrap_or_default()
+            .devices
+            .iter()
+            .map(|card| card.model(&context.catalog))
+            .min_by_key(|(_, vram_gb)| *vram_gb),
+    };
+    let vram_gb = gpu.as_ref().map_or(0, |(_, vram_gb)| *vram_gb);
+    let tier = rules
+        .tiers
+        .iter()
+        .filter(|tier| vram_gb * count >= tier.from_gb)
+        .max_by_key(|tier| tier.from_gb);
+    let tier = tier.ok_or_else(|| {
+        Failure::input("the catalog has no tier for this GPU", "restore serving.toml")
+    })?;
+    let quantization = args.quantization.as_ref().unwrap_or(&tier.quantization).to_lowercase();
+    let setup = Setup {
+        model: None,
+        quantization: &quantization,
+        applies_it: quantization != UNQUANTIZED,
+        context: args.context.unwrap_or(tier.context),
+        users: args.users.0,
+        gpu_count: count,
+        room_gb: gpu.as_ref().map(|_| (vram_gb, f64::MAX)),
+    };
+    let rows = rules.tiers.iter().map(|tier| {
+        [tier.from_gb.to_string(), tier.quantization.clone(), tier.context.to_string()]
+    });
+    let which = gpu.as_ref().map_or("With no GPU found or named".into(), |(name, vram_gb)| {
+        format!("For {name}, with {vram_gb} GB")
+    });
+    let text = format!(
+        "{}\n\n{which}: {quantization}, and a context of {}. Name a model to have it sized.",
+        table(["from GB", "quantization", "context"], rows),
+        setup.context
+    );
+    let json = json!({
+        "quantization": quantization, "context": setup.context, "weights_gb": null, "kv_cache_gb": null, "fits": null,
+        "gpu": gpu.as_ref().map(|(name, _)| name), "tiers": rules.tiers,
+    });
+    with_settings(Output::new(json, text), &setup, args, rules)
+}
+
+fn with_settings(
+    mut output: Output,
+    setup: &Setup,
+    args: &Args,
+    rules: &Serving,
+) -> Result<Output> {
+    let (env, vllm) = (setup.ollama_env(), setup.vllm(rules));
+    let vllm_file = vllm
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| format!("{key}: {value}\n"))
+        .collect();
+    let files = [
+        ("ollama-config.yaml", setup.ollama_config()),
+        ("ollama.env", script(&env)),
+        ("Modelfile", setup.modelfile()),
+        ("vllm.yaml", vllm_file),
+    ];
+    match &args.into {
+        Some(folder) => output.text += &format!("\n\n{}", write_files(Some(folder), &files)?),
+        None => output.closing = Some("--into DIR writes the settings for Ollama and vLLM.".into()),
+    }
+    Ok(output
+        .with(json!({ "ollama": { "env": env, "modelfile": setup.modelfile() }, "vllm": vllm })))
+}

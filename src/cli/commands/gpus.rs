@@ -1,0 +1,121 @@
+//! `gpus`.
+
+use serde_json::json;
+
+use crate::catalog::Gpu;
+use crate::cli::Context;
+use crate::cli::ui::output::{Output, or_dash, table};
+use crate::resolve::Device;
+use crate::util::Result;
+use crate::util::typed::Gigabytes;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A model or a family, as any tool spells it
+    name: Vec<String>,
+    /// Only what can be rented there, or what that cluster has
+    #[arg(long, value_parser = ["runpod", "slurm", "kubernetes"])]
+    on: Option<String>,
+    /// On a cluster: say where this runs [default: the program of the job file here]
+    #[arg(long, value_name = "PATH", requires = "on")]
+    binary: Vec<std::path::PathBuf>,
+    /// On a cluster: a row for each node
+    #[arg(long, requires = "on")]
+    nodes: bool,
+    /// Only GPUs with at least this much memory
+    #[arg(long, value_name = "GB")]
+    min_vram: Option<Gigabytes>,
+    /// Also list the GPUs that cannot be rented, as --json does
+    #[arg(long, conflicts_with = "on")]
+    all: bool,
+    /// Use the dated price snapshot, even with a key
+    #[arg(long)]
+    offline: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let catalog = &context.catalog;
+    let named =
+        (!args.name.is_empty()).then(|| catalog.find_gpus(&args.name.join(" "))).transpose()?;
+    let is_large_enough =
+        |gpu: &Gpu| args.min_vram.as_ref().is_none_or(|least| gpu.vram_gb >= least.0);
+    if let Some(cluster) = args.on.as_deref().filter(|on| *on != "runpod") {
+        let all = || args.min_vram.as_ref().map(|_| catalog.gpus.all().cloned().collect());
+        let mut gpus: Option<Vec<Gpu>> = named.map(|found| found.gpus).or_else(all);
+        gpus.iter_mut().for_each(|gpus| gpus.retain(is_large_enough));
+        return super::cluster::show(context, cluster, gpus, &args.binary, args.nodes).await;
+    }
+    let offers = context.prices(args.offline).await?;
+    let is_live = offers.iter().any(|(_, offer)| offer.date.is_none());
+    let mut gpus: Vec<Gpu> =
+        named.map_or_else(|| catalog.gpus.all().cloned().collect(), |found| found.gpus);
+    for (slice, _) in offers.iter().filter(|_| args.name.is_empty()) {
+        if !gpus.contains(slice) {
+            gpus.push(slice.clone());
+        }
+    }
+    gpus.retain(is_large_enough);
+    let priced = gpus.iter().map(|gpu| {
+        (gpu, offers.iter().find(|(offered, _)| offered == gpu).map(|(_, offer)| offer))
+    });
+    let mut priced: Vec<_> =
+        priced.filter(|(_, offer)| args.on.is_none() || offer.is_some()).collect();
+    if args.on.is_some() {
+        priced.sort_by_key(|(_, offer)| offer.map(|offer| offer.usd_per_gpu_hour));
+    }
+
+    let (mut listed, mut rows) = (Vec::new(), Vec::new());
+    for (gpu, offer) in priced {
+        let device = Device::of(gpu, &catalog.toolkits);
+        listed.push(json!({
+            "name": gpu.name, "vram_gb": gpu.vram_gb, "compute_capability": gpu.capability, "class": gpu.class,
+            "min_driver": device.first_driver, "last_driver": device.last_branch.map(|branch| branch.to_string()),
+            "forward_compat": device.forward_compat, "bandwidth_gb_per_s": gpu.bandwidth,
+            "usd_per_hour": offer.map(|offer| offer.usd_per_gpu_hour), "cloud": offer.map(|offer| offer.cloud),
+            "price_date": offer.and_then(|offer| offer.date.as_ref()), "provider_id": offer.map(|offer| &offer.id),
+            "in_stock": offer.filter(|_| is_live).map(|offer| offer.in_stock),
+        }));
+        if offer.is_none() && args.name.is_empty() && !args.all {
+            continue;
+        }
+        let drivers = device.first_driver.map(|first| {
+            format!(
+                "{first} to {}",
+                device.last_branch.map_or("current".into(), |last| last.to_string())
+            )
+        });
+        let compat =
+            device.forward_compat.map_or("some", |allowed| if allowed { "yes" } else { "no" });
+        let price = offer.map(|offer| {
+            let note = offer.date.as_deref().unwrap_or(if offer.in_stock {
+                "in stock"
+            } else {
+                "sold out"
+            });
+            format!("{} {}, {note}", offer.usd_per_gpu_hour, offer.cloud)
+        });
+        rows.push([
+            gpu.name.clone(),
+            gpu.vram_gb.to_string(),
+            or_dash(gpu.capability),
+            or_dash(drivers),
+            compat.into(),
+            gpu.bandwidth.to_string(),
+            or_dash(price),
+        ]);
+    }
+    let sources = json!({
+        "gpus": catalog.gpus.source, "toolkits": catalog.toolkits.source, "prices": catalog.prices.source,
+        "images": catalog.images.source, "failures": catalog.failures.source,
+        "builds": catalog.builds.source, "python": catalog.python.source, "tools": catalog.tools.source,
+        "health": catalog.health.source, "tuning": catalog.tuning.source, "workloads": catalog.workloads.source, "serving": catalog.serving.source,
+    });
+    let left_out = listed.len() - rows.len();
+    let json = json!({ "gpus": listed, "prices": if is_live { "live" } else { "snapshot" }, "sources": sources });
+    let mut text =
+        table(["GPU", "GB", "CAPABILITY", "DRIVERS", "COMPAT", "GB/S", "PER HOUR ON RUNPOD"], rows);
+    if left_out > 0 {
+        text += &format!("\n\nNot shown: {left_out} that cannot be rented. --all lists them too.");
+    }
+    Ok(Output::new(json, text))
+}

@@ -1,0 +1,31 @@
+//! `logs`.
+
+use serde_json::json;
+
+use crate::cli::Context;
+use crate::cli::ui::output::Output;
+use crate::util::Result;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An id, a unique prefix, a name, or `last`
+    #[arg(default_value = "last")]
+    run: String,
+    /// Go on until the run is over. Ctrl-C leaves the job running
+    #[arg(long, short)]
+    follow: bool,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let opened = context.visit(&args.run).await?;
+    if args.follow {
+        opened.revive_guardian();
+    }
+    opened.session.show_log(args.follow).await;
+    let run = opened.session.run();
+    let closing = run.simulated.then(|| format!("(run {} is simulated)", run.id));
+    Ok(Output {
+        closing,
+        ..Output::new(json!({ "run": run.id, "state": run.state, "simulated": run.simulated }), "")
+    })
+}

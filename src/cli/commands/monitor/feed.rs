@@ -1,0 +1,192 @@
+//! Where readings come from: this machine, a run's agent, or a saved log.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::{self, LocalBoxStream};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::agent::probe;
+use crate::cli::Context;
+use crate::device::SIMULATED_GPU;
+use crate::ledger::State;
+use crate::monitor::{Finding, Reading, Usage, Watch, smi};
+use crate::protocol::{Request, Status};
+use crate::run::Session;
+use crate::util::lines::{self, Lines};
+use crate::util::time::secs;
+use crate::util::{Exit, Failure, OrFail, Result, Usd, env_var};
+
+pub struct Money {
+    pub spent: Usd,
+    pub usd_per_hour: Usd,
+    /// Until the pod's deadline.
+    pub left: Usd,
+    pub time_left: Duration,
+}
+
+/// All that is shown at one moment.
+#[derive(Default)]
+pub struct Frame {
+    pub title: String,
+    pub at: Duration,
+    pub gpus: Vec<Reading>,
+    pub findings: Vec<Finding>,
+    pub usage: Usage,
+    pub money: Option<Money>,
+    pub simulated: bool,
+    pub is_over: bool,
+}
+
+pub type Frames<'a> = LocalBoxStream<'a, Result<Frame>>;
+
+fn frame_of(watch: &Watch, title: &str, at: Duration, price: Option<Usd>) -> Frame {
+    let findings = watch.findings.iter().map(|finding| finding.priced(price)).collect();
+    Frame {
+        title: title.into(),
+        at,
+        gpus: watch.latest.clone(),
+        findings,
+        usage: watch.usage.clone(),
+        ..Frame::default()
+    }
+}
+
+/// A glance is judged as it is, and a longer look only once something has held.
+pub fn of_this_machine(
+    context: &Context,
+    interval: Duration,
+    price: Option<Usd>,
+    is_glance: bool,
+) -> Frames<'_> {
+    let (mut watch, started) = (Watch::new(context.catalog.health.clone()), Instant::now());
+    let no_gpu = |why: String| {
+        Failure::new(
+            Exit::No,
+            "no-gpu-visible",
+            why,
+            "name a run, or a saved log with --from; `gpudeploy doctor` checks this machine",
+        )
+    };
+    let frames = probe::samples(std::env::vars_os().collect(), interval).map(move |sample| {
+        let gpus = sample.map_err(|failure| no_gpu(failure.to_string()))?;
+        if gpus.is_empty() {
+            return Err(no_gpu("the driver shows no GPU".into()));
+        }
+        watch.add(started.elapsed(), gpus);
+        if is_glance {
+            watch.conclude();
+        }
+        Ok(Frame {
+            simulated: env_var(SIMULATED_GPU).is_some(),
+            ..frame_of(&watch, "this machine", started.elapsed(), price)
+        })
+    });
+    frames.boxed_local()
+}
+
+pub fn of_run(session: Session, interval: Duration) -> Frames<'static> {
+    let next = move |(session, is_first): (Session, bool)| async move {
+        sleep(if is_first { Duration::ZERO } else { interval }).await;
+        let (run, now) = (session.refresh(), session.now());
+        let (pod, live) =
+            (run.last_pod(), run.reachable_pod().filter(|_| run.state == State::Running));
+        let mut frame = Frame {
+            title: format!("run {}, {}", run.id, run.state.word()),
+            at: pod
+                .and_then(|pod| pod.released_at)
+                .map_or(Duration::ZERO, |released| now.since(released)),
+            findings: pod.map(|pod| pod.findings.clone()).unwrap_or_default(),
+            usage: pod.and_then(|pod| pod.usage.clone()).unwrap_or_default(),
+            simulated: run.simulated,
+            is_over: run.state != State::Running,
+            ..Frame::default()
+        };
+        let time_left = live.map_or(Duration::ZERO, |pod| pod.limits.deadline.since(now));
+        frame.money = Some(Money {
+            spent: run.cost(now),
+            usd_per_hour: run.usd_per_hour(),
+            left: run.usd_per_hour().over(time_left),
+            time_left,
+        });
+        if let Some(pod) = live {
+            let link = session.link(pod);
+            let asked = async {
+                tokio::try_join!(
+                    link.insist::<Vec<Reading>>(|| Request::Gpus),
+                    link.insist::<Status>(|| Request::PING)
+                )
+            };
+            match timeout(secs(5), asked).await {
+                Ok(Ok(((gpus, _), (status, _)))) => {
+                    (frame.gpus, frame.findings, frame.usage) =
+                        (gpus, run.priced(pod.number, &status.findings), status.usage)
+                }
+                _ => frame.title += "; its pod does not answer",
+            }
+        }
+        Some((Ok(frame), (session, false)))
+    };
+    stream::unfold((session, true), next).boxed_local()
+}
+
+/// Gives the last moment, with all that was found. `each` sees every one, for as long as it returns true.
+pub fn from_log(
+    context: &Context,
+    path: &Path,
+    query: Option<&str>,
+    interval: Duration,
+    price: Option<Usd>,
+    mut each: Option<&mut dyn FnMut(&Frame) -> bool>,
+) -> Result<Frame> {
+    let (mut log, mut lines, mut watch) = (
+        smi::Log::new(query, interval),
+        Lines::default(),
+        Watch::new(context.catalog.health.clone()),
+    );
+    let (title, mut last) = (path.display().to_string(), Duration::ZERO);
+    let mut take = |at: Duration, gpus: Vec<Reading>| {
+        last = at;
+        watch.add(at, gpus);
+        each.take_if(|each| !each(&frame_of(&watch, "", at, price)));
+    };
+    let feed = |data: &[u8]| lines.feed(data, |line| log.line(line, true, &mut take));
+    let read = if path == "-" {
+        lines::stream(std::io::stdin(), feed)
+    } else {
+        std::fs::File::open(path).and_then(|file| lines::stream(file, feed))
+    };
+    read.or_fail(format_args!("could not read {title}"), "check the path")?;
+    lines.flush(|line| log.line(line, false, &mut take));
+    log.flush(&mut take);
+    watch.conclude();
+    match (watch.usage.samples, log.complaint.take()) {
+        (0, Some(complaint)) => {
+            let (exit, cause, next) = if complaint.contains("not a valid field") {
+                (Exit::BadInput, "bad-input", "record it again without that field")
+            } else {
+                (Exit::No, "no-gpu-visible", "`gpudeploy diagnose` on this file gives the cause")
+            };
+            return Err(Failure::new(
+                exit,
+                cause,
+                format!("{title} holds no reading, since nvidia-smi said: {complaint}"),
+                next,
+            ));
+        }
+        (0, None) => {
+            let next = "record it with `nvidia-smi --query-gpu=… --format=csv`; for a log with no header, name its fields with --query-gpu";
+            return Err(Failure::input(
+                format!("{title} holds no reading that can be understood"),
+                next,
+            ));
+        }
+        (_, Some(complaint)) => context
+            .terminal
+            .warn(&format!("part of the log is missing, since nvidia-smi said: {complaint}")),
+        _ => {}
+    }
+    log.caveats().iter().for_each(|caveat| context.terminal.warn(caveat));
+    Ok(frame_of(&watch, &title, last, price))
+}

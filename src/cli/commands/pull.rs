@@ -1,0 +1,65 @@
+//! `pull`.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use crate::cli::Context;
+use crate::cli::ui::conclusion::mark_simulated;
+use crate::cli::ui::output::{Output, simulated_mark};
+use crate::ledger::State;
+use crate::transfer::{Disk, Durability};
+use crate::util::{Failure, OrFail, Result, text};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An id, a unique prefix, a name, or `last`
+    #[arg(default_value = "last")]
+    run: String,
+    /// Where outputs land [default: where the run put them]
+    #[arg(long, value_name = "DIR")]
+    into: Option<PathBuf>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let opened = context.visit(&args.run).await?;
+    let run = opened.session.run();
+    let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
+        .or_fail("--into", "name a folder")?;
+    let pulled = opened.session.pull(&Disk::new(&into, Durability::AtCommit)).await;
+    opened.revive_guardian();
+    let (from, collected) = pulled?;
+    if run.state != State::Running {
+        opened.session.note_checkpoint(&collected, &into);
+    }
+    context.warn_of_unsaved(&collected.unsaved());
+    if collected.files > 0 {
+        mark_simulated(&run, &into);
+    }
+    let failure = collected.failed.first().map(|first| {
+        let message = format!(
+            "{} did not arrive: {}",
+            text::plural(collected.failed.len(), "file"),
+            first.why
+        );
+        Failure::provider(
+            "outputs-not-saved",
+            message,
+            "pull again, or to another disk with --into",
+        )
+    });
+    let json = json!({
+        "run": run.id, "simulated": run.simulated, "from": from, "files": collected.files,
+        "outputs_dir": into.to_string_lossy(), "unsaved": collected.unsaved(),
+    });
+    let simulated = simulated_mark(run.simulated);
+    Ok(Output::new(
+        json,
+        format!(
+            "{} in {}{simulated}, from: {from}",
+            text::plural(collected.files, "file"),
+            into.display()
+        ),
+    )
+    .failing(failure))
+}

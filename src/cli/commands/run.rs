@@ -1,0 +1,173 @@
+//! `run`.
+
+use serde_json::json;
+
+use super::plan::JobArgs;
+use crate::cli::Context;
+use crate::cli::ui::output::Output;
+use crate::cli::ui::signals;
+use crate::ledger::{Evidence, Ledger, Run, State};
+use crate::resolve::{Candidate, Outcome};
+use crate::run::launch::{LaunchArgs, Lineage};
+use crate::run::viewer::forward;
+use crate::run::{preflight, resume, reuse};
+use crate::util::time::show_duration;
+use crate::util::{Clock, Result, Usd, text};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub job: JobArgs,
+    #[command(flatten)]
+    pub launch: LaunchArgs,
+    /// Return once the job is running and the pod holds its own deadline
+    #[arg(long, short)]
+    detach: bool,
+    /// Use the pod that --keep-on-failure kept, sending only changed files
+    #[arg(long, value_name = "RUN", num_args = 0..=1)]
+    reuse: Option<Option<String>>,
+    /// Start with the --checkpoint that an earlier run brought home
+    #[arg(long, value_name = "RUN")]
+    resume: Option<String>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Output {
+    let simulated = args.launch.rehearse;
+    start(context, args).await.unwrap_or_else(|failure| {
+        let unstarted = json!({
+            "run": null, "state": "failed", "simulated": simulated, "rehearsal_image": null, "exit_code": null, "gpu": null,
+            "cost_usd": 0.0, "outputs_dir": null, "stages": [], "pods": [],
+        });
+        Output::new(unstarted, "").failing(Some(failure))
+    })
+}
+
+async fn start(context: &Context, args: Args) -> Result<Output> {
+    let (mut prepared, rehearses) = (args.job.prepare(context, false).await?, args.launch.rehearse);
+    if let Some(earlier) = &args.resume {
+        let earlier = context.ledger()?.find(earlier)?;
+        if earlier.simulated && !rehearses {
+            context
+                .terminal
+                .warn(&format!("run {} was simulated, and so is its checkpoint", earlier.id));
+        }
+        resume::send_checkpoint(&earlier, &mut prepared.job)?;
+    }
+    context.consult_ledger(&mut prepared, rehearses)?;
+    let find = |wanted: Option<String>| {
+        reuse::find(&*context.ledger()?, wanted.as_deref(), rehearses, Clock::system().now())
+    };
+    let lineage = Lineage { kept: args.reuse.map(find).transpose()?, ..Lineage::default() };
+    let draft = args.launch.draft(context, prepared, lineage).await?;
+    let on_pod = &draft.run.job.on_pod;
+    if on_pod.command.is_some()
+        && on_pod.output_names().is_empty()
+        && on_pod.port.is_none()
+        && draft.run.job.mount.is_none()
+    {
+        context.terminal.line("note: no --output is named, so only the log comes back");
+    }
+    let listener = if args.detach { None } else { forward::listen(&draft.run).await? };
+    match &draft.run.job.own {
+        Some(terms) => {
+            let span = show_duration(draft.run.caps.span_at(terms.usd_per_hour));
+            context
+                .terminal
+                .line(&format!("Run {} on {}, for at most {span}.", draft.run.id, terms.site));
+        }
+        None => {
+            announce(context, &draft.run, &draft.plan.candidates, &draft.ledger, args.detach);
+            args.launch.confirm()?;
+        }
+    }
+
+    let launched = draft.launch(context, &signals::listen()).await?;
+    tokio::select! {
+        biased;
+        () = launched.supervise(args.detach) => {}
+        never = launched.session.forward(listener) => match never {},
+    }
+    let run = launched.session.run();
+    if run.state != State::Running {
+        return Ok(context.conclude(&launched.session));
+    }
+    context.terminal.line(&format!(
+        "Detached. `gpudeploy attach {0}` follows it, and `gpudeploy down {0}` ends it.",
+        run.id
+    ));
+    Ok(Output { text: run.id.clone(), ..context.conclude(&launched.session) })
+}
+
+fn announce(
+    context: &Context,
+    run: &Run,
+    candidates: &[Candidate],
+    ledger: &Ledger,
+    detaches: bool,
+) {
+    let most = |candidate: &Candidate| preflight::most_cost(run, candidate);
+    let say = |line: String| context.terminal.line(&line);
+    if let Some(first) = candidates.first() {
+        let rate: Usd = first.usd_per_hour + run.job.disk_usd_per_hour;
+        let span = show_duration(run.caps.span_at(rate));
+        say(format!(
+            "Run {}: {} x {} at {}/h, for at most {span} and {}.",
+            run.id,
+            first.count,
+            first.gpu,
+            first.usd_per_hour,
+            most(first)
+        ));
+        if let Some(dearest) = candidates
+            .iter()
+            .max_by_key(|candidate| candidate.usd_per_hour)
+            .filter(|dearest| dearest.usd_per_hour > first.usd_per_hour)
+        {
+            say(format!(
+                "If that is sold out, the next is tried, up to {} at {}/h and {}; --max-price limits this.",
+                dearest.gpu,
+                dearest.usd_per_hour,
+                most(dearest)
+            ));
+        }
+        if let Some((seconds, cost)) = first.measured_seconds.zip(first.cost_per_run_usd) {
+            say(format!(
+                "It was measured there at {}, or {cost} a run.",
+                show_duration(std::time::Duration::from_secs_f64(seconds))
+            ));
+        }
+        if first.verdict > Outcome::Unknown {
+            context.terminal.warn(&format!("going on as --force asks: {}", first.reason));
+        }
+    }
+    if candidates.is_empty() {
+        let caps = run
+            .caps
+            .max_cost
+            .map(|cap| cap.to_string())
+            .into_iter()
+            .chain(run.caps.max_time.map(show_duration));
+        say(format!(
+            "Run {}: nothing is in stock, so it takes the first GPU that is, for at most {}.",
+            run.id,
+            text::join(caps, " and ")
+        ));
+    }
+    if detaches && !run.is_rehearsal {
+        let proof = match ledger.recall(&run.endpoint.api, Evidence::PodKey(&run.key_fingerprint)) {
+            Some((finding, at)) if finding == Evidence::WORKS => format!("That is proven on this account, last on {}.", at.day()),
+            Some((_, at)) => format!("That FAILED on this account on {}: keep this machine on, or run `gpudeploy gc` from cron.", at.day()),
+            None => "That is not yet proven on this account; any run that ends with this machine on tries it.".into(),
+        };
+        say(format!("With this machine off, the pod must end itself with its own key. {proof}"));
+    }
+    if detaches && run.job.on_pod.port.is_some() {
+        say("The job's port is offered here while `gpudeploy attach` runs.".into());
+    }
+    if detaches && run.job.on_pod.store.is_none() {
+        let linger = show_duration(run.job.on_pod.linger);
+        say(format!(
+            "With no --volume or --store, results wait on the pod for {linger} after the job, within the cap, and are then lost."
+        ));
+    }
+}

@@ -1,0 +1,82 @@
+//! `tune`.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use crate::agent::probe;
+use crate::checks::observed::ProbeFailure;
+use crate::cli::Context;
+use crate::cli::ui::output::{Output, write_files};
+use crate::device::{SIMULATED_GPU, sampler};
+use crate::job::profile::{self, PROFILE_VARIABLE};
+use crate::size::tune::{CONFIG_FILE, Card, Hardware, SCRIPT_FILE, script, tune};
+use crate::util::typed::Count;
+use crate::util::{Failure, Result, env_var};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// [default: the GPUs of this machine, or else its CPU]
+    #[arg(long, value_name = "NAME")]
+    gpu_type: Option<String>,
+    #[arg(long, value_name = "N", requires = "gpu_type")]
+    gpu_count: Option<Count>,
+    /// ultra_performance, memory_saver, inference_only, or one from custom_gpu_profiles.yaml [default: GPU_PROFILE]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    #[arg(long)]
+    force_cpu: bool,
+    /// The cores to plan for [default: those that this process may use]
+    #[arg(long, value_name = "N")]
+    cpus: Option<Count>,
+    /// Write gpu_config.json and set_gpu_env.sh here
+    #[arg(long, value_name = "DIR")]
+    into: Option<PathBuf>,
+}
+
+pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    let catalog = &context.catalog;
+    let profile = profile::find(
+        args.profile.or_else(|| env_var(PROFILE_VARIABLE)).as_deref(),
+        Path::new(""),
+        catalog,
+    )?;
+    let hardware = match &args.gpu_type {
+        Some(name) => {
+            let (gpu, named_count) = context.smallest_of(name)?;
+            let count = args.gpu_count.map(|count| count.0).or(named_count).unwrap_or(1);
+            Hardware::new(
+                (0..count as usize).map(|index| Card::named(index, &gpu, catalog)).collect(),
+                None,
+            )
+        }
+        None => match probe::hardware().await {
+            Ok(hardware) => hardware,
+            Err(failure @ ProbeFailure::Hung { .. }) if !args.force_cpu => {
+                return Err(Failure::input(
+                    failure.to_string(),
+                    "reset the GPU, or pass --force-cpu",
+                ));
+            }
+            Err(_) => Hardware::default(),
+        },
+    };
+    if !hardware.available && !args.force_cpu {
+        context.terminal.line("note: no GPU was found, so these settings are for the CPU");
+    }
+    let tuned = tune(
+        hardware,
+        args.cpus.map_or_else(sampler::cpus, |cpus| cpus.0),
+        &profile,
+        args.force_cpu,
+        catalog,
+    );
+    let files = [(CONFIG_FILE, tuned.config_file()), (SCRIPT_FILE, script(&tuned.env))];
+    let mut json = json!(tuned);
+    json["env"] = json!(tuned.env);
+    if args.gpu_type.is_none() && env_var(SIMULATED_GPU).is_some() {
+        context.terminal.line("note: the GPU is SIMULATED");
+        json["simulated"] = json!(true);
+    }
+    Ok(Output::new(json, write_files(args.into.as_deref(), &files)?))
+}

@@ -1,0 +1,124 @@
+//! The hidden commands that make up a pod, rented or on one of the user's own machines. They run in the pod's folder.
+
+use std::sync::Arc;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::NOT_BY_HAND;
+use crate::agent::guest::{Guest, end_processes};
+use crate::agent::{Agent, System, nodes};
+use crate::protocol::TOKEN_HASH_VARIABLE;
+use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
+use crate::provider::runpod::{Account, Endpoint, KEY_VARIABLE, OwnPod, Runpod};
+use crate::provider::self_hosted::{PORT_FILE, relay};
+use crate::util::http::Network;
+use crate::util::time::secs;
+use crate::util::{Clock, Failure, OrFail, Result, Time, env_var};
+
+/// An agent that no client has armed by then has been forgotten.
+const UNARMED_LIFE: std::time::Duration = secs(600);
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Serve { id: String },
+    End { id: String },
+    Relay,
+    Observe { order: String },
+    Spread { command: String },
+    Task { command: String },
+}
+
+pub async fn run(command: Command) -> Result<()> {
+    let done = match command {
+        Command::Serve { id } => serve(id).await,
+        Command::End { id } => {
+            end_processes(&id);
+            Ok(())
+        }
+        Command::Relay => return relay().await,
+        Command::Observe { order } => nodes::observe(&order).await,
+        Command::Spread { command } => {
+            nodes::spread(&command).await.map(|code| std::process::exit(code))
+        }
+        Command::Task { command } => {
+            nodes::task(&command).await.map(|code| std::process::exit(code))
+        }
+    };
+    done.or_fail("the pod failed", NOT_BY_HAND)
+}
+
+async fn serve(id: String) -> std::io::Result<()> {
+    // Under Slurm it leads a session already.
+    let _ = rustix::process::setsid();
+    let (mut terminate, mut system) =
+        (signal(SignalKind::terminate())?, System::new(&std::env::current_dir()?)?);
+    system.mark = Some(id.clone());
+    let (listener, clock) = (tokio::net::TcpListener::bind("127.0.0.1:0").await?, Clock::system());
+    std::fs::write(PORT_FILE, listener.local_addr()?.port().to_string())?;
+    let (token_hash, unarmed_until) =
+        (env_var(TOKEN_HASH_VARIABLE).unwrap_or_default(), clock.now() + UNARMED_LIFE);
+    let (agent, life) = Agent::start(
+        Arc::new(system),
+        Arc::new(Guest(id.clone())),
+        clock,
+        token_hash,
+        unarmed_until,
+    );
+    tokio::select! {
+        _ = async { tokio::join!(life, agent.listen(listener)) } => {}
+        _ = terminate.recv() => {}
+    }
+    end_processes(&id);
+    Ok(())
+}
+
+/// The agent, as Runpod's bootstrap starts it.
+pub async fn rented() -> Result<()> {
+    let variable = |name: &str| {
+        env_var(name).ok_or_else(|| Failure::input(format!("{name} is not set"), NOT_BY_HAND))
+    };
+    let boot_deadline = Time::from_secs(
+        variable(BOOT_DEADLINE_VARIABLE)?.parse().or_fail(BOOT_DEADLINE_VARIABLE, NOT_BY_HAND)?,
+    );
+    let address = format!(
+        "{}:{}",
+        env_var("GPUDEPLOY_BIND").unwrap_or_else(|| "0.0.0.0".into()),
+        variable(PORT_VARIABLE)?
+    );
+    let system = std::env::current_dir()
+        .and_then(|folder| System::new(&folder))
+        .or_fail("the agent's folder", NOT_BY_HAND)?;
+    let (clock, account) = (
+        Clock::system(),
+        Account {
+            endpoint: Endpoint::from_env()?,
+            key: env_var(KEY_VARIABLE).unwrap_or_default().into(),
+        },
+    );
+    let runpod = Runpod::new(Arc::new(Network::new()?), account, clock.clone());
+    let own_pod = OwnPod {
+        runpod,
+        id: env_var("RUNPOD_POD_ID").unwrap_or_default(),
+        runpodctl: Some("runpodctl"),
+    };
+    // The receiver may hold the port for a moment longer.
+    let mut tries = 0;
+    let listener = loop {
+        match tokio::net::TcpListener::bind(&address).await {
+            Err(_) if tries < 100 => tokio::time::sleep(secs(1) / 50).await,
+            bound => {
+                break bound.or_fail(format_args!("could not listen on {address}"), NOT_BY_HAND)?;
+            }
+        }
+        tries += 1;
+    };
+    let (agent, life) = Agent::start(
+        Arc::new(system),
+        Arc::new(own_pod),
+        clock,
+        variable(TOKEN_HASH_VARIABLE)?,
+        boot_deadline,
+    );
+    tokio::join!(life, agent.listen(listener));
+    Ok(())
+}

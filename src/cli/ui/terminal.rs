@@ -1,0 +1,148 @@
+//! Shows a run's progress on stderr, and the job's output where it belongs.
+
+use std::io::{IsTerminal, Write};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use console::style;
+use indicatif::{HumanBytes, ProgressBar, ProgressState, ProgressStyle};
+
+use crate::checks::{Stage, Status};
+use crate::protocol::log::Stream;
+use crate::run::{Event, Reporter};
+use crate::util::time::show_duration;
+use crate::util::{Usd, lock};
+
+/// While these run, the job's own output has the screen.
+const SPEAKING_STEPS: [&str; 2] = ["trial", "job"];
+
+#[derive(Default)]
+struct Screen {
+    spinner: Option<ProgressBar>,
+    /// The job left the cursor in the middle of a line.
+    is_mid_line: bool,
+}
+
+/// How much of a run is shown.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Shown {
+    /// For many runs at once.
+    Warnings,
+    Steps,
+    /// The job's output too.
+    All,
+}
+
+pub struct Terminal {
+    /// With `--json`, stdout is for the one object alone.
+    keeps_stdout: bool,
+    shown: Shown,
+    screen: Mutex<Screen>,
+}
+
+impl Terminal {
+    pub fn new(keeps_stdout: bool, shown: Shown) -> Self {
+        Self { keeps_stdout, shown, screen: Mutex::default() }
+    }
+
+    pub fn clear(&self) {
+        lock(&self.screen).spinner.take().inspect(|spinner| spinner.finish_and_clear());
+    }
+
+    pub fn line(&self, text: &str) {
+        let mut screen = lock(&self.screen);
+        let start = if std::mem::take(&mut screen.is_mid_line) { "\n" } else { "" };
+        let print = || drop(writeln!(std::io::stderr(), "{start}{text}"));
+        screen.spinner.as_ref().map_or_else(print, |spinner| spinner.suspend(print));
+    }
+
+    pub fn warn(&self, text: &str) {
+        self.line(&format!("{} {text}", style("warning:").for_stderr().yellow().bold()));
+    }
+
+    fn begin(&self, step: &str, spent: Usd, rate: Usd) {
+        self.clear();
+        if SPEAKING_STEPS.contains(&step) || !std::io::stderr().is_terminal() {
+            return;
+        }
+        let meter = move |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+            let _ = write!(
+                out,
+                "{:>6} {:>8}",
+                show_duration(state.elapsed()),
+                spent + rate.over(state.elapsed())
+            );
+        };
+        let look = ProgressStyle::with_template("{prefix:8}{spinner:10}{meter}  {wide_msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_spinner());
+        let spinner = ProgressBar::new_spinner()
+            .with_style(look.with_key("meter", meter))
+            .with_prefix(step.to_owned());
+        spinner.enable_steady_tick(Duration::from_millis(100));
+        lock(&self.screen).spinner = Some(spinner);
+    }
+
+    fn detail(&self, text: String) {
+        lock(&self.screen).spinner.as_ref().inspect(|spinner| spinner.set_message(text));
+    }
+
+    fn output(&self, stream: Stream, data: &[u8]) {
+        let mut screen = lock(&self.screen);
+        let to_stdout = stream == Stream::Out && !self.keeps_stdout;
+        let write = || {
+            let mut sink: Box<dyn Write> =
+                if to_stdout { Box::new(std::io::stdout()) } else { Box::new(std::io::stderr()) };
+            let _ = sink.write_all(data).and_then(|()| sink.flush());
+        };
+        screen.spinner.as_ref().map_or_else(write, |spinner| spinner.suspend(write));
+        if !to_stdout || std::io::stdout().is_terminal() {
+            screen.is_mid_line = !data.ends_with(b"\n");
+        }
+    }
+}
+
+pub fn stage_line(stage: &Stage, spent: Option<Usd>, for_stderr: bool) -> String {
+    let status = match stage.status {
+        Status::Passed => style("ok").green(),
+        Status::Failed => style("FAILED").red().bold(),
+        Status::Skipped => style("skipped").dim(),
+        Status::Simulated => style("simulated").cyan(),
+    };
+    let status = if for_stderr { status.for_stderr() } else { status };
+    let (time, spent) = (
+        show_duration(Duration::from_secs_f64(stage.seconds)),
+        spent.map(|spent| format!(" {spent:>8}")),
+    );
+    format!("{:8}{status:10}{time:>6}{}  {}", stage.name, spent.unwrap_or_default(), stage.detail)
+}
+
+impl Reporter for Terminal {
+    fn report(&self, event: Event) {
+        match event {
+            Event::Warning(text) => self.warn(text),
+            _ if self.shown == Shown::Warnings => {}
+            Event::Note(text) => self.line(text),
+            Event::Begin { step, spent, rate } => self.begin(step, spent, rate),
+            Event::Detail(text) => self.detail(text.into()),
+            Event::Bytes { done, total } => {
+                self.detail(format!("{} of {}", HumanBytes(done), HumanBytes(total)))
+            }
+            Event::Output(stream, data) if self.shown == Shown::All => self.output(stream, data),
+            Event::Output(..) => {}
+            Event::Done { stage, spent } => {
+                lock(&self.screen)
+                    .spinner
+                    .take_if(|spinner| spinner.prefix() == stage.name)
+                    .inspect(|spinner| spinner.finish_and_clear());
+                self.line(&stage_line(stage, Some(spent), true));
+                stage.warnings.iter().for_each(|warning| self.warn(warning));
+            }
+        }
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}

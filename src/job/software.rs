@@ -1,0 +1,172 @@
+//! What a job's image and Python packages bring to the pod, found out before anything is rented.
+
+use super::prepare::Prepared;
+use crate::catalog::Catalog;
+use crate::cuda::Binary;
+use crate::inspect::layers;
+use crate::inspect::registry::{self, PLATFORM, RegistryError};
+use crate::provider::runpod::delegation::may_be_delegated;
+use crate::resolve::{ImageFacts, Package};
+use crate::util::{Exit, Failure, Home, Result, text};
+
+pub struct Survey<'a> {
+    pub home: &'a Home,
+    pub catalog: &'a Catalog,
+    /// Read the real code of layers and wheels, and not what they are called.
+    pub deep: bool,
+    pub offline: bool,
+    pub note: &'a dyn Fn(&str),
+    pub warn: &'a dyn Fn(&str),
+}
+
+pub struct SeenImage {
+    pub facts: ImageFacts,
+    /// `None` where the registry was not asked, or did not answer.
+    pub found: Option<registry::Image>,
+    /// The GPU code in its layers, if they were read.
+    pub code: Option<Vec<Binary>>,
+}
+
+fn image_failure(name: &str, error: &RegistryError) -> Failure {
+    let (exit, cause, next) = match error {
+        RegistryError::BadName(_) => {
+            (Exit::BadInput, "bad-input", "write it as REPOSITORY:TAG, in lower case")
+        }
+        RegistryError::Missing => (Exit::BadInput, "image-pull-failed", "check its name and tag"),
+        RegistryError::Denied => (
+            Exit::BadInput,
+            "image-pull-failed",
+            "check its name; for a private one, run `docker login`, and give Runpod a login with --registry-auth",
+        ),
+        RegistryError::Unreachable(_) => {
+            (Exit::Provider, "registry-unreachable", "check the network, and try again")
+        }
+    };
+    Failure::new(
+        exit,
+        cause,
+        format!("the image {} cannot be used: {error}", text::excerpt(name)),
+        next,
+    )
+}
+
+impl SeenImage {
+    /// Why Runpod could not start it.
+    fn refusal(&self, has_login: bool) -> Option<Failure> {
+        let (name, found) = (&self.facts.name, self.found.as_ref()?);
+        if found.platform != PLATFORM {
+            let message = format!(
+                "the image {name} is only for {}, and Runpod's hosts are {PLATFORM}",
+                found.platforms.join(", ")
+            );
+            let next = format!("build it with `docker build --platform {PLATFORM}`");
+            return Some(Failure::new(
+                Exit::NothingToRent,
+                "wrong-cpu-architecture",
+                message,
+                next,
+            ));
+        }
+        (found.is_private && !has_login).then(|| {
+            let next = "store a login in Runpod's settings, and name it with --registry-auth";
+            Failure::new(
+                Exit::BadInput,
+                "image-pull-failed",
+                format!("the image {name} is private, and Runpod has no login for it"),
+                next,
+            )
+        })
+    }
+
+    /// So that every pod of a run gets the very image that was judged.
+    fn pinned(&self) -> ImageFacts {
+        match self.found.as_ref().filter(|_| !self.facts.name.contains('@')) {
+            Some(found) => ImageFacts {
+                name: format!("{}@{}", self.facts.name, found.digest),
+                ..self.facts.clone()
+            },
+            None => self.facts.clone(),
+        }
+    }
+}
+
+impl Survey<'_> {
+    /// Pins the job's image, and adds what it and the requirements bring to the program that is judged.
+    pub async fn complete(&self, prepared: &mut Prepared) -> Result<()> {
+        let (wanted, has_login) = (&mut prepared.job.wanted, prepared.registry_auth.is_some());
+        let needs_asking = !has_login && !self.offline && prepared.job.own.is_none();
+        let is_delegated = match wanted.image.as_ref().filter(|_| needs_asking) {
+            Some(image) => may_be_delegated(&image.name, self.warn).await,
+            None => false,
+        };
+        let has_login = has_login || is_delegated;
+        let is_bearable = |error: &RegistryError| match error {
+            RegistryError::BadName(_) => false,
+            RegistryError::Unreachable(_) => true,
+            RegistryError::Denied => has_login || wanted.force,
+            RegistryError::Missing => wanted.force,
+        };
+        let image = match wanted.image.as_ref().filter(|_| prepared.job.own.is_none()) {
+            Some(named) => Some(self.image(&named.name, is_bearable).await?),
+            None => None,
+        };
+        if let Some(refusal) =
+            image.as_ref().and_then(|image| image.refusal(has_login)).filter(|_| !wanted.force)
+        {
+            return Err(refusal);
+        }
+        match (&image, &prepared.job.own) {
+            // Runpod matches a delegation by the image's name and tag.
+            (Some(image), _) if is_delegated => wanted.image = Some(image.facts.clone()),
+            (Some(image), _) => wanted.image = Some(image.pinned()),
+            (None, Some(terms)) if wanted.image.is_some() => (self.note)(&format!(
+                "the image is not used on {}: the job runs on the machine itself",
+                terms.site
+            )),
+            _ => {}
+        }
+        self.complete_environment(prepared, image.as_ref()).await
+    }
+
+    /// An error that `is_bearable` accepts is a warning, and leaves what the image's name says.
+    pub async fn image(
+        &self,
+        name: &str,
+        is_bearable: impl Fn(&RegistryError) -> bool,
+    ) -> Result<SeenImage> {
+        let mut seen = SeenImage { facts: ImageFacts::from_name(name), found: None, code: None };
+        if self.offline {
+            return Ok(seen);
+        }
+        let found = match registry::look_up(name).await {
+            Ok(found) => found,
+            Err(error) if is_bearable(&error) => {
+                (self.warn)(&format!(
+                    "the image {name} is judged by its name alone, and not pinned: {error}"
+                ));
+                return Ok(seen);
+            }
+            Err(error) => return Err(image_failure(name, &error)),
+        };
+        seen.facts = seen.facts.with_config(&found.env, &found.history);
+        if self.deep {
+            let progress =
+                |number| (self.note)(&format!("reading layer {number} of {}", found.layers.len()));
+            let contents = layers::read(&found, &self.home.cache, progress).await?;
+            let torch = contents.packages.iter().find_map(|path| {
+                path.strip_suffix(".dist-info")?
+                    .rsplit_once("/torch-")
+                    .filter(|(_, version)| version.starts_with(|c: char| c.is_ascii_digit()))
+            });
+            let python = torch.and_then(|(site, _)| {
+                site.split_once("/python")?.1.split('/').next()?.parse().ok()
+            });
+            (seen.facts.torch, seen.facts.python) = (
+                torch.map(|(_, version)| Package::new("torch", version)),
+                python.or(seen.facts.python),
+            );
+            seen.code = Some(contents.binaries);
+        }
+        Ok(SeenImage { found: Some(found), ..seen })
+    }
+}

@@ -1,0 +1,151 @@
+//! Turns a run's caps into the moments at which one pod's job is stopped and the pod is ended.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Attempt, Run};
+use crate::protocol::Limits;
+use crate::util::time::{LONGEST, show_duration};
+use crate::util::{Exit, Failure, Time, Usd};
+
+/// Over all the pods of a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Caps {
+    pub max_cost: Option<Usd>,
+    pub max_time: Option<Duration>,
+    /// Kept at the end for a checkpoint and for saving results, up to a quarter of the cap.
+    pub save_time: Duration,
+}
+
+impl Caps {
+    /// How long a single pod at this rate could run.
+    pub fn span_at(&self, rate: Usd) -> Duration {
+        [self.max_time, self.max_cost.and_then(|cap| cap.lasts(rate))]
+            .into_iter()
+            .flatten()
+            .fold(LONGEST, Duration::min)
+    }
+}
+
+/// What a pod has cost, or can still come to cost if nothing on this machine ends it sooner.
+fn committed(attempt: &Attempt, now: Time) -> Usd {
+    match (attempt.is_open(), &attempt.pod) {
+        (false, _) => attempt.cost(now),
+        (true, Some(_)) => attempt.cost(attempt.due().max(now)),
+        (true, None) => attempt.rate.over(attempt.boot_deadline.since(attempt.started_at)),
+    }
+}
+
+fn cost_cap_at(run: &Run, attempt: &Attempt, now: Time) -> Option<Time> {
+    let others = run.attempts.iter().filter(|other| other.number != attempt.number);
+    let left = run.caps.max_cost? - others.map(|other| committed(other, now)).sum();
+    Some(attempt.started_at + attempt.queued + left.lasts(attempt.rate)?.min(LONGEST))
+}
+
+fn time_cap_at(run: &Run, attempt: &Attempt) -> Time {
+    let others = run
+        .attempts
+        .iter()
+        .filter(|other| other.number != attempt.number && other.armed_at.is_some());
+    let queued = others.chain([attempt]).map(|attempt| attempt.queued).sum::<std::time::Duration>();
+    run.attempts.first().unwrap_or(attempt).started_at
+        + queued
+        + run.caps.max_time.unwrap_or(LONGEST)
+}
+
+/// The reserve goes half to the job after SIGTERM, three eighths to saving, and an eighth to a slow delete.
+pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
+    let cap_at =
+        cost_cap_at(run, attempt, now).into_iter().fold(time_cap_at(run, attempt), Time::min);
+    let inherited = run.series.as_ref().and_then(|series| series.inherited);
+    if let Some(inherited) =
+        inherited.filter(|inherited| inherited.deadline <= cap_at && attempt.kept_until.is_none())
+    {
+        return inherited;
+    }
+    let reserve = run.caps.save_time.min(run.caps.span_at(attempt.rate) / 4);
+    let deadline = cap_at - reserve / 8;
+    Limits {
+        stop_at: cap_at - reserve,
+        grace: Duration::from_millis(reserve.as_millis() as u64 / 2),
+        deadline: attempt.kept_until.map_or(deadline, |kept| kept.min(deadline)),
+        held: attempt.kept_until.is_some(),
+    }
+}
+
+/// Names the cap that comes first.
+pub fn capped(run: &Run, attempt: &Attempt, now: Time) -> Failure {
+    let (cause, cap) = match (run.caps.max_cost, cost_cap_at(run, attempt, now)) {
+        (Some(cap), Some(at)) if at <= time_cap_at(run, attempt) => ("max-cost", cap.to_string()),
+        _ => ("max-time", show_duration(run.caps.max_time.unwrap_or(LONGEST))),
+    };
+    let next = format!("raise --{cause}; `gpudeploy extend` does that while a job runs");
+    Failure::new(Exit::Capped, cause, format!("the run reached its cap of {cap}"), next)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::supervisor::placement::tests::candidate;
+    use crate::util::time::secs;
+
+    fn attempt(number: u32, dollars_per_hour: f64, start_s: i64) -> Attempt {
+        Attempt::new(
+            number,
+            candidate("L4", &[]),
+            Usd::from_dollars(dollars_per_hour),
+            1,
+            Time::from_secs(start_s),
+        )
+    }
+
+    fn seconds(run: &Run, attempt: &Attempt) -> (i64, u64, i64, String) {
+        let limits = limits(run, attempt, attempt.started_at);
+        (
+            limits.stop_at.secs(),
+            limits.grace.as_secs(),
+            limits.deadline.secs(),
+            capped(run, attempt, attempt.started_at).cause,
+        )
+    }
+
+    #[test]
+    fn the_first_cap_binds_and_at_most_a_quarter_is_kept() {
+        let run = |cost: Option<f64>, time: Option<u64>| Run {
+            caps: Caps {
+                max_cost: cost.map(Usd::from_dollars),
+                max_time: time.map(secs),
+                save_time: secs(240),
+            },
+            ..Run::default()
+        };
+        let pod = attempt(1, 3.0, 0);
+        assert_eq!(seconds(&run(Some(5.0), None), &pod), (5760, 120, 5970, "max-cost".into()));
+        assert_eq!(
+            seconds(&run(Some(5.0), Some(3600)), &pod),
+            (3360, 120, 3570, "max-time".into())
+        );
+        assert_eq!(seconds(&run(None, Some(64)), &pod), (48, 8, 62, "max-time".into()));
+    }
+
+    #[test]
+    fn earlier_pods_and_unanswered_creates_count_against_the_cap() {
+        let failed = Attempt {
+            pod: Some("a".into()),
+            closed_at: Some(Time::from_secs(3600)),
+            ..attempt(1, 1.0, 0)
+        };
+        let unanswered = Attempt { boot_deadline: Time::from_secs(5400), ..attempt(2, 2.0, 3600) };
+        let caps =
+            Caps { max_cost: Some(Usd::from_dollars(3.0)), max_time: None, save_time: secs(0) };
+        let mut run = Run { caps, attempts: vec![failed, unanswered], ..Run::default() };
+        let third = attempt(3, 1.0, 4000);
+        assert_eq!(seconds(&run, &third).2, 4000 + 3600);
+        run.attempt_mut(2).closed_at = Some(Time::from_secs(4200));
+        assert_eq!(seconds(&run, &third).2, 4000 + 7200);
+        run.caps.max_time = Some(secs(5000));
+        assert_eq!(seconds(&run, &third).2, 5000);
+    }
+}

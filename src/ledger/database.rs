@@ -1,0 +1,249 @@
+//! The record of every run, in SQLite, shared by all gpudeploy processes of one user.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use serde::de::DeserializeOwned;
+
+use super::Run;
+use super::validation::Validation;
+use crate::util::os::create_private_dir;
+use crate::util::{Exit, Failure, Home, Result, Time, lock, text};
+
+const FILE: &str = "ledger.sqlite";
+/// Step N takes the format from version N to N + 1. Released steps never change.
+const MIGRATIONS: [&str; 1] = ["
+    CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, is_open INTEGER NOT NULL, record TEXT NOT NULL) STRICT;
+    CREATE TABLE evidence (api TEXT NOT NULL, subject TEXT NOT NULL, finding TEXT NOT NULL, at INTEGER NOT NULL,
+                           PRIMARY KEY (api, subject)) STRICT;
+    CREATE TABLE validations (id TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
+"];
+
+/// What earlier runs found out. It is filed under the API's address, so a simulator's says nothing of Runpod.
+#[derive(Clone, Copy)]
+pub enum Evidence<'a> {
+    /// By the GPU's UUID; the finding is the cause.
+    BadGpu(&'a str),
+    /// By the account key's fingerprint: whether a pod's own key ended its pod.
+    PodKey(&'a str),
+}
+
+impl Evidence<'_> {
+    pub const WORKS: &'static str = "works";
+    pub const REFUSED: &'static str = "refused";
+
+    fn subject(self) -> String {
+        match self {
+            Self::BadGpu(uuid) => format!("bad-gpu {uuid}"),
+            Self::PodKey(fingerprint) => format!("pod-key {fingerprint}"),
+        }
+    }
+}
+
+type Stored<T> = Result<T, Box<dyn std::error::Error>>;
+
+pub struct Ledger {
+    connection: Mutex<Connection>,
+    path: PathBuf,
+}
+
+impl Ledger {
+    pub fn exists(home: &Home) -> bool {
+        home.data.join(FILE).exists()
+    }
+
+    pub fn open(home: &Home) -> Result<Self> {
+        let path = home.data.join(FILE);
+        let open = || -> Stored<Connection> {
+            create_private_dir(&home.data)?;
+            migrate(Connection::open(&path)?)
+        };
+        Ok(Self { connection: Mutex::new(open().map_err(|error| unusable(&path, &*error))?), path })
+    }
+
+    #[cfg(test)]
+    pub fn in_memory() -> Self {
+        Self {
+            connection: Mutex::new(migrate(Connection::open_in_memory().unwrap()).unwrap()),
+            path: PathBuf::new(),
+        }
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Stored<T>) -> Result<T> {
+        work(&mut lock(&self.connection)).map_err(|error| unusable(&self.path, &*error))
+    }
+
+    /// Fails if the file is damaged anywhere, so that nothing is rented on top of it.
+    pub fn check(&self) -> Result<()> {
+        self.with(|connection| {
+            match connection
+                .query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))?
+            {
+                report if report == "ok" => Ok(()),
+                report => Err(report.into()),
+            }
+        })
+    }
+
+    /// Adds the run, or replaces what is stored of it.
+    pub fn put(&self, run: &Run) -> Result<()> {
+        self.with(|connection| write(connection, run))
+    }
+
+    pub fn get(&self, id: &str) -> Result<Run> {
+        self.with(|connection| read(connection, id))
+    }
+
+    /// Changes several runs as one step, which is on disk when this returns.
+    pub fn update<const N: usize>(
+        &self,
+        ids: [&str; N],
+        change: impl FnOnce(&mut [Run]),
+    ) -> Result<Vec<Run>> {
+        self.with(|connection| {
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let mut runs =
+                ids.iter().map(|id| read(&transaction, id)).collect::<Stored<Vec<Run>>>()?;
+            change(&mut runs);
+            runs.iter().try_for_each(|run| write(&transaction, run))?;
+            transaction.commit()?;
+            Ok(runs)
+        })
+    }
+
+    /// Newest first.
+    pub fn runs(&self, only_open: bool) -> Result<Vec<Run>> {
+        self.select("runs WHERE is_open OR NOT ?1", [only_open])
+    }
+
+    /// Those with this value at a JSON path such as `$.series.id`, newest first.
+    pub fn runs_where(&self, path: &str, value: &str) -> Result<Vec<Run>> {
+        self.select("runs WHERE record ->> ?1 = ?2", [path, value])
+    }
+
+    /// Newest first.
+    pub fn validations(&self) -> Result<Vec<Validation>> {
+        self.select("validations", [])
+    }
+
+    pub fn put_validation(&self, validation: &Validation) -> Result<()> {
+        let statement =
+            "INSERT INTO validations VALUES (?1, ?2) ON CONFLICT (id) DO UPDATE SET record = ?2";
+        self.with(|connection| {
+            Ok(connection
+                .execute(statement, [&validation.id, &serde_json::to_string(validation)?])
+                .map(drop)?)
+        })
+    }
+
+    fn select<T: DeserializeOwned>(
+        &self,
+        from: &str,
+        values: impl rusqlite::Params,
+    ) -> Result<Vec<T>> {
+        self.with(|connection| {
+            let mut statement =
+                connection.prepare(&format!("SELECT record FROM {from} ORDER BY rowid DESC"))?;
+            let records = statement.query_map(values, |row| row.get::<_, String>(0))?;
+            records.map(|record| Ok(serde_json::from_str(&record?)?)).collect()
+        })
+    }
+
+    /// By id, unique prefix, name or `last`. A name means its newest run.
+    pub fn find(&self, wanted: &str) -> Result<Run> {
+        let known: Vec<(String, Option<String>)> = self.with(|connection| {
+            let mut statement =
+                connection.prepare("SELECT id, name FROM runs ORDER BY rowid DESC")?;
+            Ok(statement
+                .query_map([], |row| Ok((row.get(0)?, row.get(1)?)))?
+                .collect::<Result<_, _>>()?)
+        })?;
+        let exact = known
+            .iter()
+            .find(|(id, name)| wanted == "last" || id == wanted || name.as_deref() == Some(wanted));
+        let by_prefix: Vec<&String> = known
+            .iter()
+            .map(|(id, _)| id)
+            .filter(|id| !wanted.is_empty() && id.starts_with(wanted))
+            .collect();
+        match (exact, by_prefix.as_slice()) {
+            (Some((id, _)), _) | (None, &[id]) => self.get(id),
+            (None, []) => Err(Failure::input(
+                format!("there is no run `{}`", text::excerpt(wanted)),
+                "`gpudeploy ps --all` lists them",
+            )),
+            (None, several) => Err(Failure::input(
+                format!("`{wanted}` starts several runs"),
+                format!("use one of {}", text::join(several, ", ")),
+            )),
+        }
+    }
+
+    pub fn note(&self, api: &str, about: Evidence, finding: &str, at: Time) -> Result<()> {
+        let values = params![api, about.subject(), finding, at.0];
+        self.with(|connection| {
+            Ok(connection
+                .execute("INSERT OR REPLACE INTO evidence VALUES (?1, ?2, ?3, ?4)", values)
+                .map(drop)?)
+        })
+    }
+
+    pub fn recall(&self, api: &str, about: Evidence) -> Option<(String, Time)> {
+        let query = "SELECT finding, at FROM evidence WHERE api = ?1 AND subject = ?2";
+        let row = |row: &rusqlite::Row| Ok((row.get(0)?, Time(row.get(1)?)));
+        self.with(|connection| {
+            Ok(connection.query_row(query, params![api, about.subject()], row).optional()?)
+        })
+        .ok()
+        .flatten()
+    }
+}
+
+fn migrate(mut connection: Connection) -> Stored<Connection> {
+    connection.busy_timeout(Duration::from_secs(10))?;
+    connection.pragma_update(None, "synchronous", "FULL")?;
+    let version = |connection: &Connection| {
+        connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))
+    };
+    if version(&connection)? as usize != MIGRATIONS.len() {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let steps = MIGRATIONS
+            .get(version(&transaction)? as usize..)
+            .ok_or("it was written by a newer gpudeploy")?;
+        steps.iter().try_for_each(|step| transaction.execute_batch(step))?;
+        transaction.pragma_update(None, "user_version", MIGRATIONS.len() as u32)?;
+        transaction.commit()?;
+    }
+    Ok(connection)
+}
+
+fn read(connection: &Connection, id: &str) -> Stored<Run> {
+    let record: String = connection
+        .prepare_cached("SELECT record FROM runs WHERE id = ?1")?
+        .query_row([id], |row| row.get(0))?;
+    Ok(serde_json::from_str(&record)?)
+}
+
+fn write(connection: &Connection, run: &Run) -> Stored<()> {
+    let statement = "INSERT INTO runs VALUES (?1, ?2, ?3, ?4) ON CONFLICT (id) DO UPDATE SET is_open = ?3, record = ?4";
+    connection.prepare_cached(statement)?.execute(params![
+        run.id,
+        run.name,
+        run.is_open(),
+        serde_json::to_string(run)?
+    ])?;
+    Ok(())
+}
+
+fn unusable(path: &Path, error: &dyn std::error::Error) -> Failure {
+    let next = "free some disk space, update gpudeploy, or move a damaged file aside; `gpudeploy down --all` and `gc` work without it";
+    Failure::new(
+        Exit::BadInput,
+        "ledger-unusable",
+        format!("the ledger {} cannot be used: {error}", path.display()),
+        next,
+    )
+}

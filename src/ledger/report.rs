@@ -1,0 +1,184 @@
+//! A run as scripts and people read it.
+
+use serde::Serialize;
+
+use super::{Attempt, Run, State};
+use crate::checks::Stage;
+use crate::monitor::{Finding, Usage};
+use crate::transfer::Unsaved;
+use crate::util::time::show_duration;
+use crate::util::{Exit, Failure, Time, Usd, text};
+
+const STAGES: [&str; 4] = ["host", "smoke", "program", "trial"];
+
+#[derive(Serialize)]
+pub struct Report {
+    pub run: String,
+    pub name: Option<String>,
+    pub state: State,
+    pub simulated: bool,
+    /// The image of a rehearsal in a real container.
+    pub rehearsal_image: Option<String>,
+    pub exit_code: Option<i32>,
+    pub cause: Option<String>,
+    pub gpu: Option<String>,
+    pub cost_usd: Usd,
+    pub usd_per_hour: Usd,
+    pub max_cost_usd: Option<Usd>,
+    pub max_time_seconds: Option<u64>,
+    pub started_at: String,
+    /// Of the pod that is still up.
+    pub deadline: Option<String>,
+    pub outputs_dir: String,
+    pub unsaved: Vec<Unsaved>,
+    pub stages: Vec<Stage>,
+    pub pods: Vec<PodReport>,
+    pub usage: Option<Usage>,
+    pub findings: Vec<Finding>,
+    /// Creates that got no answer and could still turn into a pod.
+    pub unconfirmed_creates: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Failure>,
+}
+
+#[derive(Serialize)]
+pub struct PodReport {
+    id: String,
+    terminated: bool,
+    gpu: String,
+    count: u32,
+    image: String,
+    data_center: Option<String>,
+    usd_per_hour: Usd,
+    seconds: f64,
+    cost_usd: Usd,
+    fault: Option<String>,
+    reused_by: Option<String>,
+    stages: Vec<Stage>,
+}
+
+impl Run {
+    pub fn report(&self, now: Time) -> Report {
+        let last = self.last_pod();
+        let stage = |name: &str| {
+            let reached =
+                last.and_then(|attempt| attempt.stages.iter().find(|stage| stage.name == name));
+            reached.cloned().unwrap_or_else(|| Stage::skipped(name, "the run did not get this far"))
+        };
+        let pod = |attempt: &Attempt| {
+            Some(PodReport {
+                id: attempt.pod.clone()?,
+                terminated: !attempt.is_open() && attempt.reused_by.is_none(),
+                gpu: attempt.candidate.gpu.clone(),
+                count: attempt.candidate.count,
+                image: attempt.candidate.image.clone(),
+                data_center: attempt.data_center.clone(),
+                usd_per_hour: attempt.rate,
+                seconds: attempt.billed_for(now).as_secs_f64(),
+                cost_usd: attempt.cost(now),
+                fault: attempt.fault.clone(),
+                reused_by: attempt.reused_by.clone(),
+                stages: attempt.stages.clone(),
+            })
+        };
+        let error = self.outcome();
+        Report {
+            run: self.id.clone(),
+            name: self.name.clone(),
+            state: self.state,
+            simulated: self.simulated,
+            rehearsal_image: self.rehearsal_image.clone(),
+            exit_code: self
+                .attempts
+                .iter()
+                .rev()
+                .find_map(|attempt| attempt.end)
+                .and_then(|end| end.exit_code),
+            cause: error.as_ref().map(|failure| failure.cause.clone()),
+            gpu: last.map(|attempt| attempt.candidate.gpu.clone()),
+            cost_usd: self.cost(now),
+            usd_per_hour: self.usd_per_hour(),
+            max_cost_usd: self.caps.max_cost,
+            max_time_seconds: self.caps.max_time.map(|cap| cap.as_secs()),
+            started_at: self.created_at.to_string(),
+            deadline: last
+                .filter(|attempt| attempt.is_live())
+                .map(|attempt| attempt.limits.deadline.to_string()),
+            outputs_dir: self.outputs_dir.to_string_lossy().into_owned(),
+            unsaved: self.unsaved.clone(),
+            usage: last.and_then(|attempt| attempt.usage.clone()),
+            findings: last.map(|attempt| attempt.findings.clone()).unwrap_or_default(),
+            stages: STAGES.map(stage).into(),
+            pods: self.attempts.iter().filter_map(pod).collect(),
+            unconfirmed_creates: self
+                .attempts
+                .iter()
+                .filter(|attempt| attempt.is_open() && attempt.pod.is_none())
+                .count(),
+            error,
+        }
+    }
+
+    /// What went wrong, if anything. A pod that may still bill outweighs how the job did.
+    pub fn outcome(&self) -> Option<Failure> {
+        if self.state == State::Running || self.is_settled() {
+            return self.failure.clone();
+        }
+        let also = self
+            .failure
+            .as_ref()
+            .map(|failure| format!("{}; and ", failure.message))
+            .unwrap_or_default();
+        let next = format!("the guardian keeps trying; check with `gpudeploy down {}`", self.id);
+        Some(Failure::new(
+            Exit::Provider,
+            "pod-not-confirmed-gone",
+            format!("{also}its pod may still be billing"),
+            next,
+        ))
+    }
+
+    /// The last line of a run: the total, and what has become of its pods.
+    pub fn summary(&self, now: Time) -> String {
+        let billed = self.attempts.iter().map(|attempt| attempt.billed_for(now)).sum();
+        let pods: Vec<&Attempt> =
+            self.attempts.iter().filter(|attempt| attempt.pod.is_some()).collect();
+        let ids = text::join(pods.iter().flat_map(|attempt| &attempt.pod), ", ");
+        let fate = match pods.iter().find(|attempt| attempt.is_open()) {
+            Some(up) if up.condemned_at.is_some() => {
+                format!("pod {} is NOT confirmed gone", up.pod.as_deref().unwrap_or_default())
+            }
+            Some(up) => {
+                let left = show_duration(up.limits.deadline.since(now));
+                format!(
+                    "pod {} bills {}/h for at most {left} more",
+                    up.pod.as_deref().unwrap_or_default(),
+                    up.rate
+                )
+            }
+            None if self.attempts.is_empty() => "no pod was rented".into(),
+            None if pods.is_empty() => "no pod has appeared".into(),
+            None => match pods.iter().find_map(|attempt| attempt.reused_by.as_ref()) {
+                Some(heir) => format!("its pod went to run {heir}"),
+                None => {
+                    format!("pod{} {ids} confirmed gone", if pods.len() > 1 { "s" } else { "" })
+                }
+            },
+        };
+        let (mark, total) =
+            if self.simulated { ("SIMULATED run", "would have cost") } else { ("Run", "cost") };
+        format!(
+            "{mark} {} {}: {total} {} for {}; {fate}.",
+            self.id,
+            self.state.word(),
+            self.cost(now),
+            show_duration(billed)
+        )
+    }
+}
+
+impl State {
+    pub fn word(self) -> &'static str {
+        ["running", "succeeded", "failed", "capped", "stopped"][self as usize]
+    }
+}

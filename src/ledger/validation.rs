@@ -1,0 +1,114 @@
+//! A migration's validation: its plan, its record in the ledger, and its report.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checks::Status;
+use crate::compare::{Comparison, Side, Verdict};
+use crate::job::identity::Identity;
+use crate::util::{Time, Usd};
+
+/// Stored as JSON, so a field may be added but never renamed or removed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Validation {
+    pub id: String,
+    pub name: Option<String>,
+    pub created_at: Time,
+    pub simulated: bool,
+    pub job_file: Option<PathBuf>,
+    pub identity: Identity,
+    pub command: String,
+    pub gpu_count: u32,
+    pub baseline_gpu_count: Option<u32>,
+    pub phases: Vec<Phase>,
+    pub baseline: Option<Side>,
+    /// Best first: those that pass, by their cost per run.
+    pub ranking: Vec<Contender>,
+    pub cost_usd: Usd,
+    pub runs_per_year: u32,
+    pub adopted: Option<Adoption>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub gpu: String,
+    pub status: Status,
+    pub seconds: f64,
+    pub cost_usd: Usd,
+    pub detail: String,
+    pub runs: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Contender {
+    pub gpu: String,
+    /// The job itself failed there, as against its pod or its cap.
+    pub has_broken: bool,
+    #[serde(flatten)]
+    pub comparison: Comparison,
+}
+
+/// How `adopt` changed the job file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Adoption {
+    pub gpu: String,
+    /// The value that `gpu.type` had, as it was written.
+    pub before: Option<String>,
+    pub at: Time,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Payback {
+    pub runs_per_year: u32,
+    pub yearly_saving_usd: Usd,
+    /// `None` where nothing is saved.
+    pub after_runs: Option<u64>,
+}
+
+impl Phase {
+    pub fn free(name: &str, gpu: &str, status: Status, detail: impl Into<String>) -> Self {
+        Self {
+            name: name.into(),
+            gpu: gpu.into(),
+            status,
+            seconds: 0.0,
+            cost_usd: Usd::ZERO,
+            detail: detail.into(),
+            runs: Vec::new(),
+        }
+    }
+}
+
+impl Validation {
+    pub fn rank(&mut self) {
+        self.ranking.sort_by_key(|Contender { comparison, .. }| {
+            let saving = comparison.run_saving_pct.map(|saving| (-saving * 1e6) as i64);
+            (
+                comparison.verdict,
+                saving
+                    .or(comparison.candidate.cost_per_run_usd.map(|cost| cost.0))
+                    .unwrap_or(i64::MAX),
+            )
+        });
+    }
+
+    pub fn passing(&self) -> impl Iterator<Item = &Contender> {
+        self.ranking.iter().filter(|contender| contender.comparison.verdict == Verdict::Pass)
+    }
+
+    pub fn payback(&self) -> Option<Payback> {
+        let saving = self.ranking.first()?.comparison.run_saving_usd?;
+        let after_runs =
+            (saving > Usd::ZERO).then(|| (self.cost_usd.0.max(0) as u64).div_ceil(saving.0 as u64));
+        Some(Payback {
+            runs_per_year: self.runs_per_year,
+            yearly_saving_usd: saving * self.runs_per_year,
+            after_runs,
+        })
+    }
+}

@@ -1,0 +1,327 @@
+//! The client's line to one pod's agent.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use super::log::{Decoder, Stream};
+use super::{ARM_LIMIT, Check, Garbled, LONG_POLL, Limits, Request, Status};
+use crate::transfer::{Entry, Folder, Listing, Moved, Piece, TransferError, Tree};
+use crate::util::http::{Http, TransportError, header};
+use crate::util::time::secs;
+use crate::util::{Clock, Time, http as net, lock, text};
+
+const SHORT_CALL: Duration = secs(10);
+const TRANSFER: Duration = secs(90);
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum LinkError {
+    /// The network or the proxy; worth another try.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("the call was too large or too slow for the route")]
+    TooLarge,
+    /// The bootstrap's receiver answered, so the container has no agent, or no longer has one.
+    #[error("the pod has no agent")]
+    NoAgent,
+    #[error("the agent refused: {0}")]
+    Refused(String),
+}
+
+pub struct Link {
+    http: Arc<dyn Http>,
+    url: String,
+    token: String,
+    failing_since: Mutex<Option<Instant>>,
+    met_receiver: AtomicBool,
+    clock: Clock,
+    last_heard: Mutex<Option<Time>>,
+}
+
+impl Link {
+    pub fn new(http: Arc<dyn Http>, url: &str, token: &str, clock: Clock) -> Self {
+        let url = url.trim_end_matches('/').to_owned();
+        Self {
+            http,
+            url,
+            token: token.into(),
+            failing_since: Mutex::default(),
+            met_receiver: AtomicBool::default(),
+            clock,
+            last_heard: Mutex::default(),
+        }
+    }
+
+    /// How long every call has failed; `None` if the last one worked.
+    pub fn failing_for(&self) -> Option<Duration> {
+        lock(&self.failing_since).map(|since| since.elapsed())
+    }
+
+    pub fn last_heard(&self) -> Option<Time> {
+        *lock(&self.last_heard)
+    }
+
+    /// Whether the receiver has answered since the agent last did.
+    pub fn has_lost_agent(&self) -> bool {
+        self.met_receiver.load(Ordering::Relaxed)
+    }
+
+    /// Always a POST to one path with no extension, which no cache would keep.
+    pub async fn post(
+        &self,
+        headers: &[(&'static str, &str)],
+        body: Bytes,
+        limit: Duration,
+    ) -> Result<net::Response, LinkError> {
+        let ours = [
+            (super::TOKEN_HEADER, self.token.as_str()),
+            ("content-type", "application/octet-stream"),
+        ];
+        let sent = async {
+            self.http
+                .send(
+                    net::request(
+                        "POST",
+                        &format!("{}/call", self.url),
+                        &[&ours, headers].concat(),
+                        body,
+                    )?,
+                    limit,
+                )
+                .await
+        };
+        let reply = sent.await.map_err(|error| match error {
+            TransportError::TimedOut => LinkError::TooLarge,
+            other => LinkError::Unreachable(other.to_string()),
+        })?;
+        let is_from_pod = [super::AGENT_HEADER, super::RECEIVER_HEADER]
+            .iter()
+            .any(|name| reply.headers().contains_key(*name));
+        match reply.status().as_u16() {
+            408 | 413 | 504 | 524 => Err(LinkError::TooLarge),
+            _ if is_from_pod => Ok(reply),
+            status => Err(LinkError::Unreachable(format!("the proxy answered {status}"))),
+        }
+    }
+
+    /// One try.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        payload: &[u8],
+    ) -> Result<(T, Bytes), LinkError> {
+        let limit = match request {
+            Request::Arm { .. } => ARM_LIMIT,
+            Request::Status { seen: None, log_offset: None }
+            | Request::Trial
+            | Request::Release { .. }
+            | Request::Gpus
+            | Request::Stop
+            | Request::End
+            | Request::EndBy(_) => SHORT_CALL,
+            Request::Status { .. }
+            | Request::Check(_)
+            | Request::Exec { .. }
+            | Request::Tunnel(_) => LONG_POLL + SHORT_CALL * 2,
+            _ => TRANSFER,
+        };
+        let (body, checksum) = super::encode(request, payload);
+        let outcome = self
+            .post(&[(super::CHECKSUM_HEADER, &checksum)], body, limit)
+            .await
+            .and_then(|reply| read_reply(&reply));
+        let mut failing_since = lock(&self.failing_since);
+        match &outcome {
+            Ok(_) | Err(LinkError::Refused(_)) => {
+                *failing_since = None;
+                *lock(&self.last_heard) = Some(self.clock.now());
+                self.met_receiver.store(false, Ordering::Relaxed);
+            }
+            Err(error) => {
+                failing_since.get_or_insert_with(Instant::now);
+                self.met_receiver.fetch_or(*error == LinkError::NoAgent, Ordering::Relaxed);
+            }
+        }
+        outcome
+    }
+
+    /// Tries for as long as the fault may be the network's, so the caller sets the time limit.
+    pub async fn insist<T: DeserializeOwned>(
+        &self,
+        request: impl Fn() -> Request,
+    ) -> Result<(T, Bytes), LinkError> {
+        self.insist_with(request, &[]).await
+    }
+
+    pub async fn insist_with<T: DeserializeOwned>(
+        &self,
+        request: impl Fn() -> Request,
+        payload: &[u8],
+    ) -> Result<(T, Bytes), LinkError> {
+        let mut pause = Duration::from_millis(20);
+        loop {
+            match self.call(&request(), payload).await {
+                Err(LinkError::Unreachable(_) | LinkError::TooLarge) => {
+                    tokio::time::sleep(pause).await
+                }
+                settled => return settled,
+            }
+            pause = (pause * 2).min(secs(3));
+        }
+    }
+
+    pub async fn tell(&self, request: Request) -> Result<(), LinkError> {
+        self.ask(request).await
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, LinkError> {
+        self.insist(|| request.clone()).await.map(|(answer, _)| answer)
+    }
+
+    pub async fn status(
+        &self,
+        seen: Option<u64>,
+        log_offset: Option<u64>,
+    ) -> Result<(Status, Bytes), LinkError> {
+        // After a failure, ask for an answer at once, so that the line is known to be back.
+        self.insist(|| Request::Status {
+            seen: seen.filter(|_| self.failing_for().is_none()),
+            log_offset,
+        })
+        .await
+    }
+
+    pub async fn arm(&self, limits: Limits) -> Result<(), LinkError> {
+        self.insist::<()>(|| Request::Arm {
+            now: self.clock.is_checked().then(|| self.clock.now()),
+            limits,
+        })
+        .await
+        .map(drop)
+    }
+
+    pub async fn check<T: DeserializeOwned>(&self, check: Check) -> Result<T, LinkError> {
+        loop {
+            if let (Some(observed), _) = self.insist(|| Request::Check(check)).await? {
+                return Ok(observed);
+            }
+        }
+    }
+
+    /// Runs a command beside the job, once for each `id`, and returns its exit code.
+    pub async fn execute(
+        &self,
+        id: &str,
+        argv: &[String],
+        mut emit: impl FnMut(Stream, &[u8]),
+    ) -> Result<i32, LinkError> {
+        let mut decoder = Decoder::default();
+        loop {
+            let request = Request::Exec {
+                id: id.into(),
+                argv: argv.into(),
+                offset: decoder.offset,
+                is_logged: false,
+            };
+            let (exit_code, records) = self.insist::<Option<i32>>(|| request.clone()).await?;
+            decoder.feed(&records, &mut emit);
+            if let Some(code) = exit_code {
+                return Ok(code);
+            }
+        }
+    }
+
+    /// Runs a command whose output goes to the run's log, and returns its exit code.
+    pub async fn execute_logged(&self, id: String, argv: &[String]) -> Result<i32, LinkError> {
+        let request = Request::Exec { id, argv: argv.into(), offset: u64::MAX, is_logged: true };
+        loop {
+            if let Some(code) = self.ask(request.clone()).await? {
+                return Ok(code);
+            }
+        }
+    }
+
+    async fn transfer<T: DeserializeOwned>(
+        &self,
+        request: Request,
+        payload: &[u8],
+    ) -> Moved<(T, Bytes)> {
+        match self.call::<Moved<T>>(&request, payload).await {
+            Ok((outcome, data)) => Ok((outcome?, data)),
+            Err(LinkError::TooLarge) => Err(TransferError::TooLarge),
+            Err(LinkError::Refused(why)) => Err(TransferError::Failed(why)),
+            Err(other) => Err(TransferError::Unreachable(other.to_string())),
+        }
+    }
+}
+
+fn read_reply<T: DeserializeOwned>(reply: &net::Response) -> Result<(T, Bytes), LinkError> {
+    let version = header(reply.headers(), super::AGENT_HEADER).ok_or(LinkError::NoAgent)?;
+    if !semver::Version::parse(version).is_ok_and(|version| version.major == super::VERSION.major) {
+        let ours = super::VERSION;
+        return Err(LinkError::Refused(format!(
+            "it speaks protocol {}, and this release {ours}",
+            text::excerpt(version)
+        )));
+    }
+    let words = || text::excerpt(&String::from_utf8_lossy(reply.body()));
+    match reply.status().as_u16() {
+        200 => super::decode(reply.body(), header(reply.headers(), super::CHECKSUM_HEADER))
+            .map_err(|garbled| match garbled {
+                Garbled::Checksum => LinkError::Unreachable(garbled.to_string()),
+                Garbled::Unknown => LinkError::Refused(garbled.to_string()),
+            }),
+        503 => Err(LinkError::Unreachable(words())),
+        _ => Err(LinkError::Refused(words())),
+    }
+}
+
+/// The job's folder on the pod.
+#[async_trait]
+impl Tree for Link {
+    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+        self.transfer::<()>(Request::Read(pieces.to_vec()), &[]).await.map(|((), data)| data)
+    }
+
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+        self.transfer::<()>(Request::Write(pieces.to_vec()), &data).await.map(drop)
+    }
+
+    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+        self.transfer::<()>(Request::Commit(entries.to_vec()), &[]).await.map(drop)
+    }
+}
+
+/// The places on the pod where the job keeps its checkpoint.
+pub struct CheckpointPlaces<'a>(pub &'a Link);
+
+#[async_trait]
+impl Tree for CheckpointPlaces<'_> {
+    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+        self.0.read(pieces).await
+    }
+
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+        self.0.transfer::<()>(Request::WriteBack(pieces.to_vec()), &data).await.map(drop)
+    }
+
+    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+        self.0.transfer::<()>(Request::CommitBack(entries.to_vec()), &[]).await.map(drop)
+    }
+}
+
+#[async_trait]
+impl Folder for Link {
+    async fn list(&self, patterns: &[String]) -> Moved<Listing> {
+        self.transfer(Request::List(patterns.to_vec()), &[]).await.map(|(listing, _)| listing)
+    }
+
+    async fn holds(&self, entries: &[Entry]) -> Moved<Vec<bool>> {
+        self.transfer(Request::Holds(entries.to_vec()), &[]).await.map(|(held, _)| held)
+    }
+}

@@ -1,0 +1,161 @@
+//! A job's output, read by offset so that a reconnect loses and repeats nothing.
+//!
+//! It is a series of records: 1 for stdout or 2 for stderr, a little-endian u32 length, and that many bytes.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Mutex;
+
+use tokio::sync::watch;
+
+use crate::util::lock;
+use crate::util::os::{self, FileExt};
+
+/// The most that one read returns.
+pub const CHUNK: u64 = 1 << 20;
+/// What is kept in memory once the disk takes no more, so that the line saying so still arrives.
+const OVERFLOW: usize = 64 << 20;
+const RECORD_HEADER: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stream {
+    Out = 1,
+    Err = 2,
+}
+
+#[derive(Default)]
+struct Backing {
+    file: Option<File>,
+    on_disk: u64,
+    overflow: Vec<u8>,
+}
+
+#[derive(Default)]
+pub struct Log {
+    backing: Mutex<Backing>,
+    size: watch::Sender<u64>,
+}
+
+impl Log {
+    /// Continues the file if there is one. A file that cannot be opened leaves a log in memory.
+    pub fn open(path: &Path) -> Self {
+        let file =
+            os::private().read(true).write(true).create(true).truncate(false).open(path).ok();
+        let on_disk = file
+            .as_ref()
+            .and_then(|file| file.metadata().ok())
+            .map_or(0, |metadata| metadata.len());
+        Self {
+            backing: Mutex::new(Backing { file, on_disk, overflow: Vec::new() }),
+            size: watch::Sender::new(on_disk),
+        }
+    }
+
+    pub fn size(&self) -> u64 {
+        *self.size.borrow()
+    }
+
+    pub async fn grown_past(&self, offset: u64) {
+        let _ = self.size.subscribe().wait_for(|size| *size > offset).await;
+    }
+
+    pub fn write(&self, stream: Stream, data: &[u8]) {
+        if !data.is_empty() {
+            self.append(&[&[stream as u8][..], &(data.len() as u32).to_le_bytes(), data].concat());
+        }
+    }
+
+    /// Adds bytes that are already records, or part of them.
+    pub fn append(&self, records: &[u8]) {
+        let mut backing = lock(&self.backing);
+        let file = backing.file.as_ref().filter(|_| backing.overflow.is_empty());
+        if file.is_some_and(|file| file.write_all_at(records, backing.on_disk).is_ok()) {
+            backing.on_disk += records.len() as u64;
+        } else if backing.overflow.len() < OVERFLOW {
+            backing.overflow.extend_from_slice(records);
+        }
+        self.size.send_replace(backing.on_disk + backing.overflow.len() as u64);
+    }
+
+    pub fn read(&self, offset: u64) -> Vec<u8> {
+        let backing = lock(&self.backing);
+        match (&backing.file, offset.checked_sub(backing.on_disk)) {
+            (_, Some(past)) => {
+                let rest = backing.overflow.get(past as usize..).unwrap_or_default();
+                rest[..rest.len().min(CHUNK as usize)].to_vec()
+            }
+            (Some(file), None) => {
+                let mut data = vec![0; CHUNK.min(backing.on_disk - offset) as usize];
+                file.read_exact_at(&mut data, offset).map(|()| data).unwrap_or_default()
+            }
+            (None, None) => Vec::new(),
+        }
+    }
+}
+
+/// Turns records back into output, wherever the reads cut them.
+#[derive(Default)]
+pub struct Decoder {
+    header: Vec<u8>,
+    left: usize,
+    /// How much of the log it has been fed.
+    pub offset: u64,
+}
+
+impl Decoder {
+    pub fn feed(&mut self, mut records: &[u8], mut emit: impl FnMut(Stream, &[u8])) {
+        self.offset += records.len() as u64;
+        while !records.is_empty() {
+            if self.header.len() < RECORD_HEADER {
+                let (part, rest) =
+                    records.split_at(records.len().min(RECORD_HEADER - self.header.len()));
+                self.header.extend_from_slice(part);
+                self.left = self.header[1..].try_into().map_or(0, u32::from_le_bytes) as usize;
+                records = rest;
+                continue;
+            }
+            let (data, rest) = records.split_at(records.len().min(self.left));
+            emit(if self.header[0] == Stream::Err as u8 { Stream::Err } else { Stream::Out }, data);
+            (self.left, records) = (self.left - data.len(), rest);
+            if self.left == 0 {
+                self.header.clear();
+            }
+        }
+    }
+
+    /// Feeds all that `log` has beyond what was already fed.
+    pub fn catch_up(&mut self, log: &Log, mut emit: impl FnMut(Stream, &[u8])) {
+        loop {
+            let records = log.read(self.offset);
+            if records.is_empty() {
+                return;
+            }
+            self.feed(&records, &mut emit);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_survives_any_cut_and_a_disk_that_takes_nothing() {
+        let log = Log::open(Path::new("/dev/full"));
+        log.write(Stream::Out, b"one\n");
+        log.write(Stream::Err, b"No space left on device\n");
+        log.write(Stream::Out, b"two");
+        for size in 1..50 {
+            let (mut decoder, mut streams) = (Decoder::default(), [vec![], vec![]]);
+            log.read(0).chunks(size).for_each(|part| {
+                decoder
+                    .feed(part, |stream, data| streams[stream as usize - 1].extend_from_slice(data))
+            });
+            assert_eq!(
+                streams,
+                [b"one\ntwo".to_vec(), b"No space left on device\n".to_vec()],
+                "reads of {size}"
+            );
+        }
+    }
+}

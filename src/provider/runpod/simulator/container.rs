@@ -1,0 +1,294 @@
+//! The hosts of simulated pods. A pod is a group of processes on this machine, or a real container, on a port of its own.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use rustix::process::{Signal, kill_process};
+use serde_json::{Value, json};
+
+use super::cloud::{Hosts, SimPod};
+use super::keeper::Keeper;
+use super::sandbox;
+use super::scenario::Scenario;
+use crate::device::SIMULATED_GPU;
+use crate::provider::runpod::bootstrap::PORT_VARIABLE;
+use crate::provider::runpod::{KEY_VARIABLE, URL_VARIABLE};
+use crate::util::http::{Http, Network, Request, Response};
+use crate::util::time::secs;
+use crate::util::{lock, os};
+
+struct Container {
+    session: i32,
+    port: u16,
+}
+
+pub struct Containers {
+    scenario: Scenario,
+    pub is_sandboxed: bool,
+    api_url: String,
+    network: Network,
+    running: Arc<Mutex<HashMap<String, Container>>>,
+    /// The pods that run in real containers, with their ports.
+    kept: Mutex<HashMap<String, (Keeper, u16)>>,
+}
+
+impl Containers {
+    pub fn new(scenario: &Scenario, api_url: &str) -> io::Result<Self> {
+        let network = Network::loopback().map_err(io::Error::other)?;
+        let is_sandboxed = scenario.sandbox && sandbox::works();
+        Ok(Self {
+            scenario: scenario.clone(),
+            is_sandboxed,
+            api_url: api_url.into(),
+            network,
+            running: Arc::default(),
+            kept: Mutex::default(),
+        })
+    }
+
+    fn disk(&self, pod: &str) -> PathBuf {
+        self.scenario.scratch.join(pod)
+    }
+
+    fn log_path(&self, pod: &str) -> PathBuf {
+        self.scenario.scratch.join(format!("{pod}.log"))
+    }
+
+    /// The volume's folder on this machine, and its path in the pod.
+    fn volume<'a>(&'a self, pod: &'a SimPod) -> Option<(&'a Path, &'a str)> {
+        let mount = &pod.order["mounts"]["network"][0];
+        let volume = self.scenario.volumes.iter().find(|volume| mount["volumeId"] == volume.id);
+        volume.map(|volume| volume.folder.as_path()).zip(mount["path"].as_str())
+    }
+
+    /// The create request's variables, the host's, and those that Runpod adds.
+    fn variables(&self, pod: &SimPod, port: u16) -> BTreeMap<String, String> {
+        let mut added = vec![
+            (PORT_VARIABLE, port.to_string()),
+            ("GPUDEPLOY_BIND", "127.0.0.1".into()),
+            (URL_VARIABLE, self.api_url.clone()),
+            ("RUNPOD_POD_ID", pod.id.clone()),
+            (KEY_VARIABLE, pod.key.clone()),
+            ("RUNPOD_DC_ID", pod.data_center.clone()),
+            ("RUNPOD_GPU_COUNT", pod.order["gpu"]["count"].to_string()),
+            ("GPUDEPLOY_SIMULATED_POD", "1".into()),
+        ];
+        if !pod.host.uses_driver {
+            added.push((SIMULATED_GPU, pod.order["gpu"]["id"].as_str().unwrap_or_default().into()));
+            added.push(("GPUDEPLOY_SIMULATED_CUDA", pod.cuda.to_string()));
+        }
+        let ordered = pod.env().map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let added = added.into_iter().map(|(name, value)| (name.to_owned(), value));
+        ordered.chain(pod.host.env.clone()).chain(added).collect()
+    }
+
+    fn command(&self, pod: &SimPod, argv: &[&Value], port: u16) -> io::Result<Command> {
+        let disk = self.disk(&pod.id);
+        let volume = self.volume(pod);
+        let mut argv = argv.iter().filter_map(|word| word.as_str());
+        let mut command = if self.is_sandboxed {
+            sandbox::command(&pod.host, &disk, volume)
+        } else {
+            if volume.is_some_and(|(folder, path)| folder != Path::new(path)) {
+                return Err(io::Error::other(
+                    "a simulated volume needs bubblewrap, or to be mounted at its own folder",
+                ));
+            }
+            Command::new(argv.next().unwrap_or_default())
+        };
+        // Our own runpodctl comes first, so that a rehearsal can never reach for the real one.
+        let path = pod
+            .host
+            .env
+            .get("PATH")
+            .cloned()
+            .or_else(|| std::env::var("PATH").ok())
+            .unwrap_or_default();
+        command.args(argv).current_dir(&disk).env_clear().envs(self.variables(pod, port));
+        command
+            .env("PATH", format!("{}:{path}", disk.join("bin").display()))
+            .env("HOME", disk.join("home"))
+            .env("GPUDEPLOY_DIR", &disk);
+        command.stdin(Stdio::null());
+        Ok(command)
+    }
+
+    fn exec_command(
+        &self,
+        pod: &SimPod,
+        argv: &[&Value],
+        variables: &BTreeMap<String, String>,
+    ) -> io::Result<Command> {
+        if let Some((keeper, _)) = lock(&self.kept).get(&pod.id) {
+            let mut command = keeper.exec(variables);
+            command.args(argv.iter().filter_map(|word| word.as_str()));
+            return Ok(command);
+        }
+        let mut command = self.command(pod, argv, 0)?;
+        command.envs(variables);
+        Ok(command)
+    }
+
+    fn launch(&self, pod: &SimPod, log: &File) -> io::Result<()> {
+        let (disk, wipes) = (self.disk(&pod.id), self.scenario.wipes_on_restart);
+        lay_out(&disk)?;
+        let port = free_port()?;
+        if let Some(plan) = &pod.host.container {
+            // After a restart that keeps the disk, the keeper is still there.
+            if let Entry::Vacant(place) = lock(&self.kept).entry(pod.id.clone()) {
+                let variables = self.variables(pod, port);
+                let log = self.log_path(&pod.id);
+                let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), &log)?;
+                place.insert((keeper, port));
+            }
+            return Ok(());
+        }
+        let argv: Vec<&Value> = ["entrypoint", "cmd"]
+            .iter()
+            .flat_map(|key| pod.order[key].as_array())
+            .flatten()
+            .collect();
+        let mut command = self.command(pod, &argv, port)?;
+        os::in_new_session(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
+        let mut command = tokio::process::Command::from(command);
+        let mut child = command.spawn()?;
+        let session_of = |child: &tokio::process::Child| child.id().unwrap_or_default() as i32;
+        lock(&self.running).insert(pod.id.clone(), Container { session: session_of(&child), port });
+        let (running, id) = (self.running.clone(), pod.id.clone());
+        // Runpod starts an exited container again, and keeps billing.
+        tokio::spawn(async move {
+            loop {
+                let session = session_of(&child);
+                let _ = child.wait().await;
+                tokio::time::sleep(secs(1)).await;
+                let mut running = lock(&running);
+                let Some(container) =
+                    running.get_mut(&id).filter(|container| container.session == session)
+                else {
+                    return;
+                };
+                kill_session(session);
+                if wipes {
+                    let _ = fs::remove_dir_all(&disk).and_then(|()| lay_out(&disk));
+                }
+                let Ok(again) = command.spawn() else { return };
+                (container.session, child) = (session_of(&again), again);
+            }
+        });
+        Ok(())
+    }
+}
+
+/// What the image has on the disk.
+fn lay_out(disk: &Path) -> io::Result<()> {
+    ["bin", "home", "tmp"].iter().try_for_each(|folder| fs::create_dir_all(disk.join(folder)))?;
+    let runpodctl = disk.join("bin/runpodctl");
+    fs::write(
+        &runpodctl,
+        "#!/bin/sh\n[ -n \"$SIMULATED_RUNPODCTL\" ] && exec \"$SIMULATED_RUNPODCTL\" \"$@\"\n",
+    )?;
+    fs::set_permissions(runpodctl, fs::Permissions::from_mode(0o755))
+}
+
+/// Below the range that the kernel hands out, so that no outgoing connection takes it before the pod binds it.
+fn free_port() -> io::Result<u16> {
+    let mut candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000)).take(100);
+    candidates
+        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .ok_or_else(|| io::Error::other("no port is free"))
+}
+
+/// Everything in a container's session was started by it.
+fn kill_session(session: i32) {
+    for _ in 0..50 {
+        let members: Vec<_> = os::living().filter(|process| process.session == session).collect();
+        if members.is_empty() {
+            return;
+        }
+        members.iter().for_each(|member| _ = kill_process(member.pid, Signal::KILL));
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+#[async_trait]
+impl Hosts for Containers {
+    fn start(&self, pod: &SimPod) {
+        if let Ok(mut log) = File::options().create(true).append(true).open(self.log_path(&pod.id))
+            && let Err(error) = self.launch(pod, &log)
+        {
+            let _ = io::Write::write_all(
+                &mut log,
+                format!("error starting container: {error}\n").as_bytes(),
+            );
+        }
+    }
+
+    fn kill(&self, pod: &str, wipe_disk: bool) {
+        if wipe_disk {
+            lock(&self.kept).remove(pod);
+        } else if let Some((keeper, _)) = lock(&self.kept).get(pod) {
+            keeper.restart();
+        }
+        let container = lock(&self.running).remove(pod);
+        container.inspect(|container| kill_session(container.session));
+        // Moved aside at once and removed at leisure, since a large disk takes seconds.
+        let aside = self.scenario.scratch.join(format!("wiped-{}", fastrand::u64(..)));
+        if wipe_disk && fs::rename(self.disk(pod), &aside).is_ok() {
+            std::thread::spawn(move || fs::remove_dir_all(aside));
+        }
+    }
+
+    fn container_log(&self, pod: &str) -> Vec<String> {
+        let log = fs::read_to_string(self.log_path(pod)).unwrap_or_default();
+        log.split_inclusive('\n')
+            .filter_map(|line| line.strip_suffix('\n'))
+            .map(String::from)
+            .collect()
+    }
+
+    async fn exec(&self, pod: &SimPod, request: &Value) -> Value {
+        let started = std::time::Instant::now();
+        let run = async {
+            let argv: Vec<&Value> = request["command"].as_array().into_iter().flatten().collect();
+            let variables = serde_json::from_value(request["env"].clone()).unwrap_or_default();
+            let command = self.exec_command(pod, &argv, &variables)?;
+            tokio::process::Command::from(command).kill_on_drop(true).output().await
+        };
+        let finished =
+            tokio::time::timeout(secs(request["timeoutSeconds"].as_u64().unwrap_or(25)), run).await;
+        let timed_out = finished.is_err();
+        let output = finished.ok().and_then(Result::ok);
+        let text = |pick: fn(&std::process::Output) -> &Vec<u8>| {
+            output.as_ref().map(|output| String::from_utf8_lossy(pick(output))).unwrap_or_default()
+        };
+        json!({
+            "stdout": text(|output| &output.stdout), "stderr": text(|output| &output.stderr),
+            "exitCode": output.as_ref().map(|output| os::exit_code(output.status)),
+            "timedOut": timed_out, "truncated": false, "durationMs": started.elapsed().as_millis() as u64,
+        })
+    }
+
+    async fn forward(&self, pod: &str, mut request: Request) -> Option<Response> {
+        let port = lock(&self.running).get(pod).map(|container| container.port);
+        let port = port.or_else(|| lock(&self.kept).get(pod).map(|(_, port)| *port))?;
+        *request.uri_mut() = format!(
+            "http://127.0.0.1:{port}/{}",
+            request.uri().path().splitn(5, '/').nth(4).unwrap_or_default()
+        )
+        .parse()
+        .ok()?;
+        let mut reply = self.network.send(request, secs(200)).await.ok()?;
+        ["connection", "transfer-encoding"]
+            .iter()
+            .for_each(|name| drop(reply.headers_mut().remove(*name)));
+        Some(reply)
+    }
+}

@@ -1,0 +1,80 @@
+//! The client's side of a simulator that it starts for one run.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::documents::{json_reply, problem};
+use super::scenario::Scenario;
+use crate::provider::runpod::{Account, Endpoint};
+use crate::util::http::{Http, Network, Request, Response, Stream, TransportError};
+use crate::util::{OrFail, Result, os, process};
+
+/// The one line that the simulator prints, once it listens.
+#[derive(Serialize, Deserialize)]
+pub struct Ready {
+    pub endpoint: Endpoint,
+    pub is_sandboxed: bool,
+}
+
+/// A simulator started for one run. It lives at least as long as this value.
+pub struct Rehearsal {
+    pub account: Account,
+    pub is_sandboxed: bool,
+    _child: Child,
+}
+
+impl Rehearsal {
+    pub fn start(scenario: &Scenario) -> Result<Self> {
+        let start = || {
+            let mut command = process::internal("simulator", None)?;
+            command
+                .env_remove(crate::provider::runpod::KEY_VARIABLE)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null());
+            let mut child = os::in_new_session(&mut command).spawn()?;
+            let (Some(input), Some(output)) = (child.stdin.as_mut(), child.stdout.take()) else {
+                return Err(io::Error::other("it has no pipes"));
+            };
+            writeln!(input, "{}", serde_json::to_string(scenario)?)?;
+            let line = BufReader::new(output)
+                .lines()
+                .next()
+                .ok_or_else(|| io::Error::other("it exited at once"))??;
+            let Ready { endpoint, is_sandboxed } = serde_json::from_str(&line)?;
+            Ok(Self {
+                account: Account { endpoint, key: scenario.key.clone().into() },
+                is_sandboxed,
+                _child: child,
+            })
+        };
+        start().or_fail(
+            "could not start the simulator",
+            "check that the cache folder can be written, and that loopback is up",
+        )
+    }
+}
+
+/// The network as a rehearsed run sees it. A simulator that has exited took its pods with it.
+pub struct ToRehearsal(pub Network);
+
+#[async_trait::async_trait]
+impl Http for ToRehearsal {
+    async fn send(&self, request: Request, limit: Duration) -> Result<Response, TransportError> {
+        let is_listing = request.method() == "GET" && request.uri().path() == "/v2/pods";
+        match self.0.send(request, limit).await {
+            Err(TransportError::NotSent(_)) if is_listing => {
+                Ok(json_reply(200, &serde_json::json!({ "pods": [] })))
+            }
+            Err(TransportError::NotSent(_)) => Ok(problem(404, "the simulator has exited")),
+            other => other,
+        }
+    }
+
+    async fn stream(&self, request: Request, limit: Duration) -> Result<Stream, TransportError> {
+        self.0.stream(request, limit).await
+    }
+}

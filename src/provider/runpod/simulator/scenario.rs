@@ -1,0 +1,166 @@
+//! How the simulated Runpod behaves. The defaults are a healthy one.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cuda::Version;
+use crate::util::Usd;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Scenario {
+    pub key: String,
+    /// The key of another account, which has no pods.
+    pub other_key: Option<String>,
+    /// Where the pods' disks go.
+    pub scratch: PathBuf,
+    /// Use bubblewrap, where it works.
+    pub sandbox: bool,
+    /// Keep every exchange with the API, for tests to read.
+    pub journal: bool,
+    pub clock_skew_s: i64,
+    pub page_size: Option<usize>,
+    /// Calls allowed, and the seconds in which they are.
+    pub rate_limit: Option<(u32, u64)>,
+    pub balance: Option<Usd>,
+    /// What a pod is billed, as a multiple of its listed price.
+    pub price_factor: Option<f64>,
+    /// Listed prices that replace the snapshot's, by GPU id.
+    pub prices: BTreeMap<String, Usd>,
+    /// GPU ids that the catalog shows as out of stock.
+    pub no_stock: Vec<String>,
+    /// GPU ids that the catalog shows in stock, and that a create is refused for.
+    pub sold_out: Vec<String>,
+    /// Replaces the words with which a create is refused for lack of stock.
+    pub no_stock_words: Option<String>,
+    /// Images that a create is refused for, by the start of their names.
+    pub missing_images: Vec<String>,
+    /// Both of those refusals come as a 500, as they did from the first version of Runpod's API.
+    pub refuses_with_500: bool,
+    /// Replaces the usual two.
+    pub data_centers: Vec<String>,
+    pub pod_key: PodKey,
+    pub no_exec: bool,
+    pub proxy_body_limit: Option<usize>,
+    /// A container that exits comes back with an empty disk.
+    pub wipes_on_restart: bool,
+    /// A pod's log can be read after its deletion.
+    pub keeps_logs: bool,
+    pub volumes: Vec<Volume>,
+    /// Names of stored registry logins.
+    pub registries: Vec<String>,
+    /// ECR delegations, as the API lists them.
+    pub delegations: Vec<serde_json::Value>,
+    /// The host of the first pod, the second, and so on. The last serves for all later ones.
+    pub hosts: Vec<HostPlan>,
+    pub faults: Vec<Fault>,
+}
+
+/// What a pod's own key may do to its pod.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PodKey {
+    #[default]
+    Deletes,
+    OnlyStops,
+    Refused,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Volume {
+    pub id: String,
+    pub data_center: String,
+    pub folder: PathBuf,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HostPlan {
+    pub pull_ms: u64,
+    /// How long the proxy takes to find a started container.
+    pub route_ms: u64,
+    /// The pod bills, and its container never starts.
+    pub is_stuck: bool,
+    /// Runpod reports no container, though one runs.
+    pub hides_runtime: bool,
+    pub system_log: Vec<String>,
+    /// Replaces the oldest CUDA version that would satisfy the order.
+    pub cuda: Option<Version>,
+    /// Load whatever `libcuda` the environment leads to, and not the simulated GPU.
+    pub uses_driver: bool,
+    pub env: BTreeMap<String, String>,
+    /// In a sandbox: the root to use in place of this machine's, and more to show read-only, by its path inside.
+    pub root: Option<PathBuf>,
+    pub mounts: BTreeMap<String, PathBuf>,
+    /// Start the pod in a real container.
+    pub container: Option<super::ContainerPlan>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fault {
+    /// The start of `METHOD /path`, or all of it if this ends in `$`.
+    pub on: String,
+    pub effect: Effect,
+    #[serde(default)]
+    pub skip: u32,
+    /// Of the calls after those skipped, every this many is hit.
+    #[serde(default = "one")]
+    pub every: u32,
+    #[serde(default = "one")]
+    pub times: u32,
+}
+
+fn one() -> u32 {
+    1
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Effect {
+    /// The call is refused with this status.
+    Status(u16),
+    /// Something in between answers with a web page.
+    Html(u16),
+    /// The call works, and the caller gets this status.
+    WorksButSays(u16),
+    /// The caller gets a 500 that says there is no stock, and the call works this many milliseconds later.
+    SaysNoStockButLands(u64),
+    /// The call works, and the connection is cut.
+    LoseReply,
+    /// The connection is cut, and the call works this many milliseconds later.
+    LandsLate(u64),
+    /// The call works, and the reply takes this many milliseconds.
+    Slow(u64),
+}
+
+impl Scenario {
+    pub(super) fn effect_on(&mut self, call: &str) -> Option<Effect> {
+        let concerns =
+            |fault: &&mut Fault| fault.times > 0 && format!("{call}$").starts_with(&fault.on);
+        let fault = self.faults.iter_mut().find(concerns)?;
+        if fault.skip > 0 {
+            fault.skip -= 1;
+            return None;
+        }
+        (fault.times, fault.skip) = (fault.times - 1, fault.every.saturating_sub(1));
+        Some(fault.effect)
+    }
+
+    pub(super) fn all_data_centers(&self) -> Vec<String> {
+        let mut centers = self.data_centers.clone();
+        if centers.is_empty() {
+            centers = vec!["EU-RO-1".into(), "US-KS-2".into()];
+        }
+        let of_volumes: Vec<String> = self
+            .volumes
+            .iter()
+            .map(|volume| volume.data_center.clone())
+            .filter(|center| !centers.contains(center))
+            .collect();
+        [centers, of_volumes].concat()
+    }
+}

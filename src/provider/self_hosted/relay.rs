@@ -1,0 +1,204 @@
+//! Carries the agent's calls over a child's standard streams, so that the agent needs no port but loopback.
+//!
+//! Each call and each reply is one line, which `ssh` and `srun` both pass on whole. Other lines are a login's noise.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout};
+
+use super::Shell;
+use crate::util::http::{Http, Network, Request, Response, TransportError};
+use crate::util::time::secs;
+use crate::util::{lock, text};
+
+/// In the pod's folder: the loopback port that its agent listens on.
+pub const PORT_FILE: &str = "port";
+const MARK: &[u8] = b"gpudeploy-call ";
+/// A line that has broken is not opened again sooner, since each try is a login or a job step.
+const REST: Duration = secs(2);
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    number: u64,
+    status: u16,
+    headers: Vec<(String, String)>,
+}
+
+fn pack(number: u64, status: u16, headers: &http::HeaderMap, body: &[u8]) -> Vec<u8> {
+    let headers = headers
+        .iter()
+        .filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.to_owned())))
+        .collect();
+    let head = serde_json::to_vec(&Head { number, status, headers }).unwrap_or_default();
+    [b"\n", MARK, &head, b" ", STANDARD.encode(body).as_bytes(), b"\n"].concat()
+}
+
+fn unpack(line: &[u8]) -> Option<(u64, Response)> {
+    let line = line.strip_prefix(MARK)?.trim_ascii_end();
+    let (head, body) = if line.ends_with(b"}") {
+        (line, &[][..])
+    } else {
+        line.split_at(memchr::memrchr(b' ', line)?)
+    };
+    let head: Head = serde_json::from_slice(head).ok()?;
+    let message = head
+        .headers
+        .iter()
+        .fold(http::Response::builder().status(head.status), |message, (name, value)| {
+            message.header(name, value)
+        });
+    Some((
+        head.number,
+        message.body(Bytes::from(STANDARD.decode(body.trim_ascii_start()).ok()?)).ok()?,
+    ))
+}
+
+async fn read_all(source: impl AsyncRead + Unpin, mut take: impl FnMut(u64, Response)) {
+    let (mut source, mut line) = (BufReader::with_capacity(1 << 20, source), Vec::new());
+    while source.read_until(b'\n', &mut line).await.is_ok_and(|size| size > 0) {
+        unpack(&line).into_iter().for_each(|(number, message)| take(number, message));
+        line.clear();
+    }
+}
+
+/// One writer, so that a caller who gives up cannot leave half a line.
+async fn write_all(mut sink: impl AsyncWrite + Unpin, mut lines: mpsc::Receiver<Vec<u8>>) {
+    while let Some(line) = lines.recv().await {
+        if sink.write_all(&line).await.and(sink.flush().await).is_err() {
+            return;
+        }
+    }
+}
+
+/// The far end, which runs in the pod's folder until its input closes.
+pub async fn serve() -> crate::util::Result<()> {
+    let (network, (replies, lines)) = (Arc::new(Network::loopback()?), mpsc::channel(4));
+    let answer = |number, call: Response| {
+        let (network, replies) = (network.clone(), replies.clone());
+        tokio::spawn(async move {
+            let port = std::fs::read_to_string(PORT_FILE).unwrap_or_default();
+            let (head, body) = call.into_parts();
+            let request = http::Request::post(format!(
+                "http://127.0.0.1:{}/call",
+                port.parse().unwrap_or(0_u16)
+            ))
+            .body(body);
+            let Ok(mut request) = request else { return };
+            *request.headers_mut() = head.headers;
+            let reply = network
+                .send(request, secs(120))
+                .await
+                .unwrap_or_else(|_| crate::util::http::response(502, &[], ""));
+            let _ = replies
+                .send(pack(number, reply.status().as_u16(), reply.headers(), reply.body()))
+                .await;
+        });
+    };
+    tokio::select! {
+        () = read_all(tokio::io::stdin(), answer) => {}
+        () = write_all(tokio::io::stdout(), lines) => {}
+    }
+    Ok(())
+}
+
+/// What one line's calls wait on.
+#[derive(Default)]
+struct Calls {
+    waiting: HashMap<u64, oneshot::Sender<Response>>,
+    last: u64,
+    /// When the line broke, and what its child said.
+    broken: Option<(Instant, String)>,
+}
+
+#[derive(Clone)]
+struct Line {
+    lines: mpsc::Sender<Vec<u8>>,
+    calls: Arc<Mutex<Calls>>,
+}
+
+pub struct Relay {
+    shell: Shell,
+    script: String,
+    line: Mutex<Option<Line>>,
+}
+
+impl Relay {
+    pub fn new(shell: Shell, script: String) -> Self {
+        Self { shell, script, line: Mutex::default() }
+    }
+
+    fn line(&self) -> std::io::Result<Line> {
+        let mut current = lock(&self.line);
+        if let Some(line) = current.as_ref().filter(|line| {
+            lock(&line.calls).broken.as_ref().is_none_or(|(at, _)| at.elapsed() < REST)
+        }) {
+            return Ok(line.clone());
+        }
+        let mut child = self.shell.spawn(&self.script)?;
+        let (Some(stdin), Some(stdout), Some(mut stderr)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(std::io::Error::other("it has no pipes"));
+        };
+        let (lines, queue) = mpsc::channel(4);
+        let line = current.insert(Line { lines, calls: Arc::default() }).clone();
+        let calls = line.calls.clone();
+        tokio::spawn(async move {
+            let deliver = |number, reply| {
+                drop(lock(&calls).waiting.remove(&number).map(|caller| caller.send(reply)))
+            };
+            tokio::select! {
+                () = read_all(stdout, deliver) => {}
+                () = write_all(stdin, queue) => {}
+            }
+            // With its input closed it exits by itself, which lets `srun` end its step.
+            let mut complaint = String::new();
+            let _ = timeout(secs(1), async {
+                tokio::join!(stderr.read_to_string(&mut complaint), child.wait())
+            })
+            .await;
+            let mut calls = lock(&calls);
+            calls.broken = Some((Instant::now(), text::excerpt(&complaint)));
+            calls.waiting.clear();
+        });
+        Ok(line)
+    }
+}
+
+#[async_trait]
+impl Http for Relay {
+    async fn send(&self, request: Request, limit: Duration) -> Result<Response, TransportError> {
+        let line = self.line().map_err(|error| TransportError::NotSent(error.to_string()))?;
+        let (caller, reply) = oneshot::channel();
+        let number = {
+            let mut calls = lock(&line.calls);
+            if let Some((_, complaint)) = &calls.broken {
+                return Err(TransportError::NotSent(complaint.clone()));
+            }
+            calls.last += 1;
+            let number = calls.last;
+            calls.waiting.retain(|_, caller| !caller.is_closed());
+            calls.waiting.insert(number, caller);
+            number
+        };
+        let exchange = async {
+            line.lines.send(pack(number, 200, request.headers(), request.body())).await.ok()?;
+            reply.await.ok()
+        };
+        let complaint =
+            || lock(&line.calls).broken.clone().map(|(_, complaint)| complaint).unwrap_or_default();
+        timeout(limit, exchange)
+            .await
+            .map_err(|_| TransportError::TimedOut)?
+            .ok_or_else(|| TransportError::Broken(complaint()))
+    }
+}

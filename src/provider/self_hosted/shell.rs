@@ -1,0 +1,93 @@
+//! Runs a script on this machine, or on another through the user's own `ssh`.
+
+use std::process::Stdio;
+
+use base64::Engine;
+use tokio::io::AsyncWriteExt;
+
+use crate::provider::ApiError;
+use crate::provider::runpod::KEY_VARIABLE;
+use crate::util::time::secs;
+use crate::util::{os, text};
+
+/// No prompt can be answered, a dead line is noticed, and nothing of an interactive login gets in the way.
+const SSH_OPTIONS: [&str; 6] = [
+    "-T",
+    "-oBatchMode=yes",
+    "-oServerAliveInterval=15",
+    "-oConnectTimeout=20",
+    "-oClearAllForwardings=yes",
+    "-oRemoteCommand=none",
+];
+const SSH_FAILED: i32 = 255;
+
+#[derive(Clone)]
+pub enum Shell {
+    Here,
+    Ssh(String),
+}
+
+impl Shell {
+    /// In a session of its own, so that Ctrl-C does not cut the line over which results are then saved.
+    pub fn spawn(&self, script: &str) -> std::io::Result<tokio::process::Child> {
+        let mut command =
+            std::process::Command::new(if matches!(self, Self::Here) { "/bin/sh" } else { "ssh" });
+        match self {
+            Self::Here => command.args(["-c", script]),
+            // The remote login shell may be any, and every one of them passes this on unchanged.
+            Self::Ssh(address) => {
+                let packed = base64::engine::general_purpose::STANDARD.encode(script);
+                command.args(SSH_OPTIONS).args([
+                    "--",
+                    address,
+                    &format!(r#"exec sh -c 'eval "$(echo {packed} | base64 -d)"'"#),
+                ])
+            }
+        };
+        // Those of a job that we run inside would be taken for the new job's.
+        let is_outer_jobs = |name: &std::ffi::OsString| {
+            name.to_str().is_some_and(|name| {
+                name.starts_with("SLURM_")
+                    && !name.starts_with("SLURM_CONF")
+                    && !["SLURM_JWT", "SLURM_CLUSTERS"].contains(&name)
+            })
+        };
+        std::env::vars_os()
+            .map(|(name, _)| name)
+            .filter(is_outer_jobs)
+            .for_each(|name| _ = command.env_remove(name));
+        os::in_new_session(
+            command
+                .env_remove(KEY_VARIABLE)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped()),
+        );
+        tokio::process::Command::from(command).kill_on_drop(true).spawn()
+    }
+
+    /// Returns what it printed, after whatever a login script did.
+    pub async fn run(&self, script: &str, input: &[u8]) -> Result<String, ApiError> {
+        let mut child = self
+            .spawn(script)
+            .map_err(|error| ApiError::Declined(format!("could not start ssh or sh: {error}")))?;
+        let stdin = child.stdin.take();
+        let feed = async move { stdin?.write_all(input).await.ok() };
+        let limit = secs(if input.is_empty() { 60 } else { 600 });
+        let finished =
+            tokio::time::timeout(limit, async { tokio::join!(child.wait_with_output(), feed).0 })
+                .await;
+        let output = finished
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| ApiError::Cut("the machine did not answer in time".into()))?;
+        let complaint = || text::excerpt(&String::from_utf8_lossy(&output.stderr));
+        match output.status.code() {
+            Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+            Some(SSH_FAILED) | None => Err(ApiError::Cut(complaint())),
+            // Slurm may have done what it did not answer to.
+            Some(_) if complaint().contains("timed out") => Err(ApiError::Cut(complaint())),
+            Some(_) => Err(ApiError::Declined(complaint())),
+        }
+    }
+}

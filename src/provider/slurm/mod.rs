@@ -1,0 +1,5 @@
+//! Slurm.
+
+pub mod commands;
+pub mod request;
+pub mod submit;

@@ -1,0 +1,324 @@
+//! Takes a new pod from its boot to the moment when the job may be released.
+
+mod environment;
+mod files;
+mod nodes;
+
+use std::time::Duration;
+
+use super::handle::Step;
+use super::supervisor::follow::Tail;
+use super::supervisor::outcome::Setback;
+use super::{Event, Session};
+use crate::checks::observed::{Host, Probed, Program};
+use crate::checks::{Fault, Judgement, Order, Stage, judge_host, judge_program, judge_smoke};
+use crate::ledger::Evidence;
+use crate::protocol::{self, Check, Ending, Link, Request};
+use crate::provider::self_hosted::Site;
+use crate::transfer::Listing;
+use crate::util::time::secs;
+use crate::util::{Exit, Failure};
+
+/// A GPU that failed is refused for this long, since some faults show only now and then.
+const BAD_GPU_MEMORY: Duration = secs(24 * 3600);
+const LASTING_FAULTS: [&str; 5] =
+    ["wrong-answer", "hardware-fault", "slow-memory", "peer-copy-failed", "driver-hung"];
+
+#[derive(Clone, Copy)]
+pub struct Staging<'a> {
+    pub session: &'a Session,
+    pub number: u32,
+    pub link: &'a Link,
+}
+
+impl Staging<'_> {
+    pub async fn prove(&self) -> Result<(), Setback> {
+        let (session, run) = (self.session, self.session.run());
+        let uploads = session.local.uploads().list(&run.job.upload_names()).await;
+        let mut uploads = uploads.map_err(|error| {
+            Failure::input(format!("the uploads cannot be listed: {error}"), "check the paths")
+        })?;
+        // A program may have lost its execute bit on its way to this machine.
+        let is_program = |path: &str| {
+            run.job
+                .on_pod
+                .programs
+                .iter()
+                .any(|program| program.path.strip_prefix("./") == Some(path))
+        };
+        uploads
+            .entries
+            .iter_mut()
+            .filter(|entry| is_program(&entry.path))
+            .for_each(|entry| entry.mode |= 0o111);
+        self.boot().await?;
+        let host = if run.job.own.is_some() {
+            self.own_host().await?
+        } else {
+            self.host(&uploads).await?
+        };
+        self.smoke(&host).await?;
+        self.store().await?;
+        self.set_up(&host, &uploads).await?;
+        self.program(&host).await?;
+        self.other_nodes().await?;
+        if run.series.is_some() {
+            self.note_stale_outputs().await?;
+        }
+        if run.attempts.iter().any(|earlier| earlier.released_at.is_some()) {
+            self.record(
+                &session.begin("trial"),
+                Stage::skipped("trial", "it passed on an earlier pod"),
+            );
+            self.restore().await
+        } else {
+            self.trial().await
+        }
+    }
+
+    pub async fn boot(&self) -> Result<(), Setback> {
+        let (session, attempt) = (self.session, self.session.attempt(self.number));
+        let step = session.begin("boot");
+        let (pod, agent) = (attempt.pod.as_deref().unwrap_or_default(), session.local.agent()?);
+        let on_step = |detail: &str| session.reporter.report(Event::Detail(detail));
+        if let Err(refused) =
+            session.provider.boot(pod, self.link, &agent, &session.catalog, &on_step).await
+        {
+            session.update(|run| {
+                run.job
+                    .wanted
+                    .image
+                    .iter_mut()
+                    .for_each(|image| image.cuda = image.cuda.max(refused.needs_cuda))
+            });
+            return Err(if refused.is_hosts_fault {
+                Setback::BadHost(refused.failure)
+            } else {
+                refused.failure.into()
+            });
+        }
+        if !attempt.queued.is_zero() {
+            let now = session.now();
+            session.update(|run| {
+                let attempt = run.attempt_mut(self.number);
+                (attempt.queued, attempt.landed_at) = (now.since(attempt.started_at), Some(now));
+                run.attempt_mut(self.number).limits =
+                    crate::ledger::budget::limits(run, run.attempt(self.number), now);
+            });
+        }
+        self.link.arm(session.attempt(self.number).limits).await?;
+        session.configure(self.number, self.link).await?;
+        let (status, now) = (self.link.status(None, None).await?.0, session.now());
+        session.update(|run| {
+            run.simulated |= status.simulated;
+            let attempt = run.attempt_mut(self.number);
+            (attempt.armed_at, attempt.node) = (Some(now), status.node.clone());
+        });
+        if status.simulated && !session.run().is_rehearsal {
+            session
+                .note("this pod is SIMULATED: nothing in this run is evidence about real hardware");
+        }
+        let place = if attempt.candidate.image.is_empty() {
+            status.node.map(|node| format!(" on {node}"))
+        } else {
+            Some(format!(
+                " in {}",
+                session.run().rehearsal_image.as_ref().unwrap_or(&attempt.candidate.image)
+            ))
+        };
+        step.done(format!("the agent is up{}, and holds the deadline", place.unwrap_or_default()));
+        Ok(())
+    }
+
+    pub fn record(&self, step: &Step, stage: Stage) {
+        step.show(&stage);
+        self.session.update_attempt(self.number, |attempt| attempt.stages.push(stage.clone()));
+    }
+
+    pub fn conclude(
+        &self,
+        step: &Step,
+        judgement: Judgement,
+        host: Option<&Host>,
+    ) -> Result<(), Fault> {
+        self.record(
+            step,
+            judgement.stage(step.name, step.seconds(), host.is_some_and(|host| host.simulated)),
+        );
+        judgement.fault.map_or(Ok(()), Err)
+    }
+
+    pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> Setback {
+        let (session, api) = (self.session, &self.session.run().endpoint.api);
+        if let Some(terms) = &session.run().job.own {
+            let (exit, next) = match fault.cause {
+                "no-gpu-visible" if terms.site != Site::Slurm => {
+                    (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
+                }
+                _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
+            };
+            let node = session
+                .attempt(self.number)
+                .node
+                .map(|node| format!("on node {node}, "))
+                .unwrap_or_default();
+            return Setback::BadHost(Failure::new(exit, fault.cause, node + &fault.message, next));
+        }
+        let real_gpus = host
+            .filter(|host| !host.simulated && LASTING_FAULTS.contains(&fault.cause))
+            .map(|host| &host.gpus);
+        for gpu in real_gpus.into_iter().flatten() {
+            let _ =
+                session.ledger.note(api, Evidence::BadGpu(&gpu.uuid), fault.cause, session.now());
+        }
+        Setback::BadHost(Failure::provider(
+            fault.cause,
+            fault.message,
+            "try again, with more GPU types or another data centre",
+        ))
+    }
+
+    async fn host(&self, uploads: &Listing) -> Result<Host, Setback> {
+        let (session, run) = (self.session, self.session.run());
+        let (step, candidate) = (session.begin("host"), &run.attempt(self.number).candidate);
+        let seen: Probed<Host> = self.link.check(Check::Host).await?;
+        let gpu = session.catalog.gpu_of_offer(&candidate.provider_id);
+        let gpu = gpu.ok_or_else(|| {
+            Failure::input(
+                format!("{} is no longer in the catalog", candidate.gpu),
+                "restore gpus.toml",
+            )
+        })?;
+        let order = Order {
+            gpu: &gpu,
+            count: candidate.count,
+            min_cuda: candidate.min_cuda,
+            upload_bytes: uploads.bytes(),
+        };
+        let mut judgement = judge_host(&seen, Some(&order), &session.catalog);
+        let failed_before = seen.iter().flat_map(|host| &host.gpus).find_map(|gpu| {
+            let (cause, at) =
+                session.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
+            let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
+            (session.now().since(at) < BAD_GPU_MEMORY)
+                .then(|| Fault::of_host("known-bad-host", message))
+        });
+        judgement.fault = failed_before.or(judgement.fault);
+        self.conclude(&step, judgement, seen.as_ref().ok())
+            .map_err(|fault| self.blame_host(fault, seen.as_ref().ok()))?;
+        Ok(seen.unwrap_or_default())
+    }
+
+    async fn smoke(&self, host: &Host) -> Result<(), Setback> {
+        let step = self.session.begin("smoke");
+        if self.skips_for_cpu(&step) {
+            return Ok(());
+        }
+        let judgement =
+            judge_smoke(&self.link.check(Check::Smoke).await?, host, &self.session.catalog);
+        self.conclude(&step, judgement, Some(host))
+            .map_err(|fault| self.blame_host(fault, Some(host)))
+    }
+
+    async fn program(&self, host: &Host) -> Result<(), Setback> {
+        let (session, run) = (self.session, self.session.run());
+        let step = session.begin("program");
+        if self.skips_for_cpu(&step) {
+            return Ok(());
+        } else if run.job.on_pod.programs.is_empty() && !run.job.on_pod.uses_python {
+            self.record(&step, Stage::skipped("program", "there is no program to look at"));
+            return Ok(());
+        }
+        let seen: Probed<Program> = self.link.check(Check::Program).await?;
+        if let Some(digest) = seen.as_ref().ok().and_then(|program| program.digest.as_ref()) {
+            session.update_attempt(self.number, |attempt| {
+                attempt.program_digest = Some(digest.clone())
+            });
+        }
+        if seen.as_ref().is_ok_and(|program| *program == Program::default()) {
+            self.record(&step, Stage::skipped("program", "there is no program to look at"));
+            return Ok(());
+        }
+        let Err(fault) =
+            self.conclude(&step, judge_program(&seen, host, &session.catalog), Some(host))
+        else {
+            return Ok(());
+        };
+        if run.job.wanted.force {
+            session.warn("going on past the failed program stage, as --force asks");
+            return Ok(());
+        }
+        let exit = match fault.cause {
+            "program-unreadable" => Exit::BadInput,
+            "no-kernel-image" | "driver-too-old" | "ptx-too-new" => Exit::NothingToRent,
+            _ => Exit::No,
+        };
+        let failure = Failure::new(exit, fault.cause, fault.message, fault.fix);
+        // A program that lives on the volume is seen here for the first time, and may call for another pod.
+        let (binaries, tried) = (
+            seen.map(|program| program.binaries).unwrap_or_default(),
+            &run.attempt(self.number).candidate,
+        );
+        let is_curable = exit == Exit::NothingToRent
+            || ["missing-library", "glibc-too-old"].contains(&fault.cause);
+        let best = if is_curable {
+            session.plan(&binaries).await.ok().and_then(|plan| plan.candidates.into_iter().next())
+        } else {
+            None
+        };
+        let is_cure = best.filter(|_| run.job.attempts > 1).is_some_and(|best| match exit {
+            Exit::NothingToRent => {
+                best.provider_id != tried.provider_id || best.min_cuda > Some(host.cuda)
+            }
+            _ => best.image != tried.image && !host.simulated,
+        });
+        Err(if is_cure {
+            Setback::Unsuitable(failure, binaries)
+        } else {
+            Setback::Mendable(failure)
+        })
+    }
+
+    async fn trial(&self) -> Result<(), Setback> {
+        let session = self.session;
+        let step = session.begin("trial");
+        if session.run().job.on_pod.trial.is_none() {
+            self.record(&step, Stage::skipped("trial", "no --smoke command was given"));
+            return Ok(());
+        }
+        self.link.tell(Request::Trial).await?;
+        let mut tail = Tail::new(session, self.number, self.link);
+        let end = tail.until_ended(|status| status.trial).await?;
+        tail.drain().await?;
+        let size = session.local.log(self.number).size();
+        session.update_attempt(self.number, |attempt| attempt.job_log_from = size);
+        let fault = match (end.why, end.exit_code) {
+            (Ending::Exited, Some(0)) => None,
+            (Ending::Exited, code) => Some(session.failure_of(self.number, "the trial", code)),
+            _ => return Err(session.setback_of(self.number, end)),
+        };
+        let status = if fault.is_some() {
+            crate::checks::Status::Failed
+        } else {
+            crate::checks::Status::Passed
+        };
+        let detail = fault.as_ref().map_or("it exited 0".into(), |failure| failure.message.clone());
+        self.record(
+            &step,
+            Stage { status, seconds: step.seconds(), ..Stage::skipped("trial", &detail) },
+        );
+        fault.map_or(Ok(()), |failure| Err(Setback::Mendable(failure)))
+    }
+}
+
+impl Session {
+    pub async fn configure(&self, number: u32, link: &Link) -> Result<(), Setback> {
+        let run = self.run();
+        let job = Box::new(protocol::Job {
+            run: run.id.clone(),
+            attempt: number,
+            ..run.job.on_pod.clone()
+        });
+        Ok(link.tell(Request::Configure { job, secrets: Box::new(self.local.secrets()?) }).await?)
+    }
+}

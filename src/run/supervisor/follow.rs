@@ -1,0 +1,299 @@
+//! Watches a pod: its output, its limits, its checkpoints, and whether it is still there.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::outcome::{Setback, lost, stopped};
+use crate::ledger::{Run, budget};
+use crate::protocol::log::{CHUNK, Decoder, Log};
+use crate::protocol::{End, Link, LinkError, Progress, Status};
+use crate::run::handle::TICK;
+use crate::run::{Event, Session};
+use crate::transfer::store;
+use crate::util::time::{secs, show_duration};
+use crate::util::{Failure, Time};
+
+const LOOK_EVERY: Duration = secs(10);
+/// How long an agent may be out of reach while Runpod's API is not: before the job, during it with
+/// Runpod showing no container either, and once the user has asked to stop.
+const SILENCE_BEFORE_JOB: Duration = secs(180);
+const SILENCE_OF_LOST_HOST: Duration = secs(600);
+const SILENCE_WHILE_STOPPING: Duration = secs(30);
+
+/// Copies a pod's log to this machine and shows it.
+pub struct Tail<'a> {
+    session: &'a Session,
+    number: u32,
+    link: &'a Link,
+    log: Arc<Log>,
+    decoder: Decoder,
+    last: Option<Status>,
+}
+
+impl<'a> Tail<'a> {
+    /// Starts after what this machine already has.
+    pub fn new(session: &'a Session, number: u32, link: &'a Link) -> Self {
+        let (log, mut decoder) = (session.local.log(number), Decoder::default());
+        decoder.catch_up(&log, |_, _| {});
+        Self { session, number, link, log, decoder, last: None }
+    }
+
+    async fn poll(&mut self, waits: bool) -> Result<Status, LinkError> {
+        let seen = self.last.as_ref().map(|status| status.revision).filter(|_| waits);
+        let (status, records) = self.link.status(seen, Some(self.decoder.offset)).await?;
+        self.log.append(&records);
+        self.decoder.feed(&records, |stream, data| {
+            self.session.reporter.report(Event::Output(stream, data))
+        });
+        self.take_findings(&status);
+        if waits
+            && !records.is_empty()
+            && (records.len() as u64) < CHUNK
+            && status.revision == seen.unwrap_or(u64::MAX)
+        {
+            // One call for each line would be a heavy load on the proxy.
+            sleep(Duration::from_millis(50)).await;
+        }
+        Ok(self.last.insert(status).clone())
+    }
+
+    fn take_findings(&self, status: &Status) {
+        let (session, run) = (self.session, self.session.run());
+        let new = run.priced(
+            self.number,
+            status.findings.get(run.attempt(self.number).findings.len()..).unwrap_or_default(),
+        );
+        let is_final = matches!(status.job, Progress::Ended(_)) && status.usage.samples > 0;
+        if !new.is_empty()
+            || is_final && run.attempt(self.number).usage.as_ref() != Some(&status.usage)
+        {
+            session.update_attempt(self.number, |attempt| {
+                attempt.findings.extend(new.clone());
+                attempt.usage = Some(status.usage.clone());
+            });
+        }
+        new.iter().for_each(|finding| session.warn(&finding.message));
+    }
+
+    pub async fn until<T>(&mut self, test: impl Fn(&Status) -> Option<T>) -> Result<T, LinkError> {
+        let mut waits = false;
+        loop {
+            if let Some(found) = test(&self.poll(waits).await?) {
+                return Ok(found);
+            }
+            waits = true;
+        }
+    }
+
+    pub async fn until_ended(
+        &mut self,
+        progress: fn(&Status) -> Progress,
+    ) -> Result<End, LinkError> {
+        self.until(|status| match progress(status) {
+            Progress::Running => None,
+            Progress::Ended(end) => Some(Ok(end)),
+            Progress::NotStarted => Some(Err(LinkError::NoAgent)),
+        })
+        .await?
+    }
+
+    /// Fetches the log as far as it had grown at the last look.
+    pub async fn drain(&mut self) -> Result<(), LinkError> {
+        let size = self.last.as_ref().map_or(0, |status| status.log_size);
+        while self.decoder.offset < size {
+            let before = self.decoder.offset;
+            if self.poll(false).await.map(|_| self.decoder.offset)? == before {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Session {
+    /// Returns when the pod can no longer serve, with the reason. Meanwhile it keeps the pod's limits true.
+    pub async fn watch_over(&self, number: u32, link: &Link) -> Setback {
+        let last_moment = |run: &Run| {
+            let attempt = run.attempt(number);
+            if attempt.released_at.is_some() {
+                attempt.due()
+            } else {
+                attempt.due().min(attempt.limits.stop_at)
+            }
+        };
+        let is_over = |run: &Run| {
+            (!run.attempt(number).is_open() || self.now() >= last_moment(run)).then_some(())
+        };
+        let time_is_up = async {
+            loop {
+                self.until(last_moment, is_over).await;
+                if !self.attempt(number).is_open()
+                    || self.check_clock().await && is_over(&self.refresh()).is_some()
+                {
+                    return;
+                }
+                sleep(secs(1)).await;
+            }
+        };
+        let seen = tokio::select! {
+            biased;
+            () = time_is_up => None,
+            setback = self.keep_looking(number, link) => Some(setback),
+            never = self.keep_armed(number, link) => never,
+        };
+        let (run, now) = (self.refresh(), self.now());
+        let attempt = run.attempt(number);
+        match seen {
+            _ if run.stop_requested => stopped().into(),
+            Some(Setback::Over(failure)) => failure.into(),
+            _ if now >= attempt.limits.stop_at => budget::capped(&run, attempt, now).into(),
+            Some(setback) => setback,
+            None if attempt.armed_at.is_none() && now >= attempt.boot_deadline => {
+                let message = format!(
+                    "the pod's agent did not come up within {}",
+                    show_duration(run.job.boot_timeout)
+                );
+                Setback::BadHost(Failure::provider(
+                    "boot-timeout",
+                    message,
+                    "raise --boot-timeout or use a smaller image; an image of your own also needs perl or python3",
+                ))
+            }
+            None => lost("host-lost", "the pod was ended from elsewhere"),
+        }
+    }
+
+    async fn keep_looking(&self, number: u32, link: &Link) -> Setback {
+        let pod = self.attempt(number).pod.unwrap_or_default();
+        // While Runpod's API is out of reach too, the fault is ours, and the pod's silence does not count.
+        let (mut last_look, mut api_down_at, mut container_seen_at) =
+            (self.now(), Time(0), self.now());
+        let (mut price_seen_at, mut pause) = (self.now(), secs(1));
+        loop {
+            sleep(secs(if link.failing_for().is_some() { 1 } else { 2 })).await;
+            let (attempt, now) = (self.attempt(number), self.now());
+            if link.has_lost_agent() && attempt.armed_at.is_some() {
+                return LinkError::NoAgent.into();
+            }
+            let is_silent = link.failing_for().is_some();
+            pause = if is_silent { pause } else { secs(1) };
+            if !(is_silent && now.since(last_look) >= pause
+                || now.since(price_seen_at) >= secs(300))
+            {
+                continue;
+            }
+            // A laptop that slept has not been watching either.
+            api_down_at = if is_silent && pause > secs(1) && now.since(last_look) > secs(60) {
+                now
+            } else {
+                api_down_at
+            };
+            (last_look, price_seen_at, pause) = (now, now, (pause * 2).min(LOOK_EVERY));
+            let found = match self.provider.pod(&pod).await {
+                Ok(Some(found)) if !found.is_stopped => found,
+                Ok(Some(_)) if attempt.armed_at.is_none() => {
+                    // Its log may yet name the reason.
+                    sleep(secs(3)).await;
+                    let message = "Runpod stopped the pod before it had started";
+                    let next =
+                        "check the image's name, its registry login, and the account's credit";
+                    return Setback::BadHost(Failure::provider("host-lost", message, next));
+                }
+                Ok(Some(_)) => {
+                    return lost("host-lost", "the pod was stopped, which wipes its disk");
+                }
+                // An agent that answers is better evidence than a list that lacks its pod.
+                Ok(None) if !is_silent => continue,
+                Ok(None) => {
+                    self.close_unwatched(number);
+                    return lost("host-lost", "the pod is gone");
+                }
+                Err(_) => {
+                    api_down_at = self.now();
+                    continue;
+                }
+            };
+            if let Err(failure) = self.check_price(&found) {
+                return failure.into();
+            }
+            if found
+                .usd_per_hour
+                .is_some_and(|billed| billed + self.run().job.disk_usd_per_hour != attempt.rate)
+                || attempt.data_center.is_none()
+            {
+                self.adopt(number, &found);
+            }
+            container_seen_at =
+                if found.has_container || !is_silent { now } else { container_seen_at };
+            let silence = link.failing_for().unwrap_or_default().min(now.since(api_down_at));
+            let is_lost = match attempt.released_at {
+                _ if self.run().stop_requested => silence >= SILENCE_WHILE_STOPPING,
+                None => attempt.armed_at.is_some() && silence >= SILENCE_BEFORE_JOB,
+                Some(_) => silence.min(now.since(container_seen_at)) >= SILENCE_OF_LOST_HOST,
+            };
+            if is_lost {
+                return lost(
+                    "host-lost",
+                    format!("the pod has not answered for {}", show_duration(silence)),
+                );
+            }
+        }
+    }
+
+    /// The real price, or the end of another pod, can move this pod's limits.
+    async fn keep_armed(&self, number: u32, link: &Link) -> Option<Setback> {
+        let keep_named = async {
+            loop {
+                let failed = self.retime(number).await.is_err();
+                let is_stale = |run: &Run| {
+                    (budget::limits(run, run.attempt(number), self.now())
+                        != run.attempt(number).limits)
+                        .then_some(())
+                };
+                if failed {
+                    sleep(TICK).await;
+                } else {
+                    self.until(|_| Time(i64::MAX), is_stale).await;
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        };
+        let keep_told = async {
+            let mut told = None;
+            loop {
+                let news = |run: &Run| {
+                    Some(run.attempt(number))
+                        .filter(|attempt| attempt.armed_at.is_some())
+                        .map(|attempt| attempt.limits)
+                        .filter(|limits| Some(*limits) != told)
+                };
+                let limits = self.until(|_| Time(i64::MAX), news).await;
+                match link.arm(limits).await {
+                    Ok(()) => told = Some(limits),
+                    Err(_) => sleep(TICK).await,
+                }
+            }
+        };
+        tokio::join!(keep_named, keep_told).0
+    }
+
+    /// With no store, checkpoints come to this machine for as long as it is watching.
+    pub async fn keep_checkpoints(&self, link: &Link) -> std::convert::Infallible {
+        let job = self.run().job.on_pod.clone();
+        if job.checkpoints.is_empty() || job.store.is_some() {
+            return pending().await;
+        }
+        let complain = |problem: String| self.warn(&problem);
+        store::keep_checkpoints(
+            link,
+            &job.checkpoint_names(),
+            &*self.local.checkpoints(),
+            job.checkpoint_every,
+            complain,
+        )
+        .await
+    }
+}

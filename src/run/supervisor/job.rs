@@ -1,0 +1,203 @@
+//! A released job: following it to its end, and saving what is left when its pod goes first.
+
+use std::future::pending;
+
+use super::collect::Collected;
+use super::follow::Tail;
+use super::outcome::Setback;
+use crate::agent::AFTER_SAVING;
+use crate::checks::{Stage, Status};
+use crate::protocol::log::Decoder;
+use crate::protocol::{self, End, Ending, Link, Progress, Request, Saving};
+use crate::run::{Event, Session};
+use crate::transfer::Unsaved;
+use crate::util::time::show_duration;
+use crate::util::{Exit, Failure, Time};
+
+impl Session {
+    pub async fn pass_on_a_stop(&self, link: &Link) -> Result<Option<End>, Setback> {
+        tokio::select! {
+            biased;
+            () = self.interrupted(|seen| seen.stops > 0) => {}
+            () = self.until(|_| Time(i64::MAX), |run| run.stop_requested.then_some(())) => {}
+        }
+        self.update(|run| run.stop_requested = true);
+        self.note("stopping the job and saving its outputs; a second Ctrl-C ends the pod at once");
+        let _ = link.tell(Request::Stop).await;
+        pending().await
+    }
+
+    pub async fn see_job_through(
+        &self,
+        number: u32,
+        link: &Link,
+        is_fresh: bool,
+        detach: bool,
+    ) -> Result<End, Setback> {
+        let run = self.run();
+        let status = if is_fresh { None } else { Some(link.status(None, None).await?.0) };
+        if status.is_some_and(|status| !status.is_configured && status.job != Progress::NotStarted)
+        {
+            // The restart lost the store's credentials. Without them the outputs still come here.
+            let _ = self.configure(number, link).await;
+        }
+        link.tell(Request::Release { run: run.id.clone() }).await?;
+        if detach {
+            if link
+                .call::<protocol::Status>(&Request::PING, &[])
+                .await
+                .is_ok_and(|(status, _)| status.own_key_works == Some(false))
+            {
+                self.warn("the pod's own key could not read the pod, so it may not end itself: keep this machine on, or run `gpudeploy gc` from cron");
+            }
+            return Err(Setback::Detached);
+        }
+        let step = self.begin("job");
+        let mut tail = Tail::new(self, number, link);
+        let end = tokio::select! {
+            biased;
+            end = tail.until_ended(|status| status.job) => end?,
+            never = self.keep_checkpoints(link) => match never {},
+        };
+        self.update_attempt(number, |attempt| attempt.end = Some(end));
+        let outputs = self.local.outputs();
+        let show_end = async {
+            let drained = tail.drain().await;
+            let status = if (end.why, end.exit_code) == (Ending::Exited, Some(0)) {
+                Status::Passed
+            } else {
+                Status::Failed
+            };
+            let detail =
+                end.exit_code.map_or("it was lost".into(), |code| format!("it exited {code}"));
+            let seconds =
+                end.at.since(run.attempt(number).released_at.unwrap_or(end.at)).as_secs_f64();
+            step.show(&Stage { status, seconds, ..Stage::skipped("job", &detail) });
+            drained
+        };
+        // Side by side, since near a cap there may not be time for one after the other.
+        let (drained, collected) = tokio::join!(show_end, self.collect_from_pod(link, &*outputs));
+        self.record_collected(number, &collected);
+        drained?;
+        self.mention_unnamed(link, &collected).await;
+        let saving = tail
+            .until(|status| Some(status.saving.clone()).filter(|saving| *saving != Saving::Pending))
+            .await?;
+        if let Saving::Failed(why) = &saving {
+            self.warn(&format!("the results are not all in the store: {why}"));
+        }
+        if !collected.failed.is_empty()
+            && saving != Saving::Done
+            && self.keep(number, run.job.on_pod.linger).await
+        {
+            let left = show_duration(self.attempt(number).limits.deadline.since(self.now()));
+            self.warn(&format!("the pod is kept for {left} with the outputs that did not arrive"));
+        }
+        Ok(end)
+    }
+
+    fn record_collected(&self, number: u32, collected: &Collected) {
+        self.note_checkpoint(collected, &self.run().outputs_dir);
+        self.record_arrival(number, collected);
+    }
+
+    pub fn record_arrival(&self, number: u32, collected: &Collected) {
+        self.update(|run| {
+            run.unsaved = collected.unsaved();
+            run.attempt_mut(number).collected = collected.failed.is_empty();
+        });
+    }
+
+    fn record_lost(&self, why: &str) {
+        let names = self.run().job.on_pod.output_names();
+        self.update(|run| {
+            run.unsaved =
+                names.iter().map(|path| Unsaved { path: path.clone(), why: why.into() }).collect()
+        });
+    }
+
+    /// The pod of a released job can no longer be reached. Finds out what became of the job, and saves what is left.
+    pub async fn salvage(
+        &self,
+        number: u32,
+        setback: Setback,
+        last_heard: Option<Time>,
+    ) -> Result<(), Setback> {
+        let (run, outputs) = (self.run(), self.local.outputs());
+        // Nothing below needs the pod, and the store is final only once it is gone.
+        let ended = self.end_pod(number).await;
+        let rescue = async {
+            match self.find_saved().await {
+                Ok(Some((store, saved))) if saved.attempt == number => {
+                    let mut decoder = Decoder::default();
+                    decoder.catch_up(&self.local.log(number), |_, _| {});
+                    self.update_attempt(number, |attempt| attempt.end = Some(saved.end));
+                    self.record_collected(
+                        number,
+                        &self.collect_from_store(&*store, &saved, &*outputs).await,
+                    );
+                    decoder.catch_up(&self.local.log(number), |stream, data| {
+                        self.reporter.report(Event::Output(stream, data))
+                    });
+                }
+                _ if self.attempt(number).collected => {}
+                found => {
+                    let checkpoint = self.collect_checkpoint(&*outputs).await;
+                    self.note_checkpoint(&checkpoint, &run.outputs_dir);
+                    self.record_lost(&match &found {
+                        Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
+                        Ok(_) if checkpoint.files > 0 => {
+                            "the pod went first; the last checkpoint saved is in their place".into()
+                        }
+                        Ok(_) => "the pod went before they were all saved".into(),
+                    });
+                    self.update(|run| run.unsaved.extend(checkpoint.unsaved()));
+                    return found.err();
+                }
+            }
+            None
+        };
+        let unreadable_store = tokio::select! {
+            biased;
+            () = self.interrupted(|seen| seen.stops > 1) => {
+                if !self.attempt(number).collected {
+                    self.record_lost("the pod was ended at once, as the second interrupt asked");
+                }
+                None
+            }
+            unreadable = rescue => unreadable,
+        };
+        let attempt = self.attempt(number);
+        let unwatched_for =
+            self.now().since(last_heard.or(attempt.released_at).unwrap_or_default());
+        let was_away = last_heard.is_none() || unwatched_for >= AFTER_SAVING;
+        match (attempt.end, setback) {
+            (Some(end), _) => self.outcome_of(number, end),
+            (None, Setback::BadHost(failure)) if ended.is_err() => Err(failure.into()),
+            // For all we know the job ended, and its pod gave up waiting for us. It must not run again.
+            (None, Setback::BadHost(_) | Setback::Over(Failure { exit: Exit::Capped, .. }))
+                if run.job.on_pod.store.is_none() && unwatched_for >= run.job.on_pod.linger =>
+            {
+                let message = "the pod went while this machine was away, and the run has no store, so the job's end is unknown";
+                Err(Failure::provider(
+                    "results-expired",
+                    message,
+                    "use --volume or --store, or raise --linger",
+                )
+                .into())
+            }
+            // Likewise. One that can resume asks the store itself, from its next pod.
+            (None, Setback::BadHost(_))
+                if let Some(store) =
+                    unreadable_store.filter(|_| was_away && !run.job.can_resume()) =>
+            {
+                let message = format!(
+                    "the pod is gone, and only the store knows whether the job had ended: {}",
+                    store.message
+                );
+                Err(Failure::provider("end-unknown", message, store.next).into())
+            }
+            (None, setback) => Err(setback),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! What the end of a command, or of a pod, means for the run.
+
+use crate::cuda::Binary;
+use crate::diagnose::{Diagnosis, Reader};
+use crate::ledger::budget;
+use crate::protocol::log::Decoder;
+use crate::protocol::{End, Ending, LinkError};
+use crate::run::Session;
+use crate::util::time::show_duration;
+use crate::util::{Exit, Failure};
+
+/// Why a pod's turn ended without the job's success.
+pub enum Setback {
+    /// Another pod may do.
+    BadHost(Failure),
+    /// The program, as found on the pod, calls for another kind of pod.
+    Unsuitable(Failure, Vec<Binary>),
+    /// The user's to mend, perhaps on this very pod.
+    Mendable(Failure),
+    Over(Failure),
+    /// The store shows that the job had ended on the pod that seemed lost.
+    AlreadyOver(End),
+    Detached,
+}
+
+impl From<Failure> for Setback {
+    fn from(failure: Failure) -> Self {
+        Self::Over(failure)
+    }
+}
+
+impl From<LinkError> for Setback {
+    fn from(error: LinkError) -> Self {
+        match error {
+            LinkError::NoAgent => restarted(),
+            other => lost("agent-failed", other.to_string()),
+        }
+    }
+}
+
+fn restarted() -> Setback {
+    lost("container-restarted", "the pod's container was restarted")
+}
+
+pub fn stopped() -> Failure {
+    Failure::new(
+        Exit::Interrupted,
+        "interrupted",
+        "the run was stopped",
+        "start it again when you are ready",
+    )
+}
+
+pub fn lost(cause: &str, message: impl Into<String>) -> Setback {
+    Setback::BadHost(Failure::provider(
+        cause,
+        message,
+        "run it again; with --checkpoint, a job goes on by itself on a new pod",
+    ))
+}
+
+impl Session {
+    pub fn outcome_of(&self, number: u32, end: End) -> Result<(), Setback> {
+        let run = self.run();
+        match (end.why, end.exit_code) {
+            (Ending::Exited, Some(0))
+                if run.attempt(number).collected || run.unsaved.is_empty() =>
+            {
+                Ok(())
+            }
+            (Ending::Exited, Some(0)) => {
+                let next = format!(
+                    "run `gpudeploy pull {} --into DIR` while the pod or the store has them",
+                    run.id
+                );
+                Err(Failure::provider(
+                    "outputs-not-saved",
+                    "the job succeeded, and not all its outputs reached this machine",
+                    next,
+                )
+                .into())
+            }
+            (Ending::Exited, code) => {
+                Err(Setback::Mendable(self.failure_of(number, "the job", code)))
+            }
+            _ => Err(self.setback_of(number, end)),
+        }
+    }
+
+    /// What this machine's copy of a pod's log shows.
+    pub fn diagnose(&self, number: u32) -> Option<Diagnosis> {
+        let mut reader = Reader::new(&self.catalog.failures).ok()?;
+        Decoder::default().catch_up(&self.local.log(number), |_, data| reader.feed(data));
+        Some(
+            reader
+                .finish()?
+                .with_larger_gpu(Some(self.attempt(number).candidate.vram_gb), &self.catalog),
+        )
+    }
+
+    pub fn failure_of(&self, number: u32, what: &str, exit_code: Option<i32>) -> Failure {
+        let exited = format!("{what} exited {}", exit_code.unwrap_or(-1));
+        match self.diagnose(number) {
+            Some(found) => Failure::new(
+                Exit::No,
+                &found.cause,
+                format!("{exited} ({}): {}", found.cause, found.line),
+                found.fix,
+            ),
+            // The kernel kills with SIGKILL, and only a shell that outlives the program says so.
+            None if exit_code == Some(137) => Failure::new(
+                Exit::No,
+                "host-out-of-memory",
+                format!("{exited}: it was killed"),
+                "that is most often for using too much system memory: load less at once, or use fewer workers",
+            ),
+            None => Failure::new(
+                Exit::No,
+                "user-error",
+                exited,
+                format!("`gpudeploy logs {}` shows its output", self.run().id),
+            ),
+        }
+    }
+
+    /// For a command that did not end by itself.
+    pub fn setback_of(&self, number: u32, end: End) -> Setback {
+        let run = self.run();
+        match end.why {
+            Ending::Capped => budget::capped(&run, run.attempt(number), self.now()).into(),
+            Ending::Idle => {
+                let message = format!(
+                    "the job did nothing for {}",
+                    show_duration(run.job.on_pod.idle_limit.unwrap_or_default())
+                );
+                Failure::new(
+                    Exit::Capped,
+                    "idle",
+                    message,
+                    "check that the job uses the GPU, or raise --idle-limit",
+                )
+                .into()
+            }
+            Ending::Restarted => restarted(),
+            Ending::Stopped | Ending::Exited => stopped().into(),
+        }
+    }
+}

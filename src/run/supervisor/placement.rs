@@ -1,0 +1,111 @@
+//! Where to ask for the next pod. Runpod cannot exclude a host, so a bad one is avoided by its data centre and GPU type.
+
+use crate::ledger::Attempt;
+use crate::resolve::Candidate;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Placement {
+    pub candidate: Candidate,
+    /// Empty leaves the choice to the provider.
+    pub data_centers: Vec<String>,
+    /// It could land on a host that has already failed.
+    pub is_tainted: bool,
+}
+
+/// The candidates in their order, those that cannot meet a bad host first.
+pub fn placements(
+    candidates: &[Candidate],
+    attempts: &[Attempt],
+    is_pinned: bool,
+) -> Vec<Placement> {
+    let mut placements = Vec::new();
+    for candidate in candidates {
+        // A different order, such as a newer driver or another image, is a remedy in itself.
+        let is_same_order = |attempt: &&Attempt| {
+            let tried = &attempt.candidate;
+            (&tried.provider_id, tried.cloud, tried.min_cuda, &tried.image)
+                == (&candidate.provider_id, candidate.cloud, candidate.min_cuda, &candidate.image)
+        };
+        let failed: Vec<&Attempt> = attempts
+            .iter()
+            .filter(|attempt| attempt.fault.is_some() && attempt.pod.is_some())
+            .filter(is_same_order)
+            .collect();
+        let is_clean = |center: &&String| {
+            failed
+                .iter()
+                .all(|attempt| attempt.data_center.as_ref().is_some_and(|bad| bad != *center))
+        };
+        let elsewhere: Vec<String> =
+            candidate.data_centers.iter().filter(is_clean).cloned().collect();
+        if !failed.is_empty() && !elsewhere.is_empty() {
+            placements.push(Placement {
+                candidate: candidate.clone(),
+                data_centers: elsewhere,
+                is_tainted: false,
+            });
+        }
+        let data_centers = if is_pinned { candidate.data_centers.clone() } else { Vec::new() };
+        placements.push(Placement {
+            candidate: candidate.clone(),
+            data_centers,
+            is_tainted: !failed.is_empty(),
+        });
+    }
+    placements.sort_by_key(|placement| placement.is_tainted);
+    placements
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::util::{Time, Usd};
+
+    pub fn candidate(gpu: &str, data_centers: &[&str]) -> Candidate {
+        Candidate {
+            gpu: gpu.into(),
+            provider_id: gpu.into(),
+            cloud: crate::catalog::Cloud::Secure,
+            count: 1,
+            vram_gb: 24,
+            usd_per_hour: Usd(1),
+            price_date: None,
+            min_cuda: None,
+            verdict: crate::resolve::Outcome::Runs,
+            reason: String::new(),
+            image: String::new(),
+            measured_seconds: None,
+            cost_per_run_usd: None,
+            data_centers: data_centers.iter().map(|center| center.to_string()).collect(),
+        }
+    }
+
+    #[test]
+    fn a_bad_host_is_left_for_another_data_centre_then_another_gpu() {
+        let candidates = [candidate("L4", &["EU", "US"]), candidate("A40", &["EU"])];
+        let bad = |center: &str| Attempt {
+            pod: Some("p".into()),
+            data_center: Some(center.into()),
+            fault: Some("wrong-answer".into()),
+            ..Attempt::new(1, candidates[0].clone(), Usd(1), 1, Time(0))
+        };
+        let order = |attempts: &[Attempt]| {
+            let show = |p: Placement| {
+                format!(
+                    "{}{:?}{}",
+                    p.candidate.gpu,
+                    p.data_centers,
+                    if p.is_tainted { "!" } else { "" }
+                )
+            };
+            placements(&candidates, attempts, false)
+                .into_iter()
+                .map(show)
+                .collect::<Vec<_>>()
+                .join(" ")
+        };
+        assert_eq!(order(&[]), "L4[] A40[]");
+        assert_eq!(order(&[bad("EU")]), r#"L4["US"] A40[] L4[]!"#);
+        assert_eq!(order(&[bad("EU"), bad("US")]), "A40[] L4[]!");
+    }
+}

@@ -1,0 +1,99 @@
+//! Finds our overdue pods from the provider's list alone, so that it works from any machine.
+
+use futures_util::future::join_all;
+
+use crate::provider::{ApiError, Pod, PodName, Provider};
+use crate::run::end_confirmed;
+use crate::util::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overdue {
+    Stopped,
+    PastDeadline,
+    NeverStarted,
+}
+
+impl Overdue {
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Stopped => "it is stopped, and its disk is gone",
+            Self::PastDeadline => "it is past its deadline",
+            Self::NeverStarted => "its container never started",
+        }
+    }
+}
+
+/// `None` for a pod that is not ours, or not overdue. `NeverStarted` is only a suspicion.
+fn looks_overdue(pod: &Pod, now: Time) -> Option<Overdue> {
+    let name = PodName::parse(&pod.name)?;
+    match () {
+        () if pod.is_stopped => Some(Overdue::Stopped),
+        () if now >= name.deadline => Some(Overdue::PastDeadline),
+        () if !pod.has_container && pod.boot_deadline.is_some_and(|deadline| now >= deadline) => {
+            Some(Overdue::NeverStarted)
+        }
+        () => None,
+    }
+}
+
+async fn overdue(provider: &dyn Provider, pod: &Pod) -> Option<Overdue> {
+    match looks_overdue(pod, provider.clock().now())? {
+        // A working pod can show no container for a moment, so its log must agree.
+        Overdue::NeverStarted if provider.ever_started(&pod.id).await != Some(false) => None,
+        overdue => Some(overdue),
+    }
+}
+
+pub async fn strays(provider: &dyn Provider, pods: &[Pod]) -> Vec<(Pod, Overdue)> {
+    join_all(pods.iter().map(async |pod| Some((pod.clone(), overdue(provider, pod).await?))))
+        .await
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// Returns false for a pod that was extended since it was listed.
+pub async fn end_stray(provider: &dyn Provider, id: &str) -> Result<bool, ApiError> {
+    match provider.pod(id).await? {
+        Some(pod) if looks_overdue(&pod, provider.clock().now()).is_none() => Ok(false),
+        _ => end_confirmed(provider, id).await.map(|()| true),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_own_overdue_pods_are_strays() {
+        const DEADLINE: i64 = 1_800_000_000;
+        let ours = format!("gpudeploy-00ff00ff00-1-{DEADLINE}");
+        let cases = [
+            // name, stopped, has a container, seconds from the deadline
+            (&*ours, false, true, -1, None),
+            (&ours, false, true, 0, Some(Overdue::PastDeadline)),
+            (&ours, true, false, -5000, Some(Overdue::Stopped)),
+            (&ours, false, false, -1001, None),
+            (&ours, false, false, -1000, Some(Overdue::NeverStarted)),
+            ("someone's notebook", true, false, 9999, None),
+        ];
+        for (name, is_stopped, has_container, offset, expected) in cases {
+            let boot_deadline = Some(Time::from_secs(DEADLINE - 1000));
+            let pod = Pod {
+                id: "p".into(),
+                name: name.into(),
+                is_stopped,
+                has_container,
+                usd_per_hour: None,
+                data_center: None,
+                created_at: None,
+                boot_deadline,
+            };
+            assert_eq!(
+                looks_overdue(&pod, Time::from_secs(DEADLINE + offset)),
+                expected,
+                "{name} at {offset}"
+            );
+        }
+    }
+}

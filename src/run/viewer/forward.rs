@@ -1,0 +1,115 @@
+//! This machine's end of `--port`: a listener on loopback, whose connections reach the job through its agent.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::ledger::Run;
+use crate::protocol::{Carry, Link, LinkError, Request};
+use crate::provider::self_hosted::Site;
+use crate::run::Session;
+use crate::util::time::secs;
+use crate::util::{OrFail, Result, random_hex};
+
+const LARGEST_SEND: usize = 256 << 10;
+
+/// `None` for a job with no port. Done before renting, since the port may be taken.
+pub async fn listen(run: &Run) -> Result<Option<TcpListener>> {
+    let Some((local, remote)) = run.job.local_port.zip(run.job.on_pod.port) else {
+        return Ok(None);
+    };
+    // Such a job listens on this very machine.
+    let is_here =
+        run.is_rehearsal || run.job.own.as_ref().is_some_and(|terms| terms.site == Site::Local);
+    let local = if is_here && local == remote { 0 } else { local };
+    let next = format!("use another local port, as in --port 0:{remote}");
+    TcpListener::bind(("127.0.0.1", local))
+        .await
+        .or_fail(format_args!("could not listen on port {local}"), &next)
+        .map(Some)
+}
+
+impl Session {
+    pub async fn forward(&self, listener: Option<TcpListener>) -> Infallible {
+        let Some(listener) = listener else { return std::future::pending().await };
+        if let Ok(address) = listener.local_addr() {
+            self.note(&format!("The job's port is at http://{address} once it listens, for as long as this command runs."));
+        }
+        let mut connections = JoinSet::new();
+        loop {
+            let Ok((connection, _)) = listener.accept().await else {
+                sleep(secs(1) / 10).await;
+                continue;
+            };
+            // Another process may be the one that replaces a lost pod.
+            let link = self
+                .refresh()
+                .reachable_pod()
+                .filter(|pod| pod.released_at.is_some())
+                .map(|pod| self.link(pod));
+            connections.spawn(carry(connection, link));
+            while connections.try_join_next().is_some() {}
+        }
+    }
+}
+
+async fn carry(mut connection: TcpStream, link: Option<Arc<Link>>) {
+    let (id, mut received) = (random_hex(8), 0);
+    let _ = connection.set_nodelay(true);
+    let (mut reader, mut writer) = connection.split();
+    let Some(link) = link else { return refuse(connection, "the job has not started").await };
+    let send = async {
+        let (mut offset, mut data) = (0, Vec::with_capacity(LARGEST_SEND));
+        loop {
+            data.clear();
+            let size = reader.read_buf(&mut data).await.unwrap_or(0);
+            let sent = link
+                .insist_with::<bool>(
+                    || Request::Tunnel(Carry::Send { id: id.clone(), offset }),
+                    &data,
+                )
+                .await;
+            offset += size as u64;
+            if size == 0 || sent.is_err() {
+                // The answer may still be on its way.
+                return std::future::pending::<Infallible>().await;
+            }
+        }
+    };
+    let receive = async {
+        loop {
+            let (is_closed, data) = link
+                .insist::<bool>(|| {
+                    Request::Tunnel(Carry::Receive { id: id.clone(), offset: received })
+                })
+                .await?;
+            received += data.len() as u64;
+            if writer.write_all(&data).await.is_err() || is_closed {
+                return Ok::<(), LinkError>(());
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        never = send => match never {},
+        outcome = receive => outcome,
+    };
+    match outcome {
+        Err(error) if received == 0 => refuse(connection, &error.to_string()).await,
+        _ => drop(connection),
+    }
+    let _ = timeout(secs(10), link.call::<bool>(&Request::Tunnel(Carry::Close { id }), &[])).await;
+}
+
+async fn refuse(mut connection: TcpStream, why: &str) {
+    let reply = format!(
+        "HTTP/1.1 502 Bad Gateway\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{why}",
+        why.len()
+    );
+    let _ = connection.write_all(reply.as_bytes()).await.and(connection.shutdown().await);
+    // Closing with the request unread would reset the connection before the reply is seen.
+    let _ = timeout(secs(2), tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
+}

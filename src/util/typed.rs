@@ -1,0 +1,70 @@
+//! Values that a flag and a settings file spell alike.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::{self, Visitor};
+
+use super::Usd;
+use super::text::{parse_gigabytes, parse_percent};
+use super::time::parse_duration;
+
+/// Reads a scalar of a settings file just as the flag of the same name is read.
+pub struct AsTyped<T>(pub PhantomData<T>);
+
+impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for AsTyped<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a string or a number")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_i64<E: de::Error>(self, number: i64) -> Result<T, E> {
+        self.visit_str(&number.to_string())
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<T, E> {
+        self.visit_str(&format!("{number:?}"))
+    }
+
+    fn visit_bool<E: de::Error>(self, flag: bool) -> Result<T, E> {
+        self.visit_str(&flag.to_string())
+    }
+}
+
+macro_rules! typed {
+    ($($name:ident($inner:ty) = $parse:expr;)*) => {$(
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct $name(pub $inner);
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+            fn from_str(text: &str) -> Result<Self, String> {
+                $parse(text).map(Self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any($crate::util::typed::AsTyped(std::marker::PhantomData))
+            }
+        }
+    )*};
+}
+
+pub(crate) use typed;
+
+typed! {
+    Money(Usd) = str::parse::<Usd>;
+    Span(Duration) = parse_duration;
+    Gigabytes(u32) = parse_gigabytes;
+    Percent(f64) = parse_percent;
+    Count(u32) = |text: &str| text.trim().parse().ok().filter(|count| (1..=1000).contains(count)).ok_or(format!("`{text}` is not a whole number from 1 to 1000"));
+    Word(String) = |text: &str| Ok(text.to_owned());
+}

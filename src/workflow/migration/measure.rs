@@ -1,0 +1,95 @@
+//! Reads the metrics of a run, a log or a metrics file.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use crate::compare::{Metric, Reader, Readings, Sample};
+use crate::ledger::{Run, State};
+use crate::protocol::log::{Decoder, Log, Stream};
+use crate::transfer::{Disk, Durability, place_of};
+use crate::util::{Failure, Home, OrFail, Result, lines};
+
+/// Lies beside the outputs of a simulated run.
+pub const SIMULATED_FILE: &str = "SIMULATED.txt";
+
+fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<Readings> {
+    let mut reader = Reader::new(metrics)?;
+    let what = format!("could not read {}", path.display());
+    std::fs::File::open(path)
+        .and_then(|file| lines::stream(file, |data| reader.feed(data)))
+        .or_fail(&what, "name a log, or a CSV or JSON-lines file")?;
+    reader.finish().or_fail(&what, "correct that row")
+}
+
+pub fn file(path: &Path, metrics: &[Metric]) -> Result<Sample> {
+    let readings = read_file(path, metrics)?;
+    let is_marked = path
+        .canonicalize()
+        .is_ok_and(|path| path.ancestors().any(|folder| folder.join(SIMULATED_FILE).exists()));
+    Ok(Sample {
+        source: path.display().to_string(),
+        simulated: is_marked || readings.says_simulated,
+        readings,
+        ..Sample::default()
+    })
+}
+
+pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
+    let Some(attempt) = run.finished().filter(|_| run.state == State::Succeeded) else {
+        let message =
+            format!("run {} has no job that succeeded: it is {}", run.id, run.state.word());
+        return Err(Failure::input(
+            message,
+            "name another, or wait for it with `gpudeploy attach`",
+        ));
+    };
+    // Each stream has its own lines. A metric is taken from stdout where both have it.
+    let from_log = || metrics.iter().filter(|metric| metric.file.is_none());
+    let mut readers = [Reader::new(from_log())?, Reader::new(from_log())?];
+    let mut decoder = Decoder::default();
+    decoder.offset = attempt.job_log_from;
+    let log = Log::open(&home.run_dir(&run.id).join(format!("log-{}", attempt.number)));
+    decoder.catch_up(&log, |stream, data| readers[usize::from(stream == Stream::Out)].feed(data));
+    let mut readings = Readings::default();
+    for reader in readers {
+        readings.merge(reader.finish().or_fail(
+            format_args!("could not read the log of run {}", run.id),
+            "give the metric a pattern",
+        )?);
+    }
+    for name in metrics.iter().filter_map(|metric| metric.file.as_ref()).collect::<BTreeSet<_>>() {
+        let path = run.outputs_dir.join(place_of(name));
+        let here = Disk::new(&run.outputs_dir, Durability::None)
+            .list_now(&[place_of(name)])
+            .unwrap_or_default();
+        if here.entries.iter().any(|entry| attempt.has_written(entry)) {
+            readings.merge(read_file(
+                &path,
+                metrics.iter().filter(|metric| metric.file.as_ref() == Some(name)),
+            )?);
+        }
+    }
+    // A job that resumed from a checkpoint did only part of its work on the last pod.
+    let is_whole = run.attempts.iter().filter(|attempt| attempt.released_at.is_some()).count() == 1;
+    readings.seconds = attempt.end.filter(|_| is_whole).map(|end| end.took.as_secs_f64());
+    let identity = &run.job.identity;
+    Ok(Sample {
+        source: format!("run {}", run.id),
+        readings,
+        gpu: Some(attempt.candidate.gpu.clone()),
+        usd_per_hour: Some(attempt.rate - run.job.disk_usd_per_hour).filter(|price| price.0 > 0),
+        simulated: run.simulated,
+        setup: vec![
+            (
+                "program",
+                format!(
+                    "{} {}",
+                    identity.program,
+                    attempt.program_digest.as_deref().unwrap_or_default()
+                ),
+            ),
+            ("image", attempt.candidate.image.clone()),
+            ("inputs", identity.inputs.clone()),
+        ],
+    })
+}

@@ -1,0 +1,159 @@
+//! What `selftest` asks, and what each answer means for the user.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::util::Exit;
+
+/// In the order in which they are tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Item {
+    Stages,
+    Receiver,
+    CreateBody,
+    ProxyChunk,
+    ExecPart,
+    PodKeyDelete,
+    LogsAfterDeletion,
+    DiskAfterRestart,
+    PodKeyStop,
+}
+
+impl Item {
+    pub const ALL: [Self; 9] = [
+        Self::Stages,
+        Self::Receiver,
+        Self::CreateBody,
+        Self::ProxyChunk,
+        Self::ExecPart,
+        Self::PodKeyDelete,
+        Self::LogsAfterDeletion,
+        Self::DiskAfterRestart,
+        Self::PodKeyStop,
+    ];
+
+    pub fn question(self) -> &'static str {
+        match self {
+            Self::Stages => "the host and smoke stages",
+            Self::Receiver => "the receiver behind the proxy",
+            Self::CreateBody => "the size of a create",
+            Self::ProxyChunk => "the size of a chunk through the proxy",
+            Self::ExecPart => "the size of a part through exec",
+            Self::PodKeyDelete => "delete, with the pod's key",
+            Self::LogsAfterDeletion => "logs after deletion",
+            Self::DiskAfterRestart => "the disk after a restart",
+            Self::PodKeyStop => "stop, with the pod's key",
+        }
+    }
+
+    /// What it means for the user when it fails.
+    pub fn consequence(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Stages => "no job is released on such a pod; try again, on another --gpu-type",
+            Self::Receiver => {
+                "pods boot through exec, which is slower, and which some keys and hosts lack"
+            }
+            Self::CreateBody => "Runpod's limit has fallen; update gpudeploy",
+            Self::ProxyChunk => "files travel in smaller chunks, and so more slowly",
+            Self::ExecPart => "an image with neither perl nor python3 boots slowly, or not at all",
+            Self::PodKeyDelete | Self::PodKeyStop => {
+                "a pod needs one of delete and stop to end itself; with neither, keep this machine on or run `gpudeploy gc` from cron"
+            }
+            Self::LogsAfterDeletion | Self::DiskAfterRestart => return None,
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Passed,
+    Failed,
+    /// Answered, where any answer will do.
+    Observed,
+    Untried,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub status: Status,
+    pub detail: String,
+}
+
+impl Status {
+    pub fn because(self, detail: impl ToString) -> Finding {
+        Finding { status: self, detail: detail.to_string() }
+    }
+}
+
+pub type Findings = BTreeMap<Item, Finding>;
+
+/// An item that could not be tried is never a pass.
+pub fn verdict(findings: &Findings) -> Exit {
+    let statuses =
+        Item::ALL.map(|item| findings.get(&item).map_or(Status::Untried, |found| found.status));
+    if statuses.contains(&Status::Failed) {
+        Exit::No
+    } else if statuses.contains(&Status::Untried) {
+        Exit::Unsure
+    } else {
+        Exit::Success
+    }
+}
+
+/// Whether a pod can end itself; `None` while that is open.
+pub fn pod_key_works(findings: &Findings) -> Option<bool> {
+    let statuses = [Item::PodKeyDelete, Item::PodKeyStop]
+        .map(|item| findings.get(&item).map(|found| found.status));
+    let works = statuses.contains(&Some(Status::Passed));
+    (works || statuses == [Some(Status::Failed); 2]).then_some(works)
+}
+
+/// How far up a row of growing sizes something went.
+#[derive(Debug, Default)]
+pub struct Climb {
+    pub largest: Option<usize>,
+    /// The first size that did not pass, and why.
+    pub stopped_at: Option<(usize, String)>,
+    /// As against a key that may not, or a host that cannot, at any size.
+    pub met_a_limit: bool,
+}
+
+impl Climb {
+    pub fn judge(&self, needed: usize) -> Finding {
+        let passed = self.largest.map(|bytes| format!("{bytes} bytes passed"));
+        let stopped =
+            self.stopped_at.as_ref().map(|(bytes, why)| format!("{bytes} bytes failed ({why})"));
+        let words: Vec<String> = passed.into_iter().chain(stopped).collect();
+        let status = match () {
+            () if self.largest >= Some(needed) => Status::Passed,
+            () if self.met_a_limit => Status::Failed,
+            () => Status::Untried,
+        };
+        status.because(format!("{}; gpudeploy sends {needed}", words.join(", and ")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_full_set_of_answers_passes_and_only_two_refusals_condemn_the_key() {
+        let with = |delete: Option<Status>, stop: Status| {
+            let mut findings: Findings =
+                Item::ALL.map(|item| (item, Status::Observed.because(""))).into();
+            findings.remove(&Item::PodKeyDelete);
+            findings.extend(delete.map(|status| (Item::PodKeyDelete, status.because(""))));
+            findings.insert(Item::PodKeyStop, stop.because(""));
+            (verdict(&findings), pod_key_works(&findings))
+        };
+        assert_eq!(with(Some(Status::Passed), Status::Passed), (Exit::Success, Some(true)));
+        assert_eq!(with(Some(Status::Failed), Status::Passed), (Exit::No, Some(true)));
+        assert_eq!(with(Some(Status::Failed), Status::Failed), (Exit::No, Some(false)));
+        assert_eq!(with(Some(Status::Failed), Status::Untried), (Exit::No, None));
+        assert_eq!(with(None, Status::Passed), (Exit::Unsure, Some(true)));
+    }
+}

@@ -1,0 +1,4 @@
+//! A sweep.
+
+pub mod grid;
+pub mod scheduler;

@@ -1,0 +1,393 @@
+//! The lanes of a sweep. Each keeps one pod, and takes trial after trial to it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::{Mutex, watch};
+use tokio::time::Instant;
+
+use super::grid::{Pace, Params, share};
+use crate::cli::Context;
+use crate::cli::commands::attach::see_through;
+use crate::cli::commands::plan;
+use crate::cli::commands::sweep::Args;
+use crate::cli::ui::conclusion::leave_report;
+use crate::cli::ui::output::simulated_mark;
+use crate::compare::Metric;
+use crate::job::prepare::Prepared;
+use crate::ledger::{Run, Series, State};
+use crate::run::launch::{Launched, Lineage};
+use crate::run::{Interrupts, reuse};
+use crate::util::time::show_duration;
+use crate::util::{Clock, Exit, Failure, Result, Time, Usd, text};
+
+/// How often a trial whose job never began is put back.
+const FALSE_STARTS: u32 = 2;
+
+pub struct Crew<'a> {
+    context: &'a Context,
+    args: &'a Args,
+    base: &'a Prepared,
+    metrics: &'a [Metric],
+    series: Series,
+    trials: &'a [Params],
+    folder: PathBuf,
+    pub interrupts: watch::Sender<Interrupts>,
+    pub forecast: Cell<Option<(Usd, Duration)>>,
+    /// Each trial that is still to start, and its false starts.
+    queue: RefCell<VecDeque<(usize, u32)>>,
+    pace: Cell<Pace>,
+    finished: Cell<usize>,
+    halt: RefCell<Option<Failure>>,
+    /// Held while a pod's share is worked out and recorded.
+    renting: Mutex<()>,
+    is_later: Cell<bool>,
+    started: Instant,
+}
+
+fn trial_of(run: &Run) -> usize {
+    run.series.as_ref().map_or(0, |series| series.trial)
+}
+
+fn now_for(run: Option<&Run>) -> Time {
+    Time(Clock::system().now().0 + run.and_then(|run| run.clock_offset_ms).unwrap_or_default())
+}
+
+impl<'a> Crew<'a> {
+    pub fn new(
+        context: &'a Context,
+        args: &'a Args,
+        base: &'a Prepared,
+        metrics: &'a [Metric],
+        (id, key): (&str, &str),
+        trials: &'a [Params],
+        folder: PathBuf,
+    ) -> Result<Self> {
+        let series = Series {
+            id: id.into(),
+            sweep: Some(key.into()),
+            hands_over: true,
+            ..Series::default()
+        };
+        let (interrupts, forecast, queue, pace, finished, halt, renting, is_later) =
+            Default::default();
+        let crew = Self {
+            context,
+            args,
+            base,
+            metrics,
+            series,
+            trials,
+            folder,
+            interrupts,
+            forecast,
+            queue,
+            pace,
+            finished,
+            halt,
+            renting,
+            is_later,
+            started: Instant::now(),
+        };
+        let (runs, mut is_taken) = (crew.runs()?, vec![false; trials.len()]);
+        for run in runs.iter().filter(|run| run.state == State::Running || run.finished().is_some())
+        {
+            is_taken[trial_of(run)] = true;
+            crew.finished.update(|count| count + usize::from(run.state != State::Running));
+            crew.learn(run);
+        }
+        crew.queue.replace(
+            (0..trials.len()).filter(|trial| !is_taken[*trial]).map(|trial| (trial, 0)).collect(),
+        );
+        if !runs.is_empty() {
+            context.terminal.line(&format!(
+                "Resuming sweep {id}: {} of {} trials have finished.",
+                crew.finished.get(),
+                trials.len()
+            ));
+        }
+        Ok(crew)
+    }
+
+    /// Newest first.
+    pub fn runs(&self) -> Result<Vec<Run>> {
+        self.context.ledger()?.runs_where("$.series.id", &self.series.id)
+    }
+
+    fn width(&self) -> usize {
+        self.trials.len().min(self.args.parallel.0 as usize)
+    }
+
+    fn learn(&self, run: &Run) {
+        self.pace.update(|mut pace| {
+            pace.learn(run);
+            pace
+        });
+    }
+
+    pub async fn announce(&self) -> Result<()> {
+        // Pods that are already up are to be seen through, whatever is in stock.
+        if !self.runs()?.is_empty() {
+            return self.args.launch.confirm();
+        }
+        let (plan, _) =
+            plan::make(self.context, &mut self.base.clone(), self.args.launch.rehearse).await?;
+        let will_wait = self.base.job.wait_for_stock.is_some() && plan.waits_on_stock();
+        let Some(first) = plan.candidates.first() else {
+            return if will_wait { self.args.launch.confirm() } else { Err(plan.refusal()) };
+        };
+        let (caps, rate) = (self.base.caps, first.usd_per_hour + self.base.job.disk_usd_per_hour);
+        let most = caps
+            .max_time
+            .map(|time| rate.over(time) * self.width() as u32)
+            .into_iter()
+            .chain(caps.max_cost)
+            .min()
+            .unwrap_or_default();
+        let (trials, pods) =
+            (text::plural(self.trials.len(), "trial"), text::plural(self.width(), "pod"));
+        self.context.terminal.line(&format!(
+            "Sweep {}: {trials} on {pods} of {} x {} at {}/h, for at most {most}.",
+            self.series.id, first.count, first.gpu, first.usd_per_hour
+        ));
+        self.args.launch.confirm()
+    }
+
+    /// Returns why it stopped short, if it did.
+    pub async fn work(&self) -> Option<Failure> {
+        let runs = match self.runs() {
+            Ok(runs) => runs,
+            Err(failure) => return Some(failure),
+        };
+        let mut lanes: Vec<Option<Run>> =
+            runs.iter().filter(|run| run.is_open()).cloned().map(Some).collect();
+        if !runs.iter().any(|run| run.state == State::Succeeded) {
+            let mut canary = lanes.pop().flatten();
+            self.lane(&mut canary, true).await;
+            lanes.push(canary);
+        }
+        self.tell_forecast();
+        // A lane gives up when the others hold all the money, and they may hand some back.
+        loop {
+            let waiting = self.queue.borrow().len();
+            lanes.resize(lanes.len().max(self.width()), None);
+            join_all(lanes.drain(..).map(async |mut last| {
+                self.lane(&mut last, false).await;
+                self.retire(&mut last).await;
+            }))
+            .await;
+            if self.is_halted() || [0, waiting].contains(&self.queue.borrow().len()) {
+                break;
+            }
+        }
+        let left = self.queue.borrow().len();
+        let next = "run the same command with a higher cap; it resumes";
+        let out_of_money = || {
+            Failure::new(
+                Exit::Capped,
+                "max-cost",
+                format!("the sweep's cap leaves no room for {} more", text::plural(left, "trial")),
+                next,
+            )
+        };
+        self.halt.take().or_else(|| (left > 0).then(out_of_money))
+    }
+
+    fn is_halted(&self) -> bool {
+        if self.interrupts.borrow().any() {
+            self.stop(Failure::new(
+                Exit::Interrupted,
+                "interrupted",
+                "the sweep was stopped",
+                "the same command resumes it",
+            ));
+        }
+        self.halt.borrow().is_some()
+    }
+
+    fn stop(&self, failure: Failure) {
+        self.halt.borrow_mut().get_or_insert(failure);
+    }
+
+    fn tell_forecast(&self) {
+        let left = self.queue.borrow().len();
+        if left == 0 || self.is_halted() {
+            return;
+        }
+        let spent: Usd =
+            self.runs().unwrap_or_default().iter().map(|run| run.cost(now_for(Some(run)))).sum();
+        let (more, time) = self.pace.get().forecast(left, self.width().min(left));
+        self.forecast.set(Some((spent + more, time)));
+        self.context.terminal.line(&format!(
+            "Forecast: {} in all, and {} more, for the other {}.",
+            spent + more,
+            show_duration(time),
+            text::plural(left, "trial")
+        ));
+        if let Some(cap) = self.base.caps.max_cost.filter(|cap| spent + more > *cap) {
+            self.context.terminal.warn(&format!("that is over the cap of {cap}, so the sweep will stop short; a higher cap resumes it"));
+        }
+    }
+
+    /// A canary's lane stops at the first trial that finishes.
+    async fn lane(&self, last: &mut Option<Run>, is_canary: bool) {
+        if let Some(run) = last.as_mut().filter(|run| run.state == State::Running) {
+            let Ok(opened) =
+                self.context.find(&run.id).inspect_err(|failure| self.stop(failure.clone()))
+            else {
+                return;
+            };
+            tokio::select! {
+                () = see_through(&opened) => *run = Run::clone(&opened.session.refresh()),
+                _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return,
+            }
+            if self.record(run, 0, is_canary) && is_canary {
+                return;
+            }
+        }
+        while !self.is_halted() {
+            let Some((trial, false_starts)) = self.queue.borrow_mut().pop_front() else { return };
+            let launched = match self.launch(trial, last).await {
+                Ok(Some(launched)) => launched,
+                other => {
+                    self.queue.borrow_mut().push_front((trial, false_starts));
+                    // With others at work, a lane that finds no stock only makes the sweep narrower.
+                    let is_alone = || self.runs().is_ok_and(|runs| !runs.iter().any(Run::is_open));
+                    other
+                        .err()
+                        .filter(|failure| failure.exit != Exit::NothingToRent || is_alone())
+                        .into_iter()
+                        .for_each(|failure| self.stop(failure));
+                    return;
+                }
+            };
+            launched.supervise(false).await;
+            let run = last.insert(Run::clone(&launched.session.refresh()));
+            if run.failure.as_ref().is_some_and(|failure| failure.cause == "out-of-stock")
+                && !is_canary
+            {
+                self.queue.borrow_mut().push_front((trial, false_starts));
+                return self
+                    .runs()
+                    .into_iter()
+                    .filter(|runs| !runs.iter().any(Run::is_open))
+                    .flat_map(|_| run.failure.clone())
+                    .for_each(|failure| self.stop(failure));
+            } else if self.record(run, false_starts, is_canary) && is_canary {
+                return;
+            }
+        }
+    }
+
+    /// Says whether the trial is over. One whose job never began goes back, and one whose job did never does.
+    fn record(&self, run: &Run, false_starts: u32, is_canary: bool) -> bool {
+        let (trial, now) = (trial_of(run), now_for(Some(run)));
+        let has_begun = run.attempts.iter().any(|attempt| attempt.released_at.is_some());
+        leave_report(run, &run.report(now));
+        self.learn(run);
+        match run.outcome() {
+            Some(failure) if !has_begun && failure.exit != Exit::No => {
+                self.queue.borrow_mut().push_front((trial, false_starts + 1));
+                if false_starts >= FALSE_STARTS && !self.is_halted() {
+                    self.stop(failure);
+                }
+                return false;
+            }
+            // The next trials' outputs would not arrive either, and each would keep a pod.
+            Some(failure) if run.kept_for_outputs().is_some() => self.stop(failure),
+            Some(failure) if is_canary && !self.is_halted() => self.stop(Failure {
+                message: format!(
+                    "the first trial failed, so no other was started: {}",
+                    failure.message
+                ),
+                ..failure
+            }),
+            _ => {}
+        }
+        self.finished.update(|count| count + 1);
+        let values = text::excerpt(&text::join(
+            self.trials[trial].iter().map(|(name, value)| format!("{name}={value}")),
+            " ",
+        ));
+        let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
+        self.context.terminal.line(&format!(
+            "[{}/{}] run {} {state}: {values}",
+            self.finished.get(),
+            self.trials.len(),
+            run.id
+        ));
+        true
+    }
+
+    async fn retire(&self, last: &mut Option<Run>) {
+        if let Some(run) = last.take() {
+            self.context.end_spare(&run.id).await;
+        }
+    }
+
+    /// On the lane's pod if that has room for a trial, and otherwise on a new one. `None` if the cap has no room.
+    async fn launch(&self, trial: usize, last: &mut Option<Run>) -> Result<Option<Launched>> {
+        let params = &self.trials[trial];
+        let mut job = self.args.job.variant(self.context, self.base, |settings| {
+            settings.params = params.clone().into_iter().collect()
+        })?;
+        job.name = Some(format!("{}-{}", job.name.as_deref().unwrap_or("trial"), trial + 1));
+        job.into = Some(self.folder.join((trial + 1).to_string()));
+        job.job.wanted.measured = self.base.job.wanted.measured.clone();
+        job.job.on_pod.outputs.extend(self.metrics.iter().filter_map(|metric| metric.file.clone()));
+        job.job.on_pod.keep_on_failure = None;
+        let mut series = Series { trial, params: params.clone(), ..self.series.clone() };
+
+        let (pace, now) = (self.pace.get(), now_for(last.as_ref()));
+        let spare =
+            last.as_ref().and_then(|run| Some((run.clone(), reuse::kept_pod(run, now)?.clone())));
+        let kept = spare.filter(|(old, pod)| {
+            pace.fits_before(pod.limits.stop_at, now)
+                && reuse::check_fit(old, pod, &job.job).is_ok()
+        });
+        let mut _turn = None;
+        if let Some((old, pod)) = &kept {
+            // The share passes on with the pod, less what it has cost. The trial was proven by the first on this pod.
+            job.caps.max_cost = old.caps.max_cost.map(|share| share - old.cost(now));
+            (job.job.attempts, job.job.on_pod.trial, series.inherited) =
+                (1, None, Some(pod.limits));
+        } else {
+            self.retire(last).await;
+            _turn = Some(self.renting.lock().await);
+            if let Some(ration) = &self.context.ration {
+                tokio::select! {
+                    () = ration.room_for_a_pod() => {}
+                    _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return Ok(None),
+                }
+            }
+            let runs = self.runs()?;
+            let wanted = self
+                .width()
+                .saturating_sub(runs.iter().filter(|run| run.is_open()).count())
+                .min(1 + self.queue.borrow().len());
+            job.caps.max_cost = self
+                .base
+                .caps
+                .max_cost
+                .and_then(|cap| share(cap, &runs, wanted, &pace, now_for(runs.first())));
+            job.caps.max_time =
+                self.base.caps.max_time.map(|cap| cap.saturating_sub(self.started.elapsed()));
+            if job.caps.max_cost.is_some() != self.base.caps.max_cost.is_some()
+                || job.caps.max_time.is_some_and(|left| left <= pace.least_span())
+            {
+                return Ok(None);
+            }
+        }
+        let lineage = Lineage { kept, series: Some(series), is_later: self.is_later.replace(true) };
+        self.args
+            .launch
+            .draft(self.context, job, lineage)
+            .await?
+            .launch(self.context, &self.interrupts)
+            .await
+            .map(Some)
+    }
+}
