@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
-use super::machine::{Landlord, Machine, Process};
+use super::machine::{Machine, Process, SelfTerminator};
 use super::state::State;
 use super::tunnel::Tunnels;
 use crate::monitor::Watch;
 use crate::protocol::log::Log;
 use crate::protocol::{Check, End, Ending, Progress, Secrets, results};
 use crate::transfer::store::{self, Store};
-use crate::transfer::{Moved, TransferError};
+use crate::transfer::{TransferError, TransferResult};
 use crate::util::time::secs;
 use crate::util::{Clock, Time, lock};
 
@@ -47,7 +47,7 @@ pub(super) struct Memory {
 
 pub struct Agent {
     pub(super) machine: Arc<dyn Machine>,
-    pub(super) landlord: Arc<dyn Landlord>,
+    pub(super) terminator: Arc<dyn SelfTerminator>,
     pub(super) clock: Clock,
     pub(super) token_sha256: String,
     pub(super) memory: Mutex<Memory>,
@@ -61,7 +61,7 @@ impl Agent {
     /// Returns the agent, to be given requests, and its life, which never ends.
     pub fn start(
         machine: Arc<dyn Machine>,
-        landlord: Arc<dyn Landlord>,
+        terminator: Arc<dyn SelfTerminator>,
         clock: Clock,
         token_sha256: String,
         boot_deadline: Time,
@@ -97,7 +97,7 @@ impl Agent {
         let (memory, revision) = (Mutex::new(memory), watch::Sender::new(0));
         let agent = Arc::new(Self {
             machine,
-            landlord,
+            terminator,
             clock,
             token_sha256,
             memory,
@@ -161,14 +161,14 @@ impl Agent {
                 memory.state.ends_at(self.boot_deadline, memory.last_contact)
             })
             .await;
-            self.landlord.end_pod().await;
+            self.terminator.end_pod().await;
             sleep(secs(1 + tries.min(14))).await;
         }
     }
 
     /// The reply also sets our clock by the provider's.
     async fn try_own_key(&self) {
-        let works = self.landlord.can_see_pod().await;
+        let works = self.terminator.can_see_pod().await;
         let _ = self.change(|memory| memory.own_key_works = Some(works));
     }
 
@@ -209,7 +209,7 @@ impl Agent {
         }
     }
 
-    pub(super) fn store(&self) -> Moved<Arc<dyn Store>> {
+    pub(super) fn store(&self) -> TransferResult<Arc<dyn Store>> {
         let memory = lock(&self.memory);
         self.machine.store(&memory.state.spec, &memory.secrets.clone().unwrap_or_default())
     }

@@ -10,9 +10,9 @@ use serde_json::Value;
 use super::state::State;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
-use crate::protocol::{Check, Job, Secrets, SetupRecord, Tuning, Way};
+use crate::protocol::{Check, Job, Secrets, SetupRecord, TerminateMethod, Tuning};
 use crate::transfer::store::Store;
-use crate::transfer::{Folder, Moved};
+use crate::transfer::{Folder, TransferResult};
 
 #[async_trait]
 pub trait Machine: Send + Sync {
@@ -32,7 +32,7 @@ pub trait Machine: Send + Sync {
     fn record_setup(&self, _step: SetupRecord) -> Option<Vec<String>> {
         None
     }
-    fn store(&self, job: &Job, secrets: &Secrets) -> Moved<Arc<dyn Store>>;
+    fn store(&self, job: &Job, secrets: &Secrets) -> TransferResult<Arc<dyn Store>>;
     /// Runs the host, smoke or program check, and gives what it observed.
     async fn observe(&self, check: Check, job: &Job) -> Value;
     /// A reading of each of the job's GPUs every second, for as long as they can be read.
@@ -65,12 +65,12 @@ pub trait Process: Send + Sync {
 
 /// The provider, as the pod's own key reaches it.
 #[async_trait]
-pub trait Landlord: Send + Sync {
+pub trait SelfTerminator: Send + Sync {
     /// Proves the key and the network, not the right to delete.
     async fn can_see_pod(&self) -> bool;
     /// Whether some way of ending the pod was accepted.
     async fn end_pod(&self) -> bool;
-    async fn end_pod_by(&self, _way: Way) -> Result<(), String> {
+    async fn end_pod_by(&self, _way: TerminateMethod) -> Result<(), String> {
         Err("this pod is not a rented one".into())
     }
 }

@@ -4,12 +4,12 @@ mod environment;
 #[cfg(unix)]
 mod group;
 #[cfg(unix)]
-pub mod guest;
-#[cfg(unix)]
 mod job;
 pub mod libraries;
 #[cfg(unix)]
 mod life;
+#[cfg(unix)]
+pub mod process_terminator;
 
 mod machine;
 #[cfg(unix)]
@@ -31,7 +31,7 @@ mod tunnel;
 #[cfg(unix)]
 pub use life::Agent;
 
-pub use machine::{Landlord, Machine};
+pub use machine::{Machine, SelfTerminator};
 #[cfg(test)]
 pub use machine::{Process, Signal};
 pub use state::AFTER_SAVING;

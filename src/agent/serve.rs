@@ -123,8 +123,8 @@ impl Agent {
             Request::Stop => answer(
                 &self.change(|memory| memory.state.stop_requested = true).unwrap_or_default(),
             ),
-            Request::End => answer(&self.landlord.end_pod().await),
-            Request::EndBy(way) => answer(&self.landlord.end_pod_by(way).await),
+            Request::End => answer(&self.terminator.end_pod().await),
+            Request::EndBy(way) => answer(&self.terminator.end_pod_by(way).await),
             Request::Prune(_) if self.state().job != Progress::NotStarted => {
                 Err("the job has begun".into())
             }

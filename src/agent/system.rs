@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use super::environment::{self, Environment};
 use super::group::Group;
-use super::guest::MARK_VARIABLE;
 use super::machine::{Machine, Process};
+use super::process_terminator::MARK_VARIABLE;
 use super::state::State;
 use super::{libraries, nodes, probe, python, setup_record};
 use crate::checks::observed::{Host, Probed, Program};
@@ -25,7 +25,7 @@ use crate::protocol::log::Log;
 use crate::protocol::{Check, Job, Secrets, SetupRecord, StoreKind, Tuning};
 use crate::size::tune;
 use crate::transfer::store::Store;
-use crate::transfer::{Disk, Durability, Folder, Moved, S3, TransferError, place_of};
+use crate::transfer::{Disk, Durability, Folder, S3, TransferError, TransferResult, place_of};
 use crate::util::home::write_private;
 use crate::util::os::FileExt;
 use crate::util::redact::Redactor;
@@ -257,7 +257,7 @@ impl Machine for System {
         None
     }
 
-    fn store(&self, job: &Job, secrets: &Secrets) -> Moved<Arc<dyn Store>> {
+    fn store(&self, job: &Job, secrets: &Secrets) -> TransferResult<Arc<dyn Store>> {
         match (&job.store, &secrets.bucket) {
             (Some(StoreKind::Volume(folder)), _) => {
                 Ok(Arc::new(Disk::new(Path::new(folder), Durability::EachFile)))

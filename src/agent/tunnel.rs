@@ -14,7 +14,7 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout};
 
-use crate::protocol::{Carry, LONG_POLL};
+use crate::protocol::{LONG_POLL, TunnelOp};
 use crate::util::lock;
 use crate::util::time::secs;
 
@@ -38,17 +38,22 @@ pub(super) struct Tunnels(Mutex<HashMap<String, Slot>>);
 
 impl Tunnels {
     /// Gives whether the job has closed its side, and any bytes from it.
-    pub async fn carry(&self, step: Carry, port: u16, payload: &[u8]) -> io::Result<(bool, Bytes)> {
+    pub async fn carry(
+        &self,
+        step: TunnelOp,
+        port: u16,
+        payload: &[u8],
+    ) -> io::Result<(bool, Bytes)> {
         let (id, offset) = match &step {
-            Carry::Send { id, offset } | Carry::Receive { id, offset } => (id, *offset),
-            Carry::Close { id } => {
+            TunnelOp::Send { id, offset } | TunnelOp::Receive { id, offset } => (id, *offset),
+            TunnelOp::Close { id } => {
                 lock(&self.0).insert(id.clone(), (Instant::now(), None));
                 return Ok((true, Bytes::new()));
             }
         };
         let slot = self.find(id, offset)?;
         let ends = slot.get_or_try_init(|| connect(port)).await?;
-        if let Carry::Send { .. } = step {
+        if let TunnelOp::Send { .. } = step {
             let (writer, written) = &mut *ends.writer.lock().await;
             while let Some(rest @ [_, ..]) =
                 written.checked_sub(offset).and_then(|known| payload.get(known as usize..))

@@ -12,11 +12,13 @@ use crate::job::prepare::Prepared;
 use crate::job::software::Survey;
 use crate::ledger::{Ledger, Run};
 use crate::provider::runpod::simulator::ToRehearsal;
-use crate::provider::runpod::{Account, Endpoint, Ration, Rationed, Runpod, URL_VARIABLE};
+use crate::provider::runpod::{
+    Account, Endpoint, RateLimited, Runpod, SharedRateLimiter, URL_VARIABLE,
+};
 use crate::provider::self_hosted::Own;
 use crate::provider::{Pod, Provider};
 use crate::run::teardown::gc;
-use crate::run::{Session, Workspace};
+use crate::run::{RunHandle, Workspace};
 use crate::util::http::{Http, Network};
 use crate::util::{Clock, Failure, Home, Result};
 use crate::workflow::migration::evidence;
@@ -27,12 +29,12 @@ pub struct Context {
     pub catalog: Arc<Catalog>,
     pub terminal: Arc<Terminal>,
     /// Of calls to Runpod, within a sweep.
-    pub ration: Option<Ration>,
+    pub rate_limiter: Option<SharedRateLimiter>,
 }
 
 /// A run, ready to be acted on.
 pub struct Opened {
-    pub session: Session,
+    pub handle: RunHandle,
     pub workspace: Arc<Workspace>,
     pub has_key: bool,
 }
@@ -47,7 +49,7 @@ impl Context {
             home,
             catalog: Arc::new(catalog),
             terminal: Arc::new(Terminal::new(json, Shown::All)),
-            ration: None,
+            rate_limiter: None,
         })
     }
 
@@ -92,8 +94,10 @@ impl Context {
         } else {
             Arc::new(Network::new()?)
         };
-        let http =
-            self.ration.clone().map_or(http.clone(), |ration| Arc::new(Rationed(http, ration)));
+        let http = self
+            .rate_limiter
+            .clone()
+            .map_or(http.clone(), |rate_limiter| Arc::new(RateLimited(http, rate_limiter)));
         Ok(Arc::new(Runpod::new(http, account, Clock::system())))
     }
 
@@ -120,13 +124,11 @@ impl Context {
     /// As [`Self::find`], with a warning of strays if the run still has to do with Runpod.
     pub async fn visit(&self, wanted: &str) -> Result<Opened> {
         let opened = self.find(wanted)?;
-        if opened.has_key
-            && opened.session.run().is_open()
-            && opened.session.run().job.own.is_none()
+        if opened.has_key && opened.handle.run().is_open() && opened.handle.run().job.own.is_none()
         {
             let _ = tokio::time::timeout(
                 crate::util::time::secs(5),
-                self.warn_of_strays(&*opened.session.provider),
+                self.warn_of_strays(&*opened.handle.provider),
             )
             .await;
         }
@@ -144,7 +146,7 @@ impl Context {
 
     pub fn within_sweep(&self, sweep: &str) -> Self {
         Self {
-            ration: Some(Ration(self.home.sweep_dir(sweep).join("calls"))),
+            rate_limiter: Some(SharedRateLimiter(self.home.sweep_dir(sweep).join("calls"))),
             ..self.showing(Shown::Warnings)
         }
     }
@@ -173,13 +175,13 @@ impl Context {
     pub async fn end_spare(&self, run: &str) {
         if let Ok(opened) = self.find(run)
             && opened
-                .session
+                .handle
                 .run()
                 .attempts
                 .iter()
                 .any(|attempt| attempt.is_live() && attempt.spare_until.is_some())
         {
-            opened.session.end_now().await;
+            opened.handle.end_now().await;
         }
     }
 
@@ -189,7 +191,7 @@ impl Context {
             Arc::new(Workspace::open(&self.home, &run, &self.catalog.prices.s3_data_centers));
         if let Some(terms) = &run.job.own {
             let provider = Arc::new(Own::new(terms, &self.home));
-            let session = Session::new(
+            let handle = RunHandle::new(
                 run,
                 provider,
                 ledger,
@@ -197,7 +199,7 @@ impl Context {
                 workspace.clone(),
                 self.terminal.clone(),
             );
-            return Ok(Opened { session, workspace, has_key: true });
+            return Ok(Opened { handle, workspace, has_key: true });
         }
         let key = if run.is_rehearsal {
             Some(workspace.simulator_key().into())
@@ -215,7 +217,7 @@ impl Context {
         if has_key && run.is_open() && runpod.account().fingerprint() != run.key_fingerprint {
             self.terminal.warn(&format!("run {} was started with another key; if that was another account, its pod cannot be seen from here", run.id));
         }
-        let session = Session::new(
+        let handle = RunHandle::new(
             run,
             runpod,
             ledger,
@@ -223,13 +225,13 @@ impl Context {
             workspace.clone(),
             self.terminal.clone(),
         );
-        Ok(Opened { session, workspace, has_key })
+        Ok(Opened { handle, workspace, has_key })
     }
 }
 
 impl Opened {
     pub fn require_key(&self) -> Result<()> {
-        let api = self.session.run().endpoint.api.clone();
+        let api = self.handle.run().endpoint.api.clone();
         match self.has_key {
             true => Ok(()),
             false if Endpoint::from_env()?.api != api => Err(Failure::input(
@@ -242,7 +244,7 @@ impl Opened {
 
     /// Gives a run that has lost its guardian, as after a restart of this machine, a new one.
     pub fn revive_guardian(&self) {
-        if self.has_key && self.session.run().is_open() {
+        if self.has_key && self.handle.run().is_open() {
             let _ = self.workspace.spawn_guardian(false);
         }
     }

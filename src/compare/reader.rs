@@ -28,7 +28,7 @@ const DURATIONS: [&str; 9] = [
 const DELIMITERS: [u8; 3] = [b';', b'\t', b','];
 const LINES_SEARCHED_FOR_NAMES: u64 = 2000;
 
-struct Wanted {
+struct PodRequirements {
     name: String,
     finder: Regex,
     has_own_pattern: bool,
@@ -49,7 +49,7 @@ pub struct Reader {
 
 struct Scanner {
     /// The metrics, and then the names of durations.
-    wanted: Vec<Wanted>,
+    wanted: Vec<PodRequirements>,
     metrics: usize,
     any: RegexSet,
     /// Matches a line with a cell that may be a wanted name.
@@ -107,9 +107,9 @@ impl Reader {
                 format_args!("the pattern of `{name}`"),
                 r"put the number in parentheses, as in 'score is (\S+)'",
             )?;
-            Ok(Wanted { name: name.into(), finder, has_own_pattern: own.is_some() })
+            Ok(PodRequirements { name: name.into(), finder, has_own_pattern: own.is_some() })
         };
-        let wanted: Vec<Wanted> = names.into_iter().map(compile).collect::<Result<_>>()?;
+        let wanted: Vec<PodRequirements> = names.into_iter().map(compile).collect::<Result<_>>()?;
         let fixed = |pattern: &str| Regex::new(pattern).expect("the pattern is fixed");
         let any_name = text::join(wanted.iter().map(|wanted| spelled(&wanted.name)), "|");
         let heading =
@@ -192,7 +192,7 @@ impl Scanner {
     }
 
     fn record(&mut self, index: usize, qualifier: &str, value: f64) {
-        let is_own_time = |wanted: &Wanted| wanted.name == TIME && wanted.has_own_pattern;
+        let is_own_time = |wanted: &PodRequirements| wanted.name == TIME && wanted.has_own_pattern;
         if is_own_time(&self.wanted[index]) {
             self.found.seconds = Some(value).filter(|value| value.is_finite());
         } else if index < self.metrics {

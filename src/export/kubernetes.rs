@@ -10,7 +10,7 @@ use crate::catalog::{Catalog, Gpu};
 use crate::cluster::kubernetes::{COMPUTE_MAJOR, COMPUTE_MINOR, DRIVER_PARTS, MEMORY, RESOURCE};
 use crate::cuda::{Binary, Driver, Version};
 use crate::provider::Mount;
-use crate::resolve::{Device, Host, Outcome, Wanted, judge};
+use crate::resolve::{Device, Host, Outcome, PodRequirements, judge};
 
 const MASTER_PORT: u16 = 29_500;
 
@@ -35,7 +35,7 @@ fn from_driver(driver: Driver, keys: [&str; 3]) -> Vec<Vec<Value>> {
 }
 
 /// The terms of a node affinity, of which a node must meet one. Empty if the program runs on nothing.
-pub fn affinity(program: &[Binary], wanted: &Wanted, catalog: &Catalog) -> Vec<Value> {
+pub fn affinity(program: &[Binary], wanted: &PodRequirements, catalog: &Catalog) -> Vec<Value> {
     let is_named = |gpu: &&Gpu| wanted.gpus.is_empty() || wanted.gpus.contains(&gpu.name);
     // Sites spell models in many ways, so a named one is known by its chip and its memory.
     let kinds: BTreeMap<(Version, Option<(u64, u64)>), Device> = catalog

@@ -28,13 +28,13 @@ use crate::cuda::Binary;
 use crate::protocol;
 use crate::provider::Mount;
 use crate::provider::self_hosted::Terms;
-use crate::resolve::Wanted;
+use crate::resolve::PodRequirements;
 use crate::util::Usd;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Job {
-    pub wanted: Wanted,
+    pub wanted: PodRequirements,
     /// What each pod's agent is told.
     pub on_pod: protocol::Job,
     /// Each upload's place on the pod, and its source.

@@ -8,7 +8,7 @@ use super::command::fill;
 use super::environment::{Environment, Parts, install_settings};
 use super::job_file::read_job_file;
 use super::profile::{self, PROFILE_VARIABLE};
-use super::programs::Cargo;
+use super::programs::UploadPlan;
 use super::requirements::wanted;
 use super::settings::Settings;
 use super::{Job, held_back, lints};
@@ -21,7 +21,7 @@ use crate::protocol;
 use crate::provider::Mount;
 use crate::provider::runpod::KEY_VARIABLE;
 use crate::provider::self_hosted::{Site, Terms};
-use crate::resolve::Wanted;
+use crate::resolve::PodRequirements;
 use crate::transfer::place_of;
 use crate::util::time::{LONGEST, secs};
 use crate::util::typed::Span;
@@ -78,32 +78,32 @@ pub fn prepare(
     let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
     let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
     let mut install = install_settings::read(&settings, &params)?;
-    let mut cargo = Cargo {
+    let mut upload_plan = UploadPlan {
         setup: install.setup.clone(),
         volume: mount.as_ref().map(|mount| mount.path.clone().into()),
         sees_this_disk: is_here,
         has_own_image: settings.image.is_some() || own.is_some(),
-        ..Cargo::default()
+        ..UploadPlan::default()
     };
     for path in &settings.upload {
-        cargo.upload(&fill(path, &params, false), upload_base)?;
+        upload_plan.upload(&fill(path, &params, false), upload_base)?;
     }
-    settings.binary.iter().try_for_each(|path| cargo.binary(path, binary_base))?;
+    settings.binary.iter().try_for_each(|path| upload_plan.binary(path, binary_base))?;
     let mut shell = |command: &Option<String>, base| match command.as_deref().map(str::trim) {
         Some("") => Err(Failure::input(
             "the command is empty",
             "write the command, or leave it out to only validate a pod",
         )),
-        other => {
-            other.map(|command| cargo.command(&fill(command, &params, true), base)).transpose()
-        }
+        other => other
+            .map(|command| upload_plan.command(&fill(command, &params, true), base))
+            .transpose(),
     };
     let (command, trial) =
         (shell(&settings.command, command_base)?, shell(&settings.smoke, smoke_base)?);
     let requirements = settings
         .requirements
         .as_deref()
-        .map(|path| cargo.requirements(path, requirements_base))
+        .map(|path| upload_plan.requirements(path, requirements_base))
         .transpose()?;
     let env: BTreeMap<String, String> = settings
         .env
@@ -120,13 +120,13 @@ pub fn prepare(
         packages_base,
         force,
     };
-    let environment = Environment::read(parts, &mut cargo, catalog)?;
+    let environment = Environment::read(parts, &mut upload_plan, catalog)?;
     install.brings_cuda_libraries = environment.trace.installs_torch();
     let uses_python = !environment.lists().is_empty()
         || environment.always_starts_python()
-        || cargo.starts_python() && !command.as_deref().is_some_and(may_bring_python);
-    let uploads = cargo.add_libraries(&settings, force, catalog)?;
-    cargo.add_engines(&uploads)?;
+        || upload_plan.starts_python() && !command.as_deref().is_some_and(may_bring_python);
+    let uploads = upload_plan.add_libraries(&settings, force, catalog)?;
+    upload_plan.add_engines(&uploads)?;
     let upload_gb = uploads.bytes().div_ceil(1_000_000_000) as u32;
     let disk_gb =
         settings.disk.as_ref().map_or(USUAL_DISK_GB.max(20 + 2 * upload_gb), |disk| disk.0);
@@ -143,8 +143,8 @@ pub fn prepare(
     let on_pod = protocol::Job {
         env,
         install,
-        programs: cargo.programs,
-        libraries: cargo.libraries,
+        programs: upload_plan.programs,
+        libraries: upload_plan.libraries,
         requirements: list_place,
         uses_python,
         outputs: filled(&settings.output),
@@ -186,17 +186,20 @@ pub fn prepare(
         .skipped
         .iter()
         .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why));
-    let held_back =
-        held_back::warning(&held_back::find(&cargo.uploads, &uploads, &on_pod.output_names()));
+    let held_back = held_back::warning(&held_back::find(
+        &upload_plan.uploads,
+        &uploads,
+        &on_pod.output_names(),
+    ));
     let warnings = skipped
         .chain(held_back)
-        .chain(cargo.warnings)
+        .chain(upload_plan.warnings)
         .chain(lints::find(
             &on_pod,
             &environment.trace.named,
             &uploads,
             command_base,
-            !cargo.has_own_image && mount.is_none(),
+            !upload_plan.has_own_image && mount.is_none(),
         ))
         .collect();
     let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
@@ -207,16 +210,16 @@ pub fn prepare(
             save_time: span(&settings.budget.save_time).unwrap_or(secs(240)),
         },
         job: Job {
-            wanted: Wanted {
-                tools: cargo.tools,
+            wanted: PodRequirements {
+                tools: upload_plan.tools,
                 has_command,
                 force,
                 ..wanted(&settings, catalog)?
             },
             on_pod,
-            uploads: cargo.uploads,
-            inspect: cargo.inspect,
-            packages: cargo.packages,
+            uploads: upload_plan.uploads,
+            inspect: upload_plan.inspect,
+            packages: upload_plan.packages,
             software: Vec::new(),
             file: job_file.and_then(|file| file.canonicalize().ok()),
             identity: Default::default(),
@@ -243,7 +246,7 @@ pub fn prepare(
         },
         name: settings.name,
         into: settings.into.map(|into| into_base.join(into)),
-        binaries: cargo.binaries,
+        binaries: upload_plan.binaries,
         registry_auth: settings.registry_auth,
         metrics: settings.metrics,
         requires_validation: settings.require_validation,

@@ -35,7 +35,7 @@ fn outside_job(list: &str, path: &Path) -> Failure {
 }
 
 #[derive(Default)]
-pub struct Cargo {
+pub struct UploadPlan {
     pub volume: Option<PathBuf>,
     pub has_own_image: bool,
     /// The job runs on this machine or shares its disk, so an absolute path is read where it is and not uploaded.
@@ -72,7 +72,7 @@ pub fn reader(uploads: &[(String, PathBuf)]) -> Disk {
         .obeying_gitignore()
 }
 
-impl Cargo {
+impl UploadPlan {
     /// Returns its place on the pod.
     pub fn upload(&mut self, path: &str, base: &Path) -> Result<String> {
         let (written, source) = (tidy(Path::new(path)), tidy(&base.join(path)));

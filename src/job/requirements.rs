@@ -3,12 +3,12 @@
 use super::settings::{CloudChoice, Settings};
 use crate::catalog::{Catalog, Cloud};
 use crate::provider::self_hosted::Site;
-use crate::resolve::{ImageFacts, Wanted};
+use crate::resolve::{ImageFacts, PodRequirements};
 use crate::util::{Failure, Result};
 
 const USUAL_VRAM_GB: u32 = 16;
 
-pub fn wanted(settings: &Settings, catalog: &Catalog) -> Result<Wanted> {
+pub fn wanted(settings: &Settings, catalog: &Catalog) -> Result<PodRequirements> {
     let (mut gpus, mut count) = (Vec::new(), settings.gpu.count.as_ref().map(|count| count.0));
     let site = settings.on.as_ref().and_then(|on| on.0.as_ref());
     for typed in settings.gpu.types.iter().flat_map(|list| list.split(',')).map(str::trim) {
@@ -55,7 +55,7 @@ pub fn wanted(settings: &Settings, catalog: &Catalog) -> Result<Wanted> {
         (Some(CloudChoice::Any), None) => vec![Cloud::Secure, Cloud::Community],
         _ => vec![Cloud::Secure],
     };
-    Ok(Wanted {
+    Ok(PodRequirements {
         min_vram_gb: settings.gpu.min_vram.as_ref().map_or(
             if gpus.is_empty() && settings.workload.is_none() && site.is_none() {
                 USUAL_VRAM_GB
@@ -76,6 +76,6 @@ pub fn wanted(settings: &Settings, catalog: &Catalog) -> Result<Wanted> {
             .transpose()?,
         data_center: settings.data_center.as_ref().map(|center| center.trim().to_uppercase()),
         image: settings.image.as_deref().map(|image| ImageFacts::from_name(image.trim())),
-        ..Wanted::default()
+        ..PodRequirements::default()
     })
 }

@@ -4,7 +4,7 @@ use super::{Attempt, Run};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::monitor::Kind;
-use crate::resolve::{self, Wanted};
+use crate::resolve::{self, PodRequirements};
 
 /// A peak between two samples is not seen.
 const HEADROOM: f64 = 1.3;
@@ -34,7 +34,7 @@ pub fn advise(
         (&pod.candidate, usage.and_then(|usage| usage.peak_memory_mib).map(|peak| peak / 1024.0));
     if let Some(peak_gb) = peak_gb.filter(|peak| peak * HEADROOM < f64::from(has.vram_gb)) {
         let min_vram_gb = (peak_gb * HEADROOM).ceil() as u32;
-        let wanted = Wanted {
+        let wanted = PodRequirements {
             gpus: Vec::new(),
             count,
             min_vram_gb,

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::log::{Decoder, Stream};
 use super::{ARM_LIMIT, Check, Garbled, LONG_POLL, Limits, Request, Status};
-use crate::transfer::{Entry, Folder, Listing, Moved, Piece, TransferError, Tree};
+use crate::transfer::{Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree};
 use crate::util::http::{Http, TransportError, header};
 use crate::util::time::secs;
 use crate::util::{Clock, Time, http as net, lock, text};
@@ -151,14 +151,14 @@ impl Link {
     }
 
     /// Tries for as long as the fault may be the network's, so the caller sets the time limit.
-    pub async fn insist<T: DeserializeOwned>(
+    pub async fn call_with_retry<T: DeserializeOwned>(
         &self,
         request: impl Fn() -> Request,
     ) -> Result<(T, Bytes), LinkError> {
-        self.insist_with(request, &[]).await
+        self.send_with_retry(request, &[]).await
     }
 
-    pub async fn insist_with<T: DeserializeOwned>(
+    pub async fn send_with_retry<T: DeserializeOwned>(
         &self,
         request: impl Fn() -> Request,
         payload: &[u8],
@@ -180,7 +180,7 @@ impl Link {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, LinkError> {
-        self.insist(|| request.clone()).await.map(|(answer, _)| answer)
+        self.call_with_retry(|| request.clone()).await.map(|(answer, _)| answer)
     }
 
     pub async fn status(
@@ -189,7 +189,7 @@ impl Link {
         log_offset: Option<u64>,
     ) -> Result<(Status, Bytes), LinkError> {
         // After a failure, ask for an answer at once, so that the line is known to be back.
-        self.insist(|| Request::Status {
+        self.call_with_retry(|| Request::Status {
             seen: seen.filter(|_| self.failing_for().is_none()),
             log_offset,
         })
@@ -197,7 +197,7 @@ impl Link {
     }
 
     pub async fn arm(&self, limits: Limits) -> Result<(), LinkError> {
-        self.insist::<()>(|| Request::Arm {
+        self.call_with_retry::<()>(|| Request::Arm {
             now: self.clock.is_checked().then(|| self.clock.now()),
             limits,
         })
@@ -207,7 +207,7 @@ impl Link {
 
     pub async fn check<T: DeserializeOwned>(&self, check: Check) -> Result<T, LinkError> {
         loop {
-            if let (Some(observed), _) = self.insist(|| Request::Check(check)).await? {
+            if let (Some(observed), _) = self.call_with_retry(|| Request::Check(check)).await? {
                 return Ok(observed);
             }
         }
@@ -228,7 +228,8 @@ impl Link {
                 offset: decoder.offset,
                 is_logged: false,
             };
-            let (exit_code, records) = self.insist::<Option<i32>>(|| request.clone()).await?;
+            let (exit_code, records) =
+                self.call_with_retry::<Option<i32>>(|| request.clone()).await?;
             decoder.feed(&records, &mut emit);
             if let Some(code) = exit_code {
                 return Ok(code);
@@ -250,8 +251,8 @@ impl Link {
         &self,
         request: Request,
         payload: &[u8],
-    ) -> Moved<(T, Bytes)> {
-        match self.call::<Moved<T>>(&request, payload).await {
+    ) -> TransferResult<(T, Bytes)> {
+        match self.call::<TransferResult<T>>(&request, payload).await {
             Ok((outcome, data)) => Ok((outcome?, data)),
             Err(LinkError::TooLarge) => Err(TransferError::TooLarge),
             Err(LinkError::Refused(why)) => Err(TransferError::Failed(why)),
@@ -284,15 +285,15 @@ fn read_reply<T: DeserializeOwned>(reply: &net::Response) -> Result<(T, Bytes), 
 /// The job's folder on the pod.
 #[async_trait]
 impl Tree for Link {
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         self.transfer::<()>(Request::Read(pieces.to_vec()), &[]).await.map(|((), data)| data)
     }
 
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         self.transfer::<()>(Request::Write(pieces.to_vec()), &data).await.map(drop)
     }
 
-    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         self.transfer::<()>(Request::Commit(entries.to_vec()), &[]).await.map(drop)
     }
 }
@@ -302,26 +303,26 @@ pub struct CheckpointPlaces<'a>(pub &'a Link);
 
 #[async_trait]
 impl Tree for CheckpointPlaces<'_> {
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         self.0.read(pieces).await
     }
 
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         self.0.transfer::<()>(Request::WriteBack(pieces.to_vec()), &data).await.map(drop)
     }
 
-    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         self.0.transfer::<()>(Request::CommitBack(entries.to_vec()), &[]).await.map(drop)
     }
 }
 
 #[async_trait]
 impl Folder for Link {
-    async fn list(&self, patterns: &[String]) -> Moved<Listing> {
+    async fn list(&self, patterns: &[String]) -> TransferResult<Listing> {
         self.transfer(Request::List(patterns.to_vec()), &[]).await.map(|(listing, _)| listing)
     }
 
-    async fn holds(&self, entries: &[Entry]) -> Moved<Vec<bool>> {
+    async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {
         self.transfer(Request::Holds(entries.to_vec()), &[]).await.map(|(held, _)| held)
     }
 }

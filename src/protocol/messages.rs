@@ -54,7 +54,7 @@ pub enum Request {
     Tune(Tuning),
     /// Gives the latest readings of the GPUs.
     Gpus,
-    Tunnel(Carry),
+    Tunnel(TunnelOp),
     Trial,
     Release {
         run: String,
@@ -63,7 +63,7 @@ pub enum Request {
     /// Ends the pod with its own key, and says whether that was accepted.
     End,
     /// As `End`, in this one way, and says why it was refused.
-    EndBy(Way),
+    EndBy(TerminateMethod),
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
     Setup(SetupRecord),
@@ -102,7 +102,7 @@ pub enum SetupRecord {
 /// Of ending a pod through the provider's API.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Way {
+pub enum TerminateMethod {
     Delete,
     Stop,
 }
@@ -118,7 +118,7 @@ pub struct Tuning {
 /// One step of a connection to the job's port, which the first step of an `id` opens. Bytes go by offset, as logs do.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Carry {
+pub enum TunnelOp {
     /// No bytes mean that no more will come.
     Send {
         id: String,

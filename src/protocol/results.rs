@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::log::Log;
 use super::{End, Ending, Job};
 use crate::transfer::store::{self, Store};
-use crate::transfer::{Folder, Listing, Moved, TransferError, Tree, Unsaved, copy, persist};
+use crate::transfer::{
+    Folder, Listing, TransferError, TransferResult, Tree, Unsaved, copy, persist,
+};
 
 pub const OUTPUTS: &str = "outputs";
 const INDEX: &str = "result.json";
@@ -33,7 +35,7 @@ pub async fn save(
     files: &dyn Folder,
     log: &Log,
     store: &dyn Store,
-) -> Moved<()> {
+) -> TransferResult<()> {
     let mut outputs = files.list(&job.output_names()).await?;
     let unsaved = copy(&outputs.entries, files, &*store.folder(OUTPUTS), &|_| {}).await;
     let failed: std::collections::HashSet<&String> =
@@ -69,7 +71,7 @@ pub enum Restored {
     AlreadyOver(End),
 }
 
-pub async fn restore(store: &dyn Store, to: &dyn Tree) -> Moved<Restored> {
+pub async fn restore(store: &dyn Store, to: &dyn Tree) -> TransferResult<Restored> {
     match Saved::find(store).await? {
         Some(saved) if saved.end.why != Ending::Restarted => Ok(Restored::AlreadyOver(saved.end)),
         _ => store::restore_checkpoint(store, to).await.map(Restored::Files),
@@ -77,12 +79,12 @@ pub async fn restore(store: &dyn Store, to: &dyn Tree) -> Moved<Restored> {
 }
 
 impl Saved {
-    pub async fn find(store: &dyn Store) -> Moved<Option<Self>> {
+    pub async fn find(store: &dyn Store) -> TransferResult<Option<Self>> {
         store::get_json(store, INDEX).await
     }
 
     /// Adds to `log` what it does not have yet.
-    pub async fn complete_log(&self, store: &dyn Store, log: &Log) -> Moved<()> {
+    pub async fn complete_log(&self, store: &dyn Store, log: &Log) -> TransferResult<()> {
         let first = self.log_parts.partition_point(|start| *start <= log.size()).saturating_sub(1);
         for &start in &self.log_parts[first..] {
             let name = log_part(self.attempt, start);

@@ -16,7 +16,7 @@ use crate::catalog::Catalog;
 use crate::cuda::{Binary, Version};
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
-use crate::resolve::{Candidate, Plan, Wanted};
+use crate::resolve::{Candidate, Plan, PodRequirements};
 use crate::util::{Clock, Exit, Failure, Time, Usd};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,7 +158,7 @@ pub trait Provider: Send + Sync {
     /// The pods to try for this program, in order.
     async fn plan(
         &self,
-        wanted: &Wanted,
+        wanted: &PodRequirements,
         program: &[Binary],
         catalog: &Catalog,
     ) -> Result<Plan, ApiError>;

@@ -16,5 +16,5 @@ pub use builds::{Package, judge_and_advise};
 pub use image::{Needs, glibc_advice, has_library};
 pub use image_facts::ImageFacts;
 pub use pick::{Measured, Pick};
-pub use plan::{Candidate, Plan, Rejected, Wanted, plan};
+pub use plan::{Candidate, Plan, PodRequirements, Rejected, plan};
 pub use verdict::{Device, Host, Outcome, Verdict, judge};

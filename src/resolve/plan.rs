@@ -13,7 +13,7 @@ use crate::util::{Exit, Failure, Usd, text};
 /// What the user asks of a pod.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Wanted {
+pub struct PodRequirements {
     /// Catalog names, or the provider's own ids; empty for any GPU.
     pub gpus: Vec<String>,
     pub count: u32,
@@ -118,7 +118,12 @@ impl Plan {
 
 type Refusal = (&'static str, String, String);
 
-pub fn plan(wanted: &Wanted, program: &[Binary], offers: &[Offer], catalog: &Catalog) -> Plan {
+pub fn plan(
+    wanted: &PodRequirements,
+    program: &[Binary],
+    offers: &[Offer],
+    catalog: &Catalog,
+) -> Plan {
     let has_gpu_code = program.iter().any(|binary| binary.with_kernels().next().is_some());
     let needs = Needs::of(program, &wanted.tools, wanted.has_command && !has_gpu_code, catalog);
     let planner = Planner {
@@ -217,7 +222,7 @@ pub fn plan(wanted: &Wanted, program: &[Binary], offers: &[Offer], catalog: &Cat
 
 /// The catalog images to choose among; none where the user named an image.
 fn choices<'a>(
-    wanted: &Wanted,
+    wanted: &PodRequirements,
     needs: &Needs,
     catalog: &'a Catalog,
 ) -> Result<Vec<Choice<'a>>, Refusal> {
@@ -260,14 +265,14 @@ fn choices<'a>(
 }
 
 /// The image to try with `--force` when none would do.
-fn fullest<'a>(wanted: &Wanted, catalog: &'a Catalog) -> Option<&'a Image> {
+fn fullest<'a>(wanted: &PodRequirements, catalog: &'a Catalog) -> Option<&'a Image> {
     let images =
         catalog.images.images.iter().filter(|image| !wanted.missing_images.contains(&image.name));
     images.max_by_key(|image| (image.glibc, image.has_development_tools(), image.cuda))
 }
 
 struct Planner<'a> {
-    wanted: &'a Wanted,
+    wanted: &'a PodRequirements,
     program: &'a [Binary],
     catalog: &'a Catalog,
     needs: &'a Needs<'a>,

@@ -171,20 +171,28 @@ fn ptx_too_old_for_its_own_target_is_the_fault_of_the_file() {
     assert_eq!(short(&verdict(&ptx("8.8"), "H100", "580")), "runs");
 }
 
-fn wanted(gpus: &[&str]) -> Wanted {
+fn wanted(gpus: &[&str]) -> PodRequirements {
     let gpus = gpus.iter().map(|gpu| gpu.to_string()).collect();
-    Wanted { gpus, count: 1, clouds: vec![Cloud::Secure], has_command: true, ..Wanted::default() }
+    PodRequirements {
+        gpus,
+        count: 1,
+        clouds: vec![Cloud::Secure],
+        has_command: true,
+        ..PodRequirements::default()
+    }
 }
 
-fn planned(wanted: &Wanted, program: &[Binary]) -> Plan {
+fn planned(wanted: &PodRequirements, program: &[Binary]) -> Plan {
     let catalog = Catalog::built_in();
     plan(wanted, program, &catalog.prices.offers(), catalog)
 }
 
 #[test]
 fn a_plan_is_ranked_by_price_and_holds_only_what_runs() {
-    let plan =
-        planned(&Wanted { min_vram_gb: 16, ..wanted(&[]) }, &[fixture("cuda12.9-sm86-sass-only")]);
+    let plan = planned(
+        &PodRequirements { min_vram_gb: 16, ..wanted(&[]) },
+        &[fixture("cuda12.9-sm86-sass-only")],
+    );
     assert_eq!(
         (plan.candidates[0].gpu.as_str(), plan.candidates[0].usd_per_hour),
         ("RTX 2000 Ada", Usd(240_000))
@@ -203,7 +211,7 @@ fn a_plan_is_ranked_by_price_and_holds_only_what_runs() {
 fn the_image_has_the_libraries_and_glibc_and_raises_the_host_floor() {
     let choice = |binary: Binary, gpu| {
         let plan = planned(
-            &Wanted { clouds: vec![Cloud::Secure, Cloud::Community], ..wanted(&[gpu]) },
+            &PodRequirements { clouds: vec![Cloud::Secure, Cloud::Community], ..wanted(&[gpu]) },
             &[binary],
         );
         plan.candidates.first().map_or_else(
@@ -233,9 +241,11 @@ fn the_image_has_the_libraries_and_glibc_and_raises_the_host_floor() {
 }
 
 /// The first candidate's image and oldest host, or the cause of the refusal.
-fn first_choice(wanted: Wanted, program: &[Binary]) -> String {
-    let plan =
-        planned(&Wanted { clouds: vec![Cloud::Secure, Cloud::Community], ..wanted }, program);
+fn first_choice(wanted: PodRequirements, program: &[Binary]) -> String {
+    let plan = planned(
+        &PodRequirements { clouds: vec![Cloud::Secure, Cloud::Community], ..wanted },
+        program,
+    );
     let choice = |best: &Candidate| format!("{} {}", best.image, best.min_cuda.unwrap());
     plan.candidates.first().map_or_else(|| plan.refusal().cause, choice)
 }
@@ -268,15 +278,15 @@ fn the_image_loses_no_host_unless_the_program_uses_something_newer_in_it() {
     }
 }
 
-fn with_tools(tools: &[&str], gpus: &[&str]) -> Wanted {
-    Wanted { tools: tools.iter().map(|tool| tool.to_string()).collect(), ..wanted(gpus) }
+fn with_tools(tools: &[&str], gpus: &[&str]) -> PodRequirements {
+    PodRequirements { tools: tools.iter().map(|tool| tool.to_string()).collect(), ..wanted(gpus) }
 }
 
 #[test]
 fn every_gpu_for_rent_gets_an_nvcc_that_compiles_for_it_on_a_host_that_it_has() {
     let catalog = Catalog::built_in();
     let offers = catalog.prices.offers();
-    let wanted = Wanted {
+    let wanted = PodRequirements {
         clouds: vec![Cloud::Secure, Cloud::Community],
         ..with_tools(&["nvcc", "cmake"], &[])
     };
@@ -303,7 +313,7 @@ fn every_gpu_for_rent_gets_an_nvcc_that_compiles_for_it_on_a_host_that_it_has() 
     let without = |release: &str, gpu| {
         let images = catalog.images.images.iter().filter(|image| image.cuda.to_string() == release);
         let missing_images = images.map(|image| image.name.clone()).collect();
-        first_choice(Wanted { missing_images, ..with_tools(&["nvcc"], &[gpu]) }, &[])
+        first_choice(PodRequirements { missing_images, ..with_tools(&["nvcc"], &[gpu]) }, &[])
     };
     assert_eq!(without("12.9", "B300"), "runpod/base:1.0.2-cuda1300-ubuntu2404 13.0");
     assert_eq!(without("12.9", "B200"), "runpod/base:1.0.2-cuda1281-ubuntu2404 12.8");
@@ -330,7 +340,7 @@ fn tools_choose_the_image_and_each_usual_job_has_a_second_one() {
             wanted.missing_images.push(image);
         }
     }
-    let only_validating = Wanted { has_command: false, ..wanted(&["L40S"]) };
+    let only_validating = PodRequirements { has_command: false, ..wanted(&["L40S"]) };
     assert_eq!(first_choice(only_validating, &[]), "nvidia/cuda:12.2.2-base-ubuntu22.04 12.2");
 }
 
@@ -407,7 +417,7 @@ fn a_named_image_sets_the_floor_from_its_tag() {
 #[test]
 fn force_overrides_a_verdict_and_still_prefers_what_runs() {
     let plan = planned(
-        &Wanted { force: true, ..wanted(&["A100 PCIe 80GB", "H100 SXM"]) },
+        &PodRequirements { force: true, ..wanted(&["A100 PCIe 80GB", "H100 SXM"]) },
         &[fixture("cuda12.9-sm90a-sass-only")],
     );
     let order: Vec<_> = plan

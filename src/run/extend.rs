@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Session;
+use super::RunHandle;
 use crate::ledger::{Caps, Run, State, budget};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Result, Usd};
@@ -28,11 +28,11 @@ fn raised(caps: Caps, max_cost: Option<Usd>, max_time: Option<Duration>) -> Resu
 }
 
 pub async fn extend(
-    session: &Session,
+    handle: &RunHandle,
     max_cost: Option<Usd>,
     max_time: Option<Duration>,
 ) -> Result<()> {
-    let (run, now) = (session.refresh(), session.now());
+    let (run, now) = (handle.refresh(), handle.now());
     if run.state != State::Running {
         return Err(Failure::input(
             format!("run {} is over", run.id),
@@ -49,7 +49,7 @@ pub async fn extend(
     let Some(attempt) =
         run.last_pod().filter(|attempt| attempt.is_live() && attempt.condemned_at.is_none())
     else {
-        return session.commit(|run| run.caps = caps);
+        return handle.commit(|run| run.caps = caps);
     };
     if now >= attempt.limits.stop_at {
         return Err(Failure::input(
@@ -65,14 +65,14 @@ pub async fn extend(
         ));
     }
     let name = run.pod_name(attempt.number, limits.deadline);
-    session.provider.rename(attempt.pod.as_deref().unwrap_or_default(), &name).await?;
-    session.commit(|run| {
+    handle.provider.rename(attempt.pod.as_deref().unwrap_or_default(), &name).await?;
+    handle.commit(|run| {
         run.caps = caps;
         let attempt = run.attempt_mut(attempt.number);
         (attempt.limits, attempt.named_deadline) = (limits, name.deadline);
     })?;
     if attempt.armed_at.is_some()
-        && tokio::time::timeout(secs(45), session.link(attempt).arm(limits)).await != Ok(Ok(()))
+        && tokio::time::timeout(secs(45), handle.link(attempt).arm(limits)).await != Ok(Ok(()))
     {
         let message = "the pod's agent could not be reached, so it still holds the old deadline";
         return Err(Failure::provider(

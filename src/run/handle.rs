@@ -79,7 +79,7 @@ impl Interrupts {
     }
 }
 
-pub struct Session {
+pub struct RunHandle {
     pub provider: Arc<dyn Provider>,
     pub ledger: Arc<Ledger>,
     pub catalog: Arc<Catalog>,
@@ -91,7 +91,7 @@ pub struct Session {
     is_ahead: Mutex<bool>,
 }
 
-impl Session {
+impl RunHandle {
     pub fn new(
         run: Run,
         provider: Arc<dyn Provider>,
@@ -214,7 +214,7 @@ impl Session {
     /// Brings a pod's limits in line with the budget. The agent hears of it from whoever talks to it.
     ///
     /// An earlier deadline holds at once. A later one holds only when the name shows it, or `gc` would end the pod too soon.
-    pub async fn retime(&self, number: u32) -> Result<(), ApiError> {
+    pub async fn sync_deadline(&self, number: u32) -> Result<(), ApiError> {
         let run = self.run();
         let attempt = run.attempt(number);
         let limits = budget::limits(&run, attempt, self.now());
@@ -263,13 +263,13 @@ impl Session {
             spent: run.cost(self.now()),
             rate: run.usd_per_hour(),
         });
-        Step { session: self, name: step, started: tokio::time::Instant::now() }
+        Step { handle: self, name: step, started: tokio::time::Instant::now() }
     }
 }
 
 /// A step that the user is watching.
 pub struct Step<'a> {
-    session: &'a Session,
+    handle: &'a RunHandle,
     pub name: &'static str,
     started: tokio::time::Instant,
 }
@@ -280,9 +280,9 @@ impl Step<'_> {
     }
 
     pub fn show(&self, stage: &Stage) {
-        self.session
+        self.handle
             .reporter
-            .report(Event::Done { stage, spent: self.session.run().cost(self.session.now()) });
+            .report(Event::Done { stage, spent: self.handle.run().cost(self.handle.now()) });
     }
 
     pub fn done(self, summary: String) {
@@ -295,8 +295,7 @@ impl Step<'_> {
 
     /// A callback for a transfer of this many bytes.
     pub fn counting(&self, total: u64) -> impl Fn(u64) + Sync {
-        let (done, reporter) =
-            (std::sync::atomic::AtomicU64::new(0), self.session.reporter.clone());
+        let (done, reporter) = (std::sync::atomic::AtomicU64::new(0), self.handle.reporter.clone());
         move |bytes| {
             reporter.report(Event::Bytes {
                 done: done.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) + bytes,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
-use super::{Interrupts, Local, Role, Session, Workspace, preflight, reuse, storage, supervise};
+use super::{Interrupts, Local, Role, RunHandle, Workspace, preflight, reuse, storage, supervise};
 use crate::cli::Context;
 use crate::cli::commands::plan::pin_to_volume;
 use crate::cli::rehearsal::{self, Container, ImageFlag};
@@ -45,7 +45,7 @@ pub struct LaunchArgs {
 
 /// What a run has to do with those before it.
 #[derive(Default)]
-pub struct Lineage {
+pub struct PreviousRun {
     /// The pod to take over, and the run that has it.
     pub kept: Option<(Run, Attempt)>,
     pub series: Option<Series>,
@@ -66,7 +66,7 @@ pub struct Draft {
 
 /// A recorded run, which this process has the right to supervise.
 pub struct Launched {
-    pub session: Session,
+    pub handle: RunHandle,
     plan: Result<Plan>,
     _lock: std::fs::File,
     _simulator: Option<Rehearsal>,
@@ -94,7 +94,7 @@ impl LaunchArgs {
         &self,
         context: &Context,
         mut prepared: Prepared,
-        lineage: Lineage,
+        previous: PreviousRun,
     ) -> Result<Draft> {
         let is_here = prepared.job.own.as_ref().is_some_and(Terms::is_here);
         if (self.rehearse || is_here) && !IS_LIKE_A_POD {
@@ -104,17 +104,17 @@ impl LaunchArgs {
             ));
         }
         let (id, ledger) = (PodName::new_run_id(), context.ledger()?);
-        if !lineage.is_later {
+        if !previous.is_later {
             ledger.check()?;
         }
         let venue = match &prepared.job.own {
             Some(terms) => self.own_machine(context, terms, &prepared).await?,
-            None => self.runpod(context, &id, &mut prepared, &lineage).await?,
+            None => self.runpod(context, &id, &mut prepared, &previous).await?,
         };
         let (
-            Lineage { kept, series, is_later },
+            PreviousRun { kept, series, is_later },
             Venue { provider, account, simulator, rehearsal_volume, container, mut plan, balance },
-        ) = (lineage, venue);
+        ) = (previous, venue);
         if let Some((old, pod)) = &kept {
             reuse::check_fit(old, pod, &prepared.job)?;
             self.image.check_kept_pod(old)?;
@@ -193,9 +193,9 @@ impl LaunchArgs {
         context: &Context,
         id: &str,
         prepared: &mut Prepared,
-        lineage: &Lineage,
+        previous: &PreviousRun,
     ) -> Result<Venue> {
-        let old = lineage.kept.as_ref().map(|(old, _)| old);
+        let old = previous.kept.as_ref().map(|(old, _)| old);
         let mut rehearsal_volume = old.and_then(|old| old.rehearsal_volume.clone());
         let mut container = None;
         let (account, simulator) = match old {
@@ -215,7 +215,7 @@ impl LaunchArgs {
                     &prepared.job,
                     rehearsal_volume.clone(),
                     container.as_ref(),
-                    lineage.is_later,
+                    previous.is_later,
                 )?;
                 (simulator.account.clone(), Some(simulator))
             }
@@ -231,7 +231,7 @@ impl LaunchArgs {
             balance: None,
         };
         // Within a series, all that Runpod could tell is known, and its calls are rationed.
-        if let Some(old) = old.filter(|_| lineage.series.is_some()) {
+        if let Some(old) = old.filter(|_| previous.series.is_some()) {
             (prepared.job.wanted.data_center, prepared.job.registry) =
                 (old.job.wanted.data_center.clone(), old.job.registry.clone());
             old.clock_offset_ms.inspect(|offset| runpod.clock().trust(*offset));
@@ -242,7 +242,7 @@ impl LaunchArgs {
             prepared.job.registry = Some(runpod.find_registry(login).await?);
         }
         let check_account = async {
-            if lineage.is_later {
+            if previous.is_later {
                 None
             } else {
                 tokio::join!(runpod.balance(), context.warn_of_strays(&*runpod)).0
@@ -288,7 +288,7 @@ impl Draft {
             .ok_or("its file system has no locks")
             .or_fail("the run's folder cannot be locked", "set GPUDEPLOY_HOME to a local disk")?;
         ledger.put(&run)?;
-        let mut session = Session::new(
+        let mut handle = RunHandle::new(
             run,
             provider,
             ledger,
@@ -296,12 +296,12 @@ impl Draft {
             workspace,
             context.terminal.clone(),
         );
-        session.interrupts = interrupts.clone();
+        handle.interrupts = interrupts.clone();
         let taken = match &kept {
-            Some((old, pod)) => reuse::take_over(&session, old, pod).await,
+            Some((old, pod)) => reuse::take_over(&handle, old, pod).await,
             None => Ok(()),
         };
-        Ok(Launched { session, plan: taken.map(|()| plan), _lock: lock, _simulator: simulator })
+        Ok(Launched { handle, plan: taken.map(|()| plan), _lock: lock, _simulator: simulator })
     }
 }
 
@@ -309,8 +309,8 @@ impl Launched {
     /// Takes the run to its end, or until it is detached.
     pub async fn supervise(&self, detach: bool) {
         match self.plan.clone() {
-            Ok(plan) => supervise(&self.session, Role::Start { plan: Some(plan), detach }).await,
-            Err(failure) => self.session.finish(Some(failure)).await,
+            Ok(plan) => supervise(&self.handle, Role::Start { plan: Some(plan), detach }).await,
+            Err(failure) => self.handle.finish(Some(failure)).await,
         }
     }
 }

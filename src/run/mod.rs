@@ -15,7 +15,7 @@ pub mod teardown;
 pub mod viewer;
 mod workspace;
 
-pub use handle::{Event, Interrupts, Local, Reporter, Session};
+pub use handle::{Event, Interrupts, Local, Reporter, RunHandle};
 pub use supervisor::{Role, supervise};
-pub use teardown::end_confirmed;
+pub use teardown::terminate_and_confirm;
 pub use workspace::Workspace;

@@ -1,6 +1,6 @@
 //! Hands a pod that was kept after a failure, or within a series, to a new run.
 
-use super::Session;
+use super::RunHandle;
 use crate::job::Job;
 use crate::job::environment::PYTORCH_TOOL;
 use crate::ledger::{Attempt, Ledger, Run, budget};
@@ -90,8 +90,8 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
 }
 
 /// Renames the pod, and then moves it between the two records in one step.
-pub async fn take_over(session: &Session, old: &Run, kept: &Attempt) -> Result<()> {
-    let (run, now) = (session.run(), session.now());
+pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<()> {
+    let (run, now) = (handle.run(), handle.now());
     let mut attempt = Attempt {
         pod: kept.pod.clone(),
         data_center: kept.data_center.clone(),
@@ -102,12 +102,12 @@ pub async fn take_over(session: &Session, old: &Run, kept: &Attempt) -> Result<(
     attempt.boot_deadline = attempt.limits.stop_at.min(now + secs(120));
     let name = run.pod_name(1, attempt.limits.deadline);
     attempt.named_deadline = name.deadline;
-    session.local.start_guardian()?;
+    handle.local.start_guardian()?;
     if !(run.is_in_sweep() && name.deadline == kept.named_deadline) {
-        session.provider.rename(kept.pod.as_deref().unwrap_or_default(), &name).await?;
+        handle.provider.rename(kept.pod.as_deref().unwrap_or_default(), &name).await?;
     }
     let mut is_taken = false;
-    session.ledger.update([&old.id, &run.id], |runs| {
+    handle.ledger.update([&old.id, &run.id], |runs| {
         is_taken = kept_pod(&runs[0], now).is_some();
         if is_taken {
             let given = runs[0].attempt_mut(kept.number);
@@ -115,7 +115,7 @@ pub async fn take_over(session: &Session, old: &Run, kept: &Attempt) -> Result<(
             runs[1].attempts.push(attempt);
         }
     })?;
-    session.refresh();
+    handle.refresh();
     is_taken.then_some(()).ok_or_else(|| {
         Failure::input("the kept pod has just been ended or taken", "run without --reuse")
     })

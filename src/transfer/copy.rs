@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Folder, Moved, Piece, TransferError, Tree};
+use super::{Entry, Folder, Piece, TransferError, TransferResult, Tree};
 use crate::util::lock;
 
 const WORKERS: usize = 4;
@@ -170,7 +170,9 @@ pub async fn copy_changed(
 }
 
 /// Repeats a call until it succeeds or fails for good.
-pub async fn persist<T, F: Future<Output = Moved<T>>>(call: impl Fn() -> F) -> Moved<T> {
+pub async fn persist<T, F: Future<Output = TransferResult<T>>>(
+    call: impl Fn() -> F,
+) -> TransferResult<T> {
     let mut setbacks = 0;
     loop {
         match call().await {

@@ -12,7 +12,9 @@ use bytes::Bytes;
 
 use super::sources::Sources;
 use super::store::Store;
-use super::{Entry, Folder, Listing, Moved, Piece, TransferError, Tree, listing, names, split};
+use super::{
+    Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, listing, names, split,
+};
 use crate::util::http::LARGEST_BODY;
 use crate::util::os::{self, FileExt};
 
@@ -69,14 +71,14 @@ impl Disk {
         Self { obey_gitignore: true, ..self }
     }
 
-    pub fn source_of(&self, name: &str) -> Moved<PathBuf> {
+    pub fn source_of(&self, name: &str) -> TransferResult<PathBuf> {
         let path = if name.is_empty() { PathBuf::new() } else { names::to_path(name)? };
         let (source, rest) = self.sources.find(&path).unwrap_or((&self.root, &path));
         Ok(source.iter().chain(rest).collect())
     }
 
     /// A folder that may be reached through links, and the path below it, which may not.
-    fn target_of(&self, name: &str) -> Moved<(PathBuf, PathBuf)> {
+    fn target_of(&self, name: &str) -> TransferResult<(PathBuf, PathBuf)> {
         let path = names::to_path(name)?;
         Ok(match self.sources.find(&path).filter(|_| self.writes_in_place) {
             Some((source, rest)) if rest.iter().next().is_some() => (source.into(), rest.into()),
@@ -87,7 +89,7 @@ impl Disk {
         })
     }
 
-    pub fn list_now(&self, patterns: &[String]) -> Moved<Listing> {
+    pub fn list_now(&self, patterns: &[String]) -> TransferResult<Listing> {
         let mut found = Listing::default();
         for pattern in patterns {
             let source = self.source_of(pattern)?;
@@ -108,15 +110,15 @@ impl Disk {
 
     async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(Self) -> Moved<T> + Send + 'static,
-    ) -> Moved<T> {
+        work: impl FnOnce(Self) -> TransferResult<T> + Send + 'static,
+    ) -> TransferResult<T> {
         let disk = self.clone();
         tokio::task::spawn_blocking(move || work(disk))
             .await
             .map_err(|error| TransferError::Failed(error.to_string()))?
     }
 
-    fn read_now(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    fn read_now(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let total = pieces.iter().fold(0_u64, |total, piece| total.saturating_add(piece.len));
         if total > LARGEST_BODY as u64 {
             return Err(TransferError::TooLarge);
@@ -138,7 +140,7 @@ impl Disk {
         Ok(data.into())
     }
 
-    fn write_now(&self, pieces: &[Piece], data: &Bytes) -> Moved<()> {
+    fn write_now(&self, pieces: &[Piece], data: &Bytes) -> TransferResult<()> {
         let defers_sync = self.durability == Durability::AtCommit
             && pieces.len() > MANY_FILES
             && cfg!(target_os = "linux");
@@ -177,7 +179,7 @@ impl Disk {
         part: &Path,
         target: &Path,
         defers_sync: bool,
-    ) -> Moved<()> {
+    ) -> TransferResult<()> {
         if file.metadata()?.len() > entry.size {
             file.set_len(entry.size)?;
         }
@@ -193,7 +195,7 @@ impl Disk {
         Ok(fs::rename(part, target)?)
     }
 
-    fn commit_now(&self, entries: &[Entry]) -> Moved<()> {
+    fn commit_now(&self, entries: &[Entry]) -> TransferResult<()> {
         for entry in entries {
             let target = self.target_of(&entry.path).map(|(root, relative)| root.join(relative))?;
             let part = part_of(&target);
@@ -233,7 +235,7 @@ impl Disk {
 }
 
 /// Makes the folders down to `relative`, and follows no link on the way, since one could lead outside.
-fn make_folders(root: &Path, relative: &Path) -> Moved<()> {
+fn make_folders(root: &Path, relative: &Path) -> TransferResult<()> {
     fs::create_dir_all(root)?;
     let mut folder = root.to_path_buf();
     for part in relative {
@@ -277,17 +279,17 @@ fn start_writeback(file: &File, piece: &Piece) {
 
 #[async_trait]
 impl Tree for Disk {
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let pieces = pieces.to_vec();
         self.blocking(move |disk| disk.read_now(&pieces)).await
     }
 
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         let pieces = pieces.to_vec();
         self.blocking(move |disk| disk.write_now(&pieces, &data)).await
     }
 
-    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         let entries = entries.to_vec();
         self.blocking(move |disk| disk.commit_now(&entries)).await
     }
@@ -295,12 +297,12 @@ impl Tree for Disk {
 
 #[async_trait]
 impl Folder for Disk {
-    async fn list(&self, patterns: &[String]) -> Moved<Listing> {
+    async fn list(&self, patterns: &[String]) -> TransferResult<Listing> {
         let patterns = patterns.to_vec();
         self.blocking(move |disk| disk.list_now(&patterns)).await
     }
 
-    async fn holds(&self, entries: &[Entry]) -> Moved<Vec<bool>> {
+    async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {
         let entries = entries.to_vec();
         self.blocking(move |disk| Ok(entries.iter().map(|entry| disk.holds_now(entry)).collect()))
             .await
@@ -313,27 +315,27 @@ impl Store for Disk {
         Arc::new(Self { trusts_times: false, ..Self::new(&self.root.join(name), self.durability) })
     }
 
-    async fn put(&self, name: &str, data: Bytes) -> Moved<()> {
+    async fn put(&self, name: &str, data: Bytes) -> TransferResult<()> {
         let size = data.len() as u64;
         let modified_ns = crate::util::Clock::system().now().0 * 1_000_000;
         let entry = Entry { path: name.into(), size, mode: 0o644, modified_ns, is_dir: false };
         self.write(&[Piece { entry, offset: 0, len: size }], data).await
     }
 
-    async fn get(&self, name: &str) -> Moved<Option<Bytes>> {
+    async fn get(&self, name: &str) -> TransferResult<Option<Bytes>> {
         let path = names::to_path(name)?;
         self.blocking(move |disk| unless_absent(fs::read(disk.root.join(path)).map(Bytes::from)))
             .await
     }
 
-    async fn remove(&self, name: &str) -> Moved<()> {
+    async fn remove(&self, name: &str) -> TransferResult<()> {
         let path = names::to_path(name)?;
         self.blocking(move |disk| unless_absent(fs::remove_file(disk.root.join(path))).map(drop))
             .await
     }
 }
 
-fn unless_absent<T>(result: io::Result<T>) -> Moved<Option<T>> {
+fn unless_absent<T>(result: io::Result<T>) -> TransferResult<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => Ok(Some(other?)),

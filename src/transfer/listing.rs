@@ -6,7 +6,7 @@ use std::time::UNIX_EPOCH;
 
 use super::disk::PART_PREFIX;
 use super::sources::Glob;
-use super::{Entry, Listing, Moved, TransferError, Unsaved, names};
+use super::{Entry, Listing, TransferError, TransferResult, Unsaved, names};
 use crate::cuda::COPIES_FOLDER;
 use crate::util::os;
 
@@ -32,7 +32,12 @@ pub fn entry(path: String, metadata: &Metadata) -> Entry {
 }
 
 /// Adds what lies at `source` under the name `name`, and says whether anything did.
-pub fn add(source: &Path, name: &str, obey_gitignore: bool, listing: &mut Listing) -> Moved<bool> {
+pub fn add(
+    source: &Path,
+    name: &str,
+    obey_gitignore: bool,
+    listing: &mut Listing,
+) -> TransferResult<bool> {
     let (entries, skipped) = (listing.entries.len(), listing.skipped.len());
     if source.symlink_metadata().is_err() {
         return Ok(false);
@@ -51,7 +56,7 @@ pub fn add(source: &Path, name: &str, obey_gitignore: bool, listing: &mut Listin
 }
 
 /// Adds what a glob matches. `source` is where the name `name` would lie if it were literal.
-pub fn add_matches(source: &Path, name: &str, listing: &mut Listing) -> Moved<bool> {
+pub fn add_matches(source: &Path, name: &str, listing: &mut Listing) -> TransferResult<bool> {
     let Some(Glob { matcher, folder: above, depth }) = Glob::of(name) else { return Ok(false) };
 
     let folder = source.ancestors().nth(depth).unwrap_or(source);
@@ -80,7 +85,12 @@ fn child_name(parent: &str, path: &Path, root: &Path) -> String {
 }
 
 /// A link to a file is sent as that file. A link to a folder could hold a whole volume, so it must be named.
-fn walk(source: &Path, name: &str, obey_gitignore: bool, listing: &mut Listing) -> Moved<()> {
+fn walk(
+    source: &Path,
+    name: &str,
+    obey_gitignore: bool,
+    listing: &mut Listing,
+) -> TransferResult<()> {
     let mut walker = ignore::WalkBuilder::new(source);
     walker
         .standard_filters(false)

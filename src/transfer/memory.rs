@@ -57,7 +57,7 @@ impl Memory {
 
 #[async_trait]
 impl Tree for Memory {
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let mut all = Vec::new();
         for piece in pieces {
             let found = self.find(&piece.entry.path).filter(|(entry, _)| *entry == piece.entry);
@@ -67,7 +67,7 @@ impl Tree for Memory {
         Ok(all.into())
     }
 
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         let mut files = lock(&self.files);
         for (piece, data) in split(pieces, &data)? {
             let name = format!("{}{}", self.prefix, piece.entry.path);
@@ -83,7 +83,7 @@ impl Tree for Memory {
         Ok(())
     }
 
-    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         let mut files = lock(&self.files);
         for entry in entries {
             let name = format!("{}{}", self.prefix, entry.path);
@@ -97,7 +97,7 @@ impl Tree for Memory {
 
 #[async_trait]
 impl Folder for Memory {
-    async fn list(&self, patterns: &[String]) -> Moved<Listing> {
+    async fn list(&self, patterns: &[String]) -> TransferResult<Listing> {
         let (found, missing): (Vec<_>, Vec<_>) =
             patterns.iter().cloned().partition(|name| self.find(name).is_some());
         Ok(Listing {
@@ -111,7 +111,7 @@ impl Folder for Memory {
         })
     }
 
-    async fn holds(&self, entries: &[Entry]) -> Moved<Vec<bool>> {
+    async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {
         Ok(entries
             .iter()
             .map(|entry| self.find(&entry.path).is_some_and(|(here, _)| here == *entry))
@@ -125,16 +125,16 @@ impl Store for Memory {
         Arc::new(self.within(name))
     }
 
-    async fn put(&self, name: &str, data: Bytes) -> Moved<()> {
+    async fn put(&self, name: &str, data: Bytes) -> TransferResult<()> {
         self.set(name, data);
         Ok(())
     }
 
-    async fn get(&self, name: &str) -> Moved<Option<Bytes>> {
+    async fn get(&self, name: &str) -> TransferResult<Option<Bytes>> {
         Ok(self.content(name))
     }
 
-    async fn remove(&self, name: &str) -> Moved<()> {
+    async fn remove(&self, name: &str) -> TransferResult<()> {
         lock(&self.files).whole.remove(&format!("{}{name}", self.prefix));
         Ok(())
     }

@@ -78,7 +78,7 @@ impl From<std::io::Error> for TransferError {
     }
 }
 
-pub type Moved<T> = Result<T, TransferError>;
+pub type TransferResult<T> = Result<T, TransferError>;
 
 /// Somewhere that holds files.
 #[async_trait]
@@ -89,27 +89,27 @@ pub trait Tree: Send + Sync {
     }
 
     /// The pieces' bytes, one after another. Fails if a file is no longer as listed.
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes>;
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes>;
 
     /// A whole file appears at once. One in several pieces stays hidden until `commit`.
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()>;
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()>;
 
     /// Completes these files, and returns once all that was written is safe.
-    async fn commit(&self, entries: &[Entry]) -> Moved<()>;
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()>;
 }
 
 /// A tree that can also say what it holds.
 #[async_trait]
 pub trait Folder: Tree {
     /// Each pattern is a file, a folder or a glob.
-    async fn list(&self, patterns: &[String]) -> Moved<Listing>;
+    async fn list(&self, patterns: &[String]) -> TransferResult<Listing>;
 
     /// For each entry, whether a file of that size and time is already here.
-    async fn holds(&self, entries: &[Entry]) -> Moved<Vec<bool>>;
+    async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>>;
 }
 
 /// Pairs each piece with its part of `data`.
-fn split<'a>(pieces: &'a [Piece], data: &Bytes) -> Moved<Vec<(&'a Piece, Bytes)>> {
+fn split<'a>(pieces: &'a [Piece], data: &Bytes) -> TransferResult<Vec<(&'a Piece, Bytes)>> {
     let fits = |piece: &Piece| {
         piece.offset.checked_add(piece.len).is_some_and(|end| end <= piece.entry.size)
     };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::{Entry, Moved, TransferError, Unsaved};
+use super::{Entry, TransferError, TransferResult, Unsaved};
 use crate::util::{os, text};
 
 /// Bytes that are not UTF-8 travel as private-use characters from here up, so that such a file is not lost.
@@ -35,7 +35,7 @@ pub fn to_name(path: &Path) -> String {
 }
 
 /// Refuses any name that could point outside its folder.
-pub fn to_path(name: &str) -> Moved<PathBuf> {
+pub fn to_path(name: &str) -> TransferResult<PathBuf> {
     if name.contains('\0') || name.split('/').any(|part| matches!(part, "" | "." | "..")) {
         return Err(TransferError::Failed(format!(
             "the name `{}` is not a plain relative path",

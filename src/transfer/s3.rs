@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::store::Store;
-use super::{Entry, Moved, Piece, TransferError, Tree, split};
+use super::{Entry, Piece, TransferError, TransferResult, Tree, split};
 use crate::util::http::Network;
 use crate::util::redact::Redactor;
 use crate::util::text;
@@ -58,7 +58,7 @@ pub struct S3 {
 }
 
 impl S3 {
-    pub fn open(bucket: &Bucket) -> Moved<Self> {
+    pub fn open(bucket: &Bucket) -> TransferResult<Self> {
         let network = Network::new().map_err(|failure| TransferError::Failed(failure.message))?;
         let mut builder = AmazonS3Builder::new()
             .with_bucket_name(&bucket.name)
@@ -99,7 +99,7 @@ impl S3 {
     async fn call<T>(
         &self,
         request: impl Future<Output = object_store::Result<T>>,
-    ) -> Moved<Option<T>> {
+    ) -> TransferResult<Option<T>> {
         match tokio::time::timeout(REQUEST_LIMIT, request).await {
             Ok(Ok(value)) => Ok(Some(value)),
             Ok(Err(error @ object_store::Error::NotFound { .. }))
@@ -114,13 +114,16 @@ impl S3 {
         }
     }
 
-    async fn must<T>(&self, request: impl Future<Output = object_store::Result<T>>) -> Moved<T> {
+    async fn must<T>(
+        &self,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> TransferResult<T> {
         self.call(request)
             .await?
             .ok_or_else(|| TransferError::Failed("it is not in the bucket".into()))
     }
 
-    async fn read_piece(&self, piece: &Piece) -> Moved<Bytes> {
+    async fn read_piece(&self, piece: &Piece) -> TransferResult<Bytes> {
         if piece.len == 0 {
             return Ok(Bytes::new());
         }
@@ -131,7 +134,7 @@ impl S3 {
         .await
     }
 
-    async fn write_piece(&self, piece: &Piece, data: Bytes) -> Moved<()> {
+    async fn write_piece(&self, piece: &Piece, data: Bytes) -> TransferResult<()> {
         let (name, path) = (&piece.entry.path, key(&self.prefix, &piece.entry.path));
         if piece.entry.is_dir {
             return Ok(());
@@ -178,13 +181,13 @@ impl Tree for S3 {
         Some(PART)
     }
 
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let reads: Vec<_> = pieces.iter().map(|piece| self.read_piece(piece)).collect();
         let parts: Vec<Bytes> = stream::iter(reads).buffered(AT_ONCE).try_collect().await?;
         Ok(parts.concat().into())
     }
 
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         let writes: Vec<_> = split(pieces, &data)?
             .into_iter()
             .map(|(piece, data)| self.write_piece(piece, data))
@@ -192,7 +195,7 @@ impl Tree for S3 {
         stream::iter(writes).buffer_unordered(AT_ONCE).try_collect().await
     }
 
-    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         for entry in entries {
             let upload = self.uploads.lock().await.get(&entry.path).cloned();
             let (id, parts) = upload.ok_or_else(|| {
@@ -221,15 +224,15 @@ impl Store for S3 {
         })
     }
 
-    async fn put(&self, name: &str, data: Bytes) -> Moved<()> {
+    async fn put(&self, name: &str, data: Bytes) -> TransferResult<()> {
         self.must(self.client.put(&key(&self.prefix, name), data.into())).await.map(drop)
     }
 
-    async fn get(&self, name: &str) -> Moved<Option<Bytes>> {
+    async fn get(&self, name: &str) -> TransferResult<Option<Bytes>> {
         self.call(async { self.client.get(&key(&self.prefix, name)).await?.bytes().await }).await
     }
 
-    async fn remove(&self, name: &str) -> Moved<()> {
+    async fn remove(&self, name: &str) -> TransferResult<()> {
         self.call(self.client.delete(&key(&self.prefix, name))).await.map(drop)
     }
 }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Folder, Moved, TransferError, Tree, Unsaved, copy, persist};
+use super::{Entry, Folder, TransferError, TransferResult, Tree, Unsaved, copy, persist};
 
 const CHECKPOINT_INDEX: &str = "checkpoint.json";
 /// Files must rest this long to count as written.
@@ -24,19 +24,26 @@ const LONGEST_WRITE: Duration = Duration::from_secs(60);
 #[async_trait]
 pub trait Store: Send + Sync {
     fn folder(&self, name: &str) -> Arc<dyn Tree>;
-    async fn put(&self, name: &str, data: Bytes) -> Moved<()>;
-    async fn get(&self, name: &str) -> Moved<Option<Bytes>>;
-    async fn remove(&self, name: &str) -> Moved<()>;
+    async fn put(&self, name: &str, data: Bytes) -> TransferResult<()>;
+    async fn get(&self, name: &str) -> TransferResult<Option<Bytes>>;
+    async fn remove(&self, name: &str) -> TransferResult<()>;
 }
 
-pub async fn put_json(store: &dyn Store, name: &str, value: &(impl Serialize + Sync)) -> Moved<()> {
+pub async fn put_json(
+    store: &dyn Store,
+    name: &str,
+    value: &(impl Serialize + Sync),
+) -> TransferResult<()> {
     let json = Bytes::from(
         serde_json::to_vec(value).map_err(|error| TransferError::Failed(error.to_string()))?,
     );
     persist(|| store.put(name, json.clone())).await
 }
 
-pub async fn get_json<T: DeserializeOwned>(store: &dyn Store, name: &str) -> Moved<Option<T>> {
+pub async fn get_json<T: DeserializeOwned>(
+    store: &dyn Store,
+    name: &str,
+) -> TransferResult<Option<T>> {
     let parse = |json: Bytes| {
         serde_json::from_slice(&json)
             .map_err(|error| TransferError::Failed(format!("{name} is damaged: {error}")))
@@ -45,7 +52,7 @@ pub async fn get_json<T: DeserializeOwned>(store: &dyn Store, name: &str) -> Mov
 }
 
 /// Writes, reads back and deletes a small file.
-pub async fn prove(store: &dyn Store) -> Moved<()> {
+pub async fn prove(store: &dyn Store) -> TransferResult<()> {
     const NAME: &str = "write-test";
     store.put(NAME, Bytes::from_static(NAME.as_bytes())).await?;
     if store.get(NAME).await?.as_deref() != Some(NAME.as_bytes()) {
@@ -99,7 +106,7 @@ pub(super) async fn save_checkpoint(
     from: &dyn Folder,
     patterns: &[String],
     store: &dyn Store,
-) -> Moved<Option<String>> {
+) -> TransferResult<Option<String>> {
     let list = || async { persist(|| from.list(patterns)).await.map(|listing| listing.entries) };
     let entries = list().await?;
     let mut index: Checkpoints = get_json(store, CHECKPOINT_INDEX).await?.unwrap_or_default();
@@ -143,20 +150,20 @@ fn first_change(before: &[Entry], now: &[Entry]) -> Option<String> {
 }
 
 /// The files of the last whole checkpoint.
-pub async fn list_checkpoint(store: &dyn Store) -> Moved<Vec<Entry>> {
+pub async fn list_checkpoint(store: &dyn Store) -> TransferResult<Vec<Entry>> {
     let index: Checkpoints = get_json(store, CHECKPOINT_INDEX).await?.unwrap_or_default();
     Ok(index.current.map(|slot| index.slots[slot % 2].clone()).unwrap_or_default())
 }
 
 /// Returns how many files were restored; 0 when no checkpoint was ever saved.
-pub async fn restore_checkpoint(store: &dyn Store, to: &dyn Tree) -> Moved<usize> {
+pub async fn restore_checkpoint(store: &dyn Store, to: &dyn Tree) -> TransferResult<usize> {
     let index: Checkpoints = get_json(store, CHECKPOINT_INDEX).await?.unwrap_or_default();
     let Some(slot) = index.current.map(|slot| slot % 2) else { return Ok(0) };
     all_or_error(copy(&index.slots[slot], &*store.folder(&slot_name(slot)), to, &|_| {}).await)?;
     Ok(index.slots[slot].iter().filter(|entry| !entry.is_dir).count())
 }
 
-pub fn all_or_error(unsaved: Vec<Unsaved>) -> Moved<()> {
+pub fn all_or_error(unsaved: Vec<Unsaved>) -> TransferResult<()> {
     match unsaved.as_slice() {
         [] => Ok(()),
         [only] => Err(TransferError::Failed(format!("{}: {}", only.path, only.why))),

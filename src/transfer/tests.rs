@@ -31,11 +31,11 @@ struct BadRoute(Memory, Mutex<fastrand::Rng>);
 
 #[async_trait]
 impl Tree for BadRoute {
-    async fn read(&self, pieces: &[Piece]) -> Moved<Bytes> {
+    async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         self.0.read(pieces).await
     }
 
-    async fn write(&self, pieces: &[Piece], data: Bytes) -> Moved<()> {
+    async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         let luck = lock(&self.1).u8(..4);
         if data.len() > 100_000 {
             return Err(TransferError::TooLarge);
@@ -46,7 +46,7 @@ impl Tree for BadRoute {
         if luck > 1 { Ok(()) } else { Err(TransferError::Unreachable("cut".into())) }
     }
 
-    async fn commit(&self, entries: &[Entry]) -> Moved<()> {
+    async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         self.0.commit(entries).await
     }
 }

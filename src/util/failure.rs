@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 pub enum Exit {
     Success = 0,
     /// The job failed, or the verdict is no.
-    No = 1,
+    #[serde(rename = "no")]
+    Failed = 1,
     BadInput = 2,
     NothingToRent = 3,
     Provider = 4,

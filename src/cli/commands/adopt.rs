@@ -44,7 +44,7 @@ fn history(context: &Context, args: &RollbackArgs) -> Result<(PathBuf, Vec<Valid
 pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
     let (file, validations) = history(context, &args.file)?;
     let refuse =
-        |message: String, next: &str| Failure::new(Exit::No, "not-validated", message, next);
+        |message: String, next: &str| Failure::new(Exit::Failed, "not-validated", message, next);
     let named = args.to.as_deref().map(|name| context.catalog.choose_gpus(name)).transpose()?;
     let is_named = |gpu: &String| {
         named.as_ref().is_none_or(|found| found.gpus.iter().any(|named| named.name == *gpu))

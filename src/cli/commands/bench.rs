@@ -53,14 +53,14 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         &args.url,
         args.secret.as_deref().map(|name| env_var(name).ok_or_else(unset)).transpose()?,
     )?;
-    let session =
-        args.run.as_deref().map(|run| context.find(run)).transpose()?.map(|opened| opened.session);
-    let run = session.as_ref().map(|session| session.run());
+    let handle =
+        args.run.as_deref().map(|run| context.find(run)).transpose()?.map(|opened| opened.handle);
+    let run = handle.as_ref().map(|handle| handle.run());
     let price =
         args.price.map(|price| price.0).or(run.as_ref().and_then(|run| Some(run.last_pod()?.rate)));
     let failed = |why: String| {
         Failure::new(
-            Exit::No,
+            Exit::Failed,
             "server-failed",
             format!("the server cannot be measured: {why}"),
             "check the address, and that the model has loaded; --model names it",
@@ -84,7 +84,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     }
     let memory = async {
         let (gpus, _) =
-            session?.reach().await?.call::<Vec<Reading>>(&Request::Gpus, &[]).await.ok()?;
+            handle?.reach().await?.call::<Vec<Reading>>(&Request::Gpus, &[]).await.ok()?;
         gpus.iter()
             .map(|gpu| gpu.memory_used_mib)
             .sum::<Option<f64>>()
@@ -125,7 +125,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     text.extend(simulated.then_some("\nThe run is SIMULATED: these are not the figures of a GPU."));
     let failure = levels.iter().find_map(|level| level.first_error.clone()).map(|why| {
         Failure::new(
-            Exit::No,
+            Exit::Failed,
             "server-failed",
             format!("some requests failed: {why}"),
             "lower --concurrency, or see the server's log",

@@ -128,7 +128,7 @@ pub fn exit_of(verdict: Verdict) -> Exit {
     match verdict {
         Verdict::Pass => Exit::Success,
         Verdict::Inconclusive => Exit::Unsure,
-        Verdict::Fail => Exit::No,
+        Verdict::Fail => Exit::Failed,
     }
 }
 

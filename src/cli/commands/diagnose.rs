@@ -36,8 +36,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             message: format!("there is no such file, and {}", failure.message),
             ..failure
         };
-        let session = context.without_job_output().find(&args.source).map_err(neither)?.session;
-        let run = session.run();
+        let handle = context.without_job_output().find(&args.source).map_err(neither)?.handle;
+        let run = handle.run();
         // What ended a run before its job could speak is in the record, and not in the log.
         let recorded = run.failure.clone().map(|failure| Diagnosis {
             fault_of: if failure.exit == Exit::Provider { FaultOf::Host } else { FaultOf::Job },
@@ -47,7 +47,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             fix: failure.next,
         });
         (
-            run.last_pod().and_then(|attempt| session.diagnose(attempt.number)).or(recorded),
+            run.last_pod().and_then(|attempt| handle.diagnose(attempt.number)).or(recorded),
             run.simulated,
         )
     };
@@ -65,5 +65,5 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "{}, a fault of the {whose}\n{place}: {}\nfix: {}",
         found.cause, found.line, found.fix
     );
-    Ok(Output { exit: Exit::No, closing, ..Output::new(json, text) })
+    Ok(Output { exit: Exit::Failed, closing, ..Output::new(json, text) })
 }

@@ -79,7 +79,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         fault = judgement.fault;
     }
     let json = json!({ "stages": stages, "simulated": host.simulated, "driver": host.driver, "gpus": host.gpus });
-    let failure = fault.map(|fault| Failure::new(Exit::No, fault.cause, fault.message, fault.fix));
+    let failure =
+        fault.map(|fault| Failure::new(Exit::Failed, fault.cause, fault.message, fault.fix));
     Ok(Output::new(
         json,
         text::join(stages.iter().map(|stage| stage_line(stage, None, false)), "\n"),

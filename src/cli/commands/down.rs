@@ -12,7 +12,7 @@ use crate::cli::ui::signals;
 use crate::ledger::State;
 use crate::provider::runpod::Account;
 use crate::provider::{PodName, Provider};
-use crate::run::{Interrupts, end_confirmed};
+use crate::run::{Interrupts, terminate_and_confirm};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Result};
 
@@ -44,7 +44,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     for (opened, outcome) in
         opened.iter().zip(join_all(opened.iter().map(|opened| stop(opened, args.now))).await)
     {
-        let (run, now) = (opened.session.refresh(), opened.session.now());
+        let (run, now) = (opened.handle.refresh(), opened.handle.now());
         match outcome {
             Ok(ended) => terminated.extend(ended),
             Err(failure) => failures.push(failure),
@@ -55,11 +55,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     }
     if args.all {
         let is_elsewhere = |opened: &Opened| {
-            opened.session.run().is_rehearsal || opened.session.run().job.own.is_some()
+            opened.handle.run().is_rehearsal || opened.handle.run().job.own.is_some()
         };
         let kept: Vec<String> = opened
             .iter()
-            .filter_map(|opened| opened.session.run().kept_for_outputs()?.pod.clone())
+            .filter_map(|opened| opened.handle.run().kept_for_outputs()?.pod.clone())
             .collect();
         let needs_no_key = !opened.is_empty() && opened.iter().all(is_elsewhere);
         let account = if needs_no_key { Account::find()? } else { Some(Account::require()?) };
@@ -70,10 +70,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
                 .into_iter()
                 .filter(|pod| PodName::parse(&pod.name).is_some() && !kept.contains(&pod.id))
                 .collect();
-            for (pod, ended) in ours
-                .iter()
-                .zip(join_all(ours.iter().map(|pod| end_confirmed(&**runpod, &pod.id))).await)
-            {
+            for (pod, ended) in ours.iter().zip(
+                join_all(ours.iter().map(|pod| terminate_and_confirm(&**runpod, &pod.id))).await,
+            ) {
                 match ended {
                     Ok(()) => {
                         terminated.push(pod.id.clone());
@@ -85,7 +84,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         }
     }
     let runs: Vec<_> =
-        opened.iter().map(|opened| opened.session.run().report(opened.session.now())).collect();
+        opened.iter().map(|opened| opened.handle.run().report(opened.handle.now())).collect();
     let text = if lines.is_empty() { "No pod of ours is up.".into() } else { lines.join("\n") };
     Ok(Output::new(json!({ "terminated": terminated, "runs": runs }), text)
         .failing(failures.into_iter().next()))
@@ -98,25 +97,25 @@ fn open_runs(context: &Context) -> Result<Vec<Opened>> {
 
 /// Returns the pods that were up and are now gone.
 async fn stop(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
-    let (session, before) = (&opened.session, opened.session.run());
+    let (handle, before) = (&opened.handle, opened.handle.run());
     if !before.is_open() {
         return Ok(Vec::new());
     }
     opened.require_key()?;
-    signals::forward_to(session);
-    session.request_stop().await;
+    signals::forward_to(handle);
+    handle.request_stop().await;
     let has_job = before.state == State::Running
         && before.reachable_pod().is_some_and(|attempt| attempt.released_at.is_some());
     // If the request could not be recorded, another supervisor would never tell us that it is done.
-    if has_job && !at_once && session.is_recorded() {
+    if has_job && !at_once && handle.is_recorded() {
         tokio::select! {
             biased;
             () = see_through(opened) => {}
-            () = session.interrupted(Interrupts::any) => {}
+            () = handle.interrupted(Interrupts::any) => {}
         }
     }
-    if let Some(kept) = session.refresh().kept_for_outputs().filter(|_| has_job && !at_once) {
-        let left = show_duration(kept.limits.deadline.since(session.now()));
+    if let Some(kept) = handle.refresh().kept_for_outputs().filter(|_| has_job && !at_once) {
+        let left = show_duration(kept.limits.deadline.since(handle.now()));
         return Err(Failure::provider(
             "outputs-not-saved",
             format!(
@@ -129,10 +128,10 @@ async fn stop(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
             ),
         ));
     }
-    session.end_now().await;
+    handle.end_now().await;
     // The pods are gone; this only lets the record say so.
     let _ = tokio::time::timeout(secs(10), see_through(opened)).await;
-    let run = session.refresh();
+    let run = handle.refresh();
     if let Some(pod) = run
         .attempts
         .iter()

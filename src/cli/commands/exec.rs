@@ -17,13 +17,13 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let session = context.visit(&args.run).await?.session;
-    signals::forward_to(&session);
-    let (code, run) = (session.exec(&args.argv).await?, session.run());
+    let handle = context.visit(&args.run).await?.handle;
+    signals::forward_to(&handle);
+    let (code, run) = (handle.exec(&args.argv).await?, handle.run());
     let exit = match code {
         0 => Exit::Success,
-        _ if session.interrupts.borrow().stops > 0 => Exit::Interrupted,
-        _ => Exit::No,
+        _ if handle.interrupts.borrow().stops > 0 => Exit::Interrupted,
+        _ => Exit::Failed,
     };
     let notes = [
         (code != 0).then(|| format!("the command exited {code}")),

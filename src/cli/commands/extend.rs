@@ -23,16 +23,16 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let opened = context.visit(&args.run).await?;
     opened.require_key()?;
-    let session = &opened.session;
-    let deadline = || session.run().report(session.now()).deadline;
+    let handle = &opened.handle;
+    let deadline = || handle.run().report(handle.now()).deadline;
     let before = deadline();
-    extend(session, args.max_cost.map(|cap| cap.0), args.max_time.map(|cap| cap.0)).await?;
+    extend(handle, args.max_cost.map(|cap| cap.0), args.max_time.map(|cap| cap.0)).await?;
     opened.revive_guardian();
     if before.is_some() && deadline() == before {
         context
             .terminal
             .warn("the deadline has not moved; if the run has another cap, that one comes first");
     }
-    let run = session.run();
-    Ok(Output::new(json!(run.report(session.now())), run.summary(session.now())))
+    let run = handle.run();
+    Ok(Output::new(json!(run.report(handle.now())), run.summary(handle.now())))
 }

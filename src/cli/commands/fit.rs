@@ -159,7 +159,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         &args,
         rules,
     )?;
-    Ok(Output { exit: if fits(chosen) { Exit::Success } else { Exit::No }, ..output })
+    Ok(Output { exit: if fits(chosen) { Exit::Success } else { Exit::Failed }, ..output })
 }
 
 /// `None` is the model as it is.

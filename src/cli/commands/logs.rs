@@ -21,8 +21,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     if args.follow {
         opened.revive_guardian();
     }
-    opened.session.show_log(args.follow).await;
-    let run = opened.session.run();
+    opened.handle.show_log(args.follow).await;
+    let run = opened.handle.run();
     let closing = run.simulated.then(|| format!("(run {} is simulated)", run.id));
     Ok(Output {
         closing,

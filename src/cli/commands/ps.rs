@@ -29,7 +29,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     for run in ledger.runs(true)? {
         let opened = context.open(run.clone(), ledger.clone())?;
         let listed = if run.job.own.is_some() {
-            opened.session.provider.pods().await.ok()
+            opened.handle.provider.pods().await.ok()
         } else {
             pods.clone()
         };
@@ -55,8 +55,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         } else if is_unwatched && opened.has_key {
             // The new guardian gets a moment to record what happened while nobody watched.
             let catch_up = async {
-                if has_gone || opened.session.has_job_ended().await {
-                    opened.session.settled().await
+                if has_gone || opened.handle.has_job_ended().await {
+                    opened.handle.settled().await
                 }
             };
             let _ = tokio::time::timeout(secs(5), catch_up).await;

@@ -23,14 +23,14 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let opened = context.visit(&args.run).await?;
-    let run = opened.session.run();
+    let run = opened.handle.run();
     let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
         .or_fail("--into", "name a folder")?;
-    let pulled = opened.session.pull(&Disk::new(&into, Durability::AtCommit)).await;
+    let pulled = opened.handle.pull(&Disk::new(&into, Durability::AtCommit)).await;
     opened.revive_guardian();
     let (from, collected) = pulled?;
     if run.state != State::Running {
-        opened.session.note_checkpoint(&collected, &into);
+        opened.handle.note_checkpoint(&collected, &into);
     }
     context.warn_of_unsaved(&collected.unsaved());
     if collected.files > 0 {

@@ -8,7 +8,7 @@ use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::ledger::{Evidence, Ledger, Run, State};
 use crate::resolve::{Candidate, Outcome};
-use crate::run::launch::{LaunchArgs, Lineage};
+use crate::run::launch::{LaunchArgs, PreviousRun};
 use crate::run::viewer::forward;
 use crate::run::{preflight, resume, reuse};
 use crate::util::time::show_duration;
@@ -57,8 +57,9 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
     let find = |wanted: Option<String>| {
         reuse::find(&*context.ledger()?, wanted.as_deref(), rehearses, Clock::system().now())
     };
-    let lineage = Lineage { kept: args.reuse.map(find).transpose()?, ..Lineage::default() };
-    let draft = args.launch.draft(context, prepared, lineage).await?;
+    let previous =
+        PreviousRun { kept: args.reuse.map(find).transpose()?, ..PreviousRun::default() };
+    let draft = args.launch.draft(context, prepared, previous).await?;
     let on_pod = &draft.run.job.on_pod;
     if on_pod.command.is_some()
         && on_pod.output_names().is_empty()
@@ -85,17 +86,17 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
     tokio::select! {
         biased;
         () = launched.supervise(args.detach) => {}
-        never = launched.session.forward(listener) => match never {},
+        never = launched.handle.forward(listener) => match never {},
     }
-    let run = launched.session.run();
+    let run = launched.handle.run();
     if run.state != State::Running {
-        return Ok(context.conclude(&launched.session));
+        return Ok(context.conclude(&launched.handle));
     }
     context.terminal.line(&format!(
         "Detached. `gpudeploy attach {0}` follows it, and `gpudeploy down {0}` ends it.",
         run.id
     ));
-    Ok(Output { text: run.id.clone(), ..context.conclude(&launched.session) })
+    Ok(Output { text: run.id.clone(), ..context.conclude(&launched.handle) })
 }
 
 fn announce(

@@ -11,7 +11,7 @@ use crate::cli::ui::signals;
 use crate::job::prepare::prepare;
 use crate::job::settings::{BudgetSettings, GpuSettings, Settings};
 use crate::ledger::{Evidence, Run};
-use crate::run::launch::{LaunchArgs, Lineage};
+use crate::run::launch::{LaunchArgs, PreviousRun};
 use crate::run::preflight;
 use crate::util::time::{secs, show_duration};
 use crate::util::typed::{Count, Gigabytes, Money, Span};
@@ -92,8 +92,8 @@ async fn go_through_pods(
     let (mut interrupts, mut outcome) = (None, Ok(()));
     while runs.len() < MOST_PODS as usize && findings.len() < Item::ALL.len() && left > Usd::ZERO {
         let prepared = prepare(args.settings(left), None, false, &context.catalog)?;
-        let lineage = Lineage { is_later: !runs.is_empty(), ..Lineage::default() };
-        let draft = launch.draft(context, prepared, lineage).await?;
+        let previous = PreviousRun { is_later: !runs.is_empty(), ..PreviousRun::default() };
+        let draft = launch.draft(context, prepared, previous).await?;
         if let Some(first) = draft.plan.candidates.first().filter(|_| runs.is_empty()) {
             context.terminal.line(&format!(
                 "The selftest rents two pods in turn, or three if one is bad, each for at most {}. On {} at {}/h that is at most {}, and on any GPU {left}.",
@@ -113,12 +113,12 @@ async fn go_through_pods(
         let (runpod, plan) = (context.runpod(draft.account(), args.rehearse)?, draft.plan.clone());
         let launched =
             draft.launch(context, interrupts.get_or_insert_with(signals::listen)).await?;
-        let session = &launched.session;
-        examine(session, &runpod, plan, findings).await;
-        let run = session.run();
+        let handle = &launched.handle;
+        examine(handle, &runpod, plan, findings).await;
+        let run = handle.run();
         context.terminal.clear();
-        context.terminal.line(&run.summary(session.now()));
-        left = left - run.most_spent(session.now());
+        context.terminal.line(&run.summary(handle.now()));
+        left = left - run.most_spent(handle.now());
         runs.push(Run::clone(&run));
         outcome = run.outcome().map_or(Ok(()), Err);
         match &outcome {

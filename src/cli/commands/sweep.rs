@@ -21,7 +21,7 @@ use crate::util::{Clock, Exit, Failure, OrFail, Result, Usd, sha256_hex, text};
 use crate::workflow::migration::measure;
 use crate::workflow::migration::report::figure;
 use crate::workflow::sweep::grid::{Params, grid};
-use crate::workflow::sweep::scheduler::Crew;
+use crate::workflow::sweep::scheduler::SweepScheduler;
 
 /// In a sweep's folder once its last trial has been reported. Until then, the same command resumes it.
 const DONE: &str = "done";
@@ -84,12 +84,13 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     let folder =
         base.into.clone().unwrap_or_else(|| Path::new(RUNS_FOLDER).join(format!("sweep-{id}")));
     let quiet = context.within_sweep(&id);
-    let mut crew = Crew::new(&quiet, &args, &base, &metrics, (&id, &key), &trials, folder.clone())?;
-    crew.announce().await?;
-    crew.interrupts = signals::listen();
-    let halt = crew.work().await;
+    let mut scheduler =
+        SweepScheduler::new(&quiet, &args, &base, &metrics, (&id, &key), &trials, folder.clone())?;
+    scheduler.announce().await?;
+    scheduler.interrupts = signals::listen();
+    let halt = scheduler.work().await;
 
-    let runs = crew.runs()?;
+    let runs = scheduler.runs()?;
     let newest = |trial: usize| {
         let of_trial = || {
             runs.iter()
@@ -145,7 +146,7 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     let (mut json, text) = rank(context, &results, &metrics, args.csv);
     (json["sweep"], json["cost_usd"], json["simulated"]) =
         (json!(id), json!(cost), json!(simulated));
-    json["forecast"] = crew
+    json["forecast"] = scheduler
         .forecast
         .get()
         .map_or(Value::Null, |(cost, time)| json!({ "cost_usd": cost, "seconds": time.as_secs() }));

@@ -24,7 +24,7 @@ use crate::util::typed::Count;
 use crate::util::{Clock, Exit, Failure, OrFail, Result, Usd, text};
 use crate::workflow::migration::plan::{BASELINE, Plan};
 use crate::workflow::migration::report;
-use crate::workflow::migration::runner::{Course, Side};
+use crate::workflow::migration::runner::{MigrationRunner, Side};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -67,7 +67,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     compare::Reader::new(&metrics)?;
     let (from, given) = choose_baseline(context, &args, &base, &metrics)?;
     let id = PodName::new_run_id();
-    let mut course = Course {
+    let mut runner = MigrationRunner {
         context,
         launch: &args.launch,
         plan: &plan,
@@ -118,15 +118,15 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             ),
         ));
     }
-    course.record.baseline_gpu_count = baseline_job.as_ref().map(|job| job.job.wanted.count);
+    runner.record.baseline_gpu_count = baseline_job.as_ref().map(|job| job.job.wanted.count);
     let mut sides = Vec::new();
     for (gpu, job) in args.to.iter().zip(jobs) {
-        sides.push(course.resolve(gpu, job).await?);
+        sides.push(runner.resolve(gpu, job).await?);
     }
     let will_rent = sides.iter().any(|side| side.failure.is_none());
     let baseline = match from.zip(baseline_job) {
         Some((gpu, job)) => {
-            Some(course.resolve_baseline(&gpu, job, given.is_empty() && will_rent).await?)
+            Some(runner.resolve_baseline(&gpu, job, given.is_empty() && will_rent).await?)
         }
         None => None,
     };
@@ -135,19 +135,19 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .filter(|side| side.failure.is_none())
         .chain(baseline.iter().filter(|_| given.is_empty()));
     if will_rent {
-        let most: Usd = rented.map(|side| course.most_cost(side)).sum();
+        let most: Usd = rented.map(|side| runner.most_cost(side)).sum();
         context.terminal.line(&format!(
             "Validation {}: at most {}, and less if a phase fails.",
-            course.record.id,
+            runner.record.id,
             base.caps.max_cost.map_or(most, |cap| cap.min(most))
         ));
         args.launch.confirm()?;
     }
-    course.interrupts = signals::listen();
+    runner.interrupts = signals::listen();
 
     // The candidates go first, so that no baseline is rented for a move that fails by itself.
     for side in &mut sides {
-        course.take_through(side).await;
+        runner.take_through(side).await;
     }
     let like = sides.iter().find(|side| side.failure.is_none());
     let measured = match (baseline, like) {
@@ -160,10 +160,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             Ok(given.iter().map(label).collect())
         }
         (Some(baseline), Some(like)) => {
-            course.measure_baseline(baseline, like, args.remeasure).await
+            runner.measure_baseline(baseline, like, args.remeasure).await
         }
         _ => {
-            course.record.phases.push(Phase::free(
+            runner.record.phases.push(Phase::free(
                 BASELINE,
                 "-",
                 Status::Skipped,
@@ -184,28 +184,28 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         let contender = match (&side.failure, &measured) {
             (None, Ok(baseline)) => {
                 let comparison = args.criteria.judge(baseline, &side.samples, &metrics, limits);
-                course.conclude(side, &comparison);
+                runner.conclude(side, &comparison);
                 Contender { gpu: side.gpu.clone(), has_broken: false, comparison }
             }
             (Some(failure), _) | (None, Err(failure)) => {
                 failures.push((side.gpu.clone(), failure.clone()));
-                stopped_short(side, failure, course.record.simulated)
+                stopped_short(side, failure, runner.record.simulated)
             }
         };
-        course.record.ranking.push(contender);
+        runner.record.ranking.push(contender);
     }
-    course.settle();
-    let saved = context.ledger().and_then(|ledger| ledger.put_validation(&course.record));
-    let reports = write_reports(&course);
+    runner.settle();
+    let saved = context.ledger().and_then(|ledger| ledger.put_validation(&runner.record));
+    let reports = write_reports(&runner);
     [saved.err(), reports.clone().err()]
         .into_iter()
         .flatten()
         .for_each(|failure| context.terminal.warn(&failure.message));
     let failure = failures
         .into_iter()
-        .find(|(gpu, _)| *gpu == course.record.ranking[0].gpu)
+        .find(|(gpu, _)| *gpu == runner.record.ranking[0].gpu)
         .map(|(_, failure)| failure);
-    Ok(present(context, &course.record, reports.ok()).failing(failure))
+    Ok(present(context, &runner.record, reports.ok()).failing(failure))
 }
 
 /// The GPU to measure the baseline on, and the samples that were given in its place.
@@ -261,7 +261,7 @@ fn choose_baseline(
 fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> Contender {
     let is_against = side.failure.is_some()
         && match failure.exit {
-            Exit::No => true,
+            Exit::Failed => true,
             Exit::Capped => side.is_too_slow,
             Exit::NothingToRent => {
                 !["out-of-stock", "over-max-price", "not-offered"].contains(&failure.cause.as_str())
@@ -273,21 +273,21 @@ fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> Contender {
         Comparison { verdict, reason: failure.message.clone(), simulated, ..Comparison::default() };
     Contender {
         gpu: side.gpu.clone(),
-        has_broken: is_against && failure.exit == Exit::No,
+        has_broken: is_against && failure.exit == Exit::Failed,
         comparison,
     }
 }
 
-fn write_reports(course: &Course) -> Result<[PathBuf; 2]> {
+fn write_reports(runner: &MigrationRunner) -> Result<[PathBuf; 2]> {
     let (blocks, paths) = (
-        report::blocks(&course.record, &course.runs),
-        ["report.md", "report.html"].map(|name| course.folder.join(name)),
+        report::blocks(&runner.record, &runner.runs),
+        ["report.md", "report.html"].map(|name| runner.folder.join(name)),
     );
-    std::fs::create_dir_all(&course.folder)
+    std::fs::create_dir_all(&runner.folder)
         .and_then(|()| std::fs::write(&paths[0], report::markdown(&blocks)))
         .and_then(|()| std::fs::write(&paths[1], report::html(&blocks)))
         .or_fail(
-            format_args!("could not write the report in {}", course.folder.display()),
+            format_args!("could not write the report in {}", runner.folder.display()),
             "choose another --into",
         )?;
     Ok(paths)

@@ -65,26 +65,21 @@ async fn guard(run: &str, may_rent: bool) -> Result<()> {
     // Only a guardian that the client has just started may take its word for the time.
     run.clock_offset_ms
         .filter(|_| may_rent && sweep.is_some())
-        .inspect(|offset| opened.session.provider.clock().trust(*offset));
+        .inspect(|offset| opened.handle.provider.clock().trust(*offset));
     opened.require_key()?;
     let Some(_only_guardian) = opened.workspace.become_guardian() else { return Ok(()) };
-    let session = &opened.session;
+    let handle = &opened.handle;
     // With its folder deleted and its deadlines long past, nobody is left to care.
     let forgotten = async {
         while !(opened.workspace.is_deleted()
-            && session
-                .run()
-                .attempts
-                .iter()
-                .all(|attempt| session.now() > attempt.due() + secs(600)))
+            && handle.run().attempts.iter().all(|attempt| handle.now() > attempt.due() + secs(600)))
         {
             tokio::time::sleep(secs(60)).await;
         }
     };
-    let after_supervising =
-        || _ = leave_report(&session.run(), &session.run().report(session.now()));
+    let after_supervising = || _ = leave_report(&handle.run(), &handle.run().report(handle.now()));
     tokio::select! {
-        () = guardian::guard(session, opened.workspace.lock(), may_rent, after_supervising) => {}
+        () = guardian::guard(handle, opened.workspace.lock(), may_rent, after_supervising) => {}
         () = forgotten => {}
     }
     Ok(())

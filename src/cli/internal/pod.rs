@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::NOT_BY_HAND;
-use crate::agent::guest::{Guest, end_processes};
+use crate::agent::process_terminator::{ProcessTerminator, end_processes};
 use crate::agent::{Agent, System, nodes};
 use crate::protocol::TOKEN_HASH_VARIABLE;
 use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
-use crate::provider::runpod::{Account, Endpoint, KEY_VARIABLE, OwnPod, Runpod};
+use crate::provider::runpod::{Account, Endpoint, KEY_VARIABLE, Runpod, RunpodTerminator};
 use crate::provider::self_hosted::{PORT_FILE, relay};
 use crate::util::http::Network;
 use crate::util::time::secs;
@@ -48,7 +48,7 @@ pub async fn run(command: Command) -> Result<()> {
 }
 
 async fn serve(id: String) -> std::io::Result<()> {
-    // Under Slurm it leads a session already.
+    // Under Slurm it leads a handle already.
     let _ = rustix::process::setsid();
     let (mut terminate, mut system) =
         (signal(SignalKind::terminate())?, System::new(&std::env::current_dir()?)?);
@@ -59,7 +59,7 @@ async fn serve(id: String) -> std::io::Result<()> {
         (env_var(TOKEN_HASH_VARIABLE).unwrap_or_default(), clock.now() + UNARMED_LIFE);
     let (agent, life) = Agent::start(
         Arc::new(system),
-        Arc::new(Guest(id.clone())),
+        Arc::new(ProcessTerminator(id.clone())),
         clock,
         token_hash,
         unarmed_until,
@@ -96,7 +96,7 @@ pub async fn rented() -> Result<()> {
         },
     );
     let runpod = Runpod::new(Arc::new(Network::new()?), account, clock.clone());
-    let own_pod = OwnPod {
+    let terminator = RunpodTerminator {
         runpod,
         id: env_var("RUNPOD_POD_ID").unwrap_or_default(),
         runpodctl: Some("runpodctl"),
@@ -114,7 +114,7 @@ pub async fn rented() -> Result<()> {
     };
     let (agent, life) = Agent::start(
         Arc::new(system),
-        Arc::new(own_pod),
+        Arc::new(terminator),
         clock,
         variable(TOKEN_HASH_VARIABLE)?,
         boot_deadline,

@@ -9,7 +9,7 @@ use crate::cli::Context;
 use crate::ledger::advice::advise;
 use crate::ledger::report::Report;
 use crate::ledger::{Run, State};
-use crate::run::{Session, resume};
+use crate::run::{RunHandle, resume};
 use crate::transfer::Unsaved;
 use crate::util::home::write_private;
 use crate::util::text;
@@ -39,15 +39,15 @@ impl Context {
     }
 
     /// The report of a run that this process saw to its end, or left running.
-    pub fn conclude(&self, session: &Session) -> Output {
-        let (run, now) = (session.refresh(), session.now());
+    pub fn conclude(&self, handle: &RunHandle) -> Output {
+        let (run, now) = (handle.refresh(), handle.now());
         self.warn_of_unsaved(&run.unsaved);
         let report = run.report(now);
         // A job that could not use its GPU may well exit 0.
         let found = run
             .last_pod()
             .filter(|_| run.state == State::Succeeded)
-            .and_then(|attempt| session.diagnose(attempt.number));
+            .and_then(|attempt| handle.diagnose(attempt.number));
         if let Some(found) =
             found.filter(|found| found.cause == "cpu-fallback" || found.fault_of == FaultOf::Host)
         {
@@ -65,7 +65,7 @@ impl Context {
             .or(run.last_pod().filter(|_| run.job.on_pod.port.is_some()));
         let advice = served
             .map(|pod| {
-                advise(&run, pod, || session.local.program().unwrap_or_default(), &self.catalog)
+                advise(&run, pod, || handle.local.program().unwrap_or_default(), &self.catalog)
             })
             .unwrap_or_default();
         advice.iter().for_each(|advice| self.terminal.line(&format!("advice: {advice}")));

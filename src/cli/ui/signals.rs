@@ -2,10 +2,10 @@
 
 use tokio::sync::watch;
 
-use crate::run::{Interrupts, Session};
+use crate::run::{Interrupts, RunHandle};
 
-pub fn forward_to(session: &Session) {
-    forward(&session.interrupts);
+pub fn forward_to(handle: &RunHandle) {
+    forward(&handle.interrupts);
 }
 
 /// For the runs that this process is about to start.

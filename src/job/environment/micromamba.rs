@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::inspect;
-use crate::job::programs::Cargo;
+use crate::job::programs::UploadPlan;
 use crate::util::{Exit, Failure, Result};
 
 /// install.sh looks for it here, after the pod's own.
@@ -23,11 +23,11 @@ fn find(base: &Path) -> Option<PathBuf> {
     folders.map(|folder| folder.join("micromamba")).chain(named).find(runs_on_pod)
 }
 
-pub fn send(cargo: &mut Cargo, base: &Path, force: bool) -> Result<()> {
+pub fn send(upload_plan: &mut UploadPlan, base: &Path, force: bool) -> Result<()> {
     match find(base) {
-        Some(source) => cargo.send(PLACE.into(), source).map(drop),
+        Some(source) => upload_plan.send(PLACE.into(), source).map(drop),
         // The user's own image or machine may have one.
-        None if cargo.has_own_image || force => Ok(()),
+        None if upload_plan.has_own_image || force => Ok(()),
         None => Err(Failure::new(
             Exit::BadInput,
             "missing-tool",

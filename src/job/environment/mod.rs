@@ -27,7 +27,7 @@ pub use imports::Imports;
 pub use trace::Trace;
 
 use super::held_back::is_ignored;
-use super::programs::Cargo;
+use super::programs::UploadPlan;
 use crate::catalog::Catalog;
 use crate::cuda::Version;
 use crate::inspect::python::project::{Project, is_installable, pinned_python};
@@ -137,15 +137,15 @@ impl LocalProject {
 
 impl Environment {
     /// Also adds to `cargo` the scripts, modules and programs that the job reaches.
-    pub fn read(parts: Parts, cargo: &mut Cargo, catalog: &Catalog) -> Result<Self> {
+    pub fn read(parts: Parts, upload_plan: &mut UploadPlan, catalog: &Catalog) -> Result<Self> {
         let specs = &parts.install.packages;
         let packages =
             (!specs.is_empty()).then(|| Requirements::of_packages(specs, parts.packages_base));
-        packages.iter().try_for_each(|list| cargo.send_companions(list, "packages"))?;
+        packages.iter().try_for_each(|list| upload_plan.send_companions(list, "packages"))?;
         if parts.list.as_ref().is_some_and(|(_, list)| list.kind == Kind::Conda) {
-            micromamba::send(cargo, parts.base, parts.force)?;
+            micromamba::send(upload_plan, parts.base, parts.force)?;
         }
-        let files = Files::new(&cargo.uploads, &cargo.list()?, parts.base);
+        let files = Files::new(&upload_plan.uploads, &upload_plan.list()?, parts.base);
         let project_folder = match &parts.list {
             Some((place, list)) if matches!(list.kind, Kind::Project | Kind::Lock) => {
                 files::parent(place)
@@ -157,7 +157,7 @@ impl Environment {
             parts.install.setup.as_deref(),
             &parts.commands,
             parts.env,
-            cargo.volume.as_deref(),
+            upload_plan.volume.as_deref(),
             project.as_ref(),
             &files,
             catalog,
@@ -178,20 +178,20 @@ impl Environment {
             if is_ignored(&source) {
                 ignored_code.push((place.clone(), certainty));
             } else {
-                cargo.send(place.clone(), source)?;
+                upload_plan.send(place.clone(), source)?;
             }
         }
         for (place, source) in
             trace.programs.iter().filter_map(|place| Some((place, files.file(place)?)))
         {
-            if !cargo.is_built_by_setup(place, parts.base) {
-                cargo.send(place.clone(), source.clone())?;
-                cargo.add_program(place, &source)?;
+            if !upload_plan.is_built_by_setup(place, parts.base) {
+                upload_plan.send(place.clone(), source.clone())?;
+                upload_plan.add_program(place, &source)?;
             }
         }
 
         let is_missing = |place: &&String| {
-            !files.is_uploaded(place) && !cargo.uploads.iter().any(|(sent, _)| sent == *place)
+            !files.is_uploaded(place) && !upload_plan.uploads.iter().any(|(sent, _)| sent == *place)
         };
         let missing_inputs = trace
             .inputs

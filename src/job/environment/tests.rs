@@ -10,8 +10,8 @@ fn read(command: &str, files: &[(&str, &str)]) -> Environment {
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(path, content).unwrap();
     }
-    let mut cargo = Cargo::default();
-    cargo.upload(".", folder.path()).unwrap();
+    let mut upload_plan = UploadPlan::default();
+    upload_plan.upload(".", folder.path()).unwrap();
     let parts = Parts {
         install: &Install::default(),
         commands: vec![command],
@@ -21,7 +21,7 @@ fn read(command: &str, files: &[(&str, &str)]) -> Environment {
         packages_base: folder.path(),
         force: false,
     };
-    Environment::read(parts, &mut cargo, Catalog::built_in()).unwrap()
+    Environment::read(parts, &mut upload_plan, Catalog::built_in()).unwrap()
 }
 
 /// What the job gets on an image with Python and no packages: `refused`, `warned` or `passed`.
@@ -134,7 +134,7 @@ fn only_what_is_certain_to_fail_is_refused() {
         ("accelerate launch t.py; echo done", "", "refused"),
         ("wandb offline; python t.py", "", "passed"),
         ("tensorboard --logdir x & python t.py", "", "passed"),
-        ("curl -s x | sh && cargo run", "", "passed"),
+        ("curl -s x | sh && upload_plan run", "", "passed"),
         ("source own.py && python t.py", "", "refused"),
         ("bash -c 'source own.py && python t.py'", "", "passed"),
         ("sh t.py", "set -euo pipefail", "warned"),
@@ -167,7 +167,7 @@ fn only_what_is_certain_to_fail_is_refused() {
         ("cd rules && make train", "", "warned"),
         ("bash t.py", "source ~/conda.sh\nconda activate x\npython own.py", "warned"),
         ("frobnicate", "", "warned"),
-        ("case $1 in cargo) true;; esac", "", "passed"),
+        ("case $1 in upload_plan) true;; esac", "", "passed"),
         ("sh -c 'python absent.py'", "", "refused"),
     ];
     for (command, script, expected) in cases {

@@ -12,7 +12,7 @@ use self::gap::{Gap, Why};
 use self::pod::PodLibraries;
 use self::search_path::SearchPath;
 use self::walk::{Library, Root, Sharing, Surroundings, Use, Walk, is_part_of_python};
-use super::programs::{Cargo, reader, tidy};
+use super::programs::{UploadPlan, reader, tidy};
 use super::settings::Settings;
 use crate::catalog::Catalog;
 use crate::checks::setup::may_bring_libraries;
@@ -27,7 +27,7 @@ use crate::util::{Exit, Failure, Result, text};
 const MOST_UNNAMED: usize = 200;
 const LARGEST_SCRIPT: u64 = 1 << 20;
 
-impl Cargo {
+impl UploadPlan {
     /// Adds the libraries that the programs need and the pod may lack. Fails if one is known to be absent everywhere.
     pub fn add_libraries(
         &mut self,

@@ -7,10 +7,10 @@ mod boot_failure;
 pub mod bootstrap;
 pub mod delegation;
 mod logs;
-mod own_pod;
-mod ration;
+mod rate_limit;
+mod self_test;
 pub mod simulator;
-mod trials;
+mod terminator;
 mod wire;
 
 use std::sync::Arc;
@@ -22,8 +22,8 @@ use serde_json::{Value, json};
 pub use account::{Account, Endpoint, KEY_VARIABLE, URL_VARIABLE};
 use api::{Api, Retry};
 pub use boot::EXEC_PART;
-pub use own_pod::OwnPod;
-pub use ration::{Ration, Rationed};
+pub use rate_limit::{RateLimited, SharedRateLimiter};
+pub use terminator::RunpodTerminator;
 pub use wire::Charge;
 
 use super::{ApiError, BootFailure, OnStep, Pod, PodName, PodSpec, Provider};
@@ -31,7 +31,7 @@ use crate::catalog::{Catalog, Cloud, Offer};
 use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
-use crate::resolve::{self, Plan, Wanted};
+use crate::resolve::{self, Plan, PodRequirements};
 use crate::util::http::Http;
 use crate::util::time::secs;
 use crate::util::{Clock, Failure, Time, Usd, text};
@@ -176,7 +176,7 @@ impl Provider for Runpod {
 
     async fn plan(
         &self,
-        wanted: &Wanted,
+        wanted: &PodRequirements,
         program: &[Binary],
         catalog: &Catalog,
     ) -> Result<Plan, ApiError> {

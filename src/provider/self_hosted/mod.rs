@@ -25,7 +25,7 @@ use crate::catalog::{Catalog, Cloud};
 use crate::cuda::Binary;
 use crate::protocol::bundle::Bundle;
 use crate::protocol::{Link, LinkError, Request, Status, TOKEN_HASH_VARIABLE};
-use crate::resolve::{Candidate, Outcome, Plan, Wanted};
+use crate::resolve::{Candidate, Outcome, Plan, PodRequirements};
 use crate::util::text::{self, quote};
 use crate::util::time::secs;
 use crate::util::{Clock, Failure, Home, Time, Usd, lock, serde_as_text, sha256_hex};
@@ -279,7 +279,7 @@ impl Provider for Own {
 
     async fn plan(
         &self,
-        wanted: &Wanted,
+        wanted: &PodRequirements,
         program: &[Binary],
         catalog: &Catalog,
     ) -> Result<Plan, ApiError> {

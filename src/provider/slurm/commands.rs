@@ -11,7 +11,7 @@ use crate::cluster::{self, Holding, Pool};
 use crate::cuda::Binary;
 use crate::provider::self_hosted::{Shell, Terms};
 use crate::provider::{ApiError, OnStep, PodSpec};
-use crate::resolve::{Candidate, Outcome, Plan, Rejected, Wanted};
+use crate::resolve::{Candidate, Outcome, Plan, PodRequirements, Rejected};
 use crate::util::text::{self, quote};
 use crate::util::time::secs;
 use crate::util::{Exit, Failure};
@@ -56,7 +56,7 @@ pub fn plan(
     holdings: &[Holding],
     rules: &Rules,
     terms: &Terms,
-    wanted: &Wanted,
+    wanted: &PodRequirements,
     program: &[Binary],
     catalog: &Catalog,
 ) -> Plan {
@@ -105,7 +105,7 @@ fn consider(
     pool: &Pool,
     rules: &Rules,
     terms: &Terms,
-    wanted: &Wanted,
+    wanted: &PodRequirements,
     program: &[Binary],
     catalog: &Catalog,
 ) -> Result<(Candidate, bool), (&'static str, String, String)> {

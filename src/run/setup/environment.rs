@@ -1,6 +1,6 @@
 //! Sets up a job's environment on its pod: system packages, Python packages, and the job's `setup` script.
 
-use super::Staging;
+use super::PodSetup;
 use crate::checks::observed::Host;
 use crate::checks::{Stage, Status};
 use crate::cuda::build_variables;
@@ -9,7 +9,7 @@ use crate::protocol::log::{Decoder, Stream};
 use crate::protocol::{Check, Request, SetupRecord};
 use crate::run::Event;
 use crate::run::supervisor::follow::Tail;
-use crate::run::supervisor::outcome::Setback;
+use crate::run::supervisor::outcome::AttemptError;
 use crate::transfer::Listing;
 use crate::util::{Exit, Failure, sha256_hex, text};
 
@@ -61,10 +61,10 @@ fn complaint(output: &str) -> String {
     }
 }
 
-impl Staging<'_> {
+impl PodSetup<'_> {
     /// Uploads the job's files and sets up its environment. Within a series, a pod is set up only once.
-    pub async fn set_up(&self, host: &Host, uploads: &Listing) -> Result<(), Setback> {
-        let run = self.session.run();
+    pub async fn set_up(&self, host: &Host, uploads: &Listing) -> Result<(), AttemptError> {
+        let run = self.handle.run();
         let (job, is_in_series) = (&run.job.on_pod, run.series.is_some());
         // Only these leave files in the job's folder that the next run of the series needs.
         let builds = job.install.setup.is_some() || job.installs_python();
@@ -106,47 +106,56 @@ impl Staging<'_> {
     }
 
     /// The `program` stage does this too, but it comes after `setup` and is not always run.
-    async fn link_libraries(&self) -> Result<(), Setback> {
-        if !self.session.run().job.on_pod.libraries.is_empty() {
+    async fn link_libraries(&self) -> Result<(), AttemptError> {
+        if !self.handle.run().job.on_pod.libraries.is_empty() {
             self.link.check::<bool>(Check::Libraries).await?;
         }
         Ok(())
     }
 
     /// Returns the script's exit code and the end of its output, which is shown only if it fails.
-    async fn run_installer(&self, name: &str, script: String) -> Result<(i32, String), Setback> {
+    async fn run_installer(
+        &self,
+        name: &str,
+        script: String,
+    ) -> Result<(i32, String), AttemptError> {
         let mut output = Vec::new();
-        let id = format!("{name}-{}", self.session.run().id);
+        let id = format!("{name}-{}", self.handle.run().id);
         let keep = |_, data: &[u8]| {
             keep_end(&mut output, data);
-            self.session.reporter.report(Event::Detail(&last_line(&String::from_utf8_lossy(data))));
+            self.handle.reporter.report(Event::Detail(&last_line(&String::from_utf8_lossy(data))));
         };
         let code = self.link.execute(&id, &["/bin/sh".into(), "-c".into(), script], keep).await?;
         let words = String::from_utf8_lossy(&output).into_owned();
         if code != 0 {
-            self.session.reporter.report(Event::Output(Stream::Err, &output));
+            self.handle.reporter.report(Event::Output(Stream::Err, &output));
         }
         for line in words.lines().filter(|_| code == 0) {
             line.strip_prefix("gpudeploy note: ")
                 .into_iter()
-                .for_each(|note| self.session.note(note));
+                .for_each(|note| self.handle.note(note));
             line.strip_prefix("gpudeploy warning: ")
                 .into_iter()
-                .for_each(|warning| self.session.warn(warning));
+                .for_each(|warning| self.handle.warn(warning));
         }
         Ok((code, words))
     }
 
-    async fn install_system_packages(&self) -> Result<(), Setback> {
-        let run = self.session.run();
+    async fn install_system_packages(&self) -> Result<(), AttemptError> {
+        let run = self.handle.run();
         let Some(script) = install::apt_script(&run.job, Mode::of(&run.job)) else { return Ok(()) };
-        let step = self.session.begin("apt");
+        let step = self.handle.begin("apt");
         let (code, output) = self.run_installer("apt", script).await?;
         let names = run.job.on_pod.install.apt.join(", ");
         if code != 0 {
             let message = format!("apt could not install {names}: {}", complaint(&output));
             let next = format!("check the names against the image's distribution; {KEEP_HINT}");
-            return Err(Setback::Mendable(Failure::new(Exit::No, "install-failed", message, next)));
+            return Err(AttemptError::UserFixable(Failure::new(
+                Exit::Failed,
+                "install-failed",
+                message,
+                next,
+            )));
         }
         step.done(if output.contains("gpudeploy warning: ") {
             "nothing was installed".into()
@@ -156,8 +165,8 @@ impl Staging<'_> {
         Ok(())
     }
 
-    async fn install_python_packages(&self, host: &Host) -> Result<(), Setback> {
-        let run = self.session.run();
+    async fn install_python_packages(&self, host: &Host) -> Result<(), AttemptError> {
+        let run = self.handle.run();
         let (job, install) = (&run.job.on_pod, &run.job.on_pod.install);
         let has_list = job.requirements.is_some() || !install.packages.is_empty();
         // A real pod's own Python is ready as it is.
@@ -168,10 +177,10 @@ impl Staging<'_> {
             &run.job,
             Mode::of(&run.job),
             build_variables(capabilities),
-            &self.session.catalog,
+            &self.handle.catalog,
         )?;
         let Some(script) = script.filter(|_| !is_ready) else { return Ok(()) };
-        let step = self.session.begin("install");
+        let step = self.handle.begin("install");
         let (code, output) = self.run_installer("install", script).await?;
         let origins = job
             .requirements
@@ -188,9 +197,9 @@ impl Staging<'_> {
             });
             return Ok(());
         }
-        Err(Setback::Mendable(if code == NO_SUCH_PYTHON {
+        Err(AttemptError::UserFixable(if code == NO_SUCH_PYTHON {
             Failure::new(
-                Exit::No,
+                Exit::Failed,
                 "python-unavailable",
                 complaint(&output),
                 "choose another version with --python, or install that one there",
@@ -199,7 +208,7 @@ impl Staging<'_> {
             let what = if has_list { origins } else { "the job's Python packages".into() };
             let message = format!("{what} did not install: {}", complaint(&output));
             Failure::new(
-                Exit::No,
+                Exit::Failed,
                 "install-failed",
                 message,
                 format!("fix the error above; {KEEP_HINT}"),
@@ -208,11 +217,11 @@ impl Staging<'_> {
     }
 
     /// Its output goes to the run's log, as the trial's does.
-    async fn run_setup(&self) -> Result<(), Setback> {
-        let (session, run) = (self.session, self.session.run());
+    async fn run_setup(&self) -> Result<(), AttemptError> {
+        let (handle, run) = (self.handle, self.handle.run());
         let Some(script) = run.job.on_pod.install.setup_script() else { return Ok(()) };
-        let step = session.begin("setup");
-        let mut tail = Tail::new(session, self.number, self.link);
+        let step = handle.begin("setup");
+        let mut tail = Tail::new(handle, self.number, self.link);
         let argv = ["/bin/sh".into(), "-c".into(), script];
         let code = tokio::select! {
             code = self.link.execute_logged(format!("setup-{}", run.id), &argv) => code?,
@@ -220,8 +229,8 @@ impl Staging<'_> {
         };
         tail.until(|_| Some(())).await?;
         tail.drain().await?;
-        let size = session.local.log(self.number).size();
-        session.update_attempt(self.number, |attempt| attempt.job_log_from = size);
+        let size = handle.local.log(self.number).size();
+        handle.update_attempt(self.number, |attempt| attempt.job_log_from = size);
         let status = if code == 0 { Status::Passed } else { Status::Failed };
         self.record(
             &step,
@@ -236,13 +245,13 @@ impl Staging<'_> {
         }
         let mut output = Vec::new();
         Decoder::default()
-            .catch_up(&session.local.log(self.number), |_, data| keep_end(&mut output, data));
+            .catch_up(&handle.local.log(self.number), |_, data| keep_end(&mut output, data));
         let line =
             Some(build_error(&String::from_utf8_lossy(&output))).filter(|line| !line.is_empty());
         let line = line.map(|line| format!(": {line}")).unwrap_or_default();
         let next = format!("`gpudeploy logs {}` shows its output; {KEEP_HINT}", run.id);
-        Err(Setback::Mendable(Failure::new(
-            Exit::No,
+        Err(AttemptError::UserFixable(Failure::new(
+            Exit::Failed,
             "setup-failed",
             format!("setup exited {code}{line}"),
             next,

@@ -2,23 +2,23 @@
 
 use indicatif::HumanBytes;
 
-use super::Staging;
+use super::PodSetup;
 use crate::checks::observed::Host;
 use crate::protocol::results::Restored;
 use crate::protocol::{self, Check, CheckpointPlaces, LinkError, Request};
-use crate::run::supervisor::outcome::Setback;
+use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
 use crate::transfer::store::{all_or_error, restore_checkpoint};
-use crate::transfer::{Folder, Listing, Moved, copy_changed, persist};
+use crate::transfer::{Folder, Listing, TransferResult, copy_changed, persist};
 use crate::util::{Exit, Failure, text};
 
-impl Staging<'_> {
-    pub async fn store(&self) -> Result<(), Setback> {
-        if self.session.run().job.on_pod.store.is_none() {
+impl PodSetup<'_> {
+    pub async fn store(&self) -> Result<(), AttemptError> {
+        if self.handle.run().job.on_pod.store.is_none() {
             return Ok(());
         }
-        let step = self.session.begin("store");
-        self.link.check::<Moved<()>>(Check::Store).await?.map_err(|error| {
+        let step = self.handle.begin("store");
+        self.link.check::<TransferResult<()>>(Check::Store).await?.map_err(|error| {
             let next =
                 "check the bucket's credentials, region and endpoint, or the volume's free space";
             Failure::new(
@@ -32,14 +32,14 @@ impl Staging<'_> {
         Ok(())
     }
 
-    pub async fn upload(&self, uploads: &Listing) -> Result<(), Setback> {
+    pub async fn upload(&self, uploads: &Listing) -> Result<(), AttemptError> {
         if uploads.entries.is_empty() {
             return Ok(());
         }
-        let step = self.session.begin("upload");
+        let step = self.handle.begin("upload");
         let (sent, unsent) = copy_changed(
             &uploads.entries,
-            &*self.session.local.uploads(),
+            &*self.handle.local.uploads(),
             self.link,
             &step.counting(uploads.bytes()),
         )
@@ -61,12 +61,12 @@ impl Staging<'_> {
     }
 
     pub async fn tune(&self, host: &Host, uploads: &Listing) -> Result<(), LinkError> {
-        let job = &self.session.run().job;
+        let job = &self.handle.run().job;
         if !job.wanted.has_command {
             return Ok(());
         }
         let tuned =
-            tune::tune(host.hardware(), host.cpus, &job.profile, false, &self.session.catalog);
+            tune::tune(host.hardware(), host.cpus, &job.profile, false, &self.handle.catalog);
         let is_ours =
             |path: &&String| [tune::CONFIG_FILE, tune::SCRIPT_FILE].contains(&path.as_str());
         let uploaded =
@@ -81,12 +81,12 @@ impl Staging<'_> {
     }
 
     /// An old model among the uploads, on the volume, or where the outputs land, must not pass for one that the job saved.
-    pub async fn note_stale_outputs(&self) -> Result<(), Setback> {
-        let names = self.session.run().job.on_pod.output_names();
+    pub async fn note_stale_outputs(&self) -> Result<(), AttemptError> {
+        let names = self.handle.run().job.on_pod.output_names();
         let listing = persist(|| self.link.list(&names))
             .await
             .map_err(|error| LinkError::Refused(error.to_string()))?;
-        let here = self.session.local.outputs().list(&names).await.unwrap_or_default();
+        let here = self.handle.local.outputs().list(&names).await.unwrap_or_default();
         let stale: Vec<_> = listing
             .entries
             .iter()
@@ -94,17 +94,16 @@ impl Staging<'_> {
             .map(|entry| (entry.size, entry.modified_ns))
             .take(10_000)
             .collect();
-        self.session
-            .update_attempt(self.number, |attempt| attempt.stale_outputs.clone_from(&stale));
+        self.handle.update_attempt(self.number, |attempt| attempt.stale_outputs.clone_from(&stale));
         Ok(())
     }
 
-    pub async fn restore(&self) -> Result<(), Setback> {
-        let session = self.session;
-        let step = session.begin("resume");
-        let restored = match session.run().job.on_pod.store {
+    pub async fn restore(&self) -> Result<(), AttemptError> {
+        let handle = self.handle;
+        let step = handle.begin("resume");
+        let restored = match handle.run().job.on_pod.store {
             Some(_) => self.link.check(Check::Restore).await?,
-            None => restore_checkpoint(&*session.local.checkpoints(), &CheckpointPlaces(self.link))
+            None => restore_checkpoint(&*handle.local.checkpoints(), &CheckpointPlaces(self.link))
                 .await
                 .map(Restored::Files),
         };
@@ -115,7 +114,7 @@ impl Staging<'_> {
             Ok(Restored::Files(files)) => {
                 step.done(format!("the last checkpoint is back: {}", text::plural(files, "file")))
             }
-            Ok(Restored::AlreadyOver(end)) => return Err(Setback::AlreadyOver(end)),
+            Ok(Restored::AlreadyOver(end)) => return Err(AttemptError::AlreadyOver(end)),
             Err(error) => {
                 let message = format!("the checkpoint could not be restored: {error}");
                 return Err(Failure::provider(

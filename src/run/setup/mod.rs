@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::handle::Step;
 use super::supervisor::follow::Tail;
-use super::supervisor::outcome::Setback;
-use super::{Event, Session};
+use super::supervisor::outcome::AttemptError;
+use super::{Event, RunHandle};
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::{Fault, Judgement, Order, Stage, judge_host, judge_program, judge_smoke};
 use crate::ledger::Evidence;
@@ -25,16 +25,16 @@ const LASTING_FAULTS: [&str; 5] =
     ["wrong-answer", "hardware-fault", "slow-memory", "peer-copy-failed", "driver-hung"];
 
 #[derive(Clone, Copy)]
-pub struct Staging<'a> {
-    pub session: &'a Session,
+pub struct PodSetup<'a> {
+    pub handle: &'a RunHandle,
     pub number: u32,
     pub link: &'a Link,
 }
 
-impl Staging<'_> {
-    pub async fn prove(&self) -> Result<(), Setback> {
-        let (session, run) = (self.session, self.session.run());
-        let uploads = session.local.uploads().list(&run.job.upload_names()).await;
+impl PodSetup<'_> {
+    pub async fn prove(&self) -> Result<(), AttemptError> {
+        let (handle, run) = (self.handle, self.handle.run());
+        let uploads = handle.local.uploads().list(&run.job.upload_names()).await;
         let mut uploads = uploads.map_err(|error| {
             Failure::input(format!("the uploads cannot be listed: {error}"), "check the paths")
         })?;
@@ -67,7 +67,7 @@ impl Staging<'_> {
         }
         if run.attempts.iter().any(|earlier| earlier.released_at.is_some()) {
             self.record(
-                &session.begin("trial"),
+                &handle.begin("trial"),
                 Stage::skipped("trial", "it passed on an earlier pod"),
             );
             self.restore().await
@@ -76,15 +76,15 @@ impl Staging<'_> {
         }
     }
 
-    pub async fn boot(&self) -> Result<(), Setback> {
-        let (session, attempt) = (self.session, self.session.attempt(self.number));
-        let step = session.begin("boot");
-        let (pod, agent) = (attempt.pod.as_deref().unwrap_or_default(), session.local.agent()?);
-        let on_step = |detail: &str| session.reporter.report(Event::Detail(detail));
+    pub async fn boot(&self) -> Result<(), AttemptError> {
+        let (handle, attempt) = (self.handle, self.handle.attempt(self.number));
+        let step = handle.begin("boot");
+        let (pod, agent) = (attempt.pod.as_deref().unwrap_or_default(), handle.local.agent()?);
+        let on_step = |detail: &str| handle.reporter.report(Event::Detail(detail));
         if let Err(refused) =
-            session.provider.boot(pod, self.link, &agent, &session.catalog, &on_step).await
+            handle.provider.boot(pod, self.link, &agent, &handle.catalog, &on_step).await
         {
-            session.update(|run| {
+            handle.update(|run| {
                 run.job
                     .wanted
                     .image
@@ -92,30 +92,30 @@ impl Staging<'_> {
                     .for_each(|image| image.cuda = image.cuda.max(refused.needs_cuda))
             });
             return Err(if refused.is_hosts_fault {
-                Setback::BadHost(refused.failure)
+                AttemptError::BadHost(refused.failure)
             } else {
                 refused.failure.into()
             });
         }
         if !attempt.queued.is_zero() {
-            let now = session.now();
-            session.update(|run| {
+            let now = handle.now();
+            handle.update(|run| {
                 let attempt = run.attempt_mut(self.number);
                 (attempt.queued, attempt.landed_at) = (now.since(attempt.started_at), Some(now));
                 run.attempt_mut(self.number).limits =
                     crate::ledger::budget::limits(run, run.attempt(self.number), now);
             });
         }
-        self.link.arm(session.attempt(self.number).limits).await?;
-        session.configure(self.number, self.link).await?;
-        let (status, now) = (self.link.status(None, None).await?.0, session.now());
-        session.update(|run| {
+        self.link.arm(handle.attempt(self.number).limits).await?;
+        handle.configure(self.number, self.link).await?;
+        let (status, now) = (self.link.status(None, None).await?.0, handle.now());
+        handle.update(|run| {
             run.simulated |= status.simulated;
             let attempt = run.attempt_mut(self.number);
             (attempt.armed_at, attempt.node) = (Some(now), status.node.clone());
         });
-        if status.simulated && !session.run().is_rehearsal {
-            session
+        if status.simulated && !handle.run().is_rehearsal {
+            handle
                 .note("this pod is SIMULATED: nothing in this run is evidence about real hardware");
         }
         let place = if attempt.candidate.image.is_empty() {
@@ -123,7 +123,7 @@ impl Staging<'_> {
         } else {
             Some(format!(
                 " in {}",
-                session.run().rehearsal_image.as_ref().unwrap_or(&attempt.candidate.image)
+                handle.run().rehearsal_image.as_ref().unwrap_or(&attempt.candidate.image)
             ))
         };
         step.done(format!("the agent is up{}, and holds the deadline", place.unwrap_or_default()));
@@ -132,7 +132,7 @@ impl Staging<'_> {
 
     pub fn record(&self, step: &Step, stage: Stage) {
         step.show(&stage);
-        self.session.update_attempt(self.number, |attempt| attempt.stages.push(stage.clone()));
+        self.handle.update_attempt(self.number, |attempt| attempt.stages.push(stage.clone()));
     }
 
     pub fn conclude(
@@ -148,41 +148,45 @@ impl Staging<'_> {
         judgement.fault.map_or(Ok(()), Err)
     }
 
-    pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> Setback {
-        let (session, api) = (self.session, &self.session.run().endpoint.api);
-        if let Some(terms) = &session.run().job.own {
+    pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> AttemptError {
+        let (handle, api) = (self.handle, &self.handle.run().endpoint.api);
+        if let Some(terms) = &handle.run().job.own {
             let (exit, next) = match fault.cause {
                 "no-gpu-visible" if terms.site != Site::Slurm => {
                     (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
                 }
                 _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
             };
-            let node = session
+            let node = handle
                 .attempt(self.number)
                 .node
                 .map(|node| format!("on node {node}, "))
                 .unwrap_or_default();
-            return Setback::BadHost(Failure::new(exit, fault.cause, node + &fault.message, next));
+            return AttemptError::BadHost(Failure::new(
+                exit,
+                fault.cause,
+                node + &fault.message,
+                next,
+            ));
         }
         let real_gpus = host
             .filter(|host| !host.simulated && LASTING_FAULTS.contains(&fault.cause))
             .map(|host| &host.gpus);
         for gpu in real_gpus.into_iter().flatten() {
-            let _ =
-                session.ledger.note(api, Evidence::BadGpu(&gpu.uuid), fault.cause, session.now());
+            let _ = handle.ledger.note(api, Evidence::BadGpu(&gpu.uuid), fault.cause, handle.now());
         }
-        Setback::BadHost(Failure::provider(
+        AttemptError::BadHost(Failure::provider(
             fault.cause,
             fault.message,
             "try again, with more GPU types or another data centre",
         ))
     }
 
-    async fn host(&self, uploads: &Listing) -> Result<Host, Setback> {
-        let (session, run) = (self.session, self.session.run());
-        let (step, candidate) = (session.begin("host"), &run.attempt(self.number).candidate);
+    async fn host(&self, uploads: &Listing) -> Result<Host, AttemptError> {
+        let (handle, run) = (self.handle, self.handle.run());
+        let (step, candidate) = (handle.begin("host"), &run.attempt(self.number).candidate);
         let seen: Probed<Host> = self.link.check(Check::Host).await?;
-        let gpu = session.catalog.gpu_of_offer(&candidate.provider_id);
+        let gpu = handle.catalog.gpu_of_offer(&candidate.provider_id);
         let gpu = gpu.ok_or_else(|| {
             Failure::input(
                 format!("{} is no longer in the catalog", candidate.gpu),
@@ -195,12 +199,12 @@ impl Staging<'_> {
             min_cuda: candidate.min_cuda,
             upload_bytes: uploads.bytes(),
         };
-        let mut judgement = judge_host(&seen, Some(&order), &session.catalog);
+        let mut judgement = judge_host(&seen, Some(&order), &handle.catalog);
         let failed_before = seen.iter().flat_map(|host| &host.gpus).find_map(|gpu| {
             let (cause, at) =
-                session.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
+                handle.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
             let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
-            (session.now().since(at) < BAD_GPU_MEMORY)
+            (handle.now().since(at) < BAD_GPU_MEMORY)
                 .then(|| Fault::of_host("known-bad-host", message))
         });
         judgement.fault = failed_before.or(judgement.fault);
@@ -209,20 +213,20 @@ impl Staging<'_> {
         Ok(seen.unwrap_or_default())
     }
 
-    async fn smoke(&self, host: &Host) -> Result<(), Setback> {
-        let step = self.session.begin("smoke");
+    async fn smoke(&self, host: &Host) -> Result<(), AttemptError> {
+        let step = self.handle.begin("smoke");
         if self.skips_for_cpu(&step) {
             return Ok(());
         }
         let judgement =
-            judge_smoke(&self.link.check(Check::Smoke).await?, host, &self.session.catalog);
+            judge_smoke(&self.link.check(Check::Smoke).await?, host, &self.handle.catalog);
         self.conclude(&step, judgement, Some(host))
             .map_err(|fault| self.blame_host(fault, Some(host)))
     }
 
-    async fn program(&self, host: &Host) -> Result<(), Setback> {
-        let (session, run) = (self.session, self.session.run());
-        let step = session.begin("program");
+    async fn program(&self, host: &Host) -> Result<(), AttemptError> {
+        let (handle, run) = (self.handle, self.handle.run());
+        let step = handle.begin("program");
         if self.skips_for_cpu(&step) {
             return Ok(());
         } else if run.job.on_pod.programs.is_empty() && !run.job.on_pod.uses_python {
@@ -231,7 +235,7 @@ impl Staging<'_> {
         }
         let seen: Probed<Program> = self.link.check(Check::Program).await?;
         if let Some(digest) = seen.as_ref().ok().and_then(|program| program.digest.as_ref()) {
-            session.update_attempt(self.number, |attempt| {
+            handle.update_attempt(self.number, |attempt| {
                 attempt.program_digest = Some(digest.clone())
             });
         }
@@ -240,18 +244,18 @@ impl Staging<'_> {
             return Ok(());
         }
         let Err(fault) =
-            self.conclude(&step, judge_program(&seen, host, &session.catalog), Some(host))
+            self.conclude(&step, judge_program(&seen, host, &handle.catalog), Some(host))
         else {
             return Ok(());
         };
         if run.job.wanted.force {
-            session.warn("going on past the failed program stage, as --force asks");
+            handle.warn("going on past the failed program stage, as --force asks");
             return Ok(());
         }
         let exit = match fault.cause {
             "program-unreadable" => Exit::BadInput,
             "no-kernel-image" | "driver-too-old" | "ptx-too-new" => Exit::NothingToRent,
-            _ => Exit::No,
+            _ => Exit::Failed,
         };
         let failure = Failure::new(exit, fault.cause, fault.message, fault.fix);
         // A program that lives on the volume is seen here for the first time, and may call for another pod.
@@ -262,7 +266,7 @@ impl Staging<'_> {
         let is_curable = exit == Exit::NothingToRent
             || ["missing-library", "glibc-too-old"].contains(&fault.cause);
         let best = if is_curable {
-            session.plan(&binaries).await.ok().and_then(|plan| plan.candidates.into_iter().next())
+            handle.plan(&binaries).await.ok().and_then(|plan| plan.candidates.into_iter().next())
         } else {
             None
         };
@@ -273,29 +277,29 @@ impl Staging<'_> {
             _ => best.image != tried.image && !host.simulated,
         });
         Err(if is_cure {
-            Setback::Unsuitable(failure, binaries)
+            AttemptError::Unsuitable(failure, binaries)
         } else {
-            Setback::Mendable(failure)
+            AttemptError::UserFixable(failure)
         })
     }
 
-    async fn trial(&self) -> Result<(), Setback> {
-        let session = self.session;
-        let step = session.begin("trial");
-        if session.run().job.on_pod.trial.is_none() {
+    async fn trial(&self) -> Result<(), AttemptError> {
+        let handle = self.handle;
+        let step = handle.begin("trial");
+        if handle.run().job.on_pod.trial.is_none() {
             self.record(&step, Stage::skipped("trial", "no --smoke command was given"));
             return Ok(());
         }
         self.link.tell(Request::Trial).await?;
-        let mut tail = Tail::new(session, self.number, self.link);
+        let mut tail = Tail::new(handle, self.number, self.link);
         let end = tail.until_ended(|status| status.trial).await?;
         tail.drain().await?;
-        let size = session.local.log(self.number).size();
-        session.update_attempt(self.number, |attempt| attempt.job_log_from = size);
+        let size = handle.local.log(self.number).size();
+        handle.update_attempt(self.number, |attempt| attempt.job_log_from = size);
         let fault = match (end.why, end.exit_code) {
             (Ending::Exited, Some(0)) => None,
-            (Ending::Exited, code) => Some(session.failure_of(self.number, "the trial", code)),
-            _ => return Err(session.setback_of(self.number, end)),
+            (Ending::Exited, code) => Some(handle.failure_of(self.number, "the trial", code)),
+            _ => return Err(handle.error_of(self.number, end)),
         };
         let status = if fault.is_some() {
             crate::checks::Status::Failed
@@ -307,12 +311,12 @@ impl Staging<'_> {
             &step,
             Stage { status, seconds: step.seconds(), ..Stage::skipped("trial", &detail) },
         );
-        fault.map_or(Ok(()), |failure| Err(Setback::Mendable(failure)))
+        fault.map_or(Ok(()), |failure| Err(AttemptError::UserFixable(failure)))
     }
 }
 
-impl Session {
-    pub async fn configure(&self, number: u32, link: &Link) -> Result<(), Setback> {
+impl RunHandle {
+    pub async fn configure(&self, number: u32, link: &Link) -> Result<(), AttemptError> {
         let run = self.run();
         let job = Box::new(protocol::Job {
             run: run.id.clone(),

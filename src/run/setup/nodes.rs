@@ -1,17 +1,17 @@
 //! The stages on machines that were not ordered: any GPU will do, there may be none, and there may be several nodes.
 
-use super::Staging;
+use super::PodSetup;
 use crate::checks::observed::{Host, Node, Probed, Program};
 use crate::checks::{Fault, Judgement, Stage, judge_host, judge_program, judge_smoke};
 use crate::protocol::Check;
 use crate::provider::self_hosted::Site;
 use crate::run::handle::Step;
-use crate::run::supervisor::outcome::Setback;
+use crate::run::supervisor::outcome::AttemptError;
 use crate::util::{Exit, Failure, text};
 
-impl Staging<'_> {
+impl PodSetup<'_> {
     pub fn skips_for_cpu(&self, step: &Step) -> bool {
-        let skips = self.session.run().job.on_pod.force_cpu;
+        let skips = self.handle.run().job.on_pod.force_cpu;
         if skips {
             self.record(
                 step,
@@ -24,7 +24,7 @@ impl Staging<'_> {
     /// Slurm promised a number of GPUs. One machine has what it has.
     fn judge_own(&self, seen: &Probed<Host>) -> Judgement {
         let (job, mut judgement) =
-            (&self.session.run().job, judge_host(seen, None, &self.session.catalog));
+            (&self.handle.run().job, judge_host(seen, None, &self.handle.catalog));
         let count = seen.as_ref().map_or(0, |host| host.gpus.len());
         if judgement.fault.is_none() && count < job.wanted.count as usize {
             let message =
@@ -37,8 +37,8 @@ impl Staging<'_> {
         judgement
     }
 
-    pub async fn own_host(&self) -> Result<Host, Setback> {
-        let (session, step) = (self.session, self.session.begin("host"));
+    pub async fn own_host(&self) -> Result<Host, AttemptError> {
+        let (handle, step) = (self.handle, self.handle.begin("host"));
         let seen: Probed<Host> = self.link.check(Check::Host).await?;
         if self.skips_for_cpu(&step) {
             return Ok(seen.unwrap_or_default());
@@ -46,14 +46,14 @@ impl Staging<'_> {
         let mut judgement = self.judge_own(&seen);
         // The record names the GPU that was really there.
         let cards = seen.as_ref().map(|host| host.hardware().devices).unwrap_or_default();
-        if let Some((gpu, vram_gb)) = cards.first().map(|card| card.model(&session.catalog)) {
-            let named = &session.run().job.wanted.gpus;
-            if !named.is_empty() && !named.contains(&gpu) && session.run().job.on_pod.nodes == 0 {
+        if let Some((gpu, vram_gb)) = cards.first().map(|card| card.model(&handle.catalog)) {
+            let named = &handle.run().job.wanted.gpus;
+            if !named.is_empty() && !named.contains(&gpu) && handle.run().job.on_pod.nodes == 0 {
                 judgement
                     .warnings
                     .push(format!("the job names {}, and runs on this machine's {gpu}", named[0]));
             }
-            session.update_attempt(self.number, |attempt| {
+            handle.update_attempt(self.number, |attempt| {
                 (attempt.candidate.gpu, attempt.candidate.vram_gb, attempt.candidate.count) =
                     (gpu.clone(), vram_gb, cards.len() as u32);
             });
@@ -65,9 +65,9 @@ impl Staging<'_> {
 
     /// The stage that a node fails, and why.
     fn fault_of(&self, node: &Node) -> Option<(&'static str, Judgement)> {
-        let (catalog, host) = (&self.session.catalog, node.host.clone().unwrap_or_default());
-        let has_program = node.program.as_ref() != Ok(&Program::default())
-            && !self.session.run().job.wanted.force;
+        let (catalog, host) = (&self.handle.catalog, node.host.clone().unwrap_or_default());
+        let has_program =
+            node.program.as_ref() != Ok(&Program::default()) && !self.handle.run().job.wanted.force;
         let judgements = [
             ("host", self.judge_own(&node.host)),
             ("smoke", judge_smoke(&node.smoke, &host, catalog)),
@@ -78,12 +78,12 @@ impl Staging<'_> {
     }
 
     /// The first node has passed by now, so whatever another fails is that node's fault.
-    pub async fn other_nodes(&self) -> Result<(), Setback> {
-        let (session, job) = (self.session, &self.session.run().job.on_pod);
+    pub async fn other_nodes(&self) -> Result<(), AttemptError> {
+        let (handle, job) = (self.handle, &self.handle.run().job.on_pod);
         if job.nodes < 2 || job.force_cpu {
             return Ok(());
         }
-        let step = session.begin("nodes");
+        let step = handle.begin("nodes");
         let nodes =
             self.link.check::<Probed<Vec<Node>>>(Check::Nodes).await?.map_err(|failure| {
                 Failure::new(
@@ -111,7 +111,7 @@ impl Staging<'_> {
         let mut failed = judgement.stage(stage, step.seconds(), false);
         failed.detail = format!("on node {}, {}", node.name, failed.detail);
         step.show(&failed);
-        session.update_attempt(self.number, |attempt| {
+        handle.update_attempt(self.number, |attempt| {
             attempt.node = Some(node.name.clone());
             attempt
                 .stages

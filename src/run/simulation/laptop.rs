@@ -19,9 +19,9 @@ use crate::protocol::log::Log;
 use crate::protocol::{self, Secrets, StoreKind};
 use crate::provider::runpod::simulator::Cloud;
 use crate::provider::runpod::{Account, Endpoint};
-use crate::resolve::Wanted;
+use crate::resolve::PodRequirements;
 use crate::run::teardown::guardian;
-use crate::run::{Event, Local, Reporter, Session};
+use crate::run::{Event, Local, Reporter, RunHandle};
 use crate::transfer::Folder;
 use crate::transfer::memory::Memory;
 use crate::transfer::store::Store;
@@ -70,11 +70,11 @@ impl Laptop {
             linger: secs(120),
             ..protocol::Job::default()
         };
-        let wanted = Wanted {
+        let wanted = PodRequirements {
             gpus: vec!["L40S".into()],
             count: 1,
             clouds: vec![Tier::Secure],
-            ..Wanted::default()
+            ..PodRequirements::default()
         };
         let job = Job {
             wanted,
@@ -114,7 +114,7 @@ impl Laptop {
     }
 
     /// What a new process would have.
-    pub fn session(&self, layer: Option<Layer>) -> Arc<Session> {
+    pub fn handle(&self, layer: Option<Layer>) -> Arc<RunHandle> {
         static CATALOG: OnceLock<Arc<Catalog>> = OnceLock::new();
         let wire = Wire {
             cloud: self.cloud.clone(),
@@ -125,7 +125,7 @@ impl Laptop {
         };
         let provider = Arc::new(wire.runpod(KEY, clock(self.epoch, self.schedule.client_skew_s)));
         let catalog = CATALOG.get_or_init(|| Arc::new(Catalog::load(None).unwrap())).clone();
-        Arc::new(Session::new(
+        Arc::new(RunHandle::new(
             self.ledger.get(RUN).unwrap(),
             provider,
             self.ledger.clone(),
@@ -175,10 +175,10 @@ impl Local for Laptop {
 
     fn start_guardian(&self) -> Result<()> {
         self.guardian.get_or_init(|| {
-            let (session, supervisor_lock) =
-                (self.session(Some(Layer::Guardian)), self.supervisor_lock.clone());
+            let (handle, supervisor_lock) =
+                (self.handle(Some(Layer::Guardian)), self.supervisor_lock.clone());
             tokio::spawn(async move {
-                guardian::guard(&session, supervisor_lock.lock_owned(), true, || {}).await
+                guardian::guard(&handle, supervisor_lock.lock_owned(), true, || {}).await
             })
         });
         Ok(())

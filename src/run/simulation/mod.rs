@@ -19,7 +19,7 @@ use self::laptop::Laptop;
 use self::pods::Pods;
 use self::schedule::{Mishap, Schedule};
 use super::teardown::gc;
-use super::{Role, Session, extend, supervise};
+use super::{Role, RunHandle, extend, supervise};
 use crate::ledger::{Caps, State};
 use crate::provider::runpod::simulator::{Cloud, HostPlan, PodKey, Scenario, SimPod};
 use crate::util::time::secs;
@@ -42,7 +42,7 @@ struct World {
     cloud: Arc<Cloud>,
     pods: Arc<Pods>,
     laptop: Arc<Laptop>,
-    session: Arc<Session>,
+    handle: Arc<RunHandle>,
     client: JoinHandle<()>,
     /// When each was killed, if it was still running.
     client_killed: Option<Time>,
@@ -61,11 +61,9 @@ impl World {
         pods.cloud.set(Arc::downgrade(&cloud)).unwrap();
         let laptop =
             Laptop::new(cloud.clone(), schedule.clone(), without, epoch, pods.store.clone());
-        let (session, held) = (
-            laptop.session(Some(Layer::Client)),
-            laptop.supervisor_lock.clone().lock_owned().await,
-        );
-        let (running, detach) = (session.clone(), schedule.detaches);
+        let (handle, held) =
+            (laptop.handle(Some(Layer::Client)), laptop.supervisor_lock.clone().lock_owned().await);
+        let (running, detach) = (handle.clone(), schedule.detaches);
         let client = tokio::spawn(async move {
             supervise(&running, Role::Start { plan: None, detach }).await;
             drop(held);
@@ -75,7 +73,7 @@ impl World {
             cloud,
             pods,
             laptop,
-            session,
+            handle,
             client,
             client_killed: None,
             guardian_killed: None,
@@ -116,8 +114,8 @@ impl World {
         match (mishap, pod) {
             (Mishap::Restart { wipes }, Some(pod)) => self.cloud.restart(&pod.id, wipes),
             (Mishap::DeletedElsewhere, Some(pod)) => self.cloud.end(&pod.id, "elsewhere", true),
-            (Mishap::CtrlC, _) => self.session.interrupts.send_modify(|seen| seen.stops += 1),
-            (Mishap::HangUp, _) => self.session.interrupts.send_modify(|seen| seen.hung_up = true),
+            (Mishap::CtrlC, _) => self.handle.interrupts.send_modify(|seen| seen.stops += 1),
+            (Mishap::HangUp, _) => self.handle.interrupts.send_modify(|seen| seen.hung_up = true),
             (Mishap::NetworkDown(span), _) => {
                 *lock(&self.laptop.down_until) = now + span;
                 self.outages.push((now, now + span));
@@ -148,10 +146,10 @@ impl World {
     }
 
     /// Another command. Each begins by listing the pods, which also sets its clock.
-    async fn connected(&self) -> Arc<Session> {
-        let session = self.laptop.session(None);
-        while session.provider.pods().await.is_err() {}
-        session
+    async fn connected(&self) -> Arc<RunHandle> {
+        let handle = self.laptop.handle(None);
+        while handle.provider.pods().await.is_err() {}
+        handle
     }
 
     async fn gc(&mut self) {
@@ -211,14 +209,14 @@ async fn simulate(schedule: Schedule, without: Option<Layer>) -> (Vec<String>, V
     );
 
     // The user comes back, attaches, and pulls.
-    let session = world.connected().await;
+    let handle = world.connected().await;
     if let Ok(_held) = timeout(secs(300), world.laptop.supervisor_lock.clone().lock_owned()).await
-        && session.refresh().state == State::Running
+        && handle.refresh().state == State::Running
     {
-        supervise(&session, Role::TakeOver { may_rent: false }).await;
+        supervise(&handle, Role::TakeOver { may_rent: false }).await;
     }
     let pulled = crate::transfer::memory::Memory::default();
-    let _ = session.pull(&pulled).await;
+    let _ = handle.pull(&pulled).await;
     faults.extend(verdict::results(&world, &pulled));
     if std::env::var_os(ONE_SEED).is_some() {
         world.describe();

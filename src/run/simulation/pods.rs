@@ -12,16 +12,16 @@ use tokio::time::{Instant, sleep};
 use super::Layer;
 use super::schedule::{GPU, Schedule};
 use super::wire::{Wire, clock};
-use crate::agent::{Agent, Landlord, Machine, Process, Signal, State};
+use crate::agent::{Agent, Machine, Process, SelfTerminator, Signal, State};
 use crate::checks::observed::{Exercise, Probed, Smoke};
 use crate::protocol::log::{Log, Stream};
 use crate::protocol::{Check, Job, RECEIVER_HEADER, Secrets, TOKEN_HASH_VARIABLE};
-use crate::provider::runpod::OwnPod;
+use crate::provider::runpod::RunpodTerminator;
 use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, DEADLINE_VARIABLE};
 use crate::provider::runpod::simulator::{Cloud, Hosts, SimPod};
 use crate::transfer::memory::Memory;
 use crate::transfer::store::Store;
-use crate::transfer::{Folder, Moved};
+use crate::transfer::{Folder, TransferResult};
 use crate::util::http::{Request, Response, response};
 use crate::util::time::secs;
 use crate::util::{Time, lock};
@@ -125,7 +125,7 @@ impl Container {
         Time::from_secs(self.variable(name).parse().unwrap())
     }
 
-    fn own_pod(&self, layer: Layer) -> (OwnPod, crate::util::Clock) {
+    fn terminator(&self, layer: Layer) -> (RunpodTerminator, crate::util::Clock) {
         let (world, clock) = (&self.world, clock(self.world.epoch, self.world.schedule.pod_skew_s));
         let wire = Wire {
             cloud: world.cloud(),
@@ -135,7 +135,7 @@ impl Container {
             drops_endings: world.without == Some(layer),
         };
         (
-            OwnPod {
+            RunpodTerminator {
                 runpod: wire.runpod(&self.pod.key, clock.clone()),
                 id: self.pod.id.clone(),
                 runpodctl: None,
@@ -146,8 +146,10 @@ impl Container {
 
     /// Follows `timer` in bootstrap.sh, which the tests of the real binary run.
     async fn timer(self: Arc<Self>) {
-        let (own_pod, clock) =
-            (self.own_pod(Layer::Timer).0, clock(self.world.epoch, self.world.schedule.pod_skew_s));
+        let (terminator, clock) = (
+            self.terminator(Layer::Timer).0,
+            clock(self.world.epoch, self.world.schedule.pod_skew_s),
+        );
         let boot = self.moment(BOOT_DEADLINE_VARIABLE);
         let first = if clock.now() >= boot { clock.now() + secs(120) } else { boot }
             .min(self.moment(DEADLINE_VARIABLE));
@@ -156,7 +158,7 @@ impl Container {
                 Some(Time(state.limits?.deadline.0 - state.clock_offset_ms) + secs(3))
             });
             if clock.now() >= written.unwrap_or(first) {
-                own_pod.end_pod().await;
+                terminator.end_pod().await;
                 sleep(secs(2)).await;
             }
             sleep(secs(1)).await;
@@ -165,12 +167,12 @@ impl Container {
 
     fn start_agent(self: &Arc<Self>) {
         *lock(&self.disk.has_agent) = true;
-        let (own_pod, clock) = self.own_pod(Layer::Agent);
+        let (terminator, clock) = self.terminator(Layer::Agent);
         let (token, boot_deadline) =
             (self.variable(TOKEN_HASH_VARIABLE).into(), self.moment(BOOT_DEADLINE_VARIABLE));
         let (agent, life) = Agent::start(
             Arc::new(Inside(Arc::downgrade(self))),
-            Arc::new(own_pod),
+            Arc::new(terminator),
             clock,
             token,
             boot_deadline,
@@ -310,7 +312,7 @@ impl Machine for Inside {
         Err(io::Error::other("no series is simulated"))
     }
 
-    fn store(&self, _: &Job, _: &Secrets) -> Moved<Arc<dyn Store>> {
+    fn store(&self, _: &Job, _: &Secrets) -> TransferResult<Arc<dyn Store>> {
         Ok(Arc::new(self.container().world.store.clone()))
     }
 

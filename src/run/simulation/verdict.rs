@@ -101,7 +101,7 @@ pub fn results(world: &World, pulled: &Memory) -> Vec<String> {
     let finished = executions.last().and_then(|last| {
         Some((last.exited_at?, world.all_pods().into_iter().find(|pod| pod.id == last.pod)?))
     });
-    let was_abandoned = world.session.interrupts.borrow().stops > 1;
+    let was_abandoned = world.handle.interrupts.borrow().stops > 1;
     // A job that finished had somewhere to put its output, unless its pod was taken from it or nobody came for it.
     let is_owed = finished.is_some_and(|(at, pod)| {
         !world.sabotaged

@@ -8,7 +8,7 @@ use indicatif::HumanBytes;
 
 use crate::protocol::Link;
 use crate::protocol::results::{OUTPUTS, Saved};
-use crate::run::Session;
+use crate::run::RunHandle;
 use crate::size::tune;
 use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
 use crate::transfer::{
@@ -74,7 +74,7 @@ fn is_clutter(path: &str) -> bool {
     })
 }
 
-impl Session {
+impl RunHandle {
     pub async fn fetch(
         &self,
         mut listing: Listing,

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::outcome::{Setback, lost, stopped};
+use super::outcome::{AttemptError, lost, stopped};
 use crate::ledger::{Run, budget};
 use crate::protocol::log::{CHUNK, Decoder, Log};
 use crate::protocol::{End, Link, LinkError, Progress, Status};
 use crate::run::handle::TICK;
-use crate::run::{Event, Session};
+use crate::run::{Event, RunHandle};
 use crate::transfer::store;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Time};
@@ -25,7 +25,7 @@ const SILENCE_WHILE_STOPPING: Duration = secs(30);
 
 /// Copies a pod's log to this machine and shows it.
 pub struct Tail<'a> {
-    session: &'a Session,
+    handle: &'a RunHandle,
     number: u32,
     link: &'a Link,
     log: Arc<Log>,
@@ -35,10 +35,10 @@ pub struct Tail<'a> {
 
 impl<'a> Tail<'a> {
     /// Starts after what this machine already has.
-    pub fn new(session: &'a Session, number: u32, link: &'a Link) -> Self {
-        let (log, mut decoder) = (session.local.log(number), Decoder::default());
+    pub fn new(handle: &'a RunHandle, number: u32, link: &'a Link) -> Self {
+        let (log, mut decoder) = (handle.local.log(number), Decoder::default());
         decoder.catch_up(&log, |_, _| {});
-        Self { session, number, link, log, decoder, last: None }
+        Self { handle, number, link, log, decoder, last: None }
     }
 
     async fn poll(&mut self, waits: bool) -> Result<Status, LinkError> {
@@ -46,7 +46,7 @@ impl<'a> Tail<'a> {
         let (status, records) = self.link.status(seen, Some(self.decoder.offset)).await?;
         self.log.append(&records);
         self.decoder.feed(&records, |stream, data| {
-            self.session.reporter.report(Event::Output(stream, data))
+            self.handle.reporter.report(Event::Output(stream, data))
         });
         self.take_findings(&status);
         if waits
@@ -61,7 +61,7 @@ impl<'a> Tail<'a> {
     }
 
     fn take_findings(&self, status: &Status) {
-        let (session, run) = (self.session, self.session.run());
+        let (handle, run) = (self.handle, self.handle.run());
         let new = run.priced(
             self.number,
             status.findings.get(run.attempt(self.number).findings.len()..).unwrap_or_default(),
@@ -70,12 +70,12 @@ impl<'a> Tail<'a> {
         if !new.is_empty()
             || is_final && run.attempt(self.number).usage.as_ref() != Some(&status.usage)
         {
-            session.update_attempt(self.number, |attempt| {
+            handle.update_attempt(self.number, |attempt| {
                 attempt.findings.extend(new.clone());
                 attempt.usage = Some(status.usage.clone());
             });
         }
-        new.iter().for_each(|finding| session.warn(&finding.message));
+        new.iter().for_each(|finding| handle.warn(&finding.message));
     }
 
     pub async fn until<T>(&mut self, test: impl Fn(&Status) -> Option<T>) -> Result<T, LinkError> {
@@ -113,9 +113,9 @@ impl<'a> Tail<'a> {
     }
 }
 
-impl Session {
+impl RunHandle {
     /// Returns when the pod can no longer serve, with the reason. Meanwhile it keeps the pod's limits true.
-    pub async fn watch_over(&self, number: u32, link: &Link) -> Setback {
+    pub async fn watch_over(&self, number: u32, link: &Link) -> AttemptError {
         let last_moment = |run: &Run| {
             let attempt = run.attempt(number);
             if attempt.released_at.is_some() {
@@ -141,22 +141,22 @@ impl Session {
         let seen = tokio::select! {
             biased;
             () = time_is_up => None,
-            setback = self.keep_looking(number, link) => Some(setback),
+            error = self.keep_looking(number, link) => Some(error),
             never = self.keep_armed(number, link) => never,
         };
         let (run, now) = (self.refresh(), self.now());
         let attempt = run.attempt(number);
         match seen {
             _ if run.stop_requested => stopped().into(),
-            Some(Setback::Over(failure)) => failure.into(),
+            Some(AttemptError::Fatal(failure)) => failure.into(),
             _ if now >= attempt.limits.stop_at => budget::capped(&run, attempt, now).into(),
-            Some(setback) => setback,
+            Some(error) => error,
             None if attempt.armed_at.is_none() && now >= attempt.boot_deadline => {
                 let message = format!(
                     "the pod's agent did not come up within {}",
                     show_duration(run.job.boot_timeout)
                 );
-                Setback::BadHost(Failure::provider(
+                AttemptError::BadHost(Failure::provider(
                     "boot-timeout",
                     message,
                     "raise --boot-timeout or use a smaller image; an image of your own also needs perl or python3",
@@ -166,7 +166,7 @@ impl Session {
         }
     }
 
-    async fn keep_looking(&self, number: u32, link: &Link) -> Setback {
+    async fn keep_looking(&self, number: u32, link: &Link) -> AttemptError {
         let pod = self.attempt(number).pod.unwrap_or_default();
         // While Runpod's API is out of reach too, the fault is ours, and the pod's silence does not count.
         let (mut last_look, mut api_down_at, mut container_seen_at) =
@@ -200,7 +200,7 @@ impl Session {
                     let message = "Runpod stopped the pod before it had started";
                     let next =
                         "check the image's name, its registry login, and the account's credit";
-                    return Setback::BadHost(Failure::provider("host-lost", message, next));
+                    return AttemptError::BadHost(Failure::provider("host-lost", message, next));
                 }
                 Ok(Some(_)) => {
                     return lost("host-lost", "the pod was stopped, which wipes its disk");
@@ -244,10 +244,10 @@ impl Session {
     }
 
     /// The real price, or the end of another pod, can move this pod's limits.
-    async fn keep_armed(&self, number: u32, link: &Link) -> Option<Setback> {
+    async fn keep_armed(&self, number: u32, link: &Link) -> Option<AttemptError> {
         let keep_named = async {
             loop {
-                let failed = self.retime(number).await.is_err();
+                let failed = self.sync_deadline(number).await.is_err();
                 let is_stale = |run: &Run| {
                     (budget::limits(run, run.attempt(number), self.now())
                         != run.attempt(number).limits)

@@ -4,18 +4,18 @@ use std::future::pending;
 
 use super::collect::Collected;
 use super::follow::Tail;
-use super::outcome::Setback;
+use super::outcome::AttemptError;
 use crate::agent::AFTER_SAVING;
 use crate::checks::{Stage, Status};
 use crate::protocol::log::Decoder;
 use crate::protocol::{self, End, Ending, Link, Progress, Request, Saving};
-use crate::run::{Event, Session};
+use crate::run::{Event, RunHandle};
 use crate::transfer::Unsaved;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure, Time};
 
-impl Session {
-    pub async fn pass_on_a_stop(&self, link: &Link) -> Result<Option<End>, Setback> {
+impl RunHandle {
+    pub async fn pass_on_a_stop(&self, link: &Link) -> Result<Option<End>, AttemptError> {
         tokio::select! {
             biased;
             () = self.interrupted(|seen| seen.stops > 0) => {}
@@ -33,7 +33,7 @@ impl Session {
         link: &Link,
         is_fresh: bool,
         detach: bool,
-    ) -> Result<End, Setback> {
+    ) -> Result<End, AttemptError> {
         let run = self.run();
         let status = if is_fresh { None } else { Some(link.status(None, None).await?.0) };
         if status.is_some_and(|status| !status.is_configured && status.job != Progress::NotStarted)
@@ -50,7 +50,7 @@ impl Session {
             {
                 self.warn("the pod's own key could not read the pod, so it may not end itself: keep this machine on, or run `gpudeploy gc` from cron");
             }
-            return Err(Setback::Detached);
+            return Err(AttemptError::Detached);
         }
         let step = self.begin("job");
         let mut tail = Tail::new(self, number, link);
@@ -120,9 +120,9 @@ impl Session {
     pub async fn salvage(
         &self,
         number: u32,
-        setback: Setback,
+        error: AttemptError,
         last_heard: Option<Time>,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), AttemptError> {
         let (run, outputs) = (self.run(), self.local.outputs());
         // Nothing below needs the pod, and the store is final only once it is gone.
         let ended = self.end_pod(number).await;
@@ -171,13 +171,14 @@ impl Session {
         let unwatched_for =
             self.now().since(last_heard.or(attempt.released_at).unwrap_or_default());
         let was_away = last_heard.is_none() || unwatched_for >= AFTER_SAVING;
-        match (attempt.end, setback) {
+        match (attempt.end, error) {
             (Some(end), _) => self.outcome_of(number, end),
-            (None, Setback::BadHost(failure)) if ended.is_err() => Err(failure.into()),
+            (None, AttemptError::BadHost(failure)) if ended.is_err() => Err(failure.into()),
             // For all we know the job ended, and its pod gave up waiting for us. It must not run again.
-            (None, Setback::BadHost(_) | Setback::Over(Failure { exit: Exit::Capped, .. }))
-                if run.job.on_pod.store.is_none() && unwatched_for >= run.job.on_pod.linger =>
-            {
+            (
+                None,
+                AttemptError::BadHost(_) | AttemptError::Fatal(Failure { exit: Exit::Capped, .. }),
+            ) if run.job.on_pod.store.is_none() && unwatched_for >= run.job.on_pod.linger => {
                 let message = "the pod went while this machine was away, and the run has no store, so the job's end is unknown";
                 Err(Failure::provider(
                     "results-expired",
@@ -187,7 +188,7 @@ impl Session {
                 .into())
             }
             // Likewise. One that can resume asks the store itself, from its next pod.
-            (None, Setback::BadHost(_))
+            (None, AttemptError::BadHost(_))
                 if let Some(store) =
                     unreadable_store.filter(|_| was_away && !run.job.can_resume()) =>
             {
@@ -197,7 +198,7 @@ impl Session {
                 );
                 Err(Failure::provider("end-unknown", message, store.next).into())
             }
-            (None, setback) => Err(setback),
+            (None, error) => Err(error),
         }
     }
 }

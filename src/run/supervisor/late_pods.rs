@@ -9,13 +9,13 @@ use tokio::time::{sleep, timeout};
 
 use crate::ledger::Attempt;
 use crate::provider::{Pod, PodName};
-use crate::run::{Session, end_confirmed};
+use crate::run::{RunHandle, terminate_and_confirm};
 use crate::util::time::secs;
 
 /// The last create that was refused with a 500. The next create reuses its number, so the ledger no longer has it.
 pub type UnprovenRefusal = watch::Sender<Option<Attempt>>;
 
-impl Session {
+impl RunHandle {
     /// Looks for such pods for as long as a create can take effect late.
     pub async fn watch_for_late_pods(&self, refusal: &UnprovenRefusal) -> Infallible {
         let mut changes = refusal.subscribe();
@@ -56,7 +56,7 @@ impl Session {
         };
         for pod in pods.iter().filter(is_unrecorded) {
             self.warn(&format!("pod {} appeared after Runpod refused it; terminating it", pod.id));
-            if let Err(error) = end_confirmed(&*self.provider, &pod.id).await {
+            if let Err(error) = terminate_and_confirm(&*self.provider, &pod.id).await {
                 self.warn(&format!(
                     "pod {} could not be terminated: {error}; `gpudeploy gc` terminates it after its deadline",
                     pod.id

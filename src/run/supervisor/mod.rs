@@ -15,10 +15,10 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use self::late_pods::UnprovenRefusal;
-use self::outcome::{Setback, stopped};
+use self::outcome::{AttemptError, stopped};
 use self::placement::placements;
-use super::setup::Staging;
-use super::{Interrupts, Session};
+use super::setup::PodSetup;
+use super::{Interrupts, RunHandle};
 use crate::cuda::Binary;
 use crate::ledger::Attempt;
 use crate::protocol::End;
@@ -48,24 +48,24 @@ pub enum Role {
 }
 
 /// Takes the run to its end, or until it is detached. The caller holds the run's lock.
-pub async fn supervise(session: &Session, role: Role) {
+pub async fn supervise(handle: &RunHandle, role: Role) {
     let work = async {
         let unproven = UnprovenRefusal::default();
         let outcome = tokio::select! {
             biased;
-            outcome = session.drive(role, &unproven) => outcome,
-            never = session.watch_for_late_pods(&unproven) => match never {},
+            outcome = handle.drive(role, &unproven) => outcome,
+            never = handle.watch_for_late_pods(&unproven) => match never {},
         };
-        session.finish_watching(&unproven).await;
+        handle.finish_watching(&unproven).await;
         outcome
     };
-    see_through(session, work).await
+    see_through(handle, work).await
 }
 
 /// Keeps the run's deadlines while `work` lasts, and ends its pods however that ends.
-pub async fn see_through(session: &Session, work: impl Future<Output = Result<(), Setback>>) {
+pub async fn see_through(handle: &RunHandle, work: impl Future<Output = Result<(), AttemptError>>) {
     let keep_deadlines = async {
-        session.keep_deadlines(Duration::ZERO).await;
+        handle.keep_deadlines(Duration::ZERO).await;
         pending().await
     };
     let outcome = tokio::select! {
@@ -73,25 +73,25 @@ pub async fn see_through(session: &Session, work: impl Future<Output = Result<()
         outcome = work => outcome,
         never = keep_deadlines => never,
     };
-    if !matches!(outcome, Err(Setback::Detached)) {
-        session.spare_pod(outcome.is_ok());
+    if !matches!(outcome, Err(AttemptError::Detached)) {
+        handle.spare_pod(outcome.is_ok());
     }
     match outcome {
-        Err(Setback::Detached) => session.update(|run| run.detached = true),
-        Ok(()) => session.finish(None).await,
+        Err(AttemptError::Detached) => handle.update(|run| run.detached = true),
+        Ok(()) => handle.finish(None).await,
         Err(
-            Setback::BadHost(failure)
-            | Setback::Unsuitable(failure, _)
-            | Setback::Mendable(failure)
-            | Setback::Over(failure),
+            AttemptError::BadHost(failure)
+            | AttemptError::Unsuitable(failure, _)
+            | AttemptError::UserFixable(failure)
+            | AttemptError::Fatal(failure),
         ) => {
-            session.finish(Some(failure)).await;
+            handle.finish(Some(failure)).await;
         }
-        Err(Setback::AlreadyOver(_)) => session.finish(None).await,
+        Err(AttemptError::AlreadyOver(_)) => handle.finish(None).await,
     }
 }
 
-impl Session {
+impl RunHandle {
     /// Before the job is released, every kind of interruption stops the run.
     pub async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
@@ -111,7 +111,7 @@ impl Session {
         run.attempts.len() - free < run.job.attempts as usize
     }
 
-    async fn drive(&self, role: Role, unproven: &UnprovenRefusal) -> Result<(), Setback> {
+    async fn drive(&self, role: Role, unproven: &UnprovenRefusal) -> Result<(), AttemptError> {
         let run = self.run();
         let (mut plan, detach, may_rent, mut current) = match role {
             Role::Start { plan, detach } => {
@@ -150,7 +150,7 @@ impl Session {
                 }
             };
             let failure = match self.use_pod(number, detach).await {
-                Err(Setback::BadHost(failure) | Setback::Over(failure))
+                Err(AttemptError::BadHost(failure) | AttemptError::Fatal(failure))
                     if run.job.wanted.image.is_none() && refusal::is_missing_at_pull(&failure) =>
                 {
                     self.mark_image_missing(&self.attempt(number).candidate.image);
@@ -165,16 +165,16 @@ impl Session {
                     self.end_pod(number).await.map_err(Failure::from)?;
                     continue;
                 }
-                Err(Setback::BadHost(failure)) => failure,
-                Err(Setback::Unsuitable(failure, found)) => {
+                Err(AttemptError::BadHost(failure)) => failure,
+                Err(AttemptError::Unsuitable(failure, found)) => {
                     program = Some(found);
                     failure
                 }
-                Err(Setback::Mendable(failure)) => {
-                    self.keep_for_mending(number).await;
+                Err(AttemptError::UserFixable(failure)) => {
+                    self.keep_for_debugging(number).await;
                     return Err(failure.into());
                 }
-                Err(Setback::AlreadyOver(end)) => return self.accept_earlier_end(end),
+                Err(AttemptError::AlreadyOver(end)) => return self.accept_earlier_end(end),
                 outcome => return outcome,
             };
             self.update_attempt(number, |attempt| attempt.fault = Some(failure.cause.clone()));
@@ -215,7 +215,7 @@ impl Session {
         for held in self.run().attempts.iter().filter(|attempt| {
             attempt.is_live() && attempt.fault.is_some() && Some(attempt.number) != next
         }) {
-            self.condemn(held.number);
+            self.mark_for_termination(held.number);
         }
     }
 
@@ -223,12 +223,12 @@ impl Session {
     pub async fn keep(&self, number: u32, span: Duration) -> bool {
         let until = self.now() + span;
         self.update_attempt(number, |attempt| attempt.kept_until = Some(until));
-        let _ = timeout(secs(10), self.retime(number)).await;
+        let _ = timeout(secs(10), self.sync_deadline(number)).await;
         let attempt = self.attempt(number);
         let is_told = attempt.is_open()
             && timeout(secs(10), self.link(&attempt).arm(attempt.limits)).await == Ok(Ok(()));
         if !is_told {
-            self.condemn(number);
+            self.mark_for_termination(number);
         }
         is_told
     }
@@ -254,7 +254,7 @@ impl Session {
         }
     }
 
-    async fn keep_for_mending(&self, number: u32) {
+    async fn keep_for_debugging(&self, number: u32) {
         if let Some(span) = self
             .run()
             .job
@@ -266,7 +266,7 @@ impl Session {
         }
     }
 
-    fn accept_earlier_end(&self, end: End) -> Result<(), Setback> {
+    fn accept_earlier_end(&self, end: End) -> Result<(), AttemptError> {
         let number = self
             .run()
             .attempts
@@ -283,12 +283,12 @@ impl Session {
         self.outcome_of(number, end)
     }
 
-    async fn use_pod(&self, number: u32, detach: bool) -> Result<(), Setback> {
+    async fn use_pod(&self, number: u32, detach: bool) -> Result<(), AttemptError> {
         let link = self.link(&self.attempt(number));
         let is_fresh = self.attempt(number).released_at.is_none();
         let work = async {
             if is_fresh {
-                self.unless_stopped(Staging { session: self, number, link: &link }.prove())
+                self.unless_stopped(PodSetup { handle: self, number, link: &link }.prove())
                     .await??;
                 if self.run().job.on_pod.command.is_none() {
                     return Ok(None);
@@ -300,23 +300,23 @@ impl Session {
                 biased;
                 () = self.interrupted(|seen| seen.stops > 1) => Err(stopped().into()),
                 end = self.see_job_through(number, &link, is_fresh, detach) => end.map(Some),
-                () = self.interrupted(|seen| seen.hung_up && seen.stops == 0) => Err(Setback::Detached),
+                () = self.interrupted(|seen| seen.hung_up && seen.stops == 0) => Err(AttemptError::Detached),
                 never = self.pass_on_a_stop(&link) => never,
             }
         };
         let outcome = tokio::select! {
             biased;
             outcome = work => outcome,
-            setback = self.watch_over(number, &link) => Err(setback),
+            error = self.watch_over(number, &link) => Err(error),
         };
         match outcome {
             Ok(None) => Ok(()),
             Ok(Some(end)) => self.outcome_of(number, end),
-            Err(Setback::Detached) => Err(Setback::Detached),
-            Err(setback) if self.attempt(number).released_at.is_some() => {
-                self.salvage(number, setback, link.last_heard()).await
+            Err(AttemptError::Detached) => Err(AttemptError::Detached),
+            Err(error) if self.attempt(number).released_at.is_some() => {
+                self.salvage(number, error, link.last_heard()).await
             }
-            Err(setback) => Err(setback),
+            Err(error) => Err(error),
         }
     }
 }

@@ -5,31 +5,31 @@ use crate::diagnose::{Diagnosis, Reader};
 use crate::ledger::budget;
 use crate::protocol::log::Decoder;
 use crate::protocol::{End, Ending, LinkError};
-use crate::run::Session;
+use crate::run::RunHandle;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure};
 
 /// Why a pod's turn ended without the job's success.
-pub enum Setback {
+pub enum AttemptError {
     /// Another pod may do.
     BadHost(Failure),
     /// The program, as found on the pod, calls for another kind of pod.
     Unsuitable(Failure, Vec<Binary>),
     /// The user's to mend, perhaps on this very pod.
-    Mendable(Failure),
-    Over(Failure),
+    UserFixable(Failure),
+    Fatal(Failure),
     /// The store shows that the job had ended on the pod that seemed lost.
     AlreadyOver(End),
     Detached,
 }
 
-impl From<Failure> for Setback {
+impl From<Failure> for AttemptError {
     fn from(failure: Failure) -> Self {
-        Self::Over(failure)
+        Self::Fatal(failure)
     }
 }
 
-impl From<LinkError> for Setback {
+impl From<LinkError> for AttemptError {
     fn from(error: LinkError) -> Self {
         match error {
             LinkError::NoAgent => restarted(),
@@ -38,7 +38,7 @@ impl From<LinkError> for Setback {
     }
 }
 
-fn restarted() -> Setback {
+fn restarted() -> AttemptError {
     lost("container-restarted", "the pod's container was restarted")
 }
 
@@ -51,16 +51,16 @@ pub fn stopped() -> Failure {
     )
 }
 
-pub fn lost(cause: &str, message: impl Into<String>) -> Setback {
-    Setback::BadHost(Failure::provider(
+pub fn lost(cause: &str, message: impl Into<String>) -> AttemptError {
+    AttemptError::BadHost(Failure::provider(
         cause,
         message,
         "run it again; with --checkpoint, a job goes on by itself on a new pod",
     ))
 }
 
-impl Session {
-    pub fn outcome_of(&self, number: u32, end: End) -> Result<(), Setback> {
+impl RunHandle {
+    pub fn outcome_of(&self, number: u32, end: End) -> Result<(), AttemptError> {
         let run = self.run();
         match (end.why, end.exit_code) {
             (Ending::Exited, Some(0))
@@ -81,9 +81,9 @@ impl Session {
                 .into())
             }
             (Ending::Exited, code) => {
-                Err(Setback::Mendable(self.failure_of(number, "the job", code)))
+                Err(AttemptError::UserFixable(self.failure_of(number, "the job", code)))
             }
-            _ => Err(self.setback_of(number, end)),
+            _ => Err(self.error_of(number, end)),
         }
     }
 
@@ -102,20 +102,20 @@ impl Session {
         let exited = format!("{what} exited {}", exit_code.unwrap_or(-1));
         match self.diagnose(number) {
             Some(found) => Failure::new(
-                Exit::No,
+                Exit::Failed,
                 &found.cause,
                 format!("{exited} ({}): {}", found.cause, found.line),
                 found.fix,
             ),
             // The kernel kills with SIGKILL, and only a shell that outlives the program says so.
             None if exit_code == Some(137) => Failure::new(
-                Exit::No,
+                Exit::Failed,
                 "host-out-of-memory",
                 format!("{exited}: it was killed"),
                 "that is most often for using too much system memory: load less at once, or use fewer workers",
             ),
             None => Failure::new(
-                Exit::No,
+                Exit::Failed,
                 "user-error",
                 exited,
                 format!("`gpudeploy logs {}` shows its output", self.run().id),
@@ -124,7 +124,7 @@ impl Session {
     }
 
     /// For a command that did not end by itself.
-    pub fn setback_of(&self, number: u32, end: End) -> Setback {
+    pub fn error_of(&self, number: u32, end: End) -> AttemptError {
         let run = self.run();
         match end.why {
             Ending::Capped => budget::capped(&run, run.attempt(number), self.now()).into(),

@@ -13,7 +13,7 @@ use crate::ledger::{Attempt, budget};
 use crate::provider::self_hosted::Site;
 use crate::provider::{ApiError, Pod, PodSpec};
 use crate::resolve::Plan;
-use crate::run::Session;
+use crate::run::RunHandle;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Exit, Failure, Result};
 
@@ -32,7 +32,7 @@ enum Created {
     Unanswered(ApiError),
 }
 
-impl Session {
+impl RunHandle {
     pub async fn plan(&self, program: &[Binary]) -> Result<Plan> {
         Ok(self.provider.plan(&self.run().job.wanted, program, &self.catalog).await?)
     }

@@ -8,10 +8,10 @@ use tokio::time::sleep;
 use crate::ledger::Attempt;
 use crate::provider::{ApiError, Pod, PodName};
 use crate::run::handle::TICK;
-use crate::run::{Session, end_confirmed};
+use crate::run::{RunHandle, terminate_and_confirm};
 use crate::util::Time;
 
-impl Session {
+impl RunHandle {
     /// Looks for the pod of a create that had no clear answer, and records it if it is there.
     pub async fn look_for(&self, number: u32) -> Result<Option<Pod>, ApiError> {
         let id = self.run().id.clone();
@@ -22,7 +22,7 @@ impl Session {
         let pod = found.next();
         // Something between us and Runpod may have sent the create twice.
         for twin in found {
-            end_confirmed(&*self.provider, &twin.id).await?;
+            terminate_and_confirm(&*self.provider, &twin.id).await?;
         }
         pod.iter().for_each(|pod| self.adopt(number, pod));
         Ok(pod)

@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 
 use crate::provider::{ApiError, Pod, PodName, Provider};
-use crate::run::end_confirmed;
+use crate::run::terminate_and_confirm;
 use crate::util::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +56,7 @@ pub async fn strays(provider: &dyn Provider, pods: &[Pod]) -> Vec<(Pod, Overdue)
 pub async fn end_stray(provider: &dyn Provider, id: &str) -> Result<bool, ApiError> {
     match provider.pod(id).await? {
         Some(pod) if looks_overdue(&pod, provider.clock().now()).is_none() => Ok(false),
-        _ => end_confirmed(provider, id).await.map(|()| true),
+        _ => terminate_and_confirm(provider, id).await.map(|()| true),
     }
 }
 

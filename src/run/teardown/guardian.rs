@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::ledger::State;
-use crate::run::{Role, Session, supervise};
+use crate::run::{Role, RunHandle, supervise};
 use crate::util::time::secs;
 
 /// A living client gets to act first.
@@ -11,27 +11,27 @@ const LAG: Duration = secs(3);
 
 /// `lock` resolves once no other process supervises the run. Returns when nothing of the run is left.
 pub async fn guard<L>(
-    session: &Session,
+    handle: &RunHandle,
     lock: impl Future<Output = L>,
     may_rent: bool,
     after_supervising: impl FnOnce(),
 ) {
     let take_over = async {
         let lock = lock.await;
-        let run = session.refresh();
+        let run = handle.refresh();
         if run.state == State::Running {
             // A client that was killed did not ask for more pods to be rented in its name.
-            supervise(session, Role::TakeOver { may_rent: may_rent && run.detached }).await;
+            supervise(handle, Role::TakeOver { may_rent: may_rent && run.detached }).await;
             after_supervising();
         }
         lock
     };
     let (deadlines, take_over) =
-        (std::pin::pin!(session.keep_deadlines(LAG)), std::pin::pin!(take_over));
+        (std::pin::pin!(handle.keep_deadlines(LAG)), std::pin::pin!(take_over));
     match futures_util::future::select(take_over, deadlines).await {
         futures_util::future::Either::Left((lock, deadlines)) => {
             drop(lock);
-            session.refresh();
+            handle.refresh();
             deadlines.await;
         }
         // Our own supervising may be what closed the run, and it has its last steps to take.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Session, storage};
+use super::{RunHandle, storage};
 use crate::ledger::{Attempt, Evidence, State};
 use crate::protocol::{Request, StoreKind};
 use crate::provider::{ApiError, Provider};
@@ -24,7 +24,7 @@ const PATIENCE: Duration = secs(90);
 const SELF_ENDING: Duration = secs(5);
 
 /// Deletes a pod until it is confirmed gone, or until patience runs out or the key is refused.
-pub async fn end_confirmed(provider: &dyn Provider, pod: &str) -> Result<(), ApiError> {
+pub async fn terminate_and_confirm(provider: &dyn Provider, pod: &str) -> Result<(), ApiError> {
     let (started, mut pause) = (Instant::now(), Duration::from_millis(200));
     loop {
         let looked = match provider.delete(pod).await {
@@ -44,8 +44,8 @@ pub async fn end_confirmed(provider: &dyn Provider, pod: &str) -> Result<(), Api
     }
 }
 
-impl Session {
-    pub fn condemn(&self, number: u32) {
+impl RunHandle {
+    pub fn mark_for_termination(&self, number: u32) {
         let now = self.now();
         self.update_attempt(number, |attempt| {
             attempt.condemned_at = attempt.condemned_at.or(Some(now))
@@ -68,7 +68,7 @@ impl Session {
     pub async fn end_pod(&self, number: u32) -> Result<(), ApiError> {
         let attempt = self.attempt(number);
         let Some(pod) = attempt.pod.as_deref().filter(|_| attempt.is_open()) else { return Ok(()) };
-        self.condemn(number);
+        self.mark_for_termination(number);
         // Another account's key sees no such pod, which must not pass for its being gone.
         if !self.has_same_key()
             && self.provider.pod(pod).await?.is_none()
@@ -90,7 +90,7 @@ impl Session {
             let _ = self.provider.delete(pod).await;
             self.close_unwatched(number);
         } else {
-            end_confirmed(&*self.provider, pod).await?;
+            terminate_and_confirm(&*self.provider, pod).await?;
             self.close(number, self.now());
         }
         Ok(())

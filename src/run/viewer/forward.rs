@@ -9,9 +9,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::ledger::Run;
-use crate::protocol::{Carry, Link, LinkError, Request};
+use crate::protocol::{Link, LinkError, Request, TunnelOp};
 use crate::provider::self_hosted::Site;
-use crate::run::Session;
+use crate::run::RunHandle;
 use crate::util::time::secs;
 use crate::util::{OrFail, Result, random_hex};
 
@@ -33,7 +33,7 @@ pub async fn listen(run: &Run) -> Result<Option<TcpListener>> {
         .map(Some)
 }
 
-impl Session {
+impl RunHandle {
     pub async fn forward(&self, listener: Option<TcpListener>) -> Infallible {
         let Some(listener) = listener else { return std::future::pending().await };
         if let Ok(address) = listener.local_addr() {
@@ -68,8 +68,8 @@ async fn carry(mut connection: TcpStream, link: Option<Arc<Link>>) {
             data.clear();
             let size = reader.read_buf(&mut data).await.unwrap_or(0);
             let sent = link
-                .insist_with::<bool>(
-                    || Request::Tunnel(Carry::Send { id: id.clone(), offset }),
+                .send_with_retry::<bool>(
+                    || Request::Tunnel(TunnelOp::Send { id: id.clone(), offset }),
                     &data,
                 )
                 .await;
@@ -83,8 +83,8 @@ async fn carry(mut connection: TcpStream, link: Option<Arc<Link>>) {
     let receive = async {
         loop {
             let (is_closed, data) = link
-                .insist::<bool>(|| {
-                    Request::Tunnel(Carry::Receive { id: id.clone(), offset: received })
+                .call_with_retry::<bool>(|| {
+                    Request::Tunnel(TunnelOp::Receive { id: id.clone(), offset: received })
                 })
                 .await?;
             received += data.len() as u64;
@@ -101,7 +101,8 @@ async fn carry(mut connection: TcpStream, link: Option<Arc<Link>>) {
         Err(error) if received == 0 => refuse(connection, &error.to_string()).await,
         _ => drop(connection),
     }
-    let _ = timeout(secs(10), link.call::<bool>(&Request::Tunnel(Carry::Close { id }), &[])).await;
+    let _ =
+        timeout(secs(10), link.call::<bool>(&Request::Tunnel(TunnelOp::Close { id }), &[])).await;
 }
 
 async fn refuse(mut connection: TcpStream, why: &str) {

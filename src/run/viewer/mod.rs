@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::supervisor::collect::Collected;
-use super::{Event, Interrupts, Session};
+use super::{Event, Interrupts, RunHandle};
 use crate::ledger::State;
 use crate::protocol::log::Decoder;
 use crate::protocol::{Link, Progress, Request};
@@ -20,7 +20,7 @@ const GLANCE: Duration = Duration::from_millis(100);
 /// How long a pod that the ledger thinks alive gets to answer.
 const PATIENCE: Duration = secs(10);
 
-impl Session {
+impl RunHandle {
     /// A line to the run's pod, if its agent answers.
     pub async fn reach(&self) -> Option<Arc<Link>> {
         let attempt = self.refresh().reachable_pod()?.clone();
@@ -176,7 +176,7 @@ impl Session {
             return;
         };
         self.record_arrival(attempt.number, collected);
-        let has_failed = run.failure.as_ref().is_some_and(|failure| failure.exit == Exit::No);
+        let has_failed = run.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Failed);
         let is_held = match run.job.on_pod.keep_on_failure.filter(|_| has_failed) {
             Some(span) => self.keep(attempt.number, span).await,
             None => false,

@@ -143,7 +143,7 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
     if let Some(found) = diagnosis.filter(is_cudas).filter(|_| checks.contains(&Check::NoCudaError))
     {
         return Some(Failure::new(
-            Exit::No,
+            Exit::Failed,
             &found.cause,
             format!("the job exited 0, and its log shows {}: {}", found.cause, found.line),
             found.fix,
@@ -172,7 +172,7 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
         .filter(|_| checks.contains(&Check::Outputs))
         .find_map(problem)?;
     Some(Failure::new(
-        Exit::No,
+        Exit::Failed,
         "output-missing",
         problem,
         format!("`gpudeploy logs {}` shows what it did", run.id),

@@ -14,12 +14,12 @@ use crate::compare::{self, Comparison, Metric, Sample, Verdict};
 use crate::job::prepare::Prepared;
 use crate::ledger::validation::{Phase, Validation};
 use crate::ledger::{Caps, Run, Series, State};
-use crate::run::launch::{LaunchArgs, Lineage};
+use crate::run::launch::{LaunchArgs, PreviousRun};
 use crate::run::{Interrupts, reuse};
 use crate::util::time::secs;
 use crate::util::{Clock, Exit, Failure, Result, Usd, text};
 
-pub struct Course<'a> {
+pub struct MigrationRunner<'a> {
     pub context: &'a Context,
     pub launch: &'a LaunchArgs,
     pub plan: &'a Plan,
@@ -46,7 +46,7 @@ pub struct Side {
     measured_by: Vec<Run>,
 }
 
-impl Course<'_> {
+impl MigrationRunner<'_> {
     async fn side(&self, typed: &str, mut job: Prepared) -> Result<(Side, String)> {
         let (plan, _) = plan::make(self.context, &mut job, self.launch.rehearse).await?;
         let first = plan.candidates.first();
@@ -202,18 +202,19 @@ impl Course<'_> {
             let kept = last
                 .as_ref()
                 .and_then(|run| Some((run.clone(), reuse::kept_pod(run, self.now())?.clone())));
-            let lineage = Lineage { kept, series: Some(series), is_later: !self.runs.is_empty() };
+            let previous =
+                PreviousRun { kept, series: Some(series), is_later: !self.runs.is_empty() };
             let launched = self
                 .launch
-                .draft(self.context, job, lineage)
+                .draft(self.context, job, previous)
                 .await?
                 .launch(self.context, &self.interrupts)
                 .await?;
             launched.supervise(false).await;
 
-            let (session, run) = (&launched.session, Run::clone(&launched.session.refresh()));
+            let (handle, run) = (&launched.handle, Run::clone(&launched.handle.refresh()));
             self.context.terminal.clear();
-            leave_report(&run, &run.report(session.now()));
+            leave_report(&run, &run.report(handle.now()));
             phase.runs.push(run.id.clone());
             self.record.simulated |= run.simulated;
             self.refresh();
@@ -237,11 +238,11 @@ impl Course<'_> {
                     next,
                 ));
             }
-            let diagnosis = run.finished().and_then(|attempt| session.diagnose(attempt.number));
+            let diagnosis = run.finished().and_then(|attempt| handle.diagnose(attempt.number));
             side.is_too_slow = evidence::outlasted(&run, step);
             run.outcome().map_or(Ok(()), Err)?;
             if let Some(failure) = evidence::check(&run, &step.checks, diagnosis) {
-                session.update(|run| {
+                handle.update(|run| {
                     run.series.iter_mut().for_each(|series| series.failed_checks = true)
                 });
                 return Err(failure);
@@ -259,7 +260,7 @@ impl Course<'_> {
                 let unusable = compare::unusable(&side.samples, self.metrics);
                 unusable.map_or(Ok(()), |why| {
                     Err(Failure::new(
-                        Exit::No,
+                        Exit::Failed,
                         "bad-metric",
                         why,
                         "check the job's output, or give the metric a --pattern",
@@ -391,7 +392,7 @@ impl Course<'_> {
         self.take_through(&mut side).await;
         let runs = self.record.phases.drain(first..).flat_map(|phase| phase.runs).collect();
         let failure = side.failure.map(|failure| {
-            let exit = if failure.exit == Exit::No { Exit::Unsure } else { failure.exit };
+            let exit = if failure.exit == Exit::Failed { Exit::Unsure } else { failure.exit };
             Failure { exit, message: format!("on the baseline, {}", failure.message), ..failure }
         });
         let (status, detail) = failure

@@ -95,7 +95,7 @@ pub fn verdict(findings: &Findings) -> Exit {
     let statuses =
         Item::ALL.map(|item| findings.get(&item).map_or(Status::Untried, |found| found.status));
     if statuses.contains(&Status::Failed) {
-        Exit::No
+        Exit::Failed
     } else if statuses.contains(&Status::Untried) {
         Exit::Unsure
     } else {
@@ -151,9 +151,9 @@ mod tests {
             (verdict(&findings), pod_key_works(&findings))
         };
         assert_eq!(with(Some(Status::Passed), Status::Passed), (Exit::Success, Some(true)));
-        assert_eq!(with(Some(Status::Failed), Status::Passed), (Exit::No, Some(true)));
-        assert_eq!(with(Some(Status::Failed), Status::Failed), (Exit::No, Some(false)));
-        assert_eq!(with(Some(Status::Failed), Status::Untried), (Exit::No, None));
+        assert_eq!(with(Some(Status::Failed), Status::Passed), (Exit::Failed, Some(true)));
+        assert_eq!(with(Some(Status::Failed), Status::Failed), (Exit::Failed, Some(false)));
+        assert_eq!(with(Some(Status::Failed), Status::Untried), (Exit::Failed, None));
         assert_eq!(with(None, Status::Passed), (Exit::Unsure, Some(true)));
     }
 }

@@ -8,14 +8,14 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::checks;
 use crate::ledger::budget;
-use crate::protocol::{LinkError, Request, Way};
+use crate::protocol::{LinkError, Request, TerminateMethod};
 use crate::provider::ApiError;
 use crate::provider::runpod::{EXEC_PART, Runpod, bootstrap};
 use crate::resolve::Plan;
-use crate::run::setup::Staging;
-use crate::run::supervisor::outcome::Setback;
+use crate::run::setup::PodSetup;
+use crate::run::supervisor::outcome::AttemptError;
 use crate::run::supervisor::see_through;
-use crate::run::{Session, end_confirmed};
+use crate::run::{RunHandle, terminate_and_confirm};
 use crate::transfer::{Entry, FIRST_BATCH, Piece, Tree};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, random_hex};
@@ -32,16 +32,16 @@ const ENDING_PATIENCE: Duration = secs(60);
 const RESTART_PATIENCE: Duration = secs(180);
 
 /// Rents one pod, and tries the items that have no finding yet until one of them uses the pod up.
-pub async fn examine(session: &Session, runpod: &Runpod, plan: Plan, findings: &mut Findings) {
-    see_through(session, async {
-        let number = session.rent(&[], Some(plan)).await?;
-        let attempt = session.attempt(number);
-        let link = session.link(&attempt);
-        let staging = Staging { session, number, link: &link };
-        let bench = Bench { staging, runpod, pod: attempt.pod.as_deref().unwrap_or_default() };
+pub async fn examine(handle: &RunHandle, runpod: &Runpod, plan: Plan, findings: &mut Findings) {
+    see_through(handle, async {
+        let number = handle.rent(&[], Some(plan)).await?;
+        let attempt = handle.attempt(number);
+        let link = handle.link(&attempt);
+        let setup = PodSetup { handle, number, link: &link };
+        let bench = Bench { setup, runpod, pod: attempt.pod.as_deref().unwrap_or_default() };
         let proved =
-            session.unless_stopped(bench.watched(async { Ok(staging.prove().await) })).await??;
-        let has_failed_a_stage = session
+            handle.unless_stopped(bench.watched(async { Ok(setup.prove().await) })).await??;
+        let has_failed_a_stage = handle
             .attempt(number)
             .stages
             .iter()
@@ -49,20 +49,20 @@ pub async fn examine(session: &Session, runpod: &Runpod, plan: Plan, findings: &
         // A pod whose GPU is bad can still answer all the rest.
         let stages = match proved {
             Ok(()) => Status::Passed.because(format!("on {}", attempt.candidate.gpu)),
-            Err(Setback::BadHost(failure)) if has_failed_a_stage => {
+            Err(AttemptError::BadHost(failure)) if has_failed_a_stage => {
                 Status::Failed.because(format!("on {}: {}", attempt.candidate.gpu, failure.message))
             }
-            Err(setback) => return Err(setback),
+            Err(error) => return Err(error),
         };
         if !findings.contains_key(&Item::Stages) || stages.status == Status::Failed {
             findings.insert(Item::Stages, stages);
         }
         // Before the deadline, whose ending of the pod would pass for the pod key's.
-        let left = session.attempt(number).limits.stop_at.since(session.now());
-        match session.unless_stopped(timeout(left, bench.go_through(findings))).await? {
+        let left = handle.attempt(number).limits.stop_at.since(handle.now());
+        match handle.unless_stopped(timeout(left, bench.go_through(findings))).await? {
             Ok(outcome) => outcome,
             Err(_) => {
-                Err(budget::capped(&session.run(), &session.attempt(number), session.now()).into())
+                Err(budget::capped(&handle.run(), &handle.attempt(number), handle.now()).into())
             }
         }
     })
@@ -70,7 +70,7 @@ pub async fn examine(session: &Session, runpod: &Runpod, plan: Plan, findings: &
 }
 
 struct Bench<'a> {
-    staging: Staging<'a>,
+    setup: PodSetup<'a>,
     runpod: &'a Runpod,
     pod: &'a str,
 }
@@ -79,33 +79,33 @@ impl Bench<'_> {
     /// For work during which the pod should stay as it is.
     async fn watched<T>(
         &self,
-        work: impl Future<Output = Result<T, Setback>>,
-    ) -> Result<T, Setback> {
-        let Staging { session, number, link } = self.staging;
+        work: impl Future<Output = Result<T, AttemptError>>,
+    ) -> Result<T, AttemptError> {
+        let PodSetup { handle, number, link } = self.setup;
         tokio::select! {
             biased;
             done = work => done,
-            setback = session.watch_over(number, link) => Err(setback),
+            error = handle.watch_over(number, link) => Err(error),
         }
     }
 
     /// What was seen of a pod that no longer answers afterwards says nothing of Runpod.
-    async fn if_pod_lives<T>(&self, work: impl Future<Output = T>) -> Result<T, Setback> {
+    async fn if_pod_lives<T>(&self, work: impl Future<Output = T>) -> Result<T, AttemptError> {
         self.watched(async {
             let seen = work.await;
-            self.staging.link.status(None, None).await?;
+            self.setup.link.status(None, None).await?;
             Ok(seen)
         })
         .await
     }
 
-    async fn go_through(&self, findings: &mut Findings) -> Result<(), Setback> {
-        let Staging { session, link, .. } = self.staging;
+    async fn go_through(&self, findings: &mut Findings) -> Result<(), AttemptError> {
+        let PodSetup { handle, link, .. } = self.setup;
         for item in Item::ALL {
             if findings.contains_key(&item) {
                 continue;
             }
-            session.begin(item.question());
+            handle.begin(item.question());
             let finding = match item {
                 Item::Stages => continue,
                 Item::Receiver => self.watched(self.receiver()).await?,
@@ -118,9 +118,9 @@ impl Bench<'_> {
                 Item::DiskAfterRestart => self.restart().await,
                 Item::PodKeyStop => {
                     if link.has_lost_agent() {
-                        self.staging.boot().await?;
+                        self.setup.boot().await?;
                     }
-                    self.own_key(Way::Stop).await?
+                    self.own_key(TerminateMethod::Stop).await?
                 }
             };
             let is_used_up = item == Item::DiskAfterRestart
@@ -136,10 +136,10 @@ impl Bench<'_> {
 
     async fn shell(&self, script: &str) -> Result<i32, LinkError> {
         let argv = ["/bin/sh", "-c", script].map(String::from);
-        self.staging.link.execute(&random_hex(8), &argv, |_, _| {}).await
+        self.setup.link.execute(&random_hex(8), &argv, |_, _| {}).await
     }
 
-    async fn receiver(&self) -> Result<Finding, Setback> {
+    async fn receiver(&self) -> Result<Finding, AttemptError> {
         Ok(match self.shell(bootstrap::CAME_BY_RECEIVER).await? {
             0 => Status::Passed.because("it took the agent"),
             _ => Status::Failed.because("the agent had to come through exec"),
@@ -147,10 +147,9 @@ impl Bench<'_> {
     }
 
     async fn create_body(&self) -> Result<Finding> {
-        let session = self.staging.session;
+        let handle = self.setup.handle;
         // No attempt has the number 0, and with this deadline `gc` would end it at once.
-        let (name, needed) =
-            (session.run().pod_name(0, session.now()), Runpod::size_of_our_create());
+        let (name, needed) = (handle.run().pod_name(0, handle.now()), Runpod::size_of_our_create());
         let sizes = [needed].into_iter().chain(CREATE_SIZES);
         let climb = climb(
             sizes,
@@ -158,15 +157,14 @@ impl Bench<'_> {
             |error| error.status() == Some(413),
         )
         .await;
-        for pod in session.provider.pods().await?.iter().filter(|pod| pod.name == name.to_string())
-        {
-            end_confirmed(&*session.provider, &pod.id).await?;
+        for pod in handle.provider.pods().await?.iter().filter(|pod| pod.name == name.to_string()) {
+            terminate_and_confirm(&*handle.provider, &pod.id).await?;
         }
         Ok(climb.judge(needed))
     }
 
     async fn proxy_chunk(&self) -> Finding {
-        let (link, mut speed) = (self.staging.link, String::new());
+        let (link, mut speed) = (self.setup.link, String::new());
         let there_and_back = async |bytes| {
             let (data, size, started) =
                 (bytes::Bytes::from(noise(bytes)), bytes as u64, Instant::now());
@@ -204,10 +202,10 @@ impl Bench<'_> {
     }
 
     /// Both items, since the log must be read before the pod goes, and the pod must go whatever its key may do.
-    async fn deletion(&self, findings: &mut Findings) -> Result<(), Setback> {
+    async fn deletion(&self, findings: &mut Findings) -> Result<(), AttemptError> {
         let before = self.runpod.has_log(self.pod).await;
-        findings.insert(Item::PodKeyDelete, self.own_key(Way::Delete).await?);
-        self.staging.session.end_pod(self.staging.number).await.map_err(Failure::from)?;
+        findings.insert(Item::PodKeyDelete, self.own_key(TerminateMethod::Delete).await?);
+        self.setup.handle.end_pod(self.setup.number).await.map_err(Failure::from)?;
         let logs = match (before, self.runpod.has_log(self.pod).await) {
             (Err(error), _) => {
                 Status::Untried.because(format!("the living pod's could not be read: {error}"))
@@ -242,8 +240,8 @@ impl Bench<'_> {
         }
     }
 
-    async fn own_key(&self, way: Way) -> Result<Finding, Setback> {
-        let (Staging { session, link, .. }, started) = (self.staging, Instant::now());
+    async fn own_key(&self, way: TerminateMethod) -> Result<Finding, AttemptError> {
+        let (PodSetup { handle, link, .. }, started) = (self.setup, Instant::now());
         // A pod that something else has already ended proves nothing about its key.
         self.if_pod_lives(async {}).await?;
         let mut answer = None;
@@ -253,13 +251,13 @@ impl Bench<'_> {
                 let reply = link.call::<Result<(), String>>(&Request::EndBy(way), &[]).await;
                 answer = reply.map(|(answer, _)| answer).ok().or(answer);
             }
-            let pod = session.provider.pod(self.pod).await.map_err(Failure::from)?;
+            let pod = handle.provider.pod(self.pod).await.map_err(Failure::from)?;
             let seconds = started.elapsed().as_secs();
             match (pod, &answer) {
                 (None, _) => {
                     return Ok(Status::Passed.because(format!("the pod was gone in {seconds} s")));
                 }
-                (Some(pod), _) if pod.is_stopped_for_free() && way == Way::Stop => {
+                (Some(pod), _) if pod.is_stopped_for_free() && way == TerminateMethod::Stop => {
                     return Ok(
                         Status::Passed.because(format!("the pod was stopped in {seconds} s"))
                     );

@@ -1,4 +1,4 @@
-//! The lanes of a sweep. Each keeps one pod, and takes trial after trial to it.
+//! The workers of a sweep. Each keeps one pod, and takes trial after trial to it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -19,7 +19,7 @@ use crate::cli::ui::output::simulated_mark;
 use crate::compare::Metric;
 use crate::job::prepare::Prepared;
 use crate::ledger::{Run, Series, State};
-use crate::run::launch::{Launched, Lineage};
+use crate::run::launch::{Launched, PreviousRun};
 use crate::run::{Interrupts, reuse};
 use crate::util::time::show_duration;
 use crate::util::{Clock, Exit, Failure, Result, Time, Usd, text};
@@ -27,7 +27,7 @@ use crate::util::{Clock, Exit, Failure, Result, Time, Usd, text};
 /// How often a trial whose job never began is put back.
 const FALSE_STARTS: u32 = 2;
 
-pub struct Crew<'a> {
+pub struct SweepScheduler<'a> {
     context: &'a Context,
     args: &'a Args,
     base: &'a Prepared,
@@ -56,7 +56,7 @@ fn now_for(run: Option<&Run>) -> Time {
     Time(Clock::system().now().0 + run.and_then(|run| run.clock_offset_ms).unwrap_or_default())
 }
 
-impl<'a> Crew<'a> {
+impl<'a> SweepScheduler<'a> {
     pub fn new(
         context: &'a Context,
         args: &'a Args,
@@ -74,7 +74,7 @@ impl<'a> Crew<'a> {
         };
         let (interrupts, forecast, queue, pace, finished, halt, renting, is_later) =
             Default::default();
-        let crew = Self {
+        let scheduler = Self {
             context,
             args,
             base,
@@ -92,24 +92,24 @@ impl<'a> Crew<'a> {
             is_later,
             started: Instant::now(),
         };
-        let (runs, mut is_taken) = (crew.runs()?, vec![false; trials.len()]);
+        let (runs, mut is_taken) = (scheduler.runs()?, vec![false; trials.len()]);
         for run in runs.iter().filter(|run| run.state == State::Running || run.finished().is_some())
         {
             is_taken[trial_of(run)] = true;
-            crew.finished.update(|count| count + usize::from(run.state != State::Running));
-            crew.learn(run);
+            scheduler.finished.update(|count| count + usize::from(run.state != State::Running));
+            scheduler.learn(run);
         }
-        crew.queue.replace(
+        scheduler.queue.replace(
             (0..trials.len()).filter(|trial| !is_taken[*trial]).map(|trial| (trial, 0)).collect(),
         );
         if !runs.is_empty() {
             context.terminal.line(&format!(
                 "Resuming sweep {id}: {} of {} trials have finished.",
-                crew.finished.get(),
+                scheduler.finished.get(),
                 trials.len()
             ));
         }
-        Ok(crew)
+        Ok(scheduler)
     }
 
     /// Newest first.
@@ -162,20 +162,20 @@ impl<'a> Crew<'a> {
             Ok(runs) => runs,
             Err(failure) => return Some(failure),
         };
-        let mut lanes: Vec<Option<Run>> =
+        let mut workers: Vec<Option<Run>> =
             runs.iter().filter(|run| run.is_open()).cloned().map(Some).collect();
         if !runs.iter().any(|run| run.state == State::Succeeded) {
-            let mut canary = lanes.pop().flatten();
-            self.lane(&mut canary, true).await;
-            lanes.push(canary);
+            let mut canary = workers.pop().flatten();
+            self.worker(&mut canary, true).await;
+            workers.push(canary);
         }
         self.tell_forecast();
-        // A lane gives up when the others hold all the money, and they may hand some back.
+        // A worker gives up when the others hold all the money, and they may hand some back.
         loop {
             let waiting = self.queue.borrow().len();
-            lanes.resize(lanes.len().max(self.width()), None);
-            join_all(lanes.drain(..).map(async |mut last| {
-                self.lane(&mut last, false).await;
+            workers.resize(workers.len().max(self.width()), None);
+            join_all(workers.drain(..).map(async |mut last| {
+                self.worker(&mut last, false).await;
                 self.retire(&mut last).await;
             }))
             .await;
@@ -232,8 +232,8 @@ impl<'a> Crew<'a> {
         }
     }
 
-    /// A canary's lane stops at the first trial that finishes.
-    async fn lane(&self, last: &mut Option<Run>, is_canary: bool) {
+    /// A canary's worker stops at the first trial that finishes.
+    async fn worker(&self, last: &mut Option<Run>, is_canary: bool) {
         if let Some(run) = last.as_mut().filter(|run| run.state == State::Running) {
             let Ok(opened) =
                 self.context.find(&run.id).inspect_err(|failure| self.stop(failure.clone()))
@@ -241,7 +241,7 @@ impl<'a> Crew<'a> {
                 return;
             };
             tokio::select! {
-                () = see_through(&opened) => *run = Run::clone(&opened.session.refresh()),
+                () = see_through(&opened) => *run = Run::clone(&opened.handle.refresh()),
                 _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return,
             }
             if self.record(run, 0, is_canary) && is_canary {
@@ -254,7 +254,7 @@ impl<'a> Crew<'a> {
                 Ok(Some(launched)) => launched,
                 other => {
                     self.queue.borrow_mut().push_front((trial, false_starts));
-                    // With others at work, a lane that finds no stock only makes the sweep narrower.
+                    // With others at work, a worker that finds no stock only makes the sweep narrower.
                     let is_alone = || self.runs().is_ok_and(|runs| !runs.iter().any(Run::is_open));
                     other
                         .err()
@@ -265,7 +265,7 @@ impl<'a> Crew<'a> {
                 }
             };
             launched.supervise(false).await;
-            let run = last.insert(Run::clone(&launched.session.refresh()));
+            let run = last.insert(Run::clone(&launched.handle.refresh()));
             if run.failure.as_ref().is_some_and(|failure| failure.cause == "out-of-stock")
                 && !is_canary
             {
@@ -289,7 +289,7 @@ impl<'a> Crew<'a> {
         leave_report(run, &run.report(now));
         self.learn(run);
         match run.outcome() {
-            Some(failure) if !has_begun && failure.exit != Exit::No => {
+            Some(failure) if !has_begun && failure.exit != Exit::Failed => {
                 self.queue.borrow_mut().push_front((trial, false_starts + 1));
                 if false_starts >= FALSE_STARTS && !self.is_halted() {
                     self.stop(failure);
@@ -328,7 +328,7 @@ impl<'a> Crew<'a> {
         }
     }
 
-    /// On the lane's pod if that has room for a trial, and otherwise on a new one. `None` if the cap has no room.
+    /// On the worker's pod if that has room for a trial, and otherwise on a new one. `None` if the cap has no room.
     async fn launch(&self, trial: usize, last: &mut Option<Run>) -> Result<Option<Launched>> {
         let params = &self.trials[trial];
         let mut job = self.args.job.variant(self.context, self.base, |settings| {
@@ -357,9 +357,9 @@ impl<'a> Crew<'a> {
         } else {
             self.retire(last).await;
             _turn = Some(self.renting.lock().await);
-            if let Some(ration) = &self.context.ration {
+            if let Some(rate_limiter) = &self.context.rate_limiter {
                 tokio::select! {
-                    () = ration.room_for_a_pod() => {}
+                    () = rate_limiter.room_for_a_pod() => {}
                     _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return Ok(None),
                 }
             }
@@ -381,10 +381,11 @@ impl<'a> Crew<'a> {
                 return Ok(None);
             }
         }
-        let lineage = Lineage { kept, series: Some(series), is_later: self.is_later.replace(true) };
+        let previous =
+            PreviousRun { kept, series: Some(series), is_later: self.is_later.replace(true) };
         self.args
             .launch
-            .draft(self.context, job, lineage)
+            .draft(self.context, job, previous)
             .await?
             .launch(self.context, &self.interrupts)
             .await

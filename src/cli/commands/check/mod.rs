@@ -156,7 +156,7 @@ fn report(overall: &Verdict, judged: &[(&Device, Verdict)], is_survey: bool) -> 
     lines.extend(overall.notes.iter().map(|note| format!("note: {note}")));
     let exit = match overall.outcome {
         Outcome::Runs => Exit::Success,
-        Outcome::Fails => Exit::No,
+        Outcome::Fails => Exit::Failed,
         Outcome::Partly | Outcome::Unknown => Exit::Unsure,
     };
     Output { exit, ..Output::new(json, lines.join("\n")) }

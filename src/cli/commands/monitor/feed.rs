@@ -13,7 +13,7 @@ use crate::device::SIMULATED_GPU;
 use crate::ledger::State;
 use crate::monitor::{Finding, Reading, Usage, Watch, smi};
 use crate::protocol::{Request, Status};
-use crate::run::Session;
+use crate::run::RunHandle;
 use crate::util::lines::{self, Lines};
 use crate::util::time::secs;
 use crate::util::{Exit, Failure, OrFail, Result, Usd, env_var};
@@ -63,7 +63,7 @@ pub fn of_this_machine(
     let (mut watch, started) = (Watch::new(context.catalog.health.clone()), Instant::now());
     let no_gpu = |why: String| {
         Failure::new(
-            Exit::No,
+            Exit::Failed,
             "no-gpu-visible",
             why,
             "name a run, or a saved log with --from; `gpudeploy doctor` checks this machine",
@@ -86,10 +86,10 @@ pub fn of_this_machine(
     frames.boxed_local()
 }
 
-pub fn of_run(session: Session, interval: Duration) -> Frames<'static> {
-    let next = move |(session, is_first): (Session, bool)| async move {
+pub fn of_run(handle: RunHandle, interval: Duration) -> Frames<'static> {
+    let next = move |(handle, is_first): (RunHandle, bool)| async move {
         sleep(if is_first { Duration::ZERO } else { interval }).await;
-        let (run, now) = (session.refresh(), session.now());
+        let (run, now) = (handle.refresh(), handle.now());
         let (pod, live) =
             (run.last_pod(), run.reachable_pod().filter(|_| run.state == State::Running));
         let mut frame = Frame {
@@ -111,11 +111,11 @@ pub fn of_run(session: Session, interval: Duration) -> Frames<'static> {
             time_left,
         });
         if let Some(pod) = live {
-            let link = session.link(pod);
+            let link = handle.link(pod);
             let asked = async {
                 tokio::try_join!(
-                    link.insist::<Vec<Reading>>(|| Request::Gpus),
-                    link.insist::<Status>(|| Request::PING)
+                    link.call_with_retry::<Vec<Reading>>(|| Request::Gpus),
+                    link.call_with_retry::<Status>(|| Request::PING)
                 )
             };
             match timeout(secs(5), asked).await {
@@ -126,9 +126,9 @@ pub fn of_run(session: Session, interval: Duration) -> Frames<'static> {
                 _ => frame.title += "; its pod does not answer",
             }
         }
-        Some((Ok(frame), (session, false)))
+        Some((Ok(frame), (handle, false)))
     };
-    stream::unfold((session, true), next).boxed_local()
+    stream::unfold((handle, true), next).boxed_local()
 }
 
 /// Gives the last moment, with all that was found. `each` sees every one, for as long as it returns true.
@@ -166,7 +166,11 @@ pub fn from_log(
             let (exit, cause, next) = if complaint.contains("not a valid field") {
                 (Exit::BadInput, "bad-input", "record it again without that field")
             } else {
-                (Exit::No, "no-gpu-visible", "`gpudeploy diagnose` on this file gives the cause")
+                (
+                    Exit::Failed,
+                    "no-gpu-visible",
+                    "`gpudeploy diagnose` on this file gives the cause",
+                )
             };
             return Err(Failure::new(
                 exit,

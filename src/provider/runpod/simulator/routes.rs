@@ -88,7 +88,7 @@ impl Cloud {
         let key = header(request.headers(), "authorization")
             .and_then(|value| value.strip_prefix("Bearer "))
             .unwrap_or_default();
-        let (scenario, own_pod) = {
+        let (scenario, terminator) = {
             let account = lock(&self.account);
             (
                 account.scenario.clone(),
@@ -106,7 +106,7 @@ impl Cloud {
                 problem(404, "not found")
             };
         }
-        let is_allowed = match (&own_pod, method, path) {
+        let is_allowed = match (&terminator, method, path) {
             (None, ..) if key != scenario.key => return problem(401, "the API key is not valid"),
             (None, ..) => true,
             (Some(own), "DELETE", ["pods", id]) => own == id && scenario.pod_key == PodKey::Deletes,
@@ -157,7 +157,7 @@ impl Cloud {
                         rest,
                         request,
                         &body,
-                        if own_pod.is_some() { "pod" } else { "account" },
+                        if terminator.is_some() { "pod" } else { "account" },
                     )
                     .await
                 }

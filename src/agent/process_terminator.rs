@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::Landlord;
+use super::SelfTerminator;
 use crate::util::os;
 
 /// Every process of a pod inherits this, set to the pod's id.
@@ -43,10 +43,10 @@ pub fn end_processes(id: &str) {
 }
 
 /// Holds the pod's id.
-pub struct Guest(pub String);
+pub struct ProcessTerminator(pub String);
 
 #[async_trait]
-impl Landlord for Guest {
+impl SelfTerminator for ProcessTerminator {
     async fn can_see_pod(&self) -> bool {
         true
     }

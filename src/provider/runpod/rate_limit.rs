@@ -12,15 +12,15 @@ use crate::util::time::secs;
 use crate::util::{Time, text};
 
 /// The limit is 60 a minute. The rest is for deletes, which never wait, and are sent again while their confirmation does.
-const RATION: usize = 40;
+const CALLS_PER_MINUTE: usize = 40;
 /// A little over a minute, since a call arrives later than it is counted.
 const WINDOW: Duration = secs(63);
 
 /// A file with the time of each recent call.
 #[derive(Clone)]
-pub struct Ration(pub PathBuf);
+pub struct SharedRateLimiter(pub PathBuf);
 
-impl Ration {
+impl SharedRateLimiter {
     /// Counts `spent` calls if there is room for `needed`, and otherwise says how long to wait.
     fn try_take(&self, needed: usize, spent: usize) -> std::io::Result<Option<Duration>> {
         let mut file = std::fs::File::options()
@@ -35,8 +35,10 @@ impl Ration {
         let is_recent = |at: &i64| *at <= now.0 && Time(*at) + WINDOW > now;
         let mut calls: Vec<i64> =
             written.lines().filter_map(|line| line.parse().ok()).filter(is_recent).collect();
-        if needed > 0 && calls.len() + needed > RATION {
-            return Ok(Some((Time(calls[calls.len() + needed - RATION - 1]) + WINDOW).since(now)));
+        if needed > 0 && calls.len() + needed > CALLS_PER_MINUTE {
+            return Ok(Some(
+                (Time(calls[calls.len() + needed - CALLS_PER_MINUTE - 1]) + WINDOW).since(now),
+            ));
         }
         calls.extend([now.0].repeat(spent));
         file.set_len(0).and_then(|()| file.rewind())?;
@@ -66,10 +68,10 @@ impl Ration {
     }
 }
 
-pub struct Rationed(pub Arc<dyn Http>, pub Ration);
+pub struct RateLimited(pub Arc<dyn Http>, pub SharedRateLimiter);
 
 #[async_trait]
-impl Http for Rationed {
+impl Http for RateLimited {
     async fn send(&self, request: Request, limit: Duration) -> Result<Response, TransportError> {
         self.1.admit(&request).await;
         self.0.send(request, limit).await

@@ -8,18 +8,18 @@ use serde_json::json;
 
 use super::api::Retry;
 use super::{Runpod, pod_path};
-use crate::agent::Landlord;
-use crate::protocol::Way;
+use crate::agent::SelfTerminator;
+use crate::protocol::TerminateMethod;
 use crate::util::time::secs;
 
-pub struct OwnPod {
+pub struct RunpodTerminator {
     pub runpod: Runpod,
     pub id: String,
     /// The command of last resort, where there is a real machine to run it on.
     pub runpodctl: Option<&'static str>,
 }
 
-impl OwnPod {
+impl RunpodTerminator {
     /// Pods have an old version of it, so both generations of its syntax are tried.
     async fn through_runpodctl(&self) -> bool {
         let Some(program) = self.runpodctl else { return false };
@@ -37,21 +37,21 @@ impl OwnPod {
 }
 
 #[async_trait]
-impl Landlord for OwnPod {
+impl SelfTerminator for RunpodTerminator {
     async fn can_see_pod(&self) -> bool {
         self.runpod.api.get::<IgnoredAny>(&pod_path(&self.id)).await.is_ok()
     }
 
     async fn end_pod(&self) -> bool {
-        self.end_pod_by(Way::Delete).await.is_ok()
-            || self.end_pod_by(Way::Stop).await.is_ok()
+        self.end_pod_by(TerminateMethod::Delete).await.is_ok()
+            || self.end_pod_by(TerminateMethod::Stop).await.is_ok()
             || self.through_runpodctl().await
     }
 
-    async fn end_pod_by(&self, way: Way) -> Result<(), String> {
+    async fn end_pod_by(&self, way: TerminateMethod) -> Result<(), String> {
         let (method, path, body) = match way {
-            Way::Delete => ("DELETE", pod_path(&self.id), None),
-            Way::Stop => {
+            TerminateMethod::Delete => ("DELETE", pod_path(&self.id), None),
+            TerminateMethod::Stop => {
                 ("POST", pod_path(&self.id) + "/action", Some(json!({ "action": "stop" })))
             }
         };
