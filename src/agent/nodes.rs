@@ -14,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::environment::Environment;
 use super::{Machine, System};
+use crate::checks::StageName;
 use crate::checks::observed::{Node, ProbeFailure, Probed};
 use crate::protocol::{Check, Job};
 use crate::util::time::secs;
@@ -183,10 +184,12 @@ pub async fn observe(order: &str) -> io::Result<()> {
     };
     let system = System::new(&std::env::current_dir()?)?;
     let mut node = json!({ "name": name });
-    for (key, check) in
-        [("host", Check::Host), ("smoke", Check::Smoke), ("program", Check::Program)]
-    {
-        node[key] = system.observe(check, &job).await;
+    for (key, check) in [
+        (StageName::Host, Check::Host),
+        (StageName::Smoke, Check::Smoke),
+        (StageName::Program, Check::Program),
+    ] {
+        node[key.as_str()] = system.observe(check, &job).await;
     }
     for part in STANDARD.encode(node.to_string()).as_bytes().chunks(LINE) {
         println!("{MARK}{name} {}", String::from_utf8_lossy(part));

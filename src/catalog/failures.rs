@@ -3,14 +3,10 @@
 use std::sync::OnceLock;
 
 use regex::bytes::{Regex, RegexBuilder};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FaultOf {
-    Job,
-    Host,
-}
+use crate::util::Cause;
+pub use crate::util::FaultOf;
 
 /// Alternatives, compiled at first use, since most commands never look at a log.
 #[derive(Debug, Default, Deserialize)]
@@ -62,7 +58,7 @@ impl Patterns {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Signature {
-    pub cause: String,
+    pub cause: Cause,
     pub fault_of: FaultOf,
     pub patterns: Patterns,
     pub fix: String,

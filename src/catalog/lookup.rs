@@ -2,6 +2,7 @@
 
 use super::name_parts::Parts;
 use super::{Catalog, Class, Gpu};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result, text};
 
 /// Marks that make a different product: an RTX 4070 is never an RTX 4070 Ti.
@@ -48,7 +49,7 @@ impl Catalog {
         let message = format!("`{typed}` names GPUs of different generations");
         Err(Failure::new(
             Exit::BadInput,
-            "ambiguous-gpu",
+            Cause::AmbiguousGpu,
             message,
             format!("say which one: {names}"),
         ))
@@ -69,7 +70,7 @@ impl Catalog {
         };
         Failure::new(
             Exit::BadInput,
-            "unknown-gpu",
+            Cause::UnknownGpu,
             format!("no GPU is called `{}`", text::excerpt(typed)),
             next,
         )
@@ -193,7 +194,7 @@ mod tests {
     fn names(typed: &str) -> String {
         let found = Catalog::built_in().find_gpus(typed);
         found.map_or_else(
-            |error| error.cause,
+            |error| error.cause.to_string(),
             |found| text::join(found.gpus.iter().map(|gpu| &gpu.name), ", "),
         )
     }

@@ -6,6 +6,7 @@ use super::observed::{Gpu, Host, Probed};
 use super::{Fault, Judgement};
 use crate::catalog::{self, Catalog};
 use crate::cuda::{Version, throttle};
+use crate::util::Cause;
 use crate::util::text;
 
 /// Memory reads about 6.5% under the label, and more with ECC on.
@@ -25,7 +26,7 @@ pub struct Order<'a> {
 pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog) -> Judgement {
     let host = match seen {
         Ok(host) if host.gpus.is_empty() => {
-            return Judgement::failed(Fault::of_host("no-gpu-visible", "CUDA sees no GPU"));
+            return Judgement::failed(Fault::of_host(Cause::NoGpuVisible, "CUDA sees no GPU"));
         }
         Ok(host) => host,
         Err(failure) => return Judgement::failed(failure.into()),
@@ -33,11 +34,9 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
     let mut warnings: Vec<String> = host.repair.iter().cloned().collect();
     let mut faults: Vec<Fault> =
         order.and_then(|order| machine_fault(host, order)).into_iter().collect();
-    faults.extend(
-        host.disk_error.iter().map(|error| {
-            Fault::of_host("disk-fault", format!("the disk cannot be written: {error}"))
-        }),
-    );
+    faults.extend(host.disk_error.iter().map(|error| {
+        Fault::of_host(Cause::DiskFault, format!("the disk cannot be written: {error}"))
+    }));
     let mut unread = BTreeSet::new();
     for (index, gpu) in host.gpus.iter().enumerate() {
         faults
@@ -46,7 +45,7 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
         if let Some(used) = gpu.counters.used_mib.filter(|used| *used > MOST_USED_MIB) {
             let message = format!("something else holds {used} MiB of GPU {index}");
             if order.is_some() {
-                faults.push(Fault::of_host("gpu-in-use", message))
+                faults.push(Fault::of_host(Cause::GpuInUse, message))
             } else {
                 warnings.push(message)
             }
@@ -78,13 +77,13 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
 fn machine_fault(host: &Host, order: &Order) -> Option<Fault> {
     if host.gpus.len() < order.count as usize {
         return Some(Fault::of_host(
-            "wrong-gpu-count",
+            Cause::WrongGpuCount,
             format!("{} GPUs were ordered, and CUDA sees {}", order.count, host.gpus.len()),
         ));
     }
     if let Some(least) = order.min_cuda.filter(|least| host.cuda < *least) {
         return Some(Fault::of_host(
-            "driver-too-old",
+            Cause::DriverTooOld,
             format!("CUDA {least} was ordered, and the driver has {}", host.cuda),
         ));
     }
@@ -94,7 +93,7 @@ fn machine_fault(host: &Host, order: &Order) -> Option<Fault> {
         free >> 20,
         order.upload_bytes >> 20
     );
-    Some(Fault::of_host("disk-fault", message))
+    Some(Fault::of_host(Cause::DiskFault, message))
 }
 
 fn identity_fault(
@@ -122,14 +121,14 @@ fn identity_fault(
     };
     if !is_same_model || ordered.capability.is_some_and(|capability| capability != gpu.capability) {
         return Some(Fault::of_host(
-            "wrong-gpu",
+            Cause::WrongGpu,
             format!("{} was ordered, and the pod has {}", ordered.name, text::excerpt(&gpu.name)),
         ));
     }
     let is_short = gpu.memory_mib * 100 < u64::from(ordered.vram_gb) * 1024 * LEAST_MEMORY_PCT;
     is_short.then(|| {
         Fault::of_host(
-            "wrong-gpu",
+            Cause::WrongGpu,
             format!("{} GB were ordered, and the GPU has {} MiB", ordered.vram_gb, gpu.memory_mib),
         )
     })
@@ -150,7 +149,7 @@ fn health_fault(index: usize, gpu: &Gpu) -> Option<Fault> {
     };
     Some(Fault {
         fix: "reset the GPU, and check its cooling and power".into(),
-        ..Fault::of_host("hardware-fault", format!("GPU {index} {problem}"))
+        ..Fault::of_host(Cause::HardwareFault, format!("GPU {index} {problem}"))
     })
 }
 

@@ -8,6 +8,8 @@ mod smoke;
 #[cfg(test)]
 mod tests;
 
+use crate::util::Cause;
+use crate::util::named::named_enum;
 use serde::{Deserialize, Serialize};
 
 pub use host::{Order, judge_host};
@@ -30,10 +32,32 @@ impl Status {
     }
 }
 
-/// One line of a run's report.
+named_enum! {
+    /// A step between renting a pod and terminating it. The steps are listed in their order.
+    pub enum StageName {
+        Rent = "rent",
+        Boot = "boot",
+        Host = "host",
+        Smoke = "smoke",
+        Store = "store",
+        Upload = "upload",
+        Apt = "apt",
+        Install = "install",
+        Setup = "setup",
+        Program = "program",
+        Nodes = "nodes",
+        Trial = "trial",
+        Resume = "resume",
+        Job = "job",
+        Outputs = "outputs",
+        End = "end",
+    }
+}
+
+/// The result of one stage, shown as one line of a run's report.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stage {
-    pub name: String,
+    pub name: StageName,
     pub status: Status,
     pub seconds: f64,
     pub detail: String,
@@ -43,13 +67,13 @@ pub struct Stage {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
-    pub cause: &'static str,
+    pub cause: Cause,
     pub message: String,
     pub fix: String,
 }
 
 impl Fault {
-    pub fn of_host(cause: &'static str, message: impl Into<String>) -> Self {
+    pub fn of_host(cause: Cause, message: impl Into<String>) -> Self {
         Self { cause, message: message.into(), fix: "use another host".into() }
     }
 }
@@ -66,25 +90,19 @@ impl Judgement {
         Self { fault: Some(fault), ..Self::default() }
     }
 
-    pub fn stage(&self, name: &str, seconds: f64, simulated: bool) -> Stage {
+    pub fn stage(&self, name: StageName, seconds: f64, simulated: bool) -> Stage {
         let (status, detail) = match &self.fault {
             Some(fault) => (Status::Failed, &fault.message),
             None => (if simulated { Status::Simulated } else { Status::Passed }, &self.summary),
         };
-        Stage {
-            name: name.into(),
-            status,
-            seconds,
-            detail: detail.clone(),
-            warnings: self.warnings.clone(),
-        }
+        Stage { name, status, seconds, detail: detail.clone(), warnings: self.warnings.clone() }
     }
 }
 
 impl Stage {
-    pub fn skipped(name: &str, why: &str) -> Self {
+    pub fn skipped(name: StageName, why: &str) -> Self {
         Self {
-            name: name.into(),
+            name,
             status: Status::Skipped,
             seconds: 0.0,
             detail: why.into(),
@@ -97,10 +115,14 @@ impl Stage {
 impl From<&ProbeFailure> for Fault {
     fn from(failure: &ProbeFailure) -> Self {
         let (cause, fix) = match failure {
-            ProbeFailure::Hung { .. } => ("driver-hung", "reset the GPU or restart the machine"),
-            ProbeFailure::Crashed { .. } => ("check-crashed", "check the driver's installation"),
+            ProbeFailure::Hung { .. } => {
+                (Cause::DriverHung, "reset the GPU or restart the machine")
+            }
+            ProbeFailure::Crashed { .. } => {
+                (Cause::CheckCrashed, "check the driver's installation")
+            }
             ProbeFailure::NoDriver { .. } => {
-                ("no-gpu-visible", "install NVIDIA's driver, or give the container the GPU")
+                (Cause::NoGpuVisible, "install NVIDIA's driver, or give the container the GPU")
             }
             ProbeFailure::Cuda { code, .. } => cuda_cause(*code),
         };
@@ -108,27 +130,28 @@ impl From<&ProbeFailure> for Fault {
     }
 }
 
-fn cuda_cause(code: i32) -> (&'static str, &'static str) {
+fn cuda_cause(code: i32) -> (Cause, &'static str) {
     match code {
-        2 | 46 => ("gpu-in-use", "end whatever else holds the GPU"),
-        34 => ("stub-driver", "take lib/stubs off the library path"),
-        35 | 36 => ("driver-too-old", "use a newer driver"),
+        2 | 46 => (Cause::GpuInUse, "end whatever else holds the GPU"),
+        34 => (Cause::StubDriver, "take lib/stubs off the library path"),
+        35 | 36 => (Cause::DriverTooOld, "use a newer driver"),
         100 | 101 => {
-            ("no-gpu-visible", "check CUDA_VISIBLE_DEVICES, and that the container has the GPU")
+            (Cause::NoGpuVisible, "check CUDA_VISIBLE_DEVICES, and that the container has the GPU")
         }
-        98 | 209 => ("no-kernel-image", "add a -gencode for this GPU, or choose another"),
-        200 => ("invalid-image", "use a newer driver, or rebuild with `--compress-mode=speed`"),
-        218 => ("invalid-ptx", "run ptxas on the PTX for this GPU to see why"),
-        221 | 223 => {
-            ("jit-unavailable", "ship SASS, or repair the driver's files and CUDA_DISABLE_PTX_JIT")
-        }
-        222 => ("ptx-too-new", "ship SASS for this GPU, or use a newer driver"),
-        802 => ("no-gpu-visible", "start the host's Fabric Manager"),
+        98 | 209 => (Cause::NoKernelImage, "add a -gencode for this GPU, or choose another"),
+        200 => (Cause::InvalidImage, "use a newer driver, or rebuild with `--compress-mode=speed`"),
+        218 => (Cause::InvalidPtx, "run ptxas on the PTX for this GPU to see why"),
+        221 | 223 => (
+            Cause::JitUnavailable,
+            "ship SASS, or repair the driver's files and CUDA_DISABLE_PTX_JIT",
+        ),
+        222 => (Cause::PtxTooNew, "ship SASS for this GPU, or use a newer driver"),
+        802 => (Cause::NoGpuVisible, "start the host's Fabric Manager"),
         803 => (
-            "driver-library-mismatch",
+            Cause::DriverLibraryMismatch,
             "take any compat folder off the library path, or restart after a driver update",
         ),
-        804 => ("forward-compat-unsupported", "take the compat folder off the library path"),
-        _ => ("hardware-fault", "reset the GPU or restart the machine"),
+        804 => (Cause::ForwardCompatUnsupported, "take the compat folder off the library path"),
+        _ => (Cause::HardwareFault, "reset the GPU or restart the machine"),
     }
 }

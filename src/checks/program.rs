@@ -6,6 +6,7 @@ use crate::catalog::Catalog;
 use crate::cuda::{Place, Version};
 use crate::diagnose::Reader;
 use crate::resolve::{self, Device, Outcome};
+use crate::util::Cause;
 use crate::util::text;
 
 const NO_BINARY_FOR_GPU: i32 = 209;
@@ -21,7 +22,7 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
         |cause, message: String, fix: &str| faults.push(Fault { cause, message, fix: fix.into() });
     for problem in &program.unreadable {
         fail(
-            "program-unreadable",
+            Cause::ProgramUnreadable,
             problem.clone(),
             "check the path, and that the file was uploaded or is on the volume",
         );
@@ -44,7 +45,7 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
         (Outcome::Fails | Outcome::Partly, Some(cause)) => {
             fail(cause, verdict.reason.clone(), verdict.fix.as_deref().unwrap_or_default())
         }
-        (Outcome::Unknown, Some("cannot-tell")) => warnings.push(verdict.reason.clone()),
+        (Outcome::Unknown, Some(Cause::CannotTell)) => warnings.push(verdict.reason.clone()),
         _ => {}
     }
 
@@ -54,7 +55,7 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
             left_to_image.push(library);
         } else {
             fail(
-                "missing-library",
+                Cause::MissingLibrary,
                 format!("{file} needs {library}, which is not on the pod"),
                 SUPPLY,
             );
@@ -76,7 +77,8 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
         ));
     }
     for complaint in &program.too_old {
-        let cause = if complaint.contains("GLIBC_") { "glibc-too-old" } else { "library-too-old" };
+        let cause =
+            if complaint.contains("GLIBC_") { Cause::GlibcTooOld } else { Cause::LibraryTooOld };
         let fix = match newest_glibc_named(&program.too_old) {
             Some(needed) => resolve::glibc_advice(needed, catalog),
             None => "name a newer --image, or build on an older system".into(),
@@ -153,14 +155,14 @@ fn newest_glibc_named(complaints: &[String]) -> Option<Version> {
     complaints.iter().filter_map(named).max()
 }
 
-fn explain_failed_operation(output: &str, catalog: &Catalog) -> (&'static str, String, String) {
-    const TELLING: [&str; 6] = [
-        "no-kernel-image",
-        "driver-too-old",
-        "ptx-too-new",
-        "missing-library",
-        "glibc-too-old",
-        "no-gpu-visible",
+fn explain_failed_operation(output: &str, catalog: &Catalog) -> (Cause, String, String) {
+    const TELLING: [Cause; 6] = [
+        Cause::NoKernelImage,
+        Cause::DriverTooOld,
+        Cause::PtxTooNew,
+        Cause::MissingLibrary,
+        Cause::GlibcTooOld,
+        Cause::NoGpuVisible,
     ];
     let found = Reader::new(&catalog.failures).ok().and_then(|mut reader| {
         reader.feed(output.as_bytes());
@@ -173,7 +175,7 @@ fn explain_failed_operation(output: &str, catalog: &Catalog) -> (&'static str, S
         None => {
             let last = text::excerpt(output.trim().lines().last().unwrap_or_default());
             (
-                "framework-failed",
+                Cause::FrameworkFailed,
                 last,
                 "mend the installation, or pass --force if the job does not use it".into(),
             )

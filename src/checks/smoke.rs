@@ -3,6 +3,7 @@
 use super::observed::{Host, Probed, Smoke};
 use super::{Fault, Judgement};
 use crate::catalog::Catalog;
+use crate::util::Cause;
 use crate::util::text;
 
 /// A copy reaches well over half of the data sheet's figure on a healthy card. The limits leave a wide margin.
@@ -16,7 +17,7 @@ pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judg
         Ok(smoke) if smoke.gpus.len() == host.gpus.len() && !smoke.gpus.is_empty() => smoke,
         Ok(_) => {
             return Judgement::failed(Fault::of_host(
-                "no-gpu-visible",
+                Cause::NoGpuVisible,
                 "a GPU went away between two checks",
             ));
         }
@@ -26,7 +27,7 @@ pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judg
     for (index, (run, gpu)) in smoke.gpus.iter().zip(&host.gpus).enumerate() {
         if run.wrong_answers > 0 {
             problems.push((
-                "wrong-answer",
+                Cause::WrongAnswer,
                 format!(
                     "GPU {index} got {} wrong",
                     text::plural(run.wrong_answers as usize, "answer")
@@ -35,7 +36,7 @@ pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judg
         }
         if run.wrong_words > 0 {
             problems.push((
-                "hardware-fault",
+                Cause::HardwareFault,
                 format!(
                     "GPU {index} lost {} of a memory pattern",
                     text::plural(run.wrong_words as usize, "word")
@@ -58,7 +59,7 @@ pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judg
             let message =
                 format!("GPU {index} moves {measured:.0} GB/s, and is rated for about {rated:.0}");
             if measured < rated * BROKEN_BANDWIDTH {
-                problems.push(("slow-memory", message))
+                problems.push((Cause::SlowMemory, message))
             } else {
                 warnings.push(message)
             }
@@ -67,7 +68,7 @@ pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judg
     for copy in &smoke.peers {
         let route = format!("a copy from GPU {} to GPU {}", copy.from, copy.to);
         if !copy.intact {
-            problems.push(("peer-copy-failed", format!("{route} arrived damaged")));
+            problems.push((Cause::PeerCopyFailed, format!("{route} arrived damaged")));
         } else if let Some(speed) = copy.bandwidth.filter(|speed| *speed < SLOW_PEER_COPY) {
             warnings.push(format!("{route} ran at only {speed:.2} GB/s"));
         }

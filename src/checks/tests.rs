@@ -2,6 +2,7 @@ use super::observed::*;
 use super::*;
 use crate::catalog::Catalog;
 use crate::cuda::Version;
+use crate::util::Cause;
 
 fn l40s() -> Host {
     let gpu = Gpu {
@@ -18,7 +19,7 @@ fn l40s() -> Host {
     }
 }
 
-fn host_cause(ordered: &str, change: impl Fn(&mut Host)) -> Option<&'static str> {
+fn host_cause(ordered: &str, change: impl Fn(&mut Host)) -> Option<Cause> {
     let (catalog, mut host) = (Catalog::built_in(), l40s());
     change(&mut host);
     let gpu = catalog.gpu_of_offer(ordered).unwrap();
@@ -29,30 +30,34 @@ fn host_cause(ordered: &str, change: impl Fn(&mut Host)) -> Option<&'static str>
 
 #[test]
 fn a_host_fails_only_past_each_limit() {
-    type Case = (&'static str, fn(&mut Host), Option<&'static str>);
+    type Case = (&'static str, fn(&mut Host), Option<Cause>);
     let cases: [Case; 14] = [
         ("as ordered", |_| {}, None),
         ("88% of the label", |host| host.gpus[0].memory_mib = 43254, None),
-        ("under 88%", |host| host.gpus[0].memory_mib = 43253, Some("wrong-gpu")),
-        ("sibling model", |host| host.gpus[0].name = "NVIDIA L40".into(), Some("wrong-gpu")),
+        ("under 88%", |host| host.gpus[0].memory_mib = 43253, Some(Cause::WrongGpu)),
+        ("sibling model", |host| host.gpus[0].name = "NVIDIA L40".into(), Some(Cause::WrongGpu)),
         ("unknown name", |host| host.gpus[0].name = "Graphics Device".into(), None),
         ("1 GiB in use", |host| host.gpus[0].counters.used_mib = Some(1024), None),
-        ("another tenant", |host| host.gpus[0].counters.used_mib = Some(1025), Some("gpu-in-use")),
+        (
+            "another tenant",
+            |host| host.gpus[0].counters.used_mib = Some(1025),
+            Some(Cause::GpuInUse),
+        ),
         ("normal throttling", |host| host.gpus[0].counters.throttle_bits = Some(0x7), None),
         (
             "thermal slowdown",
             |host| host.gpus[0].counters.throttle_bits = Some(0x40),
-            Some("hardware-fault"),
+            Some(Cause::HardwareFault),
         ),
         (
             "row remap",
             |host| host.gpus[0].counters.remap_pending_or_failed = Some(true),
-            Some("hardware-fault"),
+            Some(Cause::HardwareFault),
         ),
-        ("ECC", |host| host.gpus[0].counters.uncorrected_ecc = Some(1), Some("hardware-fault")),
-        ("older driver", |host| host.cuda = Version::new(12, 4), Some("driver-too-old")),
-        ("full disk", |host| host.disk_free_bytes = Some(99), Some("disk-fault")),
-        ("no GPU", |host| host.gpus.clear(), Some("no-gpu-visible")),
+        ("ECC", |host| host.gpus[0].counters.uncorrected_ecc = Some(1), Some(Cause::HardwareFault)),
+        ("older driver", |host| host.cuda = Version::new(12, 4), Some(Cause::DriverTooOld)),
+        ("full disk", |host| host.disk_free_bytes = Some(99), Some(Cause::DiskFault)),
+        ("no GPU", |host| host.gpus.clear(), Some(Cause::NoGpuVisible)),
     ];
     for (case, change, expected) in cases {
         assert_eq!(host_cause("NVIDIA L40S", change), expected, "{case}");
@@ -95,7 +100,7 @@ fn bandwidth_is_judged_against_the_share_of_the_card() {
     };
     assert_eq!(judged(46068, 650.0), (None, 0));
     assert_eq!(judged(46068, 300.0), (None, 1));
-    assert_eq!(judged(46068, 100.0), (Some("slow-memory"), 0));
+    assert_eq!(judged(46068, 100.0), (Some(Cause::SlowMemory), 0));
     assert_eq!(judged(6000, 100.0), (None, 0));
 }
 
@@ -123,7 +128,7 @@ fn the_driver_may_refuse_a_variant_for_another_chip_and_no_other_module() {
         crate::inspect::bytes("k.ptx", text.as_bytes()).unwrap().modules.remove(0)
     };
     let own = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/cuda12.9-sm89-sass-only");
-    for (target, expected) in [("sm_90a", None), ("sm_80", Some("no-kernel-image"))] {
+    for (target, expected) in [("sm_90a", None), ("sm_80", Some(Cause::NoKernelImage))] {
         let mut binary = crate::inspect::file(own.as_ref()).unwrap();
         binary.modules.push(module(target));
         let refusal = super::observed::ProbeFailure::Cuda {

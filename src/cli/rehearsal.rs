@@ -11,6 +11,7 @@ use crate::provider::runpod::simulator::{
     full_name, is_local_name,
 };
 use crate::resolve::Plan;
+use crate::util::Cause;
 use crate::util::os::create_private_dir;
 use crate::util::{Exit, Failure, OrFail, Result, random_hex, text};
 
@@ -80,7 +81,7 @@ impl Container {
         if !is_here && is_local_name(&image) {
             return Err(Failure::new(
                 Exit::BadInput,
-                "image-pull-failed",
+                Cause::ImagePullFailed,
                 format!("{engine} has no image called {image}"),
                 format!("build it, or choose one from `{engine} images`"),
             ));

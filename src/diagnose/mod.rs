@@ -8,6 +8,7 @@ use regex::bytes::Regex;
 use serde::Serialize;
 
 use crate::catalog::{Catalog, Cloud, Failures, FaultOf};
+use crate::util::Cause;
 use crate::util::{OrFail, Result, text};
 
 /// A longer line is read in pieces.
@@ -20,7 +21,7 @@ const WRAPPER: &str = "wrapper";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Diagnosis {
-    pub cause: String,
+    pub cause: Cause,
     pub fault_of: FaultOf,
     pub line: String,
     pub line_number: u64,
@@ -160,7 +161,7 @@ impl Diagnosis {
             // The label is up to a tenth more than what is usable.
             Some((rest.split(" GiB").next()?.parse::<f64>().ok()? * 1.1) as u32)
         };
-        let Some(has) = vram_gb.or_else(stated).filter(|_| self.cause == "gpu-out-of-memory")
+        let Some(has) = vram_gb.or_else(stated).filter(|_| self.cause == Cause::GpuOutOfMemory)
         else {
             return self;
         };

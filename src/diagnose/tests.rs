@@ -44,7 +44,7 @@ fn the_first_cause_wins_and_talk_of_failure_is_not_failure() {
     ];
     for (log, cause) in cases {
         assert_eq!(
-            read(log.as_bytes(), 4096).map_or("none".into(), |found| found.cause),
+            read(log.as_bytes(), 4096).map_or("none".into(), |found| found.cause.to_string()),
             cause,
             "{log}"
         );

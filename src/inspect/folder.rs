@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::in_parallel;
 use crate::cuda::{Binary, Format};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result, os};
 
 const MOST_ENTRIES: usize = 1_000_000;
@@ -33,7 +34,7 @@ pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
                 format!("{} holds more than the limit of {MOST_ENTRIES} files", folder.display());
             return Err(Failure::new(
                 Exit::BadInput,
-                "too-large",
+                Cause::TooLarge,
                 message,
                 "name the folders inside it that hold code",
             ));

@@ -14,6 +14,7 @@ use super::folder::may_be_native;
 use super::registry::Image;
 use super::wheel::{LARGEST_MEMBER, most_inflated};
 use crate::cuda::{Binary, Format};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result};
 
 /// What one layer does to the files that matter here.
@@ -44,7 +45,12 @@ pub async fn read(image: &Image, cache: &Path, progress: impl Fn(usize)) -> Resu
         }
         let failed = |error: &dyn std::fmt::Display| {
             let message = format!("layer {} of the image cannot be read: {error}", index + 1);
-            Failure::new(Exit::BadInput, "damaged-file", message, "try again, or leave out --deep")
+            Failure::new(
+                Exit::BadInput,
+                Cause::DamagedFile,
+                message,
+                "try again, or leave out --deep",
+            )
         };
         let stream = image.open(descriptor).await.map_err(|error| failed(&error))?;
         let (source, size) = (

@@ -28,6 +28,7 @@ use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 
 use crate::cuda::{Binary, Format, Place};
+use crate::util::Cause;
 use crate::util::os::slashed;
 use crate::util::{Exit, Failure, OrFail, Result};
 
@@ -103,7 +104,7 @@ fn damaged(path: &str, damage: &Damage) -> Failure {
     let message = format!("{path} is damaged or truncated: {damage}");
     Failure::new(
         Exit::BadInput,
-        "damaged-file",
+        Cause::DamagedFile,
         message,
         "rebuild it, or copy it again and compare the sizes",
     )

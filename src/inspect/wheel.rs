@@ -8,6 +8,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::{Damage, damaged, in_parallel};
 use crate::cuda::Binary;
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result};
 
 pub(super) const LARGEST_MEMBER: u64 = 4 << 30;
@@ -41,7 +42,7 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
         );
         return Err(Failure::new(
             Exit::BadInput,
-            "too-large",
+            Cause::TooLarge,
             message,
             "unpack it yourself, and inspect the folder",
         ));

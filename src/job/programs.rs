@@ -10,6 +10,7 @@ use crate::inspect;
 use crate::inspect::requirements::{Kind, Requirements};
 use crate::protocol::ProgramPath;
 use crate::transfer::{Disk, Durability, Listing, place_of};
+use crate::util::Cause;
 use crate::util::os::slashed;
 use crate::util::{Failure, OrFail, Result, text};
 
@@ -178,7 +179,7 @@ impl UploadPlan {
         if let Some(package) = list.conda.as_ref().and_then(|conda| conda.foreign_package()) {
             return Err(Failure::new(
                 crate::util::Exit::BadInput,
-                "bad-requirements",
+                Cause::BadRequirements,
                 format!(
                     "{path} was exported on Windows or macOS: it lists {package}, which Linux does not have"
                 ),
@@ -303,7 +304,7 @@ impl UploadPlan {
             };
             return Err(Failure::new(
                 crate::util::Exit::BadInput,
-                "file-not-found",
+                Cause::FileNotFound,
                 format!("the command starts {word}, and there is no such file"),
                 next,
             ));
@@ -330,7 +331,7 @@ impl UploadPlan {
         {
             Some((_, source)) => Err(Failure::new(
                 crate::util::Exit::BadInput,
-                "file-not-found",
+                Cause::FileNotFound,
                 format!("there is no {} to upload", source.display()),
                 "check the path",
             )),

@@ -7,6 +7,7 @@ use crate::inspect::layers;
 use crate::inspect::registry::{self, PLATFORM, RegistryError};
 use crate::provider::runpod::delegation::may_be_delegated;
 use crate::resolve::{ImageFacts, Package};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Home, Result, text};
 
 pub struct Survey<'a> {
@@ -30,16 +31,18 @@ pub struct SeenImage {
 fn image_failure(name: &str, error: &RegistryError) -> Failure {
     let (exit, cause, next) = match error {
         RegistryError::BadName(_) => {
-            (Exit::BadInput, "bad-input", "write it as REPOSITORY:TAG, in lower case")
+            (Exit::BadInput, Cause::BadInput, "write it as REPOSITORY:TAG, in lower case")
         }
-        RegistryError::Missing => (Exit::BadInput, "image-pull-failed", "check its name and tag"),
+        RegistryError::Missing => {
+            (Exit::BadInput, Cause::ImagePullFailed, "check its name and tag")
+        }
         RegistryError::Denied => (
             Exit::BadInput,
-            "image-pull-failed",
+            Cause::ImagePullFailed,
             "check its name; for a private one, run `docker login`, and give Runpod a login with --registry-auth",
         ),
         RegistryError::Unreachable(_) => {
-            (Exit::Provider, "registry-unreachable", "check the network, and try again")
+            (Exit::Provider, Cause::RegistryUnreachable, "check the network, and try again")
         }
     };
     Failure::new(
@@ -62,7 +65,7 @@ impl SeenImage {
             let next = format!("build it with `docker build --platform {PLATFORM}`");
             return Some(Failure::new(
                 Exit::NothingToRent,
-                "wrong-cpu-architecture",
+                Cause::WrongCpuArchitecture,
                 message,
                 next,
             ));
@@ -71,7 +74,7 @@ impl SeenImage {
             let next = "store a login in Runpod's settings, and name it with --registry-auth";
             Failure::new(
                 Exit::BadInput,
-                "image-pull-failed",
+                Cause::ImagePullFailed,
                 format!("the image {name} is private, and Runpod has no login for it"),
                 next,
             )

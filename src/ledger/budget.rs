@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Attempt, Run};
 use crate::protocol::Limits;
+use crate::util::Cause;
 use crate::util::time::{LONGEST, show_duration};
 use crate::util::{Exit, Failure, Time, Usd};
 
@@ -78,8 +79,10 @@ pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
 /// Names the cap that comes first.
 pub fn capped(run: &Run, attempt: &Attempt, now: Time) -> Failure {
     let (cause, cap) = match (run.caps.max_cost, cost_cap_at(run, attempt, now)) {
-        (Some(cap), Some(at)) if at <= time_cap_at(run, attempt) => ("max-cost", cap.to_string()),
-        _ => ("max-time", show_duration(run.caps.max_time.unwrap_or(LONGEST))),
+        (Some(cap), Some(at)) if at <= time_cap_at(run, attempt) => {
+            (Cause::MaxCost, cap.to_string())
+        }
+        _ => (Cause::MaxTime, show_duration(run.caps.max_time.unwrap_or(LONGEST))),
     };
     let next = format!("raise --{cause}; `gpudeploy extend` does that while a job runs");
     Failure::new(Exit::Capped, cause, format!("the run reached its cap of {cap}"), next)
@@ -107,7 +110,7 @@ mod tests {
             limits.stop_at.secs(),
             limits.grace.as_secs(),
             limits.deadline.secs(),
-            capped(run, attempt, attempt.started_at).cause,
+            capped(run, attempt, attempt.started_at).cause.to_string(),
         )
     }
 

@@ -131,7 +131,8 @@ mod tests {
             closed_at: Some(hour(to)),
             ..Attempt::new(1, candidate(gpu, &[]), Usd::from_dollars(2.0), 1, hour(from))
         };
-        let bad = Attempt { fault: Some("wrong-answer".into()), ..pod("a", "L4", 20, 21) };
+        let bad =
+            Attempt { fault: Some(crate::util::Cause::WrongAnswer), ..pod("a", "L4", 20, 21) };
         let good = Attempt { released_at: Some(hour(23)), ..pod("b", "A40", 21, 26) };
         let runs = [
             Run { id: "real".into(), attempts: vec![bad, good], ..Run::default() },

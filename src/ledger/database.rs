@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::Run;
 use super::validation::Validation;
+use crate::util::Cause;
 use crate::util::os::create_private_dir;
 use crate::util::{Exit, Failure, Home, Result, Time, lock, text};
 
@@ -242,7 +243,7 @@ fn unusable(path: &Path, error: &dyn std::error::Error) -> Failure {
     let next = "free some disk space, update gpudeploy, or move a damaged file aside; `gpudeploy down --all` and `gc` work without it";
     Failure::new(
         Exit::BadInput,
-        "ledger-unusable",
+        Cause::LedgerUnusable,
         format!("the ledger {} cannot be used: {error}", path.display()),
         next,
     )

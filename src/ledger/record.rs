@@ -15,6 +15,7 @@ use crate::provider::PodName;
 use crate::provider::runpod::Endpoint;
 use crate::resolve::Candidate;
 use crate::transfer::{Entry, Unsaved};
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Failure, Time, Usd};
 
@@ -118,7 +119,7 @@ pub struct Attempt {
     /// The run that took the pod over.
     pub reused_by: Option<String>,
     /// Why it was given up before or during the job.
-    pub fault: Option<String>,
+    pub fault: Option<Cause>,
     pub stages: Vec<Stage>,
     /// Until then, it waits for the next run of its series.
     #[serde(default)]

@@ -4,12 +4,15 @@ use serde::Serialize;
 
 use super::{Attempt, Run, State};
 use crate::checks::Stage;
+use crate::checks::StageName;
 use crate::monitor::{Finding, Usage};
 use crate::transfer::Unsaved;
+use crate::util::Cause;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure, Time, Usd, text};
 
-const STAGES: [&str; 4] = ["host", "smoke", "program", "trial"];
+const STAGES: [StageName; 4] =
+    [StageName::Host, StageName::Smoke, StageName::Program, StageName::Trial];
 
 #[derive(Serialize)]
 pub struct Report {
@@ -20,7 +23,7 @@ pub struct Report {
     /// The image of a rehearsal in a real container.
     pub rehearsal_image: Option<String>,
     pub exit_code: Option<i32>,
-    pub cause: Option<String>,
+    pub cause: Option<Cause>,
     pub gpu: Option<String>,
     pub cost_usd: Usd,
     pub usd_per_hour: Usd,
@@ -52,7 +55,7 @@ pub struct PodReport {
     usd_per_hour: Usd,
     seconds: f64,
     cost_usd: Usd,
-    fault: Option<String>,
+    fault: Option<Cause>,
     reused_by: Option<String>,
     stages: Vec<Stage>,
 }
@@ -60,7 +63,7 @@ pub struct PodReport {
 impl Run {
     pub fn report(&self, now: Time) -> Report {
         let last = self.last_pod();
-        let stage = |name: &str| {
+        let stage = |name: StageName| {
             let reached =
                 last.and_then(|attempt| attempt.stages.iter().find(|stage| stage.name == name));
             reached.cloned().unwrap_or_else(|| Stage::skipped(name, "the run did not get this far"))
@@ -132,7 +135,7 @@ impl Run {
         let next = format!("the guardian keeps trying; check with `gpudeploy down {}`", self.id);
         Some(Failure::new(
             Exit::Provider,
-            "pod-not-confirmed-gone",
+            Cause::PodNotConfirmedGone,
             format!("{also}its pod may still be billing"),
             next,
         ))

@@ -17,6 +17,7 @@ use crate::cuda::{Binary, Version};
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
 use crate::resolve::{Candidate, Plan, PodRequirements};
+use crate::util::Cause;
 use crate::util::{Clock, Exit, Failure, Time, Usd};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,40 +97,40 @@ impl From<ApiError> for Failure {
         let (exit, cause, next) = match error.status() {
             _ if matches!(error, ApiError::Declined(_) | ApiError::Cut(_)) => (
                 Exit::Provider,
-                "provider-failed",
+                Cause::ProviderFailed,
                 "fix the error above, then try again; over ssh, the login must need no prompt",
             ),
             Some(401) => (
                 Exit::BadInput,
-                "bad-key",
+                Cause::BadKey,
                 "check RUNPOD_API_KEY; new Runpod keys expire after 30 days by default",
             ),
             Some(402) => (
                 Exit::BadInput,
-                "no-funds",
+                Cause::NoFunds,
                 "add credit to the account; Runpod wants enough for one hour",
             ),
             Some(403) => (
                 Exit::BadInput,
-                "key-not-allowed",
+                Cause::KeyNotAllowed,
                 "give the key read and write access in Runpod's console",
             ),
             Some(404) => (
                 Exit::BadInput,
-                "not-found",
+                Cause::NotFound,
                 "check the id, and that the key is of the right account",
             ),
             Some(413 | 422) => (
                 Exit::Provider,
-                "request-rejected",
+                Cause::RequestRejected,
                 "Runpod's API may have changed; update gpudeploy",
             ),
             Some(429) => {
-                (Exit::Provider, "rate-limited", "wait until the limit resets, then try again")
+                (Exit::Provider, Cause::RateLimited, "wait until the limit resets, then try again")
             }
             _ => (
                 Exit::Provider,
-                "provider-failed",
+                Cause::ProviderFailed,
                 "check the network and Runpod's status, then try again",
             ),
         };

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Device, Host, Outcome, Verdict, judge};
 use crate::catalog::{Build, Catalog, LibraryNeeds};
 use crate::cuda::{Binary, Entry, Format, Kind, Module, Place, Runtime, Version};
+use crate::util::Cause;
 
 const CPU_ONLY: &str = " (CPU only)";
 
@@ -232,10 +233,15 @@ pub fn judge_and_advise(
     catalog: &Catalog,
 ) -> Verdict {
     let mut verdict = judge(program, device, host, &catalog.toolkits);
-    if verdict.cause == Some("no-gpu-code")
+    if verdict.cause == Some(Cause::NoGpuCode)
         && let Some((reason, fix)) = program.iter().find_map(explain_cpu_only)
     {
-        return Verdict { cause: Some("cpu-only-build"), reason, fix: Some(fix.into()), ..verdict };
+        return Verdict {
+            cause: Some(Cause::CpuOnlyBuild),
+            reason,
+            fix: Some(fix.into()),
+            ..verdict
+        };
     }
     let is_blamed = |binary: &&Binary| {
         verdict.outcome >= Outcome::Partly && verdict.reason.contains(&binary.path)

@@ -8,6 +8,7 @@ use crate::catalog::sizing::Workload;
 use crate::catalog::{Catalog, Cloud, Gpu, Image, Offer};
 use crate::cuda::{Binary, Version};
 use crate::size::matrix::{self, Status};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Usd, text};
 
 /// What the user asks of a pod.
@@ -61,7 +62,7 @@ pub struct Candidate {
 pub struct Rejected {
     pub gpu: String,
     pub cloud: Option<Cloud>,
-    pub cause: &'static str,
+    pub cause: Cause,
     pub reason: String,
     pub fix: String,
 }
@@ -75,11 +76,9 @@ pub struct Plan {
     pub warnings: Vec<String>,
 }
 
-const OUT_OF_STOCK: &str = "out-of-stock";
-
 impl Plan {
     pub fn waits_on_stock(&self) -> bool {
-        self.rejected.iter().any(|rejected| rejected.cause == OUT_OF_STOCK)
+        self.rejected.iter().any(|rejected| rejected.cause == Cause::OutOfStock)
     }
 
     /// Why there is nothing to rent, told by the nearest miss.
@@ -93,22 +92,22 @@ impl Plan {
 
     pub fn refusal_beside_table(&self) -> Failure {
         let distance = |rejected: &&Rejected| match rejected.cause {
-            OUT_OF_STOCK => 0,
-            "over-max-price" | "not-validated" => 1,
-            "too-little-memory" | "too-few-gpus" => 3,
-            "not-offered" | "not-cuda" | "unknown-gpu" => 4,
+            Cause::OutOfStock => 0,
+            Cause::OverMaxPrice | Cause::NotValidated => 1,
+            Cause::TooLittleMemory | Cause::TooFewGpus => 3,
+            Cause::NotOffered | Cause::NotCuda | Cause::UnknownGpu => 4,
             _ => 2,
         };
         match self.rejected.iter().min_by_key(distance) {
             Some(nearest) => Failure::new(
                 Exit::NothingToRent,
-                nearest.cause,
+                nearest.cause.clone(),
                 format!("nothing to rent: {}", nearest.reason),
                 &nearest.fix,
             ),
             None => Failure::new(
                 Exit::NothingToRent,
-                OUT_OF_STOCK,
+                Cause::OutOfStock,
                 "Runpod offers no GPU at all",
                 "try again later",
             ),
@@ -116,7 +115,7 @@ impl Plan {
     }
 }
 
-type Refusal = (&'static str, String, String);
+type Refusal = (Cause, String, String);
 
 pub fn plan(
     wanted: &PodRequirements,
@@ -183,7 +182,7 @@ pub fn plan(
             plan.rejected.push(Rejected {
                 gpu: name.clone(),
                 cloud: None,
-                cause: "not-offered",
+                cause: Cause::NotOffered,
                 reason,
                 fix,
             });
@@ -240,7 +239,7 @@ fn choices<'a>(
             true => "leave out --image, and one that has it is chosen".into(),
             false => glibc_advice(needed, catalog),
         };
-        Some(("glibc-too-old", reason, fix))
+        Some((Cause::GlibcTooOld, reason, fix))
     };
     if let Some(named) = &wanted.image {
         let refusal = catalog.images.find(&named.name).and_then(too_old).filter(|_| !wanted.force);
@@ -257,9 +256,10 @@ fn choices<'a>(
             "every image that suits the job is missing from its registry: {}",
             wanted.missing_images.join(", ")
         );
-        Err(("image-pull-failed", reason, fix))
+        Err((Cause::ImagePullFailed, reason, fix))
     } else {
-        let no_image = ("missing-library", "no image has all that the program needs".into(), fix);
+        let no_image =
+            (Cause::MissingLibrary, "no image has all that the program needs".into(), fix);
         Err(fullest(wanted, catalog).and_then(too_old).unwrap_or(no_image))
     }
 }
@@ -289,7 +289,7 @@ impl Planner<'_> {
         let (wanted, toolkits) = (self.wanted, &self.catalog.toolkits);
         let Some(gpu) = gpu else {
             return Err((
-                "unknown-gpu",
+                Cause::UnknownGpu,
                 format!("{} is not in the catalog", offer.id),
                 "add it to gpus.toml, or update gpudeploy".into(),
             ));
@@ -302,7 +302,7 @@ impl Planner<'_> {
         let mut verdict = judge_and_advise(self.program, &device, Host::default(), self.catalog);
         if gpu.capability.is_none() || verdict.outcome >= Outcome::Partly && !wanted.force {
             return Err((
-                verdict.cause.unwrap_or_default(),
+                verdict.cause.unwrap_or(Cause::CannotTell),
                 verdict.reason,
                 verdict.fix.unwrap_or_default(),
             ));
@@ -321,17 +321,17 @@ impl Planner<'_> {
                 "{name} has {} GB, under the {} GB asked for",
                 gpu.vram_gb, wanted.min_vram_gb
             );
-            return Err(("too-little-memory", reason, "lower --min-vram".into()));
+            return Err((Cause::TooLittleMemory, reason, "lower --min-vram".into()));
         }
         let cell = wanted.workload.as_ref().map(|workload| {
             matrix::cell(workload, gpu, wanted.count, None, &self.catalog.workloads)
         });
         if let Some(cell) = cell.filter(|cell| cell.status == Status::NoFit && !wanted.force) {
-            return Err(("too-little-memory", cell.reason, "choose another GPU".into()));
+            return Err((Cause::TooLittleMemory, cell.reason, "choose another GPU".into()));
         }
         if offer.max_count < wanted.count {
             return Err((
-                "too-few-gpus",
+                Cause::TooFewGpus,
                 format!("a pod holds at most {} of {name}", offer.max_count),
                 "lower --gpu-count".into(),
             ));
@@ -339,7 +339,7 @@ impl Planner<'_> {
         let usd_per_hour = offer.usd_per_gpu_hour * wanted.count;
         if let Some(most) = wanted.max_price.filter(|most| usd_per_hour > *most) {
             return Err((
-                "over-max-price",
+                Cause::OverMaxPrice,
                 format!("{name} costs {usd_per_hour}/h, over the limit of {most}/h"),
                 "raise --max-price".into(),
             ));
@@ -351,7 +351,7 @@ impl Planner<'_> {
                 "the job file requires a validation, and none of this program has passed on a real {name}"
             );
             return Err((
-                "not-validated",
+                Cause::NotValidated,
                 reason,
                 format!("run `gpudeploy validate --to '{name}'`, or pass --force"),
             ));
@@ -415,7 +415,7 @@ impl Planner<'_> {
                     capability.arch()
                 );
                 return Err((
-                    "missing-tool",
+                    Cause::MissingTool,
                     reason,
                     "choose another GPU, or name an --image that has one".into(),
                 ));
@@ -475,12 +475,12 @@ impl Planner<'_> {
                     true => format!("name an --image with CUDA {best} or older"),
                     false => format!("build with CUDA {best} or older"),
                 };
-                Err(("driver-too-old", reason, format!("choose another GPU, or {other_way}")))
+                Err((Cause::DriverTooOld, reason, format!("choose another GPU, or {other_way}")))
             }
         }
     }
 }
 
 fn sold_out(reason: String) -> Refusal {
-    (OUT_OF_STOCK, reason, "add --wait, or allow more GPU types".into())
+    (Cause::OutOfStock, reason, "add --wait, or allow more GPU types".into())
 }

@@ -4,6 +4,7 @@ use super::Device;
 use super::fit::Need;
 use crate::catalog::Toolkits;
 use crate::cuda::{Driver, Target, Version};
+use crate::util::Cause;
 
 /// What sets the oldest usable driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,21 +45,21 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub fn cause(&self) -> &'static str {
+    pub fn cause(&self) -> Cause {
         match self {
-            Self::NotCuda => "not-cuda",
-            Self::WrongPlatform { .. } => "wrong-cpu-architecture",
-            Self::NoKernelImage { .. } => "no-kernel-image",
-            Self::BrokenPtx { .. } => "invalid-ptx",
-            Self::DriverTooOld { need: Need { why: Why::Ptx(_), .. }, .. } => "ptx-too-new",
-            Self::DriverTooOld { .. } => "driver-too-old",
-            Self::DriverTooNew { .. } => "driver-too-new",
+            Self::NotCuda => Cause::NotCuda,
+            Self::WrongPlatform { .. } => Cause::WrongCpuArchitecture,
+            Self::NoKernelImage { .. } => Cause::NoKernelImage,
+            Self::BrokenPtx { .. } => Cause::InvalidPtx,
+            Self::DriverTooOld { need: Need { why: Why::Ptx(_), .. }, .. } => Cause::PtxTooNew,
+            Self::DriverTooOld { .. } => Cause::DriverTooOld,
+            Self::DriverTooNew { .. } => Cause::DriverTooNew,
             Self::CompatRefusesGpu | Self::CompatRefusesBranch { .. } => {
-                "forward-compat-unsupported"
+                Cause::ForwardCompatUnsupported
             }
-            Self::CompatIsStale { .. } => "compat-older-than-driver",
-            Self::Unsure(Doubt::NoGpuCode) => "no-gpu-code",
-            Self::Unsure(_) => "cannot-tell",
+            Self::CompatIsStale { .. } => Cause::CompatOlderThanDriver,
+            Self::Unsure(Doubt::NoGpuCode) => Cause::NoGpuCode,
+            Self::Unsure(_) => Cause::CannotTell,
         }
     }
 

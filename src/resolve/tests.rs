@@ -22,7 +22,13 @@ fn verdict(binary: &Binary, gpu: &str, driver: &str) -> Verdict {
 }
 
 fn short(verdict: &Verdict) -> String {
-    format!("{} {}", verdict.outcome.word(), verdict.cause.unwrap_or_default()).trim().to_owned()
+    format!(
+        "{} {}",
+        verdict.outcome.word(),
+        verdict.cause.as_ref().map_or("", crate::util::Cause::as_str)
+    )
+    .trim()
+    .to_owned()
 }
 
 #[test]
@@ -199,7 +205,10 @@ fn a_plan_is_ranked_by_price_and_holds_only_what_runs() {
     );
     assert!(plan.candidates.is_sorted_by_key(|candidate| candidate.usd_per_hour));
     let cause = |gpu: &str| {
-        plan.rejected.iter().find(|rejected| rejected.gpu == gpu).map(|rejected| rejected.cause)
+        plan.rejected
+            .iter()
+            .find(|rejected| rejected.gpu == gpu)
+            .map(|rejected| rejected.cause.as_str())
     };
     assert_eq!(
         (cause("H100 SXM"), cause("AMD MI300X"), cause("L40S")),
@@ -215,7 +224,7 @@ fn the_image_has_the_libraries_and_glibc_and_raises_the_host_floor() {
             &[binary],
         );
         plan.candidates.first().map_or_else(
-            || plan.refusal().cause,
+            || plan.refusal().cause.to_string(),
             |best| format!("{} {}", best.image, best.min_cuda.unwrap()),
         )
     };
@@ -247,7 +256,7 @@ fn first_choice(wanted: PodRequirements, program: &[Binary]) -> String {
         program,
     );
     let choice = |best: &Candidate| format!("{} {}", best.image, best.min_cuda.unwrap());
-    plan.candidates.first().map_or_else(|| plan.refusal().cause, choice)
+    plan.candidates.first().map_or_else(|| plan.refusal().cause.to_string(), choice)
 }
 
 #[test]

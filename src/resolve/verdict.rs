@@ -11,6 +11,7 @@ use crate::catalog::{Gpu, Toolkits};
 use crate::cuda::{
     Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version, library_stem,
 };
+use crate::util::Cause;
 use crate::util::text;
 
 /// From best to worst.
@@ -78,7 +79,7 @@ pub struct Host {
 pub struct Verdict {
     #[serde(rename = "verdict")]
     pub outcome: Outcome,
-    pub cause: Option<&'static str>,
+    pub cause: Option<Cause>,
     pub reason: String,
     pub fix: Option<String>,
     /// The oldest driver that runs it with no compat libraries; `None` where no driver would.

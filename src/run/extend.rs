@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::RunHandle;
 use crate::ledger::{Caps, Run, State, budget};
+use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Result, Usd};
 
@@ -76,7 +77,7 @@ pub async fn extend(
     {
         let message = "the pod's agent could not be reached, so it still holds the old deadline";
         return Err(Failure::provider(
-            "agent-unreachable",
+            Cause::AgentUnreachable,
             message,
             "run the same command again; the run's supervisor keeps trying too",
         ));

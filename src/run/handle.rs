@@ -7,6 +7,7 @@ use tokio::sync::watch;
 
 use crate::catalog::Catalog;
 use crate::checks::Stage;
+use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::ledger::{Attempt, Ledger, Run, budget};
 use crate::protocol::bundle::Bundle;
@@ -26,7 +27,7 @@ pub enum Event<'a> {
     Warning(&'a str),
     /// A step starts, with what the run has cost so far and costs per hour.
     Begin {
-        step: &'a str,
+        step: &'a StageName,
         spent: Usd,
         rate: Usd,
     },
@@ -256,10 +257,10 @@ impl RunHandle {
         self.reporter.report(Event::Warning(message));
     }
 
-    pub fn begin(&self, step: &'static str) -> Step<'_> {
+    pub fn begin(&self, step: StageName) -> Step<'_> {
         let run = self.run();
         self.reporter.report(Event::Begin {
-            step,
+            step: &step,
             spent: run.cost(self.now()),
             rate: run.usd_per_hour(),
         });
@@ -270,7 +271,7 @@ impl RunHandle {
 /// A step that the user is watching.
 pub struct Step<'a> {
     handle: &'a RunHandle,
-    pub name: &'static str,
+    pub name: StageName,
     started: tokio::time::Instant,
 }
 
@@ -287,7 +288,7 @@ impl Step<'_> {
 
     pub fn done(self, summary: String) {
         self.show(&crate::checks::Judgement { summary, ..Default::default() }.stage(
-            self.name,
+            self.name.clone(),
             self.seconds(),
             false,
         ));

@@ -20,6 +20,7 @@ use crate::provider::runpod::{Account, Endpoint};
 use crate::provider::self_hosted::{Own, Site, Terms};
 use crate::provider::{PodName, Provider};
 use crate::resolve::Plan;
+use crate::util::Cause;
 use crate::util::os::IS_LIKE_A_POD;
 use crate::util::{Exit, Failure, OrFail, Result, Usd, random_hex};
 
@@ -368,7 +369,12 @@ fn ask() -> Result<()> {
         .write_str("Rent it? [y/N] ")
         .and_then(|()| std::io::stdin().read_line(&mut answer));
     let declined = || {
-        Failure::new(Exit::Interrupted, "declined", "nothing was rented", "answer y, or pass --yes")
+        Failure::new(
+            Exit::Interrupted,
+            Cause::Declined,
+            "nothing was rented",
+            "answer y, or pass --yes",
+        )
     };
     ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()).then_some(()).ok_or_else(declined)
 }

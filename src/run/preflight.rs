@@ -4,6 +4,7 @@ use super::Local;
 use crate::ledger::Run;
 use crate::resolve::Candidate;
 use crate::transfer::store;
+use crate::util::Cause;
 use crate::util::redact::SHORTEST_SECRET;
 use crate::util::{Exit, Failure, OrFail, Result, Usd};
 
@@ -38,7 +39,7 @@ pub async fn check(
             );
             return Err(Failure::new(
                 Exit::BadInput,
-                "no-funds",
+                Cause::NoFunds,
                 message,
                 "add credit to the account",
             ));
@@ -71,7 +72,7 @@ pub async fn check(
             store::prove(&*bucket).await.map_err(|error| {
                 Failure::new(
                     Exit::BadInput,
-                    "store-unusable",
+                    Cause::StoreUnusable,
                     format!("the bucket cannot be written: {error}"),
                     "check its name, credentials, region and endpoint",
                 )

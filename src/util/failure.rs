@@ -1,5 +1,6 @@
 //! The error that reaches the user: what happened, what to do next, and the exit code.
 
+use crate::util::Cause;
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
@@ -24,7 +25,7 @@ pub enum Exit {
 pub struct Failure {
     pub exit: Exit,
     /// One hyphenated word for scripts to match on.
-    pub cause: String,
+    pub cause: Cause,
     pub message: String,
     pub next: String,
 }
@@ -34,18 +35,18 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 impl Failure {
     pub fn new(
         exit: Exit,
-        cause: &str,
+        cause: Cause,
         message: impl Into<String>,
         next: impl Into<String>,
     ) -> Self {
-        Self { exit, cause: cause.into(), message: message.into(), next: next.into() }
+        Self { exit, cause, message: message.into(), next: next.into() }
     }
 
     pub fn input(message: impl Into<String>, next: impl Into<String>) -> Self {
-        Self::new(Exit::BadInput, "bad-input", message, next)
+        Self::new(Exit::BadInput, Cause::BadInput, message, next)
     }
 
-    pub fn provider(cause: &str, message: impl Into<String>, next: impl Into<String>) -> Self {
+    pub fn provider(cause: Cause, message: impl Into<String>, next: impl Into<String>) -> Self {
         Self::new(Exit::Provider, cause, message, next)
     }
 }

@@ -1,10 +1,12 @@
 //! What every other module may use: errors, units, time, text files and our own folders.
 
+mod cause;
 pub mod failure;
 pub mod home;
 pub mod http;
 pub mod lines;
 pub mod money;
+pub mod named;
 pub mod os;
 pub mod process;
 pub mod redact;
@@ -13,6 +15,7 @@ pub mod text;
 pub mod time;
 pub mod typed;
 
+pub use cause::{Cause, FaultOf};
 pub use failure::{Exit, Failure, OrFail, Result};
 pub use home::Home;
 pub use money::Usd;

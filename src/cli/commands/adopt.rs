@@ -10,6 +10,7 @@ use crate::cli::ui::output::Output;
 use crate::job::identity::Identity;
 use crate::job::prepare::prepare;
 use crate::ledger::validation::{Adoption, Validation};
+use crate::util::Cause;
 use crate::util::{Clock, Exit, Failure, OrFail, Result, text};
 use crate::workflow::migration::adopt::Change;
 
@@ -43,8 +44,9 @@ fn history(context: &Context, args: &RollbackArgs) -> Result<(PathBuf, Vec<Valid
 
 pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
     let (file, validations) = history(context, &args.file)?;
-    let refuse =
-        |message: String, next: &str| Failure::new(Exit::Failed, "not-validated", message, next);
+    let refuse = |message: String, next: &str| {
+        Failure::new(Exit::Failed, Cause::NotValidated, message, next)
+    };
     let named = args.to.as_deref().map(|name| context.catalog.choose_gpus(name)).transpose()?;
     let is_named = |gpu: &String| {
         named.as_ref().is_none_or(|found| found.gpus.iter().any(|named| named.name == *gpu))

@@ -7,6 +7,7 @@ use crate::cli::Context;
 use crate::cli::ui::output::{Output, or_dash, table};
 use crate::monitor::Reading;
 use crate::protocol::Request;
+use crate::util::Cause;
 use crate::util::typed::{Count, Money};
 use crate::util::{Exit, Failure, Result, env_var};
 
@@ -61,7 +62,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let failed = |why: String| {
         Failure::new(
             Exit::Failed,
-            "server-failed",
+            Cause::ServerFailed,
             format!("the server cannot be measured: {why}"),
             "check the address, and that the model has loaded; --model names it",
         )
@@ -126,7 +127,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let failure = levels.iter().find_map(|level| level.first_error.clone()).map(|why| {
         Failure::new(
             Exit::Failed,
-            "server-failed",
+            Cause::ServerFailed,
             format!("some requests failed: {why}"),
             "lower --concurrency, or see the server's log",
         )

@@ -15,12 +15,13 @@ use crate::job::prepare::prepare;
 use crate::provider::self_hosted::Shell;
 use crate::provider::slurm::commands as slurm;
 use crate::resolve::Verdict;
+use crate::util::Cause;
 use crate::util::{Failure, Result};
 
 async fn holdings(context: &Context, cluster: &str) -> Result<Vec<Holding>> {
     let failed = |why: String| {
         Failure::provider(
-            "provider-failed",
+            Cause::ProviderFailed,
             format!("{cluster} could not be asked: {why}"),
             "check that sinfo or kubectl works in this shell",
         )

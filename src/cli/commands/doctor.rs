@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::agent::{Machine, System};
+use crate::checks::StageName;
 use crate::checks::observed::{Host, ProbeFailure, Probed, Program};
 use crate::checks::{Judgement, Stage, judge_host, judge_program, judge_smoke};
 use crate::cli::Context;
@@ -51,9 +52,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let seen: Probed<Host> = observe(&system, Check::Host, &job).await;
     let (host, catalog) = (seen.clone().unwrap_or_default(), &context.catalog);
     let (mut stages, mut fault) = (Vec::new(), None);
-    for (name, check) in
-        [("host", Check::Host), ("smoke", Check::Smoke), ("program", Check::Program)]
-    {
+    for (name, check) in [
+        (StageName::Host, Check::Host),
+        (StageName::Smoke, Check::Smoke),
+        (StageName::Program, Check::Program),
+    ] {
         let judgement: Judgement = match check {
             _ if fault.is_some() => {
                 stages.push(Stage::skipped(name, "an earlier stage failed"));

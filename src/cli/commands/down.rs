@@ -13,6 +13,7 @@ use crate::ledger::State;
 use crate::provider::runpod::Account;
 use crate::provider::{PodName, Provider};
 use crate::run::{Interrupts, terminate_and_confirm};
+use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Result};
 
@@ -117,7 +118,7 @@ async fn stop(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
     if let Some(kept) = handle.refresh().kept_for_outputs().filter(|_| has_job && !at_once) {
         let left = show_duration(kept.limits.deadline.since(handle.now()));
         return Err(Failure::provider(
-            "outputs-not-saved",
+            Cause::OutputsNotSaved,
             format!(
                 "not all outputs of run {} arrived, so its pod is kept, and bills, for {left}",
                 before.id
@@ -139,7 +140,7 @@ async fn stop(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
         .find_map(|attempt| attempt.pod.as_ref())
     {
         return Err(Failure::provider(
-            "pod-not-confirmed-gone",
+            Cause::PodNotConfirmedGone,
             format!("pod {pod} may still be billing"),
             "try again, or end it in Runpod's console",
         ));

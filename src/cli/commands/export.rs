@@ -18,6 +18,7 @@ use crate::provider::self_hosted::{LAUNCHER, Own, Site};
 use crate::provider::{ApiError, Provider, self_hosted as own};
 use crate::resolve::Needs;
 use crate::transfer::{Disk, Durability, copy, store};
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::typed::{Count, Gigabytes};
 use crate::util::{Exit, Failure, OrFail, Result, os, text};
@@ -116,7 +117,7 @@ async fn docker(
     let base = base.ok_or_else(|| {
         Failure::new(
             Exit::NothingToRent,
-            "missing-library",
+            Cause::MissingLibrary,
             "no image of the catalog has all that the program needs",
             "name one with --image",
         )
@@ -194,7 +195,7 @@ fn kubernetes(
     if terms.is_empty() {
         return Err(Failure::new(
             Exit::NothingToRent,
-            "no-kernel-image",
+            Cause::NoKernelImage,
             "the program runs on none of those GPUs",
             "`gpudeploy check` says why, and what it does run on",
         ));

@@ -9,6 +9,7 @@ use crate::cli::ui::conclusion::mark_simulated;
 use crate::cli::ui::output::{Output, simulated_mark};
 use crate::ledger::State;
 use crate::transfer::{Disk, Durability};
+use crate::util::Cause;
 use crate::util::{Failure, OrFail, Result, text};
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             first.why
         );
         Failure::provider(
-            "outputs-not-saved",
+            Cause::OutputsNotSaved,
             message,
             "pull again, or to another disk with --into",
         )

@@ -14,6 +14,7 @@ use crate::compare::{Better, Metric, MetricArgs, Reader, choose_metrics};
 use crate::ledger::{Run, State};
 use crate::provider::PodName;
 use crate::run::launch::LaunchArgs;
+use crate::util::Cause;
 use crate::util::os::create_private_dir;
 use crate::util::time::show_duration;
 use crate::util::typed::Count;
@@ -179,7 +180,7 @@ fn open(context: &Context, args: &Args, key: &str) -> Result<(String, File)> {
     lock.try_lock().map_err(|_| {
         Failure::new(
             Exit::BadInput,
-            "sweep-running",
+            Cause::SweepRunning,
             format!("sweep {id} is running in another process"),
             "wait for it, or stop it",
         )

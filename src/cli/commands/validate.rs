@@ -20,6 +20,7 @@ use crate::ledger::validation::{Contender, Phase, Validation};
 use crate::provider::PodName;
 use crate::provider::runpod::Account;
 use crate::run::launch::LaunchArgs;
+use crate::util::Cause;
 use crate::util::typed::Count;
 use crate::util::{Clock, Exit, Failure, OrFail, Result, Usd, text};
 use crate::workflow::migration::plan::{BASELINE, Plan};
@@ -263,9 +264,8 @@ fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> Contender {
         && match failure.exit {
             Exit::Failed => true,
             Exit::Capped => side.is_too_slow,
-            Exit::NothingToRent => {
-                !["out-of-stock", "over-max-price", "not-offered"].contains(&failure.cause.as_str())
-            }
+            Exit::NothingToRent => ![Cause::OutOfStock, Cause::OverMaxPrice, Cause::NotOffered]
+                .contains(&failure.cause),
             _ => false,
         };
     let verdict = if is_against { Verdict::Fail } else { Verdict::Inconclusive };

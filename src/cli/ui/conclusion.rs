@@ -11,6 +11,7 @@ use crate::ledger::report::Report;
 use crate::ledger::{Run, State};
 use crate::run::{RunHandle, resume};
 use crate::transfer::Unsaved;
+use crate::util::Cause;
 use crate::util::home::write_private;
 use crate::util::text;
 use crate::workflow::migration::measure::SIMULATED_FILE;
@@ -48,8 +49,8 @@ impl Context {
             .last_pod()
             .filter(|_| run.state == State::Succeeded)
             .and_then(|attempt| handle.diagnose(attempt.number));
-        if let Some(found) =
-            found.filter(|found| found.cause == "cpu-fallback" || found.fault_of == FaultOf::Host)
+        if let Some(found) = found
+            .filter(|found| found.cause == Cause::CpuFallback || found.fault_of == FaultOf::Host)
         {
             self.terminal.warn(&format!(
                 "the job may not have used the GPU ({}): {}",

@@ -7,6 +7,7 @@ use std::time::Duration;
 use console::style;
 use indicatif::{HumanBytes, ProgressBar, ProgressState, ProgressStyle};
 
+use crate::checks::StageName;
 use crate::checks::{Stage, Status};
 use crate::protocol::log::Stream;
 use crate::run::{Event, Reporter};
@@ -14,7 +15,7 @@ use crate::util::time::show_duration;
 use crate::util::{Usd, lock};
 
 /// While these run, the job's own output has the screen.
-const SPEAKING_STEPS: [&str; 2] = ["trial", "job"];
+const SPEAKING_STEPS: [StageName; 2] = [StageName::Trial, StageName::Job];
 
 #[derive(Default)]
 struct Screen {
@@ -60,9 +61,9 @@ impl Terminal {
         self.line(&format!("{} {text}", style("warning:").for_stderr().yellow().bold()));
     }
 
-    fn begin(&self, step: &str, spent: Usd, rate: Usd) {
+    fn begin(&self, step: &StageName, spent: Usd, rate: Usd) {
         self.clear();
-        if SPEAKING_STEPS.contains(&step) || !std::io::stderr().is_terminal() {
+        if SPEAKING_STEPS.contains(step) || !std::io::stderr().is_terminal() {
             return;
         }
         let meter = move |state: &ProgressState, out: &mut dyn std::fmt::Write| {
@@ -77,7 +78,7 @@ impl Terminal {
             .unwrap_or_else(|_| ProgressStyle::default_spinner());
         let spinner = ProgressBar::new_spinner()
             .with_style(look.with_key("meter", meter))
-            .with_prefix(step.to_owned());
+            .with_prefix(step.to_string());
         spinner.enable_steady_tick(Duration::from_millis(100));
         lock(&self.screen).spinner = Some(spinner);
     }
@@ -132,7 +133,7 @@ impl Reporter for Terminal {
             Event::Done { stage, spent } => {
                 lock(&self.screen)
                     .spinner
-                    .take_if(|spinner| spinner.prefix() == stage.name)
+                    .take_if(|spinner| spinner.prefix() == stage.name.as_str())
                     .inspect(|spinner| spinner.finish_and_clear());
                 self.line(&stage_line(stage, Some(spent), true));
                 stage.warnings.iter().for_each(|warning| self.warn(warning));

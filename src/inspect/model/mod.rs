@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use self::source::Source;
 use crate::size::model::{Model, Weights, from_config};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, OrFail, Result, text};
 
 const LARGEST_HEADER: u64 = 128 << 20;
@@ -19,7 +20,7 @@ const MOST_SHARDS: usize = 1000;
 fn damaged(name: &str, why: impl std::fmt::Display) -> Failure {
     Failure::new(
         Exit::BadInput,
-        "damaged-file",
+        Cause::DamagedFile,
         format!("{name} cannot be read as a model: {why}"),
         "check that it is whole, and not a Git LFS pointer",
     )

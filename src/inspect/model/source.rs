@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::util::Cause;
 use crate::util::failure::chain;
 use crate::util::http::Network;
 use crate::util::time::secs;
@@ -86,7 +87,7 @@ impl Source {
         };
         let unreachable = |why: String| {
             Failure::provider(
-                "hub-unreachable",
+                Cause::HubUnreachable,
                 format!("Hugging Face did not give {name}: {why}"),
                 "check the network, or name a local copy",
             )

@@ -8,6 +8,7 @@ use crate::catalog::{Catalog, Image};
 use crate::cuda::Version;
 use crate::inspect::python::source::Certainty;
 use crate::protocol::Install;
+use crate::util::Cause;
 use crate::util::{Exit, Failure, text};
 
 /// A message names this many things, and counts the rest.
@@ -40,7 +41,7 @@ pub struct Gap {
     pub is_certain: bool,
 }
 
-fn gap(cause: &str, is_certain: bool, message: String, next: String) -> Gap {
+fn gap(cause: Cause, is_certain: bool, message: String, next: String) -> Gap {
     Gap { failure: Failure::new(Exit::BadInput, cause, message, next), is_certain }
 }
 
@@ -151,13 +152,13 @@ pub fn imports(
     if !certain.is_empty() {
         let them = if certain.len() == 1 { "it" } else { "them" };
         let message = format!("the job imports {}, and nothing installs {them}", listed(&certain));
-        gaps.push(gap("missing-package", true, message, fix(&certain)));
+        gaps.push(gap(Cause::MissingPackage, true, message, fix(&certain)));
     }
     if !possible.is_empty() {
         let message =
             format!("the job may import {}, which may not be on the pod", listed(&possible));
         gaps.push(gap(
-            "missing-package",
+            Cause::MissingPackage,
             false,
             message,
             format!("if it does, {}", fix(&possible)),
@@ -168,7 +169,7 @@ pub fn imports(
             "the job imports {}, which the image has only as another package's dependency",
             listed(&incidental)
         );
-        gaps.push(gap("missing-package", false, message, fix(&incidental)));
+        gaps.push(gap(Cause::MissingPackage, false, message, fix(&incidental)));
     }
     // A conditional import of such a module is how code supports several versions.
     for import in standard.into_iter().filter(|import| import.certainty == Certainty::Certain) {
@@ -177,7 +178,7 @@ pub fn imports(
         let message =
             format!("the job imports {}, which Python {python} does not have", listed(&[import]));
         gaps.push(gap(
-            "missing-package",
+            Cause::MissingPackage,
             is_decided,
             message,
             format!("in the job file, set python = \"{other}\""),
@@ -242,14 +243,14 @@ pub fn tools(
         } else {
             let message = format!("the job starts `{tool}`, which the image is not known to have");
             return Some(gap(
-                "missing-tool",
+                Cause::MissingTool,
                 false,
                 message,
                 "install it with `apt`, `packages` or `setup`".into(),
             ));
         };
         let message = format!("the job starts `{tool}`, and nothing installs it");
-        Some(gap("missing-tool", !could_be_installed && install.apt.is_empty(), message, next))
+        Some(gap(Cause::MissingTool, !could_be_installed && install.apt.is_empty(), message, next))
     };
     needed.filter_map(gap_of).collect()
 }
@@ -264,11 +265,11 @@ pub fn mistakes(job: &Environment, is_default_image: bool) -> Vec<Gap> {
         .chain(of_imports)
         .filter(|mistake| is_default_image || !mistake.is_for_default_images);
     let in_shell = in_shell.map(|mistake| {
-        gap("bad-input", mistake.is_certain, mistake.message.clone(), mistake.next.clone())
+        gap(Cause::BadInput, mistake.is_certain, mistake.message.clone(), mistake.next.clone())
     });
     let in_python = job.imports.invalid.iter().map(|place| {
         gap(
-            "bad-input",
+            Cause::BadInput,
             false,
             format!("{place} is not valid Python 3"),
             format!("`python3 -m py_compile {}` shows why", text::quote(place)),
@@ -306,7 +307,7 @@ pub fn against_image(
             image.cuda
         );
         gaps.push(gap(
-            "bad-input",
+            Cause::BadInput,
             true,
             message,
             "compile for sm_$CUDAARCHS in `setup`; in a Makefile, write sm_$(CUDAARCHS)".into(),
@@ -316,7 +317,7 @@ pub fn against_image(
         let message =
             format!("the Makefile names {path}, and the image has its toolkit in /usr/local/cuda");
         gaps.push(gap(
-            "missing-tool",
+            Cause::MissingTool,
             false,
             message,
             "change the path there, or override it on make's command line".into(),
@@ -330,7 +331,7 @@ pub fn against_image(
     {
         let fix = catalog.tools.other_fix("conda").unwrap_or_default();
         gaps.push(gap(
-            "missing-tool",
+            Cause::MissingTool,
             false,
             "the job starts `conda`, which the image does not have".into(),
             fix.into(),
@@ -355,7 +356,7 @@ pub fn against_image(
         let message =
             format!("the job starts {tool}, and its packages are installed for another Python");
         gaps.push(gap(
-            "missing-package",
+            Cause::MissingPackage,
             false,
             message,
             format!("in the job file, set python = \"{}\"", &tool["python".len()..]),
@@ -366,7 +367,7 @@ pub fn against_image(
         if let Some(real) = catalog.python.placeholders.get(name).filter(|_| line.is_any_version())
         {
             gaps.push(gap(
-                "bad-requirements",
+                Cause::BadRequirements,
                 true,
                 format!("the package `{name}` is a placeholder that refuses to install"),
                 format!("write `{real}`"),
@@ -377,7 +378,7 @@ pub fn against_image(
                 text::excerpt(path)
             );
             let next = "name the package and its version, or a path inside the job's folder; in conda, `pip list --format=freeze` writes a list without such paths";
-            gaps.push(gap("bad-requirements", !line.has_marker(), message, next.into()));
+            gaps.push(gap(Cause::BadRequirements, !line.has_marker(), message, next.into()));
         }
     }
     gaps
@@ -391,14 +392,14 @@ pub fn gpus(job: &Environment, rented: u32) -> Option<Gap> {
         text::excerpt(words),
         text::plural(rented as usize, "GPU")
     );
-    Some(gap("bad-input", false, message, format!("change that, or pass --gpu-count {count}")))
+    Some(gap(Cause::BadInput, false, message, format!("change that, or pass --gpu-count {count}")))
 }
 
 /// Files of the job itself that will not be on the pod.
 pub fn own_files(job: &Environment, install: &Install) -> Vec<Gap> {
     let absent = job.trace.absent.iter().map(|place| {
         gap(
-            "file-not-found",
+            Cause::FileNotFound,
             install.project.is_none(),
             format!("the job starts {place}, and there is no such file"),
             "check the path, or build it first".into(),
@@ -414,7 +415,7 @@ pub fn own_files(job: &Environment, install: &Install) -> Vec<Gap> {
                     format!("the job uses {place}, which .gitignore keeps out of the uploads");
                 let next = format!("add {} to `upload`", toml::Value::from(place.as_str()));
                 gap(
-                    "file-not-found",
+                    Cause::FileNotFound,
                     *certainty == Certainty::Certain && !could_be_written,
                     message,
                     next,
@@ -427,7 +428,7 @@ pub fn own_files(job: &Environment, install: &Install) -> Vec<Gap> {
             true => ("is not uploaded", "add \".\" to `upload`, or pass --upload ."),
             false => ("does not exist", "check the path"),
         };
-        gap("file-not-found", install.project.is_none(), format!("the job needs {place}, which {problem}"), next.into())
+        gap(Cause::FileNotFound, install.project.is_none(), format!("the job needs {place}, which {problem}"), next.into())
     });
     absent.chain(ignored).chain(inputs).collect()
 }
@@ -444,9 +445,11 @@ pub fn project(job: &Environment, supply: &Supply, catalog: &Catalog) -> Result<
         .filter(|import| !supply.has(&import.module, catalog))
         .max_by_key(|import| import.certainty);
     let (cause, is_certain, what) = match (command, import) {
-        (Some((tool, is_needed)), _) => ("missing-tool", *is_needed, format!("starts `{tool}`")),
+        (Some((tool, is_needed)), _) => {
+            (Cause::MissingTool, *is_needed, format!("starts `{tool}`"))
+        }
         (None, Some(import)) if import.certainty > Certainty::Optional => (
-            "missing-package",
+            Cause::MissingPackage,
             import.certainty == Certainty::Certain,
             format!("imports {} ({})", import.module, import.site),
         ),

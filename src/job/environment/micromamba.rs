@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::inspect;
 use crate::job::programs::UploadPlan;
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result};
 
 /// install.sh looks for it here, after the pod's own.
@@ -30,7 +31,7 @@ pub fn send(upload_plan: &mut UploadPlan, base: &Path, force: bool) -> Result<()
         None if upload_plan.has_own_image || force => Ok(()),
         None => Err(Failure::new(
             Exit::BadInput,
-            "missing-tool",
+            Cause::MissingTool,
             "a conda environment needs micromamba or conda; the image has neither, and this machine has no Linux micromamba to send",
             "put the Linux x86-64 micromamba from https://github.com/mamba-org/micromamba-releases on your PATH or in the job's folder, or name an --image that has conda",
         )),

@@ -34,6 +34,7 @@ use crate::inspect::python::project::{Project, is_installable, pinned_python};
 use crate::inspect::python::source::Certainty;
 use crate::inspect::requirements::{Kind, Requirements};
 use crate::protocol::Install;
+use crate::util::Cause;
 use crate::util::{Failure, Result};
 use trace::{Shell, Tracer};
 
@@ -259,7 +260,7 @@ fn check_sources(list: &Requirements) -> Result<()> {
         if folder.is_dir() && !is_installable(&folder) {
             return Err(Failure::new(
                 crate::util::Exit::BadInput,
-                "bad-requirements",
+                Cause::BadRequirements,
                 format!(
                     "the requirements install {}, which has no pyproject.toml or setup.py",
                     path.display()

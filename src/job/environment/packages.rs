@@ -13,6 +13,7 @@ use crate::inspect::uv::{Resolved, Unresolved, Uv};
 use crate::job::software::{SeenImage, Survey};
 use crate::resolve::Package;
 use crate::resolve::builds::{conflicts, cpu_only_builds, explain_cpu_only, of_packages};
+use crate::util::Cause;
 use crate::util::http::Network;
 use crate::util::{Exit, Failure, Result, text};
 
@@ -170,7 +171,7 @@ impl Survey<'_> {
                 };
                 Err(Failure::new(
                     Exit::BadInput,
-                    "bad-requirements",
+                    Cause::BadRequirements,
                     format!("{name} cannot be installed: {error}"),
                     next,
                 ))

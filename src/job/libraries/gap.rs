@@ -6,6 +6,7 @@ use indicatif::HumanBytes;
 
 use super::walk::Use;
 use crate::cuda::Version;
+use crate::util::Cause;
 
 /// A library that is not sent, and that the pod is not known to have.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,10 +62,10 @@ impl Gap {
         merged
     }
 
-    pub fn cause(&self) -> &'static str {
+    pub fn cause(&self) -> Cause {
         match self.why {
-            Why::TooOld { .. } => "library-too-old",
-            _ => "missing-library",
+            Why::TooOld { .. } => Cause::LibraryTooOld,
+            _ => Cause::MissingLibrary,
         }
     }
 

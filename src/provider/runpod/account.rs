@@ -5,6 +5,7 @@ use std::path::Path;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result, env_var, sha256_hex, text};
 
 pub const URL_VARIABLE: &str = "GPUDEPLOY_RUNPOD_URL";
@@ -68,7 +69,7 @@ impl Account {
         let next =
             "set RUNPOD_API_KEY, or add --rehearse to `run` to try the job on a simulator for free";
         Self::find()?.ok_or_else(|| {
-            Failure::new(Exit::BadInput, "no-key", "there is no Runpod API key", next)
+            Failure::new(Exit::BadInput, Cause::NoKey, "there is no Runpod API key", next)
         })
     }
 

@@ -16,6 +16,7 @@ use crate::catalog::{Catalog, FaultOf};
 use crate::protocol::bundle::Bundle;
 use crate::protocol::{AGENT_HEADER, Link, LinkError, Request, Status};
 use crate::provider::{ApiError, BootFailure, OnStep};
+use crate::util::Cause;
 use crate::util::time::secs;
 
 const FIRST_PART: usize = 4 << 20;
@@ -72,7 +73,7 @@ async fn through_receiver(
             Err(LinkError::Refused(why)) => {
                 let next = "check that GPUDEPLOY_AGENT, if set, is of this release";
                 return Err(failed(
-                    "agent-refused",
+                    Cause::AgentRefused,
                     format!("the pod's agent refused us: {why}"),
                     next,
                     false,
@@ -239,7 +240,7 @@ async fn watch_log(
                     .split_once("cuda>=")
                     .and_then(|(_, rest)| rest.split([',', ' ']).next()?.parse().ok());
                 let failure = failed(
-                    &known.cause,
+                    known.cause.clone(),
                     format!("the container did not start: {line}"),
                     &known.fix,
                     known.fault_of == FaultOf::Host,

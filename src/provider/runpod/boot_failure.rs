@@ -1,12 +1,13 @@
 //! Turns what went wrong inside a new container into a cause and the advice that fits it.
 
 use crate::provider::{ApiError, BootFailure};
+use crate::util::Cause;
 use crate::util::{Exit, Failure};
 
 /// How `sh`, `mkdir`, `base64` and `tar` each report a write that did not fit.
 const DISK_FULL: [&str; 4] = ["no space left", "quota exceeded", "wrote only", "i/o error"];
 
-pub fn failed(cause: &str, message: String, next: &str, is_hosts_fault: bool) -> BootFailure {
+pub fn failed(cause: Cause, message: String, next: &str, is_hosts_fault: bool) -> BootFailure {
     let exit = if is_hosts_fault { Exit::Provider } else { Exit::BadInput };
     BootFailure {
         failure: Failure::new(exit, cause, message, next),
@@ -22,7 +23,7 @@ pub fn says_disk_is_full(words: &str) -> bool {
 
 pub fn disk_full(detail: &str) -> BootFailure {
     failed(
-        "disk-full",
+        Cause::DiskFull,
         format!("the pod's disk is full, so the agent cannot start: {detail}"),
         "raise --disk, or use an image that leaves more room",
         false,
@@ -42,7 +43,7 @@ pub fn of_bootstrap(problem: &str) -> BootFailure {
         "use an image based on Debian or Ubuntu, for x86-64"
     };
     failed(
-        "image-unusable",
+        Cause::ImageUnusable,
         format!("the agent cannot start in this image: {problem}"),
         next,
         false,
@@ -90,7 +91,7 @@ impl NoExec {
         let message = format!(
             "the agent cannot be sent to the pod: the image has no working perl or python3 to receive it, and Runpod's exec call cannot be used because {why}"
         );
-        failed("image-unusable", message, next, self == Self::OnThisHost)
+        failed(Cause::ImageUnusable, message, next, self == Self::OnThisHost)
     }
 }
 

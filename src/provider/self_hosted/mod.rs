@@ -26,6 +26,7 @@ use crate::cuda::Binary;
 use crate::protocol::bundle::Bundle;
 use crate::protocol::{Link, LinkError, Request, Status, TOKEN_HASH_VARIABLE};
 use crate::resolve::{Candidate, Outcome, Plan, PodRequirements};
+use crate::util::Cause;
 use crate::util::text::{self, quote};
 use crate::util::time::secs;
 use crate::util::{Clock, Failure, Home, Time, Usd, lock, serde_as_text, sha256_hex};
@@ -415,7 +416,7 @@ impl Provider for Own {
             };
             let next = "check that its folder can run programs; on Slurm, GPUDEPLOY_HOME must be on a disk that the nodes share";
             return Err(failed(Failure::provider(
-                "agent-failed",
+                Cause::AgentFailed,
                 format!("the agent did not come up: {why}"),
                 next,
             )));

@@ -12,6 +12,7 @@ use crate::cuda::Binary;
 use crate::provider::self_hosted::{Shell, Terms};
 use crate::provider::{ApiError, OnStep, PodSpec};
 use crate::resolve::{Candidate, Outcome, Plan, PodRequirements, Rejected};
+use crate::util::Cause;
 use crate::util::text::{self, quote};
 use crate::util::time::secs;
 use crate::util::{Exit, Failure};
@@ -38,8 +39,6 @@ const NEVER: [&str; 10] = [
 const OVER_QUOTA: [&str; 4] = ["Cpu", "CPU", "Mem", "Billing"];
 /// A quota that shows later than this is waited out, since a new job would lose its place in the queue.
 const QUOTA_SHOWS_WITHIN: Duration = secs(300);
-/// The cause of a job that could not start, and is to be submitted again with another request.
-pub const BLOCKED_IN_QUEUE: &str = "blocked-in-queue";
 
 /// Empty where Slurm does not say, which changes nothing about a request.
 pub async fn rules() -> Rules {
@@ -83,7 +82,7 @@ pub fn plan(
         plan.rejected.push(Rejected {
             gpu: String::new(),
             cloud: None,
-            cause: "not-offered",
+            cause: Cause::NotOffered,
             reason,
             fix,
         });
@@ -108,12 +107,12 @@ fn consider(
     wanted: &PodRequirements,
     program: &[Binary],
     catalog: &Catalog,
-) -> Result<(Candidate, bool), (&'static str, String, String)> {
+) -> Result<(Candidate, bool), (Cause, String, String)> {
     let (name, mut candidate) = (pool.name(), terms.candidate(&pool.name(), wanted.count));
     if let Some(verdict) = pool.judge(program, None, catalog) {
         if verdict.outcome >= Outcome::Partly && !wanted.force {
             return Err((
-                verdict.cause.unwrap_or_default(),
+                verdict.cause.unwrap_or(Cause::CannotTell),
                 verdict.reason,
                 verdict.fix.unwrap_or_default(),
             ));
@@ -124,7 +123,7 @@ fn consider(
         wanted.min_vram_gb.max(wanted.workload.as_ref().map_or(0, |workload| workload.min_vram_gb));
     if let Some(has) = pool.vram_gb().filter(|has| *has < least_gb) {
         return Err((
-            "too-little-memory",
+            Cause::TooLittleMemory,
             format!("{name} has {has} GB, under the {least_gb} GB asked for"),
             "lower --min-vram".into(),
         ));
@@ -137,7 +136,7 @@ fn consider(
             wanted.count
         );
         return Err((
-            "too-few-gpus",
+            Cause::TooFewGpus,
             reason,
             "lower --gpu-count or --nodes, or name another --partition".into(),
         ));
@@ -314,7 +313,7 @@ pub fn blocked(reason: &str, can_retry: bool) -> Failure {
     };
     Failure::new(
         Exit::NothingToRent,
-        if can_retry { BLOCKED_IN_QUEUE } else { "request-rejected" },
+        if can_retry { Cause::BlockedInQueue } else { Cause::RequestRejected },
         format!("Slurm will not start the job as submitted: {}", text::excerpt(reason)),
         next,
     )

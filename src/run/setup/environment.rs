@@ -1,6 +1,7 @@
 //! Sets up a job's environment on its pod: system packages, Python packages, and the job's `setup` script.
 
 use super::PodSetup;
+use crate::checks::StageName;
 use crate::checks::observed::Host;
 use crate::checks::{Stage, Status};
 use crate::cuda::build_variables;
@@ -11,6 +12,7 @@ use crate::run::Event;
 use crate::run::supervisor::follow::Tail;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::transfer::Listing;
+use crate::util::Cause;
 use crate::util::{Exit, Failure, sha256_hex, text};
 
 const KEPT_OUTPUT: usize = 64 << 10;
@@ -144,7 +146,7 @@ impl PodSetup<'_> {
     async fn install_system_packages(&self) -> Result<(), AttemptError> {
         let run = self.handle.run();
         let Some(script) = install::apt_script(&run.job, Mode::of(&run.job)) else { return Ok(()) };
-        let step = self.handle.begin("apt");
+        let step = self.handle.begin(StageName::Apt);
         let (code, output) = self.run_installer("apt", script).await?;
         let names = run.job.on_pod.install.apt.join(", ");
         if code != 0 {
@@ -152,7 +154,7 @@ impl PodSetup<'_> {
             let next = format!("check the names against the image's distribution; {KEEP_HINT}");
             return Err(AttemptError::UserFixable(Failure::new(
                 Exit::Failed,
-                "install-failed",
+                Cause::InstallFailed,
                 message,
                 next,
             )));
@@ -180,7 +182,7 @@ impl PodSetup<'_> {
             &self.handle.catalog,
         )?;
         let Some(script) = script.filter(|_| !is_ready) else { return Ok(()) };
-        let step = self.handle.begin("install");
+        let step = self.handle.begin(StageName::Install);
         let (code, output) = self.run_installer("install", script).await?;
         let origins = job
             .requirements
@@ -200,7 +202,7 @@ impl PodSetup<'_> {
         Err(AttemptError::UserFixable(if code == NO_SUCH_PYTHON {
             Failure::new(
                 Exit::Failed,
-                "python-unavailable",
+                Cause::PythonUnavailable,
                 complaint(&output),
                 "choose another version with --python, or install that one there",
             )
@@ -209,7 +211,7 @@ impl PodSetup<'_> {
             let message = format!("{what} did not install: {}", complaint(&output));
             Failure::new(
                 Exit::Failed,
-                "install-failed",
+                Cause::InstallFailed,
                 message,
                 format!("fix the error above; {KEEP_HINT}"),
             )
@@ -220,7 +222,7 @@ impl PodSetup<'_> {
     async fn run_setup(&self) -> Result<(), AttemptError> {
         let (handle, run) = (self.handle, self.handle.run());
         let Some(script) = run.job.on_pod.install.setup_script() else { return Ok(()) };
-        let step = handle.begin("setup");
+        let step = handle.begin(StageName::Setup);
         let mut tail = Tail::new(handle, self.number, self.link);
         let argv = ["/bin/sh".into(), "-c".into(), script];
         let code = tokio::select! {
@@ -237,7 +239,7 @@ impl PodSetup<'_> {
             Stage {
                 status,
                 seconds: step.seconds(),
-                ..Stage::skipped("setup", &format!("it exited {code}"))
+                ..Stage::skipped(StageName::Setup, &format!("it exited {code}"))
             },
         );
         if code == 0 {
@@ -252,7 +254,7 @@ impl PodSetup<'_> {
         let next = format!("`gpudeploy logs {}` shows its output; {KEEP_HINT}", run.id);
         Err(AttemptError::UserFixable(Failure::new(
             Exit::Failed,
-            "setup-failed",
+            Cause::SetupFailed,
             format!("setup exited {code}{line}"),
             next,
         )))

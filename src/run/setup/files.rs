@@ -3,6 +3,7 @@
 use indicatif::HumanBytes;
 
 use super::PodSetup;
+use crate::checks::StageName;
 use crate::checks::observed::Host;
 use crate::protocol::results::Restored;
 use crate::protocol::{self, Check, CheckpointPlaces, LinkError, Request};
@@ -10,6 +11,7 @@ use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
 use crate::transfer::store::{all_or_error, restore_checkpoint};
 use crate::transfer::{Folder, Listing, TransferResult, copy_changed, persist};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, text};
 
 impl PodSetup<'_> {
@@ -17,13 +19,13 @@ impl PodSetup<'_> {
         if self.handle.run().job.on_pod.store.is_none() {
             return Ok(());
         }
-        let step = self.handle.begin("store");
+        let step = self.handle.begin(StageName::Store);
         self.link.check::<TransferResult<()>>(Check::Store).await?.map_err(|error| {
             let next =
                 "check the bucket's credentials, region and endpoint, or the volume's free space";
             Failure::new(
                 Exit::BadInput,
-                "store-unusable",
+                Cause::StoreUnusable,
                 format!("the pod cannot write to the store for results: {error}"),
                 next,
             )
@@ -36,7 +38,7 @@ impl PodSetup<'_> {
         if uploads.entries.is_empty() {
             return Ok(());
         }
-        let step = self.handle.begin("upload");
+        let step = self.handle.begin(StageName::Upload);
         let (sent, unsent) = copy_changed(
             &uploads.entries,
             &*self.handle.local.uploads(),
@@ -47,7 +49,7 @@ impl PodSetup<'_> {
         all_or_error(unsent).map_err(|error| {
             Failure::new(
                 Exit::BadInput,
-                "upload-failed",
+                Cause::UploadFailed,
                 format!("could not upload {error}"),
                 "leave files alone while they upload, and check --disk",
             )
@@ -100,7 +102,7 @@ impl PodSetup<'_> {
 
     pub async fn restore(&self) -> Result<(), AttemptError> {
         let handle = self.handle;
-        let step = handle.begin("resume");
+        let step = handle.begin(StageName::Resume);
         let restored = match handle.run().job.on_pod.store {
             Some(_) => self.link.check(Check::Restore).await?,
             None => restore_checkpoint(&*handle.local.checkpoints(), &CheckpointPlaces(self.link))
@@ -118,7 +120,7 @@ impl PodSetup<'_> {
             Err(error) => {
                 let message = format!("the checkpoint could not be restored: {error}");
                 return Err(Failure::provider(
-                    "restore-failed",
+                    Cause::RestoreFailed,
                     message,
                     "`gpudeploy pull` fetches what was saved",
                 )

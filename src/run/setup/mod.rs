@@ -10,19 +10,26 @@ use super::handle::Step;
 use super::supervisor::follow::Tail;
 use super::supervisor::outcome::AttemptError;
 use super::{Event, RunHandle};
+use crate::checks::StageName;
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::{Fault, Judgement, Order, Stage, judge_host, judge_program, judge_smoke};
 use crate::ledger::Evidence;
 use crate::protocol::{self, Check, Ending, Link, Request};
 use crate::provider::self_hosted::Site;
 use crate::transfer::Listing;
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Exit, Failure};
 
 /// A GPU that failed is refused for this long, since some faults show only now and then.
 const BAD_GPU_MEMORY: Duration = secs(24 * 3600);
-const LASTING_FAULTS: [&str; 5] =
-    ["wrong-answer", "hardware-fault", "slow-memory", "peer-copy-failed", "driver-hung"];
+const LASTING_FAULTS: [Cause; 5] = [
+    Cause::WrongAnswer,
+    Cause::HardwareFault,
+    Cause::SlowMemory,
+    Cause::PeerCopyFailed,
+    Cause::DriverHung,
+];
 
 #[derive(Clone, Copy)]
 pub struct PodSetup<'a> {
@@ -67,8 +74,8 @@ impl PodSetup<'_> {
         }
         if run.attempts.iter().any(|earlier| earlier.released_at.is_some()) {
             self.record(
-                &handle.begin("trial"),
-                Stage::skipped("trial", "it passed on an earlier pod"),
+                &handle.begin(StageName::Trial),
+                Stage::skipped(StageName::Trial, "it passed on an earlier pod"),
             );
             self.restore().await
         } else {
@@ -78,7 +85,7 @@ impl PodSetup<'_> {
 
     pub async fn boot(&self) -> Result<(), AttemptError> {
         let (handle, attempt) = (self.handle, self.handle.attempt(self.number));
-        let step = handle.begin("boot");
+        let step = handle.begin(StageName::Boot);
         let (pod, agent) = (attempt.pod.as_deref().unwrap_or_default(), handle.local.agent()?);
         let on_step = |detail: &str| handle.reporter.report(Event::Detail(detail));
         if let Err(refused) =
@@ -143,7 +150,11 @@ impl PodSetup<'_> {
     ) -> Result<(), Fault> {
         self.record(
             step,
-            judgement.stage(step.name, step.seconds(), host.is_some_and(|host| host.simulated)),
+            judgement.stage(
+                step.name.clone(),
+                step.seconds(),
+                host.is_some_and(|host| host.simulated),
+            ),
         );
         judgement.fault.map_or(Ok(()), Err)
     }
@@ -152,7 +163,7 @@ impl PodSetup<'_> {
         let (handle, api) = (self.handle, &self.handle.run().endpoint.api);
         if let Some(terms) = &handle.run().job.own {
             let (exit, next) = match fault.cause {
-                "no-gpu-visible" if terms.site != Site::Slurm => {
+                Cause::NoGpuVisible if terms.site != Site::Slurm => {
                     (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
                 }
                 _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
@@ -173,7 +184,12 @@ impl PodSetup<'_> {
             .filter(|host| !host.simulated && LASTING_FAULTS.contains(&fault.cause))
             .map(|host| &host.gpus);
         for gpu in real_gpus.into_iter().flatten() {
-            let _ = handle.ledger.note(api, Evidence::BadGpu(&gpu.uuid), fault.cause, handle.now());
+            let _ = handle.ledger.note(
+                api,
+                Evidence::BadGpu(&gpu.uuid),
+                fault.cause.as_str(),
+                handle.now(),
+            );
         }
         AttemptError::BadHost(Failure::provider(
             fault.cause,
@@ -184,7 +200,8 @@ impl PodSetup<'_> {
 
     async fn host(&self, uploads: &Listing) -> Result<Host, AttemptError> {
         let (handle, run) = (self.handle, self.handle.run());
-        let (step, candidate) = (handle.begin("host"), &run.attempt(self.number).candidate);
+        let (step, candidate) =
+            (handle.begin(StageName::Host), &run.attempt(self.number).candidate);
         let seen: Probed<Host> = self.link.check(Check::Host).await?;
         let gpu = handle.catalog.gpu_of_offer(&candidate.provider_id);
         let gpu = gpu.ok_or_else(|| {
@@ -205,7 +222,7 @@ impl PodSetup<'_> {
                 handle.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
             let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
             (handle.now().since(at) < BAD_GPU_MEMORY)
-                .then(|| Fault::of_host("known-bad-host", message))
+                .then(|| Fault::of_host(Cause::KnownBadHost, message))
         });
         judgement.fault = failed_before.or(judgement.fault);
         self.conclude(&step, judgement, seen.as_ref().ok())
@@ -214,7 +231,7 @@ impl PodSetup<'_> {
     }
 
     async fn smoke(&self, host: &Host) -> Result<(), AttemptError> {
-        let step = self.handle.begin("smoke");
+        let step = self.handle.begin(StageName::Smoke);
         if self.skips_for_cpu(&step) {
             return Ok(());
         }
@@ -226,11 +243,14 @@ impl PodSetup<'_> {
 
     async fn program(&self, host: &Host) -> Result<(), AttemptError> {
         let (handle, run) = (self.handle, self.handle.run());
-        let step = handle.begin("program");
+        let step = handle.begin(StageName::Program);
         if self.skips_for_cpu(&step) {
             return Ok(());
         } else if run.job.on_pod.programs.is_empty() && !run.job.on_pod.uses_python {
-            self.record(&step, Stage::skipped("program", "there is no program to look at"));
+            self.record(
+                &step,
+                Stage::skipped(StageName::Program, "there is no program to look at"),
+            );
             return Ok(());
         }
         let seen: Probed<Program> = self.link.check(Check::Program).await?;
@@ -240,7 +260,10 @@ impl PodSetup<'_> {
             });
         }
         if seen.as_ref().is_ok_and(|program| *program == Program::default()) {
-            self.record(&step, Stage::skipped("program", "there is no program to look at"));
+            self.record(
+                &step,
+                Stage::skipped(StageName::Program, "there is no program to look at"),
+            );
             return Ok(());
         }
         let Err(fault) =
@@ -253,18 +276,18 @@ impl PodSetup<'_> {
             return Ok(());
         }
         let exit = match fault.cause {
-            "program-unreadable" => Exit::BadInput,
-            "no-kernel-image" | "driver-too-old" | "ptx-too-new" => Exit::NothingToRent,
+            Cause::ProgramUnreadable => Exit::BadInput,
+            Cause::NoKernelImage | Cause::DriverTooOld | Cause::PtxTooNew => Exit::NothingToRent,
             _ => Exit::Failed,
         };
-        let failure = Failure::new(exit, fault.cause, fault.message, fault.fix);
+        let failure = Failure::new(exit, fault.cause.clone(), fault.message, fault.fix);
         // A program that lives on the volume is seen here for the first time, and may call for another pod.
         let (binaries, tried) = (
             seen.map(|program| program.binaries).unwrap_or_default(),
             &run.attempt(self.number).candidate,
         );
         let is_curable = exit == Exit::NothingToRent
-            || ["missing-library", "glibc-too-old"].contains(&fault.cause);
+            || [Cause::MissingLibrary, Cause::GlibcTooOld].contains(&fault.cause);
         let best = if is_curable {
             handle.plan(&binaries).await.ok().and_then(|plan| plan.candidates.into_iter().next())
         } else {
@@ -285,9 +308,9 @@ impl PodSetup<'_> {
 
     async fn trial(&self) -> Result<(), AttemptError> {
         let handle = self.handle;
-        let step = handle.begin("trial");
+        let step = handle.begin(StageName::Trial);
         if handle.run().job.on_pod.trial.is_none() {
-            self.record(&step, Stage::skipped("trial", "no --smoke command was given"));
+            self.record(&step, Stage::skipped(StageName::Trial, "no --smoke command was given"));
             return Ok(());
         }
         self.link.tell(Request::Trial).await?;
@@ -309,7 +332,7 @@ impl PodSetup<'_> {
         let detail = fault.as_ref().map_or("it exited 0".into(), |failure| failure.message.clone());
         self.record(
             &step,
-            Stage { status, seconds: step.seconds(), ..Stage::skipped("trial", &detail) },
+            Stage { status, seconds: step.seconds(), ..Stage::skipped(StageName::Trial, &detail) },
         );
         fault.map_or(Ok(()), |failure| Err(AttemptError::UserFixable(failure)))
     }

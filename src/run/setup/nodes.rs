@@ -1,12 +1,14 @@
 //! The stages on machines that were not ordered: any GPU will do, there may be none, and there may be several nodes.
 
 use super::PodSetup;
+use crate::checks::StageName;
 use crate::checks::observed::{Host, Node, Probed, Program};
 use crate::checks::{Fault, Judgement, Stage, judge_host, judge_program, judge_smoke};
 use crate::protocol::Check;
 use crate::provider::self_hosted::Site;
 use crate::run::handle::Step;
 use crate::run::supervisor::outcome::AttemptError;
+use crate::util::Cause;
 use crate::util::{Exit, Failure, text};
 
 impl PodSetup<'_> {
@@ -15,7 +17,7 @@ impl PodSetup<'_> {
         if skips {
             self.record(
                 step,
-                Stage::skipped(step.name, "the job runs on the CPU, as --force-cpu asks"),
+                Stage::skipped(step.name.clone(), "the job runs on the CPU, as --force-cpu asks"),
             );
         }
         skips
@@ -30,7 +32,7 @@ impl PodSetup<'_> {
             let message =
                 format!("the job asks for {} GPUs, and CUDA sees {count}", job.wanted.count);
             match job.own.as_ref().is_some_and(|terms| terms.site == Site::Slurm) {
-                true => judgement.fault = Some(Fault::of_host("wrong-gpu-count", message)),
+                true => judgement.fault = Some(Fault::of_host(Cause::WrongGpuCount, message)),
                 false => judgement.warnings.push(message),
             }
         }
@@ -38,7 +40,7 @@ impl PodSetup<'_> {
     }
 
     pub async fn own_host(&self) -> Result<Host, AttemptError> {
-        let (handle, step) = (self.handle, self.handle.begin("host"));
+        let (handle, step) = (self.handle, self.handle.begin(StageName::Host));
         let seen: Probed<Host> = self.link.check(Check::Host).await?;
         if self.skips_for_cpu(&step) {
             return Ok(seen.unwrap_or_default());
@@ -64,16 +66,16 @@ impl PodSetup<'_> {
     }
 
     /// The stage that a node fails, and why.
-    fn fault_of(&self, node: &Node) -> Option<(&'static str, Judgement)> {
+    fn fault_of(&self, node: &Node) -> Option<(StageName, Judgement)> {
         let (catalog, host) = (&self.handle.catalog, node.host.clone().unwrap_or_default());
         let has_program =
             node.program.as_ref() != Ok(&Program::default()) && !self.handle.run().job.wanted.force;
         let judgements = [
-            ("host", self.judge_own(&node.host)),
-            ("smoke", judge_smoke(&node.smoke, &host, catalog)),
+            (StageName::Host, self.judge_own(&node.host)),
+            (StageName::Smoke, judge_smoke(&node.smoke, &host, catalog)),
         ];
         let program =
-            has_program.then(|| ("program", judge_program(&node.program, &host, catalog)));
+            has_program.then(|| (StageName::Program, judge_program(&node.program, &host, catalog)));
         judgements.into_iter().chain(program).find(|(_, judgement)| judgement.fault.is_some())
     }
 
@@ -83,12 +85,12 @@ impl PodSetup<'_> {
         if job.nodes < 2 || job.force_cpu {
             return Ok(());
         }
-        let step = handle.begin("nodes");
+        let step = handle.begin(StageName::Nodes);
         let nodes =
             self.link.check::<Probed<Vec<Node>>>(Check::Nodes).await?.map_err(|failure| {
                 Failure::new(
                     Exit::Provider,
-                    "check-crashed",
+                    Cause::CheckCrashed,
                     format!("the other nodes could not be checked: {failure}"),
                     "check that they share GPUDEPLOY_HOME, and that srun works inside a job",
                 )
@@ -108,7 +110,7 @@ impl PodSetup<'_> {
                 )
                 .map_err(|fault| self.blame_host(fault, None));
         };
-        let mut failed = judgement.stage(stage, step.seconds(), false);
+        let mut failed = judgement.stage(stage.clone(), step.seconds(), false);
         failed.detail = format!("on node {}, {}", node.name, failed.detail);
         step.show(&failed);
         handle.update_attempt(self.number, |attempt| {

@@ -11,6 +11,7 @@ use crate::provider::PodName;
 use crate::provider::runpod::simulator::{PodKey, SimPod};
 use crate::run::Local;
 use crate::transfer::memory::Memory;
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Time, Usd, lock};
 
@@ -45,7 +46,7 @@ fn was_away(world: &World, from: Time, to: Time) -> bool {
     // A client that has detached, or has left a create for the guardian to watch, has exited.
     let run = world.laptop.ledger.get(RUN).unwrap();
     let has_left = run.detached
-        || run.attempts.iter().any(|attempt| attempt.fault.as_deref() == Some("create-unanswered"));
+        || run.attempts.iter().any(|attempt| attempt.fault == Some(Cause::CreateUnanswered));
     let is_dead = world.guardian_killed.is_some_and(|at| at < to)
         && (has_left || world.client_killed.is_some_and(|at| at < to));
     is_dead || world.outages.iter().any(|&(down, up)| down < to && from < up + ALLOWED)

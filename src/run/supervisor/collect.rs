@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 
+use crate::checks::StageName;
 use crate::protocol::Link;
 use crate::protocol::results::{OUTPUTS, Saved};
 use crate::run::RunHandle;
@@ -14,6 +15,7 @@ use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
 use crate::transfer::{
     Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist, take_case_clashes,
 };
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Failure, Result, text};
 
@@ -81,7 +83,7 @@ impl RunHandle {
         from: &dyn Tree,
         into: &dyn Folder,
     ) -> Collected {
-        let step = self.begin("outputs");
+        let step = self.begin(StageName::Outputs);
         let ignores_case = cfg!(any(windows, target_os = "macos"));
         let clashes =
             if ignores_case { take_case_clashes(&mut listing.entries) } else { Vec::new() };
@@ -208,7 +210,7 @@ impl RunHandle {
         let Some(store) = self.local.store()? else { return Ok(None) };
         let saved = Saved::find(&*store).await.map_err(|error| {
             Failure::provider(
-                "store-unusable",
+                Cause::StoreUnusable,
                 format!("the store cannot be read: {error}"),
                 "check its credentials, then run `gpudeploy pull`",
             )

@@ -13,6 +13,7 @@ use crate::protocol::{End, Link, LinkError, Progress, Status};
 use crate::run::handle::TICK;
 use crate::run::{Event, RunHandle};
 use crate::transfer::store;
+use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Time};
 
@@ -157,12 +158,12 @@ impl RunHandle {
                     show_duration(run.job.boot_timeout)
                 );
                 AttemptError::BadHost(Failure::provider(
-                    "boot-timeout",
+                    Cause::BootTimeout,
                     message,
                     "raise --boot-timeout or use a smaller image; an image of your own also needs perl or python3",
                 ))
             }
-            None => lost("host-lost", "the pod was ended from elsewhere"),
+            None => lost(Cause::HostLost, "the pod was ended from elsewhere"),
         }
     }
 
@@ -200,16 +201,20 @@ impl RunHandle {
                     let message = "Runpod stopped the pod before it had started";
                     let next =
                         "check the image's name, its registry login, and the account's credit";
-                    return AttemptError::BadHost(Failure::provider("host-lost", message, next));
+                    return AttemptError::BadHost(Failure::provider(
+                        Cause::HostLost,
+                        message,
+                        next,
+                    ));
                 }
                 Ok(Some(_)) => {
-                    return lost("host-lost", "the pod was stopped, which wipes its disk");
+                    return lost(Cause::HostLost, "the pod was stopped, which wipes its disk");
                 }
                 // An agent that answers is better evidence than a list that lacks its pod.
                 Ok(None) if !is_silent => continue,
                 Ok(None) => {
                     self.close_unwatched(number);
-                    return lost("host-lost", "the pod is gone");
+                    return lost(Cause::HostLost, "the pod is gone");
                 }
                 Err(_) => {
                     api_down_at = self.now();
@@ -236,7 +241,7 @@ impl RunHandle {
             };
             if is_lost {
                 return lost(
-                    "host-lost",
+                    Cause::HostLost,
                     format!("the pod has not answered for {}", show_duration(silence)),
                 );
             }

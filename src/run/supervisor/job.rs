@@ -6,11 +6,13 @@ use super::collect::Collected;
 use super::follow::Tail;
 use super::outcome::AttemptError;
 use crate::agent::AFTER_SAVING;
+use crate::checks::StageName;
 use crate::checks::{Stage, Status};
 use crate::protocol::log::Decoder;
 use crate::protocol::{self, End, Ending, Link, Progress, Request, Saving};
 use crate::run::{Event, RunHandle};
 use crate::transfer::Unsaved;
+use crate::util::Cause;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure, Time};
 
@@ -52,7 +54,7 @@ impl RunHandle {
             }
             return Err(AttemptError::Detached);
         }
-        let step = self.begin("job");
+        let step = self.begin(StageName::Job);
         let mut tail = Tail::new(self, number, link);
         let end = tokio::select! {
             biased;
@@ -72,7 +74,7 @@ impl RunHandle {
                 end.exit_code.map_or("it was lost".into(), |code| format!("it exited {code}"));
             let seconds =
                 end.at.since(run.attempt(number).released_at.unwrap_or(end.at)).as_secs_f64();
-            step.show(&Stage { status, seconds, ..Stage::skipped("job", &detail) });
+            step.show(&Stage { status, seconds, ..Stage::skipped(StageName::Job, &detail) });
             drained
         };
         // Side by side, since near a cap there may not be time for one after the other.
@@ -181,7 +183,7 @@ impl RunHandle {
             ) if run.job.on_pod.store.is_none() && unwatched_for >= run.job.on_pod.linger => {
                 let message = "the pod went while this machine was away, and the run has no store, so the job's end is unknown";
                 Err(Failure::provider(
-                    "results-expired",
+                    Cause::ResultsExpired,
                     message,
                     "use --volume or --store, or raise --linger",
                 )
@@ -196,7 +198,7 @@ impl RunHandle {
                     "the pod is gone, and only the store knows whether the job had ended: {}",
                     store.message
                 );
-                Err(Failure::provider("end-unknown", message, store.next).into())
+                Err(Failure::provider(Cause::EndUnknown, message, store.next).into())
             }
             (None, error) => Err(error),
         }

@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 use crate::ledger::Attempt;
 use crate::provider::{Pod, PodName};
 use crate::run::{RunHandle, terminate_and_confirm};
+use crate::util::Cause;
 use crate::util::time::secs;
 
 /// The last create that was refused with a 500. The next create reuses its number, so the ledger no longer has it.
@@ -35,7 +36,7 @@ impl RunHandle {
         if self.run().attempts.len() + 1 == attempt.number as usize {
             // No later create kept the number, so the guardian can watch it like any unanswered one.
             attempt.condemned_at = Some(self.now());
-            attempt.fault = Some("create-unanswered".into());
+            attempt.fault = Some(Cause::CreateUnanswered);
             self.update(|run| run.attempts.push(attempt.clone()));
         }
         let _ = timeout(secs(10), self.end_unrecorded_pods()).await;

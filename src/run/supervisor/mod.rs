@@ -22,9 +22,9 @@ use super::{Interrupts, RunHandle};
 use crate::cuda::Binary;
 use crate::ledger::Attempt;
 use crate::protocol::End;
-use crate::provider::slurm::commands::BLOCKED_IN_QUEUE;
 use crate::resolve::Plan;
 use crate::transfer::Unsaved;
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Exit, Failure, Result, Time};
 
@@ -33,9 +33,6 @@ const HOLD: Duration = secs(60);
 
 /// How long a pod waits for the next run of its series.
 const SPARE: Duration = secs(90);
-
-/// The fault of an attempt whose catalog image was not in its registry.
-const IMAGE_MISSING: &str = "image-missing";
 
 /// How many pods may fail through gpudeploy's own choice of image or request, without counting against --attempts.
 const MOST_FREE_ATTEMPTS: usize = 6;
@@ -105,7 +102,7 @@ impl RunHandle {
     pub fn has_attempts_left(&self) -> bool {
         let run = self.run();
         let is_free = |attempt: &&Attempt| {
-            matches!(attempt.fault.as_deref(), Some(IMAGE_MISSING | BLOCKED_IN_QUEUE))
+            matches!(attempt.fault, Some(Cause::ImageMissing | Cause::BlockedInQueue))
         };
         let free = run.attempts.iter().filter(is_free).count().min(MOST_FREE_ATTEMPTS);
         run.attempts.len() - free < run.job.attempts as usize
@@ -121,7 +118,12 @@ impl RunHandle {
                 let released = run.attempts.last().filter(|attempt| attempt.released_at.is_some());
                 let message = "the process that started the run died before the job was released";
                 let orphaned = || {
-                    Failure::new(Exit::Interrupted, "client-died", message, "start the run again")
+                    Failure::new(
+                        Exit::Interrupted,
+                        Cause::ClientDied,
+                        message,
+                        "start the run again",
+                    )
                 };
                 (None, false, may_rent, Some(released.ok_or_else(orphaned)?.number))
             }
@@ -142,7 +144,7 @@ impl RunHandle {
                         last_fault
                             .take()
                             .filter(|_| {
-                                failure.cause == "out-of-stock"
+                                failure.cause == Cause::OutOfStock
                                     || run.job.own.is_some() && failure.exit == Exit::Provider
                             })
                             .unwrap_or(failure)
@@ -155,7 +157,7 @@ impl RunHandle {
                 {
                     self.mark_image_missing(&self.attempt(number).candidate.image);
                     self.update_attempt(number, |attempt| {
-                        attempt.fault = Some(IMAGE_MISSING.into())
+                        attempt.fault = Some(Cause::ImageMissing)
                     });
                     if !(may_rent && self.has_attempts_left()) {
                         let next = refusal::NAME_ANOTHER_IMAGE.into();

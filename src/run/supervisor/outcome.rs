@@ -6,6 +6,7 @@ use crate::ledger::budget;
 use crate::protocol::log::Decoder;
 use crate::protocol::{End, Ending, LinkError};
 use crate::run::RunHandle;
+use crate::util::Cause;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure};
 
@@ -33,25 +34,25 @@ impl From<LinkError> for AttemptError {
     fn from(error: LinkError) -> Self {
         match error {
             LinkError::NoAgent => restarted(),
-            other => lost("agent-failed", other.to_string()),
+            other => lost(Cause::AgentFailed, other.to_string()),
         }
     }
 }
 
 fn restarted() -> AttemptError {
-    lost("container-restarted", "the pod's container was restarted")
+    lost(Cause::ContainerRestarted, "the pod's container was restarted")
 }
 
 pub fn stopped() -> Failure {
     Failure::new(
         Exit::Interrupted,
-        "interrupted",
+        Cause::Interrupted,
         "the run was stopped",
         "start it again when you are ready",
     )
 }
 
-pub fn lost(cause: &str, message: impl Into<String>) -> AttemptError {
+pub fn lost(cause: Cause, message: impl Into<String>) -> AttemptError {
     AttemptError::BadHost(Failure::provider(
         cause,
         message,
@@ -74,7 +75,7 @@ impl RunHandle {
                     run.id
                 );
                 Err(Failure::provider(
-                    "outputs-not-saved",
+                    Cause::OutputsNotSaved,
                     "the job succeeded, and not all its outputs reached this machine",
                     next,
                 )
@@ -103,20 +104,20 @@ impl RunHandle {
         match self.diagnose(number) {
             Some(found) => Failure::new(
                 Exit::Failed,
-                &found.cause,
+                found.cause.clone(),
                 format!("{exited} ({}): {}", found.cause, found.line),
                 found.fix,
             ),
             // The kernel kills with SIGKILL, and only a shell that outlives the program says so.
             None if exit_code == Some(137) => Failure::new(
                 Exit::Failed,
-                "host-out-of-memory",
+                Cause::HostOutOfMemory,
                 format!("{exited}: it was killed"),
                 "that is most often for using too much system memory: load less at once, or use fewer workers",
             ),
             None => Failure::new(
                 Exit::Failed,
-                "user-error",
+                Cause::UserError,
                 exited,
                 format!("`gpudeploy logs {}` shows its output", self.run().id),
             ),
@@ -135,7 +136,7 @@ impl RunHandle {
                 );
                 Failure::new(
                     Exit::Capped,
-                    "idle",
+                    Cause::Idle,
                     message,
                     "check that the job uses the GPU, or raise --idle-limit",
                 )

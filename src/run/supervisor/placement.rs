@@ -86,7 +86,7 @@ pub mod tests {
         let bad = |center: &str| Attempt {
             pod: Some("p".into()),
             data_center: Some(center.into()),
-            fault: Some("wrong-answer".into()),
+            fault: Some(crate::util::Cause::WrongAnswer),
             ..Attempt::new(1, candidates[0].clone(), Usd(1), 1, Time(0))
         };
         let order = |attempts: &[Attempt]| {

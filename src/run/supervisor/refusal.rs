@@ -1,10 +1,9 @@
 //! Why Runpod refused to create a pod. Only the words of its reply say so, under more than one status.
 
 use crate::provider::ApiError;
+use crate::util::Cause;
 use crate::util::{Exit, Failure};
 
-/// The cause of a failure whose image could not be pulled.
-const IMAGE_PULL_FAILED: &str = "image-pull-failed";
 pub const NAME_ANOTHER_IMAGE: &str = "update gpudeploy for newer images, or name one with --image";
 
 /// Wordings that Runpod's users have reported. They are exact enough to trust in a 500.
@@ -56,13 +55,13 @@ pub fn classify(error: &ApiError, image: &str) -> Option<Refusal> {
 /// Whether a pod failed because its registry does not have the image, as opposed to a bad login or a slow network.
 pub fn is_missing_at_pull(failure: &Failure) -> bool {
     let words = failure.message.to_lowercase();
-    failure.cause == IMAGE_PULL_FAILED && NOT_FOUND.iter().any(|phrase| words.contains(phrase))
+    failure.cause == Cause::ImagePullFailed && NOT_FOUND.iter().any(|phrase| words.contains(phrase))
 }
 
 pub fn of_named_image(image: &str, error: &ApiError) -> Failure {
     Failure::new(
         Exit::BadInput,
-        IMAGE_PULL_FAILED,
+        Cause::ImagePullFailed,
         format!("Runpod cannot use the image {image}: {}", words_of(error)),
         "check the name and tag in --image; for a private image, store a login in Runpod and name it with --registry-auth",
     )
@@ -71,7 +70,7 @@ pub fn of_named_image(image: &str, error: &ApiError) -> Failure {
 pub fn of_every_image(missing: &[String]) -> Failure {
     let last = missing.last().map_or("", String::as_str);
     Failure::provider(
-        IMAGE_PULL_FAILED,
+        Cause::ImagePullFailed,
         format!(
             "Runpod could not find any catalog image that suits this job ({} tried, the last was {last})",
             missing.len()
@@ -86,12 +85,12 @@ pub fn of_every_candidate(errors: &[ApiError]) -> Option<Failure> {
     Some(match (no_stock, errors.last()?) {
         (Some(error), _) => Failure::new(
             Exit::NothingToRent,
-            "out-of-stock",
+            Cause::OutOfStock,
             format!("every candidate is sold out: {}", words_of(error)),
             "add --wait, or allow more GPU types",
         ),
         (None, last) if last.status() == Some(400) => Failure::provider(
-            "request-rejected",
+            Cause::RequestRejected,
             format!("every candidate was refused: {last}"),
             "change the setting that Runpod names",
         ),

@@ -8,12 +8,14 @@ use super::late_pods::UnprovenRefusal;
 use super::outcome::stopped;
 use super::placement::{Placement, placements};
 use super::refusal::{self, Refusal};
+use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::ledger::{Attempt, budget};
 use crate::provider::self_hosted::Site;
 use crate::provider::{ApiError, Pod, PodSpec};
 use crate::resolve::Plan;
 use crate::run::RunHandle;
+use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Exit, Failure, Result};
 
@@ -53,7 +55,7 @@ impl RunHandle {
         unproven: &UnprovenRefusal,
     ) -> Result<u32> {
         let (job, started) = (self.run().job.clone(), Instant::now());
-        let (step, mut pause) = (self.begin("rent"), secs(1));
+        let (step, mut pause) = (self.begin(StageName::Rent), secs(1));
         'planning: loop {
             let mut plan = match plan.take() {
                 Some(plan) => plan,
@@ -117,7 +119,7 @@ impl RunHandle {
                 }
             }
             let failure = refusal::of_every_candidate(&refusals).unwrap_or_else(|| plan.refusal());
-            let is_stock = failure.cause == "out-of-stock" || plan.waits_on_stock();
+            let is_stock = failure.cause == Cause::OutOfStock || plan.waits_on_stock();
             let Some(left) = job
                 .wait_for_stock
                 .filter(|_| is_stock)
@@ -206,7 +208,7 @@ impl RunHandle {
                         let now = self.now();
                         self.update_attempt(number, |attempt| {
                             (attempt.condemned_at, attempt.fault) =
-                                (Some(now), Some("create-unanswered".into()))
+                                (Some(now), Some(Cause::CreateUnanswered))
                         });
                         return self.unless_stopped(async { Created::Unanswered(error) }).await;
                     }
@@ -242,7 +244,7 @@ impl RunHandle {
         {
             let message = "Runpod gave no clear answer to a create, and the cap has no room for that pod and another";
             return Err(Failure::provider(
-                "provider-failed",
+                Cause::ProviderFailed,
                 message,
                 "try again; the guardian ends that pod if it appears",
             ));
@@ -286,7 +288,7 @@ impl RunHandle {
                 );
                 Err(Failure::new(
                     Exit::NothingToRent,
-                    "over-max-price",
+                    Cause::OverMaxPrice,
                     message,
                     "raise --max-price, or choose another GPU",
                 ))

@@ -10,6 +10,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{RunHandle, storage};
+use crate::checks::StageName;
 use crate::ledger::{Attempt, Evidence, State};
 use crate::protocol::{Request, StoreKind};
 use crate::provider::{ApiError, Provider};
@@ -128,7 +129,7 @@ impl RunHandle {
                 )
             });
         if run.attempts.iter().any(|attempt| attempt.is_live() && attempt.condemned_at.is_some()) {
-            self.begin("end");
+            self.begin(StageName::End);
         }
         join_all(endings).await;
         if run.is_collected() && matches!(run.job.on_pod.store, Some(StoreKind::Volume(_))) {

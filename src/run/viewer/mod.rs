@@ -13,6 +13,7 @@ use crate::ledger::State;
 use crate::protocol::log::Decoder;
 use crate::protocol::{Link, Progress, Request};
 use crate::transfer::Folder;
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Exit, Failure, Result, random_hex};
 
@@ -159,7 +160,7 @@ impl RunHandle {
                 Err(saved.err().unwrap_or_else(|| {
                     let next = "use --volume or --store to keep results beyond the pod";
                     Failure::provider(
-                        "nothing-saved",
+                        Cause::NothingSaved,
                         format!("run {} has no pod that answers, and no saved outputs", run.id),
                         next,
                     )
@@ -191,7 +192,7 @@ impl RunHandle {
     pub async fn exec(&self, argv: &[String]) -> Result<i32> {
         let unreachable = |why: String| {
             Failure::provider(
-                "agent-unreachable",
+                Cause::AgentUnreachable,
                 why,
                 "`gpudeploy ps` shows the runs that have a pod",
             )

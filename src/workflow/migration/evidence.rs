@@ -10,6 +10,7 @@ use crate::ledger::{Run, State};
 use crate::provider::self_hosted::Site;
 use crate::resolve::Measured;
 use crate::transfer::{Disk, Durability, place_of};
+use crate::util::Cause;
 use crate::util::{Exit, Failure};
 
 /// `validations` come newest first. `earlier` is the runs of the same job file, where it requires validation.
@@ -125,10 +126,10 @@ pub fn is_baseline_for(run: &Run, like: &Run, job: &Job) -> bool {
 
 /// Whether the job began, and then used up what its phase allows.
 pub fn outlasted(run: &Run, step: &Step) -> bool {
-    let is_phases = match run.failure.as_ref().map(|failure| failure.cause.as_str()) {
-        Some("max-time") => run.caps.max_time == Some(step.max_time.0),
-        Some("max-cost") => run.caps.max_cost == step.max_cost.as_ref().map(|cap| cap.0),
-        cause => cause == Some("idle"),
+    let is_phases = match run.failure.as_ref().map(|failure| failure.cause.clone()) {
+        Some(Cause::MaxTime) => run.caps.max_time == Some(step.max_time.0),
+        Some(Cause::MaxCost) => run.caps.max_cost == step.max_cost.as_ref().map(|cap| cap.0),
+        cause => cause == Some(Cause::Idle),
     };
     is_phases && run.attempts.iter().any(|attempt| attempt.released_at.is_some())
 }
@@ -138,13 +139,13 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
     // A traceback or a full disk that the job survived is not the GPU's doing.
     let is_cudas = |found: &Diagnosis| {
         found.fault_of == FaultOf::Host
-            || !["user-error", "disk-full"].contains(&found.cause.as_str())
+            || ![Cause::UserError, Cause::DiskFull].contains(&found.cause)
     };
     if let Some(found) = diagnosis.filter(is_cudas).filter(|_| checks.contains(&Check::NoCudaError))
     {
         return Some(Failure::new(
             Exit::Failed,
-            &found.cause,
+            found.cause.clone(),
             format!("the job exited 0, and its log shows {}: {}", found.cause, found.line),
             found.fix,
         ));
@@ -173,7 +174,7 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
         .find_map(problem)?;
     Some(Failure::new(
         Exit::Failed,
-        "output-missing",
+        Cause::OutputMissing,
         problem,
         format!("`gpudeploy logs {}` shows what it did", run.id),
     ))

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use super::plan::{BASELINE, Line, Plan, RESOLVER, Step};
 use super::{evidence, measure};
+use crate::checks::StageName;
 use crate::checks::Status;
 use crate::cli::Context;
 use crate::cli::commands::plan;
@@ -16,6 +17,7 @@ use crate::ledger::validation::{Phase, Validation};
 use crate::ledger::{Caps, Run, Series, State};
 use crate::run::launch::{LaunchArgs, PreviousRun};
 use crate::run::{Interrupts, reuse};
+use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Clock, Exit, Failure, Result, Usd, text};
 
@@ -233,7 +235,7 @@ impl MigrationRunner<'_> {
                 );
                 return Err(Failure::new(
                     Exit::Interrupted,
-                    "interrupted",
+                    Cause::Interrupted,
                     "the terminal was closed",
                     next,
                 ));
@@ -249,7 +251,7 @@ impl MigrationRunner<'_> {
             }
             (phase.status, phase.detail) = match run
                 .last_pod()
-                .and_then(|pod| pod.stages.iter().find(|stage| stage.name == "smoke"))
+                .and_then(|pod| pod.stages.iter().find(|stage| stage.name == StageName::Smoke))
             {
                 Some(smoke) if step.run.is_none() => (smoke.status, smoke.detail.clone()),
                 _ => (Status::Passed, "it completed, and passed its checks".into()),
@@ -261,7 +263,7 @@ impl MigrationRunner<'_> {
                 unusable.map_or(Ok(()), |why| {
                     Err(Failure::new(
                         Exit::Failed,
-                        "bad-metric",
+                        Cause::BadMetric,
                         why,
                         "check the job's output, or give the metric a --pattern",
                     ))
@@ -275,7 +277,7 @@ impl MigrationRunner<'_> {
         if self.interrupts.borrow().any() {
             return Err(Failure::new(
                 Exit::Interrupted,
-                "interrupted",
+                Cause::Interrupted,
                 "the validation was stopped",
                 "start it again when you are ready",
             ));
@@ -292,13 +294,13 @@ impl MigrationRunner<'_> {
             .map_or(now, |first| first.started_at);
         let time_left = self.caps.max_time.map(|cap| (begun + cap).since(now));
         let spent = [
-            ("max-cost", cost_left.is_some_and(|left| left <= Usd::ZERO)),
-            ("max-time", time_left.is_some_and(|left| left < secs(1))),
+            (Cause::MaxCost, cost_left.is_some_and(|left| left <= Usd::ZERO)),
+            (Cause::MaxTime, time_left.is_some_and(|left| left < secs(1))),
         ];
         if let Some((cap, _)) = spent.into_iter().find(|(_, is_spent)| *is_spent) {
             return Err(Failure::new(
                 Exit::Capped,
-                cap,
+                cap.clone(),
                 "the validation as a whole reached its cap",
                 format!("raise --{cap}"),
             ));

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::checks;
+use crate::checks::StageName;
 use crate::ledger::budget;
 use crate::protocol::{LinkError, Request, TerminateMethod};
 use crate::provider::ApiError;
@@ -105,7 +106,7 @@ impl Bench<'_> {
             if findings.contains_key(&item) {
                 continue;
             }
-            handle.begin(item.question());
+            handle.begin(StageName::Other(item.question().into()));
             let finding = match item {
                 Item::Stages => continue,
                 Item::Receiver => self.watched(self.receiver()).await?,

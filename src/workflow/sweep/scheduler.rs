@@ -21,6 +21,7 @@ use crate::job::prepare::Prepared;
 use crate::ledger::{Run, Series, State};
 use crate::run::launch::{Launched, PreviousRun};
 use crate::run::{Interrupts, reuse};
+use crate::util::Cause;
 use crate::util::time::show_duration;
 use crate::util::{Clock, Exit, Failure, Result, Time, Usd, text};
 
@@ -188,7 +189,7 @@ impl<'a> SweepScheduler<'a> {
         let out_of_money = || {
             Failure::new(
                 Exit::Capped,
-                "max-cost",
+                Cause::MaxCost,
                 format!("the sweep's cap leaves no room for {} more", text::plural(left, "trial")),
                 next,
             )
@@ -200,7 +201,7 @@ impl<'a> SweepScheduler<'a> {
         if self.interrupts.borrow().any() {
             self.stop(Failure::new(
                 Exit::Interrupted,
-                "interrupted",
+                Cause::Interrupted,
                 "the sweep was stopped",
                 "the same command resumes it",
             ));
@@ -266,7 +267,7 @@ impl<'a> SweepScheduler<'a> {
             };
             launched.supervise(false).await;
             let run = last.insert(Run::clone(&launched.handle.refresh()));
-            if run.failure.as_ref().is_some_and(|failure| failure.cause == "out-of-stock")
+            if run.failure.as_ref().is_some_and(|failure| failure.cause == Cause::OutOfStock)
                 && !is_canary
             {
                 self.queue.borrow_mut().push_front((trial, false_starts));

@@ -11,6 +11,7 @@ use crate::cli::ui::output::{Output, or_dash, table};
 use crate::cuda::{Binary, Compression, Driver, Version};
 use crate::resolve::builds::describe;
 use crate::resolve::{Device, Host, Outcome, Verdict, judge, judge_and_advise};
+use crate::util::Cause;
 use crate::util::{Exit, Failure, Result, text};
 
 #[derive(clap::Args)]
@@ -113,8 +114,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .map(|device| (device, judge_and_advise(&program, device, host, catalog)))
         .collect();
     let mut overall = overall(&judged, is_survey)?;
-    if let (Some("no-kernel-image"), Some(fix), Some(other)) =
-        (overall.cause, &mut overall.fix, cheapest_that_runs(&program, catalog))
+    if let (Some(Cause::NoKernelImage), Some(fix), Some(other)) =
+        (&overall.cause, &mut overall.fix, cheapest_that_runs(&program, catalog))
     {
         *fix += &format!(", or use another GPU: the cheapest that runs it is {other}");
     }
@@ -168,7 +169,7 @@ fn row_for_each(judged: &[(&Device, Verdict)]) -> String {
             device.name.clone(),
             or_dash(device.capability),
             verdict.outcome.word().into(),
-            or_dash(verdict.cause),
+            or_dash(verdict.cause.as_ref()),
             or_dash(verdict.min_driver),
         ]
     });
@@ -204,7 +205,7 @@ fn survey(judged: &[(&Device, Verdict)]) -> String {
     let mut groups = std::collections::BTreeMap::<_, Vec<_>>::new();
     for (device, verdict) in judged {
         groups
-            .entry((device.capability, verdict.outcome, verdict.cause))
+            .entry((device.capability, verdict.outcome, verdict.cause.as_ref()))
             .or_default()
             .push((&device.name, verdict.min_driver));
     }
@@ -215,7 +216,7 @@ fn survey(judged: &[(&Device, Verdict)]) -> String {
         [
             or_dash(*capability),
             outcome.word().into(),
-            or_dash(*cause),
+            or_dash(cause.as_ref()),
             or_dash(gpus.iter().filter_map(|(_, driver)| *driver).min()),
             names,
         ]

@@ -6,6 +6,7 @@ use crate::cli::ui::output::Output;
 use crate::cuda::Version;
 use crate::resolve::builds::describe;
 use crate::resolve::{Device, Host, Outcome, Verdict, judge};
+use crate::util::Cause;
 use crate::util::{Failure, Result};
 
 /// Every current toolkit builds for it, and every current driver runs it.
@@ -54,7 +55,7 @@ fn verdict_on(device: &Device, cuda: Version, host: Host, catalog: &Catalog) -> 
         Failure::input(format!("{gpu} has no CUDA architecture"), "name the targets with --arch")
     })?;
     let mut verdict = judge(&[program], device, host, toolkits);
-    if verdict.cause == Some("no-kernel-image") {
+    if verdict.cause == Some(Cause::NoKernelImage) {
         verdict.reason =
             format!("CUDA {cuda} cannot build for {gpu} (compute capability {capability})");
     }

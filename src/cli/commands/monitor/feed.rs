@@ -14,6 +14,7 @@ use crate::ledger::State;
 use crate::monitor::{Finding, Reading, Usage, Watch, smi};
 use crate::protocol::{Request, Status};
 use crate::run::RunHandle;
+use crate::util::Cause;
 use crate::util::lines::{self, Lines};
 use crate::util::time::secs;
 use crate::util::{Exit, Failure, OrFail, Result, Usd, env_var};
@@ -64,7 +65,7 @@ pub fn of_this_machine(
     let no_gpu = |why: String| {
         Failure::new(
             Exit::Failed,
-            "no-gpu-visible",
+            Cause::NoGpuVisible,
             why,
             "name a run, or a saved log with --from; `gpudeploy doctor` checks this machine",
         )
@@ -164,11 +165,11 @@ pub fn from_log(
     match (watch.usage.samples, log.complaint.take()) {
         (0, Some(complaint)) => {
             let (exit, cause, next) = if complaint.contains("not a valid field") {
-                (Exit::BadInput, "bad-input", "record it again without that field")
+                (Exit::BadInput, Cause::BadInput, "record it again without that field")
             } else {
                 (
                     Exit::Failed,
-                    "no-gpu-visible",
+                    Cause::NoGpuVisible,
                     "`gpudeploy diagnose` on this file gives the cause",
                 )
             };

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::time::timeout;
 
+use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Exit, Failure, Result, env_var, text};
 
@@ -95,7 +96,7 @@ impl Engine {
             ),
         };
         let message = format!("{name} could not pull {full_name}");
-        Err(Failure::new(exit, "image-pull-failed", message, next))
+        Err(Failure::new(exit, Cause::ImagePullFailed, message, next))
     }
 
     /// Starts a container that exits at once, so that a broken engine is not taken for a broken pod.
@@ -106,7 +107,7 @@ impl Engine {
             let name = self.name();
             Failure::new(
                 Exit::BadInput,
-                "image-unusable",
+                Cause::ImageUnusable,
                 format!("{name} could not start /bin/sh in {image}: {error}"),
                 format!(
                     "use an x86-64 image that has /bin/sh; if this is one, fix {name} until `{name} {} {image} -c true` works",
@@ -156,7 +157,7 @@ fn no_engine(tried: &[String], complaints: &[String]) -> Failure {
         )
     };
     let next = format!("{next}; a plain --rehearse needs none");
-    Failure::new(Exit::BadInput, "no-container-engine", message, next)
+    Failure::new(Exit::BadInput, Cause::NoContainerEngine, message, next)
 }
 
 /// Reads the output of `info`. Docker lists `rootless` on a line of its own, among its security options.
