@@ -67,6 +67,11 @@ impl Agent {
         boot_deadline: Time,
     ) -> (Arc<Self>, impl Future<Output = ()> + Send) {
         let mut state = machine.recall().unwrap_or_default();
+        tracing::info!(
+            "agent {} started, protocol {}",
+            env!("CARGO_PKG_VERSION"),
+            crate::protocol::VERSION
+        );
         clock.set_offset_ms(state.clock_offset_ms);
         for progress in [&mut state.trial, &mut state.job]
             .into_iter()
@@ -122,6 +127,7 @@ impl Agent {
         let before = memory.state.clone();
         change(&mut memory);
         memory.state.clock_offset_ms = self.clock.offset_ms();
+        memory.state.log_changes(&before);
         self.revision.send_modify(|revision| *revision += 1);
         if memory.state == before { Ok(()) } else { self.machine.remember(&memory.state) }
     }
@@ -161,7 +167,9 @@ impl Agent {
                 memory.state.ends_at(self.boot_deadline, memory.last_contact)
             })
             .await;
-            self.terminator.end_pod().await;
+            tracing::info!("the pod is due to end, so terminating it");
+            let is_accepted = self.terminator.end_pod().await;
+            tracing::info!(is_accepted, "asked the provider to terminate the pod");
             sleep(secs(1 + tries.min(14))).await;
         }
     }
@@ -169,6 +177,7 @@ impl Agent {
     /// The reply also sets our clock by the provider's.
     async fn try_own_key(&self) {
         let works = self.terminator.can_see_pod().await;
+        tracing::info!(works, "tried the pod's own key");
         let _ = self.change(|memory| memory.own_key_works = Some(works));
     }
 
@@ -176,7 +185,12 @@ impl Agent {
         while let Some(task) = queue.recv().await {
             match task {
                 Task::Check(check) => {
+                    let started = tokio::time::Instant::now();
                     let observed = self.check(check).await;
+                    tracing::debug!(
+                        ms = started.elapsed().as_millis(),
+                        "{check:?} check: {observed}"
+                    );
                     let _ = self.change(|memory| drop(memory.checks.insert(check, Some(observed))));
                 }
                 Task::Trial => self.run_trial().await,

@@ -15,6 +15,7 @@ use crate::protocol::{
     self, ARM_LIMIT, Check, Garbled, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
 };
 use crate::transfer::TransferError;
+use crate::util::debug_log;
 use crate::util::http::header;
 use crate::util::time::secs;
 use crate::util::{http as net, lock, server, sha256_hex};
@@ -72,7 +73,10 @@ impl Agent {
         {
             Ok((request, payload)) => match self.perform(request, payload).await {
                 Ok((body, checksum)) => reply(200, &checksum, body),
-                Err(refusal) => reply(409, "", refusal),
+                Err(refusal) => {
+                    tracing::warn!("refused a request: {refusal}");
+                    reply(409, "", refusal)
+                }
             },
             Err(damaged @ Garbled::Checksum) => reply(503, "", damaged.to_string()),
             Err(unknown) => reply(400, "", unknown.to_string()),
@@ -83,7 +87,9 @@ impl Agent {
         let files = || self.machine.files(&lock(&self.memory).state.spec);
         let places = || self.machine.checkpoint_places(&lock(&self.memory).state.spec);
         match request {
-            Request::Status { seen, log_offset } => self.status(seen, log_offset).await,
+            Request::Status { seen, log_offset, debug_from } => {
+                self.status(seen, log_offset, debug_from).await
+            }
             Request::Arm { now, limits } => {
                 now.filter(|_| !self.clock.is_checked())
                     .inspect(|now| self.clock.correct(*now, ARM_LIMIT));
@@ -158,7 +164,12 @@ impl Agent {
         }
     }
 
-    async fn status(&self, seen: Option<u64>, log_offset: Option<u64>) -> Answer {
+    async fn status(
+        &self,
+        seen: Option<u64>,
+        log_offset: Option<u64>,
+        debug_from: Option<u64>,
+    ) -> Answer {
         let (log, mut revisions) = (lock(&self.memory).log.clone(), self.revision.subscribe());
         let news = async {
             tokio::select! {
@@ -181,6 +192,7 @@ impl Agent {
             node: super::nodes::name_of_this_node(),
             usage: memory.watch.usage.clone(),
             findings: memory.watch.findings.clone(),
+            debug: debug_from.map(debug_log::lines_from),
         };
         Ok(protocol::encode(
             &status,
@@ -194,6 +206,11 @@ impl Agent {
         if is_new_run && [state.trial, state.job].contains(&Progress::Running) {
             return Err("another run's job is still running".into());
         }
+        secrets.mask_in_debug_log();
+        if is_new_run && !state.spec.run.is_empty() {
+            debug_log::clear();
+        }
+        tracing::info!("configured for run {}, attempt {}", job.run, job.attempt);
         let _ = self.change(|memory| {
             memory.secrets = Some(secrets);
             if is_new_run {
@@ -229,6 +246,7 @@ impl Agent {
             self.machine
                 .remember(&state)
                 .map_err(|error| format!("the disk cannot be written: {error}"))?;
+            state.log_changes(&memory.state);
             memory.state = state;
             self.revision.send_modify(|revision| *revision += 1);
             let _ = self.tasks.send(task);

@@ -27,6 +27,29 @@ pub struct State {
 }
 
 impl State {
+    /// Writes what differs from `before` to the debug log.
+    pub fn log_changes(&self, before: &Self) {
+        if let Some(limits) = self.limits.filter(|limits| before.limits != Some(*limits)) {
+            tracing::info!(
+                "the job stops at {}, and the pod ends at {}",
+                limits.stop_at,
+                limits.deadline
+            );
+        }
+        if self.trial != before.trial {
+            tracing::info!("trial: {:?}", self.trial);
+        }
+        if self.job != before.job {
+            tracing::info!("job: {:?}", self.job);
+        }
+        if self.saving != before.saving {
+            tracing::info!("saving to the store: {:?}", self.saving);
+        }
+        if self.stop_requested && !before.stop_requested {
+            tracing::info!("asked to stop the job");
+        }
+    }
+
     pub fn ends_at(&self, boot_deadline: Time, last_contact: Time) -> Time {
         let Some(limits) = self.limits else { return boot_deadline };
         let wanted_until = match (self.job, &self.saving) {

@@ -24,11 +24,13 @@ pub enum Status {
     Failed,
     Skipped,
     Simulated,
+    /// The user stopped it.
+    Stopped,
 }
 
 impl Status {
     pub fn word(self) -> &'static str {
-        ["passed", "failed", "skipped", "simulated"][self as usize]
+        ["passed", "failed", "skipped", "simulated", "stopped"][self as usize]
     }
 }
 

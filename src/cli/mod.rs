@@ -1,12 +1,12 @@
 //! The command line: one file per command, each of which parses, calls and prints.
 
-pub mod commands;
-pub mod context;
+mod commands;
+mod context;
 mod internal;
+mod launch;
 mod prices;
-pub mod rehearsal;
 mod sources;
-pub mod ui;
+mod ui;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -17,9 +17,9 @@ use crate::util::{Failure, OrFail, Result};
 #[cfg(unix)]
 use commands::doctor;
 use commands::{
-    adopt, attach, bench, check, compare, cost, diagnose, down, exec, export, extend, fit, gc,
-    gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest, sweep, tune,
-    validate,
+    adopt, attach, bench, bug_report, check, compare, cost, diagnose, down, exec, export, extend,
+    fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest, sweep,
+    tune, validate,
 };
 pub use context::Context;
 #[cfg(unix)]
@@ -34,6 +34,9 @@ struct Cli {
     /// Print one JSON object on stdout, also on failure
     #[arg(long, global = true)]
     json: bool,
+    /// Show the debug log on stderr. GPUDEPLOY_LOG=debug does the same
+    #[arg(long, short, global = true)]
+    verbose: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -99,6 +102,8 @@ enum Command {
     Cost(cost::Args),
     /// Try, for a few cents, what only a real Runpod account can prove
     Selftest(selftest::Args),
+    /// Write one file to attach to a bug report: versions, a run's record and its debug log
+    BugReport(bug_report::Args),
     /// Print completions for a shell
     Completions(help::CompletionArgs),
     #[command(subcommand, hide = true)]
@@ -119,8 +124,8 @@ fn parse_and_run() -> ExitCode {
     let args = with_default_command(std::env::args_os().collect());
     let wants_json = args.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json");
     let parsed = help::command().try_get_matches_from(args);
-    let outcome = match parsed.and_then(|matches| Cli::from_arg_matches(&matches)) {
-        Ok(cli) => dispatch(cli),
+    let outcome = match parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
+        Ok((cli, matches)) => Ok(run_logged(cli, matches.subcommand_name().unwrap_or_default())),
         Err(error) if wants_json && error.use_stderr() => {
             let rendered = error.render().to_string();
             let message = rendered
@@ -149,7 +154,7 @@ fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
     if args
         .iter()
         .skip(1)
-        .find(|arg| *arg != "--json")
+        .find(|arg| !["--json", "-v", "--verbose"].iter().any(|global| arg == global))
         .map_or_else(has_job, |first| !is_command(first))
     {
         args.insert(1, "run".into());
@@ -179,12 +184,43 @@ fn nearest_command(word: &str) -> Option<String> {
     crate::util::text::nearest(word, names, 1).pop().map(String::from)
 }
 
+/// Runs a command with the debug log on.
+fn run_logged(cli: Cli, name: &str) -> Output {
+    // The stderr of our own helper processes is a file with no size limit.
+    let is_internal = matches!(cli.command, Command::Internal(_));
+    let level = ui::debug_log::requested_level(cli.verbose);
+    ui::debug_log::start(if is_internal {
+        tracing::level_filters::LevelFilter::OFF
+    } else {
+        level
+    });
+    let name = if let Command::Internal(internal::Command::Guardian { .. }) = cli.command {
+        "guardian"
+    } else {
+        name
+    };
+    // The arguments are left out, since a secret may have been typed among them.
+    tracing::info!("gpudeploy {} started: {name}", env!("CARGO_PKG_VERSION"));
+    let rents = matches!(
+        cli.command,
+        Command::Run(_) | Command::Sweep(_) | Command::Validate(_) | Command::Selftest(_)
+    );
+    let output = dispatch(cli).unwrap_or_else(Output::from);
+    if let Some(failure) = &output.error {
+        tracing::error!("{name} failed ({}): {failure}", failure.cause);
+        if rents {
+            crate::run::bug_report::keep_failed_start();
+        }
+    }
+    output
+}
+
 fn dispatch(cli: Cli) -> Result<Output> {
     let mut runtime = match cli.command {
         // The deadline must hold while a transfer keeps one thread busy.
         #[cfg(unix)]
         Command::Internal(
-            internal::Command::Agent | internal::Command::Pod(pod::Command::Serve { .. }),
+            internal::Command::Agent { .. } | internal::Command::Pod(pod::Command::Serve { .. }),
         ) => tokio::runtime::Builder::new_multi_thread(),
         _ => tokio::runtime::Builder::new_current_thread(),
     };
@@ -227,6 +263,7 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::Gc(args) => gc::run(&context(false)?, args).await,
             Command::Selftest(args) => selftest::run(&context(true)?, args).await,
             Command::Completions(args) => Ok(help::completions(args)),
+            Command::BugReport(args) => bug_report::run(&context(false)?, args),
             Command::Cost(args) => cost::run(&context(false)?, args).await,
         }
     });

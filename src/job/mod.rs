@@ -1,5 +1,6 @@
 //! A job as the ledger keeps it: all that another process needs to carry the run on. It holds no secret.
 
+mod caps;
 pub mod command;
 pub mod environment;
 mod held_back;
@@ -22,12 +23,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::caps::Caps;
 use self::identity::Identity;
 use crate::catalog::sizing::Profile;
 use crate::cuda::Binary;
 use crate::protocol;
 use crate::provider::Mount;
-use crate::provider::self_hosted::Terms;
+use crate::provider::{Capabilities, Target};
 use crate::resolve::PodRequirements;
 use crate::util::Usd;
 
@@ -59,14 +61,23 @@ pub struct Job {
     /// The job file, by its real path.
     pub file: Option<PathBuf>,
     pub identity: Identity,
-    /// `None` on Runpod.
-    pub own: Option<Terms>,
+    #[serde(
+        rename = "own",
+        serialize_with = "Target::serialize_stored",
+        deserialize_with = "Target::deserialize_stored"
+    )]
+    pub target: Target,
     pub profile: Profile,
     /// Where the job's port is offered on this machine; 0 for any.
     pub local_port: Option<u16>,
 }
 
 impl Job {
+    /// The capabilities of the provider that it runs on.
+    pub fn capabilities(&self) -> Capabilities {
+        self.target.site.capabilities()
+    }
+
     pub fn upload_names(&self) -> Vec<String> {
         self.uploads.iter().map(|(place, _)| place.clone()).collect()
     }

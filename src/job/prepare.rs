@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::Caps;
 use super::command::fill;
 use super::environment::{Environment, Parts, install_settings};
 use super::job_file::read_job_file;
@@ -16,11 +17,10 @@ use crate::catalog::Catalog;
 use crate::checks::setup::may_bring_python;
 use crate::compare::Rule;
 use crate::cuda::Binary;
-use crate::ledger::Caps;
 use crate::protocol;
 use crate::provider::Mount;
-use crate::provider::runpod::KEY_VARIABLE;
-use crate::provider::self_hosted::{Site, Terms};
+
+use crate::provider::{Site, Target};
 use crate::resolve::PodRequirements;
 use crate::transfer::place_of;
 use crate::util::time::{LONGEST, secs};
@@ -67,22 +67,25 @@ pub fn prepare(
         base(!flags.binary.is_empty()),
         base(flags.into.is_some()),
     );
-    let (command_base, smoke_base) = (base(flags.command.is_some()), base(flags.smoke.is_some()));
+    let (command_base, trial_base) = (base(flags.command.is_some()), base(flags.trial.is_some()));
     let requirements_base = base(flags.requirements.is_some());
     let packages_base = base(!flags.packages.is_empty());
     let given: Vec<String> = flags.params.iter().map(|(name, _)| name.clone()).collect();
     let settings = flags.over(file);
     given.iter().try_for_each(|name| check_is_used(name, &settings))?;
-    let own = own_terms(&settings)?;
-    let is_here = own.as_ref().is_some_and(Terms::is_here);
+    let target = target_of(&settings)?;
+    let capabilities = target.site.capabilities();
     let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
+    if let Some(url) = &settings.store {
+        crate::transfer::Bucket::parse_url(url)?;
+    }
     let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
     let mut install = install_settings::read(&settings, &params)?;
     let mut upload_plan = UploadPlan {
         setup: install.setup.clone(),
         volume: mount.as_ref().map(|mount| mount.path.clone().into()),
-        sees_this_disk: is_here,
-        has_own_image: settings.image.is_some() || own.is_some(),
+        sees_this_disk: capabilities.shares_disk,
+        has_own_image: settings.image.is_some() || !capabilities.runs_image,
         ..UploadPlan::default()
     };
     for path in &settings.upload {
@@ -99,7 +102,7 @@ pub fn prepare(
             .transpose(),
     };
     let (command, trial) =
-        (shell(&settings.command, command_base)?, shell(&settings.smoke, smoke_base)?);
+        (shell(&settings.command, command_base)?, shell(&settings.trial, trial_base)?);
     let requirements = settings
         .requirements
         .as_deref()
@@ -154,15 +157,12 @@ pub fn prepare(
             .or(settings.port.as_ref().map(|_| SERVER_IDLE_LIMIT)),
         port: settings.port.as_ref().map(|ports| ports.0.1),
         health: (!settings.force_cpu).then(|| catalog.health.clone()),
-        linger: span(&settings.budget.linger).unwrap_or(if own.is_some() {
+        linger: span(&settings.budget.linger).unwrap_or(if !capabilities.is_rented {
             LONGEST
         } else {
             secs(3600)
         }),
-        nodes: own
-            .as_ref()
-            .filter(|terms| terms.site == Site::Slurm)
-            .map_or(0, |terms| terms.nodes),
+        nodes: if capabilities.can_span_nodes { target.nodes } else { 0 },
         force_cpu: settings.force_cpu,
         keep_on_failure: span(&settings.keep_on_failure),
         command,
@@ -178,7 +178,7 @@ pub fn prepare(
     check_outputs(&on_pod)?;
     on_pod.env.keys().chain(&settings.secrets).try_for_each(|name| check_variable(name))?;
     let has_command = on_pod.command.is_some() || on_pod.trial.is_some();
-    let is_free = own.as_ref().is_some_and(|terms| terms.usd_per_hour == Usd::ZERO);
+    let is_free = !capabilities.is_rented && target.usd_per_hour == Usd::ZERO;
     let max_cost = settings.budget.max_cost.as_ref().map(|cap| cap.0).filter(|_| !is_free);
     let usual_time: Option<Duration> =
         if has_command { max_cost.is_none().then_some(secs(12 * 3600)) } else { Some(secs(600)) };
@@ -202,7 +202,7 @@ pub fn prepare(
             !upload_plan.has_own_image && mount.is_none(),
         ))
         .collect();
-    let has_other_hosts = own.as_ref().is_none_or(|terms| terms.site == Site::Slurm);
+    let has_other_hosts = capabilities.has_many_hosts;
     Ok(Prepared {
         caps: Caps {
             max_cost,
@@ -226,12 +226,12 @@ pub fn prepare(
             profile,
             local_port: settings.port.as_ref().map(|ports| ports.0.0),
             disk_gb,
-            disk_usd_per_hour: if own.is_some() {
+            disk_usd_per_hour: if !capabilities.is_rented {
                 Usd::ZERO
             } else {
                 catalog.prices.disk_rate(disk_gb)
             },
-            mount: mount.filter(|_| own.is_none()),
+            mount: mount.filter(|_| capabilities.is_rented),
             registry: None,
             boot_timeout: span(&settings.boot_timeout).unwrap_or(secs(900)),
             // One machine has no other host to try.
@@ -242,7 +242,7 @@ pub fn prepare(
             wait_for_stock: span(&settings.wait),
             secrets: settings.secrets,
             bucket: settings.store,
-            own,
+            target,
         },
         name: settings.name,
         into: settings.into.map(|into| into_base.join(into)),
@@ -261,10 +261,10 @@ pub fn prepare(
 
 /// A mistyped name would pay for another job than the one that was meant.
 fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
-    let Settings { command, smoke, setup, upload, output, checkpoint, env, .. } = settings;
+    let Settings { command, trial, setup, upload, output, checkpoint, env, .. } = settings;
     let mut templates = command
         .iter()
-        .chain(smoke)
+        .chain(trial)
         .chain(setup)
         .chain(upload)
         .chain(output)
@@ -281,35 +281,35 @@ fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
     )
 }
 
-fn own_terms(settings: &Settings) -> Result<Option<Terms>> {
-    let (site, nodes) = (
-        settings.on.clone().and_then(|on| on.0),
-        settings.nodes.as_ref().map_or(1, |nodes| nodes.0),
-    );
-    if nodes > 1 && site != Some(Site::Slurm) {
+fn target_of(settings: &Settings) -> Result<Target> {
+    let site = settings.site();
+    let capabilities = site.capabilities();
+    let nodes = settings.nodes.as_ref().map_or(1, |nodes| nodes.0);
+    if nodes > 1 && !capabilities.can_span_nodes {
         return Err(Failure::input(
             "only Slurm runs a job on several nodes",
             "add --on slurm, or use --nodes 1",
         ));
-    } else if settings.force_cpu && site.is_none() {
+    }
+    if settings.force_cpu && capabilities.is_rented {
         return Err(Failure::input(
             "--force-cpu would pay for a GPU and not use it",
             "add --on local, ssh://HOST or slurm",
         ));
     }
-    Ok(site.map(|site| Terms {
-        queue_time: if site == Site::Slurm {
-            settings.wait.as_ref().map_or(secs(24 * 3600), |wait| wait.0)
-        } else {
-            Duration::ZERO
-        },
+    if capabilities.is_rented {
+        return Ok(Target::new(site));
+    }
+    let longest_wait = settings.wait.as_ref().map_or(secs(24 * 3600), |wait| wait.0);
+    Ok(Target {
+        queue_time: if capabilities.has_queue { longest_wait } else { Duration::ZERO },
         usd_per_hour: settings.price.as_ref().map_or(Usd::ZERO, |price| price.0),
         force_cpu: settings.force_cpu,
         partition: settings.partition.clone(),
         sbatch: settings.sbatch.clone(),
         site,
         nodes,
-    }))
+    })
 }
 
 fn parse_volume(text: &str) -> Result<Mount> {
@@ -349,7 +349,7 @@ fn check_outputs(job: &protocol::Job) -> Result<()> {
 }
 
 fn check_variable(name: &str) -> Result<()> {
-    if name == KEY_VARIABLE || name.starts_with("GPUDEPLOY_") {
+    if Site::key_variables().any(|key| key == name) || name.starts_with("GPUDEPLOY_") {
         return Err(Failure::input(
             format!("{name} cannot be given to a job"),
             "leave it out; the account key never goes to the pod",

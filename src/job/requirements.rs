@@ -2,7 +2,7 @@
 
 use super::settings::{CloudChoice, Settings};
 use crate::catalog::{Catalog, Cloud};
-use crate::provider::self_hosted::Site;
+
 use crate::resolve::{ImageFacts, PodRequirements};
 use crate::util::{Failure, Result};
 
@@ -10,11 +10,11 @@ const USUAL_VRAM_GB: u32 = 16;
 
 pub fn wanted(settings: &Settings, catalog: &Catalog) -> Result<PodRequirements> {
     let (mut gpus, mut count) = (Vec::new(), settings.gpu.count.as_ref().map(|count| count.0));
-    let site = settings.on.as_ref().and_then(|on| on.0.as_ref());
+    let capabilities = settings.site().capabilities();
     for typed in settings.gpu.types.iter().flat_map(|list| list.split(',')).map(str::trim) {
         let found = match catalog.choose_gpus(typed) {
             // A cluster's types are whatever its site calls them.
-            Err(_) if site == Some(&Site::Slurm) => {
+            Err(_) if capabilities.has_own_gpu_names => {
                 gpus.push(typed.to_owned());
                 continue;
             }
@@ -57,7 +57,7 @@ pub fn wanted(settings: &Settings, catalog: &Catalog) -> Result<PodRequirements>
     };
     Ok(PodRequirements {
         min_vram_gb: settings.gpu.min_vram.as_ref().map_or(
-            if gpus.is_empty() && settings.workload.is_none() && site.is_none() {
+            if gpus.is_empty() && settings.workload.is_none() && capabilities.is_rented {
                 USUAL_VRAM_GB
             } else {
                 0

@@ -8,7 +8,7 @@ use serde::de::{self, Deserializer};
 
 use crate::compare::Rule;
 use crate::cuda::Version;
-use crate::provider::self_hosted::Site;
+use crate::provider::Site;
 use crate::resolve::Pick;
 use crate::util::typed::{Count, Gigabytes, Money, Span, Word, typed};
 
@@ -22,7 +22,7 @@ typed! {
         let version = text.trim().parse().ok().filter(|version: &Version| version.major == 3 && version.minor >= 7);
         version.ok_or(format!("`{text}` is not a Python version from 3.7 on; write it like 3.11, and in a job file in quotes"))
     };
-    Where(Option<Site>) = |text: &str| (!text.trim().eq_ignore_ascii_case("runpod")).then(|| text.parse()).transpose();
+    Where(Site) = str::parse::<Site>;
     Clouds(CloudChoice) = |text: &str| CloudChoice::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not secure, community or any"));
 }
 
@@ -65,9 +65,9 @@ pub struct Settings {
     #[arg(long, value_name = "TEXT", help_heading = "Job")]
     pub command: Option<String>,
     /// A short trial that must exit 0 before the job starts
-    #[arg(long, visible_alias = "trial", value_name = "TEXT", help_heading = "Job")]
-    #[serde(alias = "trial")]
-    pub smoke: Option<String>,
+    #[arg(long, visible_alias = "smoke", value_name = "TEXT", help_heading = "Job")]
+    #[serde(alias = "smoke")]
+    pub trial: Option<String>,
     /// A name to find the run by
     #[arg(long, help_heading = "Job")]
     pub name: Option<String>,
@@ -252,12 +252,16 @@ pub struct BudgetSettings {
 }
 
 impl Settings {
+    pub fn site(&self) -> Site {
+        self.on.clone().map(|on| on.0).unwrap_or_default()
+    }
+
     /// These settings, with `file` for whatever they leave unsaid. A list replaces the file's; variables and secrets add to it.
     pub fn over(self, file: Self) -> Self {
         let list = |own: Vec<String>, other| if own.is_empty() { other } else { own };
         Self {
             command: self.command.or(file.command),
-            smoke: self.smoke.or(file.smoke),
+            trial: self.trial.or(file.trial),
             name: self.name.or(file.name),
             workload: self.workload.or(file.workload),
             profile: self.profile.or(file.profile),

@@ -5,7 +5,7 @@ use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect::layers;
 use crate::inspect::registry::{self, PLATFORM, RegistryError};
-use crate::provider::runpod::delegation::may_be_delegated;
+use crate::provider::OnMessage;
 use crate::resolve::{ImageFacts, Package};
 use crate::util::Cause;
 use crate::util::{Exit, Failure, Home, Result, text};
@@ -17,7 +17,7 @@ pub struct Survey<'a> {
     pub deep: bool,
     pub offline: bool,
     pub note: &'a dyn Fn(&str),
-    pub warn: &'a dyn Fn(&str),
+    pub warn: OnMessage<'a>,
 }
 
 pub struct SeenImage {
@@ -96,10 +96,13 @@ impl SeenImage {
 impl Survey<'_> {
     /// Pins the job's image, and adds what it and the requirements bring to the program that is judged.
     pub async fn complete(&self, prepared: &mut Prepared) -> Result<()> {
-        let (wanted, has_login) = (&mut prepared.job.wanted, prepared.registry_auth.is_some());
-        let needs_asking = !has_login && !self.offline && prepared.job.own.is_none();
+        let site = prepared.job.target.site.clone();
+        let runs_image = site.capabilities().runs_image;
+        let wanted = &mut prepared.job.wanted;
+        let has_login = prepared.registry_auth.is_some();
+        let needs_asking = !has_login && !self.offline && runs_image;
         let is_delegated = match wanted.image.as_ref().filter(|_| needs_asking) {
-            Some(image) => may_be_delegated(&image.name, self.warn).await,
+            Some(image) => site.backend.may_pull_without_login(&image.name, self.warn).await,
             None => false,
         };
         let has_login = has_login || is_delegated;
@@ -109,7 +112,7 @@ impl Survey<'_> {
             RegistryError::Denied => has_login || wanted.force,
             RegistryError::Missing => wanted.force,
         };
-        let image = match wanted.image.as_ref().filter(|_| prepared.job.own.is_none()) {
+        let image = match wanted.image.as_ref().filter(|_| runs_image) {
             Some(named) => Some(self.image(&named.name, is_bearable).await?),
             None => None,
         };
@@ -118,15 +121,14 @@ impl Survey<'_> {
         {
             return Err(refusal);
         }
-        match (&image, &prepared.job.own) {
-            // Runpod matches a delegation by the image's name and tag.
-            (Some(image), _) if is_delegated => wanted.image = Some(image.facts.clone()),
-            (Some(image), _) => wanted.image = Some(image.pinned()),
-            (None, Some(terms)) if wanted.image.is_some() => (self.note)(&format!(
-                "the image is not used on {}: the job runs on the machine itself",
-                terms.site
+        match &image {
+            // The provider matches a delegation by the image's name and tag.
+            Some(image) if is_delegated => wanted.image = Some(image.facts.clone()),
+            Some(image) => wanted.image = Some(image.pinned()),
+            None if wanted.image.is_some() => (self.note)(&format!(
+                "the image is not used on {site}: the job runs on the machine itself"
             )),
-            _ => {}
+            None => {}
         }
         self.complete_environment(prepared, image.as_ref()).await
     }

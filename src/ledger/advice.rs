@@ -26,7 +26,7 @@ pub fn advise(
     let count = idle.map_or(pod.candidate.count, |idle| (idle.gpu_count - idle.gpus.len()) as u32);
     advice.extend(idle.map(|idle| format!("{}: --gpu-count {count} would do", idle.message)));
     let usage = pod.usage.as_ref().filter(|usage| {
-        run.job.own.is_none()
+        run.job.capabilities().is_rented
             && usage.samples >= LEAST_SAMPLES
             && usage.mean_utilization_pct > Some(0.0)
     });

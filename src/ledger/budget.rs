@@ -2,33 +2,11 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Attempt, Run};
 use crate::protocol::Limits;
 use crate::util::Cause;
 use crate::util::time::{LONGEST, show_duration};
 use crate::util::{Exit, Failure, Time, Usd};
-
-/// Over all the pods of a run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Caps {
-    pub max_cost: Option<Usd>,
-    pub max_time: Option<Duration>,
-    /// Kept at the end for a checkpoint and for saving results, up to a quarter of the cap.
-    pub save_time: Duration,
-}
-
-impl Caps {
-    /// How long a single pod at this rate could run.
-    pub fn span_at(&self, rate: Usd) -> Duration {
-        [self.max_time, self.max_cost.and_then(|cap| cap.lasts(rate))]
-            .into_iter()
-            .flatten()
-            .fold(LONGEST, Duration::min)
-    }
-}
 
 /// What a pod has cost, or can still come to cost if nothing on this machine ends it sooner.
 fn committed(attempt: &Attempt, now: Time) -> Usd {
@@ -91,7 +69,8 @@ pub fn capped(run: &Run, attempt: &Attempt, now: Time) -> Failure {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::supervisor::placement::tests::candidate;
+    use crate::job::Caps;
+    use crate::ledger::candidate;
     use crate::util::time::secs;
 
     fn attempt(number: u32, dollars_per_hour: f64, start_s: i64) -> Attempt {

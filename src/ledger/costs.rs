@@ -88,9 +88,8 @@ pub fn rows(runs: &[Run], by: By, bill: &Bill, now: Time) -> Vec<Row> {
         .iter()
         .flat_map(|run| &run.attempts[..])
         .flat_map(|attempt| days(attempt, now).into_iter().map(move |part| (attempt, part)));
-    let mut seconds_on: HashMap<(String, String), f64> = HashMap::new();
-    let charge_key =
-        |attempt: &Attempt, day: Time| (attempt.pod.clone().unwrap_or_default(), day.day());
+    let mut seconds_on: HashMap<(Option<String>, String), f64> = HashMap::new();
+    let charge_key = |attempt: &Attempt, day: Time| (attempt.pod.clone(), day.day());
     parts.for_each(|(attempt, (day, part))| {
         *seconds_on.entry(charge_key(attempt, day)).or_default() += part.seconds
     });
@@ -101,9 +100,10 @@ pub fn rows(runs: &[Run], by: By, bill: &Bill, now: Time) -> Vec<Row> {
             for (day, mut part) in days(attempt, now) {
                 // A reused pod has one charge and several runs, which share it by their time.
                 let charge = charge_key(attempt, day);
-                part.billed_usd = bill.get(&charge).map(|billed| {
-                    Usd::from_dollars(billed.dollars() * part.seconds / seconds_on[&charge])
-                });
+                part.billed_usd =
+                    charge.0.clone().and_then(|pod| bill.get(&(pod, day.day()))).map(|billed| {
+                        Usd::from_dollars(billed.dollars() * part.seconds / seconds_on[&charge])
+                    });
                 let (order, key, name) = match by {
                     By::Run => (run.created_at, run.id.clone(), run.name.clone()),
                     By::Gpu => (Time(0), attempt.candidate.gpu.clone(), None),
@@ -121,7 +121,7 @@ pub fn rows(runs: &[Run], by: By, bill: &Bill, now: Time) -> Vec<Row> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::supervisor::placement::tests::candidate;
+    use crate::ledger::candidate;
 
     #[test]
     fn spend_is_split_by_day_and_loss_and_kept_apart_from_simulations() {

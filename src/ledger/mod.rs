@@ -1,6 +1,7 @@
 //! The stored records of runs and validations, and the sums and reports that are made from them.
 
 pub mod advice;
+mod attempt;
 pub mod budget;
 pub mod costs;
 mod database;
@@ -8,6 +9,9 @@ mod record;
 pub mod report;
 pub mod validation;
 
-pub use budget::Caps;
+pub use crate::job::Caps;
+#[cfg(test)]
+pub use attempt::tests::candidate;
+pub use attempt::{Attempt, KeepReason, PodState};
 pub use database::{Evidence, Ledger};
-pub use record::{Attempt, Run, Series, State};
+pub use record::{PodEvent, Run, Series, State};

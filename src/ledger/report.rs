@@ -8,6 +8,7 @@ use crate::checks::StageName;
 use crate::monitor::{Finding, Usage};
 use crate::transfer::Unsaved;
 use crate::util::Cause;
+use crate::util::FaultOf;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure, Time, Usd, text};
 
@@ -24,6 +25,7 @@ pub struct Report {
     pub rehearsal_image: Option<String>,
     pub exit_code: Option<i32>,
     pub cause: Option<Cause>,
+    pub fault_of: Option<FaultOf>,
     pub gpu: Option<String>,
     pub cost_usd: Usd,
     pub usd_per_hour: Usd,
@@ -36,6 +38,8 @@ pub struct Report {
     pub unsaved: Vec<Unsaved>,
     pub stages: Vec<Stage>,
     pub pods: Vec<PodReport>,
+    /// What happened when a pod was replaced.
+    pub events: Vec<EventReport>,
     pub usage: Option<Usage>,
     pub findings: Vec<Finding>,
     /// Creates that got no answer and could still turn into a pod.
@@ -58,6 +62,13 @@ pub struct PodReport {
     fault: Option<Cause>,
     reused_by: Option<String>,
     stages: Vec<Stage>,
+}
+
+/// One event of a report.
+#[derive(Serialize)]
+pub struct EventReport {
+    at: String,
+    message: String,
 }
 
 impl Run {
@@ -98,6 +109,15 @@ impl Run {
                 .find_map(|attempt| attempt.end)
                 .and_then(|end| end.exit_code),
             cause: error.as_ref().map(|failure| failure.cause.clone()),
+            fault_of: self.fault_of,
+            events: self
+                .events
+                .iter()
+                .map(|event| EventReport {
+                    at: event.at.to_string(),
+                    message: event.message.clone(),
+                })
+                .collect(),
             gpu: last.map(|attempt| attempt.candidate.gpu.clone()),
             cost_usd: self.cost(now),
             usd_per_hour: self.usd_per_hour(),
@@ -147,17 +167,17 @@ impl Run {
         let pods: Vec<&Attempt> =
             self.attempts.iter().filter(|attempt| attempt.pod.is_some()).collect();
         let ids = text::join(pods.iter().flat_map(|attempt| &attempt.pod), ", ");
-        let fate = match pods.iter().find(|attempt| attempt.is_open()) {
-            Some(up) if up.condemned_at.is_some() => {
-                format!("pod {} is NOT confirmed gone", up.pod.as_deref().unwrap_or_default())
+        let open = pods
+            .iter()
+            .filter(|attempt| attempt.is_open())
+            .find_map(|attempt| Some((attempt.pod.as_ref()?, attempt)));
+        let fate = match open {
+            Some((id, attempt)) if attempt.is_marked_for_termination() => {
+                format!("pod {id} is NOT confirmed gone")
             }
-            Some(up) => {
-                let left = show_duration(up.limits.deadline.since(now));
-                format!(
-                    "pod {} bills {}/h for at most {left} more",
-                    up.pod.as_deref().unwrap_or_default(),
-                    up.rate
-                )
+            Some((id, attempt)) => {
+                let left = show_duration(attempt.limits.deadline.since(now));
+                format!("pod {id} bills {}/h for at most {left} more", attempt.rate)
             }
             None if self.attempts.is_empty() => "no pod was rented".into(),
             None if pods.is_empty() => "no pod has appeared".into(),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use backon::Retryable;
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
@@ -12,6 +13,7 @@ use tokio::time::Instant;
 use super::log::{Decoder, Stream};
 use super::{ARM_LIMIT, Check, Garbled, LONG_POLL, Limits, Request, Status};
 use crate::transfer::{Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree};
+use crate::util::backoff;
 use crate::util::http::{Http, TransportError, header};
 use crate::util::time::secs;
 use crate::util::{Clock, Time, http as net, lock, text};
@@ -41,6 +43,8 @@ pub struct Link {
     met_receiver: AtomicBool,
     clock: Clock,
     last_heard: Mutex<Option<Time>>,
+    /// The next line of the agent's debug log to fetch. `None` if this link does not fetch it.
+    debug_from: Mutex<Option<u64>>,
 }
 
 impl Link {
@@ -54,6 +58,7 @@ impl Link {
             met_receiver: AtomicBool::default(),
             clock,
             last_heard: Mutex::default(),
+            debug_from: Mutex::default(),
         }
     }
 
@@ -117,7 +122,7 @@ impl Link {
     ) -> Result<(T, Bytes), LinkError> {
         let limit = match request {
             Request::Arm { .. } => ARM_LIMIT,
-            Request::Status { seen: None, log_offset: None }
+            Request::Status { seen: None, log_offset: None, .. }
             | Request::Trial
             | Request::Release { .. }
             | Request::Gpus
@@ -136,6 +141,15 @@ impl Link {
             .await
             .and_then(|reply| read_reply(&reply));
         let mut failing_since = lock(&self.failing_since);
+        match (&outcome, *failing_since) {
+            (Ok(_), Some(since)) => {
+                tracing::info!("the agent answers, after {:.1?} without an answer", since.elapsed())
+            }
+            (Err(error), None) | (Err(error @ LinkError::Refused(_)), _) => {
+                tracing::info!("a call to the agent failed: {error}")
+            }
+            _ => {}
+        }
         match &outcome {
             Ok(_) | Err(LinkError::Refused(_)) => {
                 *failing_since = None;
@@ -163,16 +177,15 @@ impl Link {
         request: impl Fn() -> Request,
         payload: &[u8],
     ) -> Result<(T, Bytes), LinkError> {
-        let mut pause = Duration::from_millis(20);
-        loop {
-            match self.call(&request(), payload).await {
-                Err(LinkError::Unreachable(_) | LinkError::TooLarge) => {
-                    tokio::time::sleep(pause).await
-                }
-                settled => return settled,
-            }
-            pause = (pause * 2).min(secs(3));
-        }
+        let call = || async { self.call(&request(), payload).await };
+        call.retry(backoff::doubling(Duration::from_millis(20), secs(3)))
+            .when(|error| matches!(error, LinkError::Unreachable(_) | LinkError::TooLarge))
+            .await
+    }
+
+    /// From now on, each `status` also copies the agent's new debug lines into ours.
+    pub fn follow_debug_log(&self) {
+        lock(&self.debug_from).get_or_insert(0);
     }
 
     pub async fn tell(&self, request: Request) -> Result<(), LinkError> {
@@ -189,11 +202,17 @@ impl Link {
         log_offset: Option<u64>,
     ) -> Result<(Status, Bytes), LinkError> {
         // After a failure, ask for an answer at once, so that the line is known to be back.
-        self.call_with_retry(|| Request::Status {
+        let request = || Request::Status {
             seen: seen.filter(|_| self.failing_for().is_none()),
             log_offset,
-        })
-        .await
+            debug_from: *lock(&self.debug_from),
+        };
+        let (mut status, log) = self.call_with_retry::<Status>(request).await?;
+        if let Some((lines, next)) = status.debug.take() {
+            lines.iter().for_each(|line| tracing::debug!("agent: {line}"));
+            *lock(&self.debug_from) = Some(next);
+        }
+        Ok((status, log))
     }
 
     pub async fn arm(&self, limits: Limits) -> Result<(), LinkError> {

@@ -20,6 +20,10 @@ pub const VERSION: Version = Version::new(1, 2, 0);
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
 /// The agent is started with only the hash of the token, since others may read its environment.
 pub const TOKEN_HASH_VARIABLE: &str = "GPUDEPLOY_TOKEN_SHA256";
+/// The time, in seconds since 1970, at which an agent that no client has reached terminates its pod.
+pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
+/// The port that a rented pod's agent listens on.
+pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
 /// On every reply of the agent, with its protocol version. A reply without it is the proxy's.
 pub const AGENT_HEADER: &str = "x-gpudeploy-agent";
 /// On every reply of the bootstrap's receiver.
@@ -37,6 +41,9 @@ pub enum Request {
     Status {
         seen: Option<u64>,
         log_offset: Option<u64>,
+        /// Also asks for the agent's debug log, from this line on.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        debug_from: Option<u64>,
     },
     /// `now` serves a pod that has had no reply from the provider to set its clock by.
     Arm {
@@ -135,7 +142,7 @@ pub enum TunnelOp {
 }
 
 impl Request {
-    pub const PING: Self = Self::Status { seen: None, log_offset: None };
+    pub const PING: Self = Self::Status { seen: None, log_offset: None, debug_from: None };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -311,6 +318,9 @@ pub struct Status {
     pub usage: Usage,
     #[serde(default)]
     pub findings: Vec<Finding>,
+    /// The lines of the agent's debug log that were asked for, and the number of the next line.
+    #[serde(default)]
+    pub debug: Option<(Vec<String>, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -385,4 +395,13 @@ pub fn decode<T: DeserializeOwned>(
         serde_json::from_slice(json).map_err(|_| Garbled::Unknown)?,
         body.slice(size.len() + json.len()..),
     ))
+}
+
+impl Secrets {
+    pub fn mask_in_debug_log(&self) {
+        let of_bucket = self.bucket.iter().flat_map(|bucket| {
+            [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token)
+        });
+        self.env.values().chain(of_bucket).for_each(|secret| crate::util::debug_log::mask(secret));
+    }
 }

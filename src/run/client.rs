@@ -1,56 +1,50 @@
-//! What every command starts from, and how it reaches Runpod and a run.
+//! This process's way to the ledger, the providers and the runs.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::ui::terminal::{Shown, Terminal};
+use super::teardown::gc;
+use super::{Event, Reporter, RunHandle, Workspace};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
-use crate::job::identity::Identity;
 use crate::job::libraries;
-use crate::job::prepare::Prepared;
 use crate::job::software::Survey;
-use crate::ledger::{Ledger, Run};
-use crate::provider::runpod::simulator::ToRehearsal;
-use crate::provider::runpod::{
-    Account, Endpoint, RateLimited, Runpod, SharedRateLimiter, URL_VARIABLE,
-};
-use crate::provider::self_hosted::Own;
-use crate::provider::{Pod, Provider};
-use crate::run::teardown::gc;
-use crate::run::{RunHandle, Workspace};
-use crate::util::http::{Http, Network};
-use crate::util::{Clock, Failure, Home, Result};
-use crate::workflow::migration::evidence;
+use crate::ledger::{KeepReason, Ledger, PodState, Run};
+use crate::provider::{Account, Connection, Pod, Provider, Site, Target};
+use crate::util::time::secs;
+use crate::util::{Failure, Home, Result};
 
+/// What every command and workflow starts from. It prints nothing itself: messages go to `reporter`.
 #[derive(Clone)]
-pub struct Context {
+pub struct Client {
     pub home: Home,
     pub catalog: Arc<Catalog>,
-    pub terminal: Arc<Terminal>,
-    /// Of calls to Runpod, within a sweep.
-    pub rate_limiter: Option<SharedRateLimiter>,
+    pub reporter: Arc<dyn Reporter>,
+    /// Within a sweep, the file through which its processes share the provider's rate limit.
+    pub shared_rate_limit: Option<PathBuf>,
 }
 
-/// A run, ready to be acted on.
+/// A run from the ledger, ready to be acted on.
 pub struct Opened {
     pub handle: RunHandle,
     pub workspace: Arc<Workspace>,
+    /// False if the run's provider needs a key and this shell has none for it.
     pub has_key: bool,
 }
 
-impl Context {
-    /// A broken catalog override must not stand in the way of the commands that end pods.
-    pub fn new(json: bool, needs_catalog: bool) -> Result<Self> {
-        let home = Home::find()?;
-        let catalog = Catalog::load(Some(&home.catalog))
-            .or_else(|failure| if needs_catalog { Err(failure) } else { Catalog::load(None) })?;
-        Ok(Self {
-            home,
-            catalog: Arc::new(catalog),
-            terminal: Arc::new(Terminal::new(json, Shown::All)),
-            rate_limiter: None,
-        })
+impl Client {
+    pub fn say(&self, message: &str) {
+        self.reporter.report(Event::Message(message));
+    }
+
+    pub fn note(&self, message: &str) {
+        self.say(&format!("note: {message}"));
+    }
+
+    pub fn warn(&self, message: &str) {
+        tracing::warn!("{message}");
+        self.reporter.report(Event::Warning(message));
     }
 
     /// The files, and after them the libraries that would go to a pod with them.
@@ -58,56 +52,75 @@ impl Context {
         let files = paths.iter().map(|path| inspect::all(path, Some(&self.home.cache)));
         let mut files = files.collect::<Result<Vec<_>>>()?.concat();
         let (libraries, warnings) = libraries::of_files(&files, &self.catalog)?;
-        warnings.iter().for_each(|warning| self.terminal.warn(warning));
+        warnings.iter().for_each(|warning| self.warn(warning));
         files.extend(libraries);
         Ok(files)
     }
 
+    /// Runs `work` with the means to look into images and package indexes.
     pub async fn survey<T>(
         &self,
         deep: bool,
         offline: bool,
         work: impl AsyncFnOnce(Survey) -> T,
     ) -> T {
-        let (note, warn) = (
-            |text: &str| self.terminal.line(&format!("note: {text}")),
-            |text: &str| self.terminal.warn(text),
-        );
-        work(Survey {
-            home: &self.home,
-            catalog: &self.catalog,
-            deep,
-            offline,
-            note: &note,
-            warn: &warn,
-        })
-        .await
+        let note = &|text: &str| self.note(text);
+        let warn = &|text: &str| self.warn(text);
+        work(Survey { home: &self.home, catalog: &self.catalog, deep, offline, note, warn }).await
     }
 
     pub fn ledger(&self) -> Result<Arc<Ledger>> {
         Ledger::open(&self.home).map(Arc::new)
     }
 
-    pub fn runpod(&self, account: Account, is_rehearsal: bool) -> Result<Arc<Runpod>> {
-        let http: Arc<dyn Http> = if is_rehearsal {
-            Arc::new(ToRehearsal(Network::loopback()?))
-        } else {
-            Arc::new(Network::new()?)
-        };
-        let http = self
-            .rate_limiter
-            .clone()
-            .map_or(http.clone(), |rate_limiter| Arc::new(RateLimited(http, rate_limiter)));
-        Ok(Arc::new(Runpod::new(http, account, Clock::system())))
+    pub fn workspace(&self, run: &Run) -> Workspace {
+        Workspace::open(&self.home, run, self.catalog.clone())
     }
 
-    /// Returns the account's pods, if they could be listed.
+    pub fn connect(
+        &self,
+        target: &Target,
+        account: Account,
+        is_rehearsal: bool,
+    ) -> Result<Arc<dyn Provider>> {
+        let shared_rate_limit = self.shared_rate_limit.as_deref();
+        target.site.connect(Connection {
+            target,
+            account,
+            home: &self.home,
+            is_rehearsal,
+            shared_rate_limit,
+        })
+    }
+
+    /// Connects to each cloud that the user has a key for.
+    pub fn clouds(&self) -> Result<Vec<(Site, Arc<dyn Provider>)>> {
+        let mut connected = Vec::new();
+        for site in Site::clouds() {
+            if let Some(account) = site.find_account()? {
+                let provider = self.connect(&Target::new(site.clone()), account, false)?;
+                connected.push((site, provider));
+            }
+        }
+        Ok(connected)
+    }
+
+    /// Like [`Self::clouds`], but fails if there is no key at all.
+    pub fn require_clouds(&self) -> Result<Vec<(Site, Arc<dyn Provider>)>> {
+        let clouds = self.clouds()?;
+        if clouds.is_empty() {
+            Site::default().require_account()?;
+        }
+        Ok(clouds)
+    }
+
+    /// Warns of our overdue pods on this account. Returns all its pods, if they could be listed.
     pub async fn warn_of_strays(&self, provider: &dyn Provider) -> Option<Vec<Pod>> {
-        let pods = provider.pods().await.ok()?;
+        let pods = provider.list().await.ok()?;
         for (pod, overdue) in gc::strays(provider, &pods).await {
             let rate =
                 pod.usd_per_hour.map(|rate| format!(", billing {rate}/h")).unwrap_or_default();
-            self.terminal.warn(&format!(
+            self.warn(&format!(
                 "pod {} is a stray{rate}: {}. `gpudeploy gc` ends it",
                 pod.id,
                 overdue.words()
@@ -116,114 +129,58 @@ impl Context {
         Some(pods)
     }
 
+    /// Opens a run by its id, a unique prefix, its name or `last`.
     pub fn find(&self, wanted: &str) -> Result<Opened> {
         let ledger = self.ledger()?;
         self.open(ledger.find(wanted)?, ledger)
     }
 
-    /// As [`Self::find`], with a warning of strays if the run still has to do with Runpod.
-    pub async fn visit(&self, wanted: &str) -> Result<Opened> {
+    /// Like [`Self::find`], and also warns of overdue pods if the run is still open on a cloud.
+    pub async fn find_and_check_account(&self, wanted: &str) -> Result<Opened> {
         let opened = self.find(wanted)?;
-        if opened.has_key && opened.handle.run().is_open() && opened.handle.run().job.own.is_none()
-        {
-            let _ = tokio::time::timeout(
-                crate::util::time::secs(5),
-                self.warn_of_strays(&*opened.handle.provider),
-            )
-            .await;
+        let run = opened.handle.run();
+        if opened.has_key && run.is_open() && run.job.capabilities().is_rented {
+            let _ =
+                tokio::time::timeout(secs(5), self.warn_of_strays(&*opened.handle.provider)).await;
         }
         Ok(opened)
     }
 
-    pub fn without_job_output(&self) -> Self {
-        self.showing(Shown::Steps)
-    }
-
-    /// Keeps stdout for the command's own result.
-    pub fn showing(&self, shown: Shown) -> Self {
-        Self { terminal: Arc::new(Terminal::new(true, shown)), ..self.clone() }
-    }
-
-    pub fn within_sweep(&self, sweep: &str) -> Self {
-        Self {
-            rate_limiter: Some(SharedRateLimiter(self.home.sweep_dir(sweep).join("calls"))),
-            ..self.showing(Shown::Warnings)
-        }
-    }
-
-    /// Works out the job's identity, and adds what its validations found to what it wants.
-    pub fn consult_ledger(&self, prepared: &mut Prepared, is_rehearsal: bool) -> Result<()> {
-        let job = &mut prepared.job;
-        job.identity = Identity::of(job)?;
-        let ledger = Ledger::exists(&self.home).then(|| self.ledger()).transpose()?;
-        let validations =
-            ledger.as_ref().map(|ledger| ledger.validations()).transpose()?.unwrap_or_default();
-        let earlier = match ledger.zip(job.file.as_ref()).filter(|_| prepared.requires_validation) {
-            Some((ledger, file)) => ledger.runs_where("$.job.file", &file.to_string_lossy())?,
-            None => Vec::new(),
-        };
-        job.wanted.measured = evidence::measured(
-            job,
-            &validations,
-            prepared.requires_validation.then_some(&earlier),
-            is_rehearsal,
-        );
-        Ok(())
-    }
-
-    /// Ends a pod that waits for the next run of its series, when there will be none.
+    /// Terminates a pod that waits for the next run of its series, when there will be none.
     pub async fn end_spare(&self, run: &str) {
         if let Ok(opened) = self.find(run)
-            && opened
-                .handle
-                .run()
-                .attempts
-                .iter()
-                .any(|attempt| attempt.is_live() && attempt.spare_until.is_some())
+            && opened.handle.run().pod_in(PodState::Kept(KeepReason::NextRun)).is_some()
         {
-            opened.handle.end_now().await;
+            opened.handle.teardown().end_now().await;
         }
     }
 
-    /// Works without a key as far as it can: logs and outputs need none.
+    /// Opens a run. This works without a key as far as it can: logs and outputs need none.
     pub fn open(&self, run: Run, ledger: Arc<Ledger>) -> Result<Opened> {
-        let workspace =
-            Arc::new(Workspace::open(&self.home, &run, &self.catalog.prices.s3_data_centers));
-        if let Some(terms) = &run.job.own {
-            let provider = Arc::new(Own::new(terms, &self.home));
-            let handle = RunHandle::new(
-                run,
-                provider,
-                ledger,
-                self.catalog.clone(),
-                workspace.clone(),
-                self.terminal.clone(),
-            );
-            return Ok(Opened { handle, workspace, has_key: true });
-        }
+        let workspace = Arc::new(self.workspace(&run));
         let key = if run.is_rehearsal {
             Some(workspace.simulator_key().into())
         } else {
             // The key goes only to the address that this shell names, whatever the ledger says.
-            Account::find()?
+            let account = run.job.target.site.find_account()?;
+            account
                 .filter(|account| account.endpoint.api == run.endpoint.api)
                 .map(|account| account.key)
         };
         let has_key = key.is_some();
-        let runpod = self.runpod(
-            Account { endpoint: run.endpoint.clone(), key: key.unwrap_or_default() },
-            run.is_rehearsal,
-        )?;
-        if has_key && run.is_open() && runpod.account().fingerprint() != run.key_fingerprint {
-            self.terminal.warn(&format!("run {} was started with another key; if that was another account, its pod cannot be seen from here", run.id));
+        let account = Account { endpoint: run.endpoint.clone(), key: key.unwrap_or_default() };
+        let provider = self.connect(&run.job.target, account, run.is_rehearsal)?;
+        workspace.keep_debug_log();
+        if has_key && run.is_open() && provider.key_fingerprint() != run.key_fingerprint {
+            self.warn(&format!("run {} was started with another key; if that was another account, its pod cannot be seen from here", run.id));
         }
         let handle = RunHandle::new(
             run,
-            runpod,
+            provider,
             ledger,
             self.catalog.clone(),
             workspace.clone(),
-            self.terminal.clone(),
+            self.reporter.clone(),
         );
         Ok(Opened { handle, workspace, has_key })
     }
@@ -231,21 +188,41 @@ impl Context {
 
 impl Opened {
     pub fn require_key(&self) -> Result<()> {
-        let api = self.handle.run().endpoint.api.clone();
-        match self.has_key {
-            true => Ok(()),
-            false if Endpoint::from_env()?.api != api => Err(Failure::input(
-                format!("the run was started against {api}"),
-                format!("set {URL_VARIABLE} to that"),
-            )),
-            false => Account::require().map(drop),
+        let run = self.handle.run();
+        let site = &run.job.target.site;
+        match site.cloud() {
+            _ if self.has_key => Ok(()),
+            Some(cloud) if site.backend.endpoint(site)?.api != run.endpoint.api => {
+                Err(Failure::input(
+                    format!("the run was started against {}", run.endpoint.api),
+                    format!("set {} to that", cloud.url_variable),
+                ))
+            }
+            _ => site.require_account().map(drop),
         }
     }
 
-    /// Gives a run that has lost its guardian, as after a restart of this machine, a new one.
+    /// Starts a new guardian if the run has lost its own, as after a restart of this machine.
     pub fn revive_guardian(&self) {
         if self.has_key && self.handle.run().is_open() {
             let _ = self.workspace.spawn_guardian(false);
+        }
+    }
+
+    /// Returns once the run is over, supervising it from here if no other process does, or once that one dies.
+    pub async fn wait_until_over(&self) {
+        let handle = &self.handle;
+        let _lock = tokio::select! {
+            biased;
+            () = handle.viewer().settled() => return,
+            lock = self.workspace.lock() => lock,
+        };
+        self.revive_guardian();
+        match handle.refresh().state {
+            crate::ledger::State::Running => {
+                super::supervise(handle, super::Role::TakeOver { may_rent: true }).await
+            }
+            _ => handle.teardown().finish(handle.run().failure.clone()).await,
         }
     }
 }

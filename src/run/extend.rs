@@ -47,8 +47,9 @@ pub async fn extend(
         ));
     }
     let caps = raised(run.caps, max_cost, max_time)?;
-    let Some(attempt) =
-        run.last_pod().filter(|attempt| attempt.is_live() && attempt.condemned_at.is_none())
+    let live =
+        run.last_pod().filter(|attempt| attempt.is_live() && !attempt.is_marked_for_termination());
+    let Some((attempt, pod)) = live.and_then(|attempt| Some((attempt, handle.connect(attempt)?)))
     else {
         return handle.commit(|run| run.caps = caps);
     };
@@ -66,14 +67,14 @@ pub async fn extend(
         ));
     }
     let name = run.pod_name(attempt.number, limits.deadline);
-    handle.provider.rename(attempt.pod.as_deref().unwrap_or_default(), &name).await?;
+    handle.provider.set_deadline(&pod.id, &name).await?;
     handle.commit(|run| {
         run.caps = caps;
         let attempt = run.attempt_mut(attempt.number);
         (attempt.limits, attempt.named_deadline) = (limits, name.deadline);
     })?;
-    if attempt.armed_at.is_some()
-        && tokio::time::timeout(secs(45), handle.link(attempt).arm(limits)).await != Ok(Ok(()))
+    if attempt.has_booted()
+        && tokio::time::timeout(secs(45), pod.link.arm(limits)).await != Ok(Ok(()))
     {
         let message = "the pod's agent could not be reached, so it still holds the old deadline";
         return Err(Failure::provider(

@@ -5,15 +5,22 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
+use super::collector::Collector;
+use super::supervisor::Supervisor;
+use super::teardown::Teardown;
+use super::viewer::Viewer;
 use crate::catalog::Catalog;
 use crate::checks::Stage;
 use crate::checks::StageName;
 use crate::cuda::Binary;
+use crate::diagnose::{Diagnosis, Reader};
+use crate::ledger::PodEvent;
 use crate::ledger::{Attempt, Ledger, Run, budget};
 use crate::protocol::bundle::Bundle;
+use crate::protocol::log::Decoder;
 use crate::protocol::log::{Log, Stream};
 use crate::protocol::{Link, Secrets};
-use crate::provider::{ApiError, Provider};
+use crate::provider::{Provider, ProviderError};
 use crate::transfer::Folder;
 use crate::transfer::store::Store;
 use crate::util::time::secs;
@@ -23,7 +30,12 @@ use crate::util::{Result, Time, Usd, lock};
 pub const TICK: Duration = secs(5);
 
 pub enum Event<'a> {
+    /// Always shown.
+    Message(&'a str),
+    /// Shown unless many runs share the terminal.
     Note(&'a str),
+    /// No step is running any more.
+    Idle,
     Warning(&'a str),
     /// A step starts, with what the run has cost so far and costs per hour.
     Begin {
@@ -92,7 +104,33 @@ pub struct RunHandle {
     is_ahead: Mutex<bool>,
 }
 
+/// A pod that exists, and the link to its agent.
+#[derive(Clone)]
+pub struct PodLink {
+    /// The number of its attempt.
+    pub number: u32,
+    pub id: String,
+    pub link: Arc<Link>,
+}
+
 impl RunHandle {
+    /// The part that takes the run to its end. Only the process that holds the run's lock may use it.
+    pub fn supervisor(&self) -> Supervisor<'_> {
+        Supervisor { handle: self }
+    }
+
+    pub fn teardown(&self) -> Teardown<'_> {
+        Teardown { handle: self }
+    }
+
+    pub fn collector(&self) -> Collector<'_> {
+        Collector { handle: self }
+    }
+
+    pub fn viewer(&self) -> Viewer<'_> {
+        Viewer { handle: self }
+    }
+
     pub fn new(
         run: Run,
         provider: Arc<dyn Provider>,
@@ -121,9 +159,9 @@ impl RunHandle {
     /// Sets the clock by the provider's, before time alone is taken as the reason to end a pod.
     /// False if this process has never heard from the provider, and so cannot know the time.
     pub async fn check_clock(&self) -> bool {
-        let _ = tokio::time::timeout(secs(1), self.provider.pods()).await;
+        let _ = tokio::time::timeout(secs(1), self.provider.list()).await;
         if !self.provider.clock().is_checked() {
-            let _ = self.provider.pods().await;
+            let _ = self.provider.list().await;
         }
         self.provider.clock().is_checked()
     }
@@ -157,6 +195,7 @@ impl RunHandle {
             run = self.ledger.update([&run.id], |runs| change(&mut runs[0]))?.remove(0);
         }
         *is_ahead = false;
+        log_changes(&self.run(), &run);
         self.record.send_replace(Arc::new(run));
         Ok(())
     }
@@ -204,20 +243,49 @@ impl RunHandle {
         let _ = self.interrupts.subscribe().wait_for(test).await;
     }
 
-    pub fn link(&self, attempt: &Attempt) -> Arc<Link> {
-        self.provider.link(
-            attempt.pod.as_deref().unwrap_or_default(),
-            attempt.port,
-            self.local.token(),
+    /// `None` for an attempt that has no pod.
+    pub fn connect(&self, attempt: &Attempt) -> Option<PodLink> {
+        let id = attempt.pod.clone()?;
+        let link = self.provider.link(&id, attempt.port, self.local.token());
+        Some(PodLink { number: attempt.number, id, link })
+    }
+
+    /// Records what the provider reports of an attempt's pod.
+    pub fn observe(&self, number: u32, pod: &crate::provider::Pod) {
+        let disk_rate = self.run().job.disk_usd_per_hour;
+        let now = self.now();
+        self.update_attempt(number, |attempt| attempt.observe(pod, disk_rate, now));
+    }
+
+    /// What this machine's copy of a pod's log shows.
+    pub fn diagnose(&self, number: u32) -> Option<Diagnosis> {
+        let mut reader = Reader::new(&self.catalog.failures).ok()?;
+        Decoder::default().catch_up(&self.local.log(number), |_, data| reader.feed(data));
+        Some(
+            reader
+                .finish()?
+                .with_larger_gpu(Some(self.attempt(number).candidate.vram_gb), &self.catalog),
         )
+    }
+
+    /// Records a step in the replacement of a pod, so that `attach`, `logs` and `ps` can show it.
+    pub fn record_event(&self, before_attempt: u32, message: &str) {
+        let event = PodEvent {
+            at: self.now(),
+            before_attempt,
+            message: message.into(),
+            recorded_by: crate::util::process::unique_id().into(),
+        };
+        self.update(|run| run.events.push(event.clone()));
     }
 
     /// Brings a pod's limits in line with the budget. The agent hears of it from whoever talks to it.
     ///
     /// An earlier deadline holds at once. A later one holds only when the name shows it, or `gc` would end the pod too soon.
-    pub async fn sync_deadline(&self, number: u32) -> Result<(), ApiError> {
+    pub async fn sync_deadline(&self, number: u32) -> Result<(), ProviderError> {
         let run = self.run();
         let attempt = run.attempt(number);
+        let Some(pod) = &attempt.pod else { return Ok(()) };
         let limits = budget::limits(&run, attempt, self.now());
         let is_later = limits.deadline > attempt.limits.deadline;
         if !is_later && limits != attempt.limits {
@@ -233,13 +301,13 @@ impl RunHandle {
         let limits = if is_later { limits } else { self.attempt(number).limits };
         let name = run.pod_name(number, limits.deadline);
         if name.deadline != self.attempt(number).named_deadline {
-            self.provider.rename(attempt.pod.as_deref().unwrap_or_default(), &name).await?;
+            self.provider.set_deadline(pod, &name).await?;
         } else if !is_later {
             return Ok(());
         }
         self.update(|stored| {
-            let is_current =
-                stored.caps == run.caps && stored.attempt(number).kept_until == attempt.kept_until;
+            let is_current = stored.caps == run.caps
+                && stored.attempt(number).kept_until() == attempt.kept_until();
             let attempt = stored.attempt_mut(number);
             attempt.named_deadline = name.deadline;
             if is_later && is_current {
@@ -250,10 +318,12 @@ impl RunHandle {
     }
 
     pub fn note(&self, message: &str) {
+        tracing::info!("{message}");
         self.reporter.report(Event::Note(message));
     }
 
     pub fn warn(&self, message: &str) {
+        tracing::warn!("{message}");
         self.reporter.report(Event::Warning(message));
     }
 
@@ -265,6 +335,37 @@ impl RunHandle {
             rate: run.usd_per_hour(),
         });
         Step { handle: self, name: step, started: tokio::time::Instant::now() }
+    }
+}
+
+/// Writes every decision about a pod to the debug log, by comparing the record before and after it.
+fn log_changes(before: &Run, after: &Run) {
+    for attempt in &after.attempts {
+        let earlier = before.attempts.get(attempt.number as usize - 1);
+        let name = || {
+            attempt
+                .pod
+                .as_ref()
+                .map_or(format!("attempt {}", attempt.number), |id| format!("pod {id}"))
+        };
+        if let Some(fault) =
+            attempt.fault.as_ref().filter(|_| earlier.is_none_or(|earlier| earlier.fault.is_none()))
+        {
+            tracing::info!("{}: given up for {fault}", name());
+        }
+        if earlier.map(Attempt::state) != Some(attempt.state()) {
+            tracing::info!("{}: now {:?}", name(), attempt.state());
+        }
+        if earlier.map(|earlier| earlier.limits.deadline) != Some(attempt.limits.deadline) {
+            tracing::info!("{}: its deadline is {}", name(), attempt.limits.deadline);
+        }
+    }
+    if after.stop_requested && !before.stop_requested {
+        tracing::info!(by_down = after.stopped_by_down, "run {}: asked to stop", after.id);
+    }
+    if after.state != before.state {
+        let why = after.failure.as_ref().map(|failure| format!(" ({}): {failure}", failure.cause));
+        tracing::info!("run {}: {}{}", after.id, after.state.word(), why.unwrap_or_default());
     }
 }
 
@@ -281,6 +382,13 @@ impl Step<'_> {
     }
 
     pub fn show(&self, stage: &Stage) {
+        tracing::info!(
+            seconds = stage.seconds,
+            "stage {} {}: {}",
+            stage.name,
+            stage.status.word(),
+            stage.detail
+        );
         self.handle
             .reporter
             .report(Event::Done { stage, spent: self.handle.run().cost(self.handle.now()) });

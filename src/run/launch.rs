@@ -1,47 +1,33 @@
-//! From a prepared job to a run in the ledger. `run`, `validate` and `sweep` all rent through here.
+//! From a prepared job to a run in the ledger. Every command that rents goes through here.
 
-use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
-use super::{Interrupts, Local, Role, RunHandle, Workspace, preflight, reuse, storage, supervise};
-use crate::cli::Context;
-use crate::cli::commands::plan::pin_to_volume;
-use crate::cli::rehearsal::{self, Container, ImageFlag};
-use crate::cli::ui::conclusion::RUNS_FOLDER;
+use super::outputs::RUNS_FOLDER;
+use super::planning::pin_to_volume;
+use super::rehearsal::{self, Container, RehearsalImage};
+use super::{
+    Client, Interrupts, Local, Role, RunHandle, Workspace, preflight, reuse, storage, supervise,
+};
 use crate::job::prepare::Prepared;
 use crate::ledger::{Attempt, Ledger, Run, Series};
 use crate::protocol::StoreKind;
-use crate::provider::runpod::simulator::Rehearsal;
-use crate::provider::runpod::{Account, Endpoint};
-use crate::provider::self_hosted::{Own, Site, Terms};
-use crate::provider::{PodName, Provider};
+use crate::provider::rehearsal::Rehearsal;
+use crate::provider::{Account, PodName, Provider};
 use crate::resolve::Plan;
-use crate::util::Cause;
 use crate::util::os::IS_LIKE_A_POD;
-use crate::util::{Exit, Failure, OrFail, Result, Usd, random_hex};
+use crate::util::{Failure, OrFail, Result, Usd, random_hex};
 
-#[derive(clap::Args)]
-#[group(skip)]
-#[command(group(clap::ArgGroup::new("rehearsal").args(["rehearse", "rehearse_image"]).multiple(true)))]
-pub struct LaunchArgs {
-    /// Run against a simulator on this machine, for free. The command really runs here
-    #[arg(
-        long,
-        default_value_if("rehearse_image", clap::builder::ArgPredicate::IsPresent, "true")
-    )]
+/// Whether a run is real or rehearsed, and how.
+#[derive(Clone, Default)]
+pub struct LaunchOptions {
     pub rehearse: bool,
-    #[command(flatten)]
-    pub image: ImageFlag,
-    /// The folder that stands in for --volume in a rehearsal [default: an empty one]
-    #[arg(long, value_name = "DIR", requires = "rehearsal")]
-    rehearse_volume: Option<PathBuf>,
-    /// Do not ask before renting
-    #[arg(long, short)]
-    yes: bool,
+    pub image: RehearsalImage,
+    /// The folder that stands in for the job's volume.
+    pub rehearse_volume: Option<PathBuf>,
 }
 
 /// What a run has to do with those before it.
@@ -73,49 +59,40 @@ pub struct Launched {
     _simulator: Option<Rehearsal>,
 }
 
-/// Where a run's pods come from.
-struct Venue {
+/// The account that a run's pods come from: a real one, or one on a simulator.
+struct ProviderConnection {
     provider: Arc<dyn Provider>,
     account: Account,
     simulator: Option<Rehearsal>,
     rehearsal_volume: Option<PathBuf>,
     /// For a new pod of a rehearsal in a container.
     container: Option<Container>,
-    /// Empty for a run of a series that takes over a pod.
-    plan: Plan,
-    balance: Option<Usd>,
 }
 
-impl LaunchArgs {
-    pub fn new(rehearse: bool, image: ImageFlag, yes: bool) -> Self {
-        Self { rehearse, image, rehearse_volume: None, yes }
-    }
-
+impl LaunchOptions {
+    /// Makes every check that costs nothing.
     pub async fn draft(
         &self,
-        context: &Context,
+        client: &Client,
         mut prepared: Prepared,
         previous: PreviousRun,
     ) -> Result<Draft> {
-        let is_here = prepared.job.own.as_ref().is_some_and(Terms::is_here);
-        if (self.rehearse || is_here) && !IS_LIKE_A_POD {
+        if (self.rehearse || prepared.job.capabilities().shares_disk) && !IS_LIKE_A_POD {
             return Err(Failure::input(
                 "--rehearse, --on local and --on slurm run the pod's agent on this machine, which must be Linux on x86-64",
                 "use `gpudeploy plan`, or --on ssh://HOST with such a machine, or WSL",
             ));
         }
-        let (id, ledger) = (PodName::new_run_id(), context.ledger()?);
+        let id = PodName::new_run_id();
+        let ledger = client.ledger()?;
         if !previous.is_later {
             ledger.check()?;
         }
-        let venue = match &prepared.job.own {
-            Some(terms) => self.own_machine(context, terms, &prepared).await?,
-            None => self.runpod(context, &id, &mut prepared, &previous).await?,
-        };
-        let (
-            PreviousRun { kept, series, is_later },
-            Venue { provider, account, simulator, rehearsal_volume, container, mut plan, balance },
-        ) = (previous, venue);
+        let ProviderConnection { provider, account, simulator, rehearsal_volume, container } =
+            self.connect(client, &id, &prepared, &previous).await?;
+        let (mut plan, balance) =
+            self.ask_provider(client, &*provider, &mut prepared, &previous).await?;
+        let PreviousRun { kept, series, is_later } = previous;
         if let Some((old, pod)) = &kept {
             reuse::check_fit(old, pod, &prepared.job)?;
             self.image.check_kept_pod(old)?;
@@ -133,169 +110,141 @@ impl LaunchArgs {
             rehearsal_volume,
             rehearsal_image: kept.as_ref().and_then(|(old, _)| old.rehearsal_image.clone()),
             series,
-            ..new_run(context, id, prepared, &*provider)?
+            ..new_run(client, id, prepared, &*provider)?
         };
-        let workspace =
-            Workspace::open(&context.home, &run, &context.catalog.prices.s3_data_centers);
+        let key = account.key;
         let warnings = preflight::check(
             &run,
-            &workspace,
-            account.key.expose_secret(),
+            &client.workspace(&run),
+            key.expose_secret(),
             &plan.candidates,
             balance,
         )
         .await?;
         if !is_later {
-            plan.notes.iter().for_each(|note| context.terminal.line(&format!("note: {note}")));
-            plan.warnings
-                .iter()
-                .chain(&warnings)
-                .for_each(|warning| context.terminal.warn(warning));
+            plan.notes.iter().for_each(|note| client.note(note));
+            plan.warnings.iter().chain(&warnings).for_each(|warning| client.warn(warning));
         }
         // Last, so that nobody waits for a pull and is then refused.
         if let Some(container) = container {
-            run.rehearsal_image = Some(container.prepare_image(context, &plan, is_later).await?);
+            run.rehearsal_image = Some(container.prepare_image(client, &plan, is_later).await?);
         }
-        Ok(Draft { run, plan, ledger, provider, key: account.key, kept, simulator })
+        Ok(Draft { run, plan, ledger, provider, key, kept, simulator })
     }
 
-    async fn own_machine(
+    /// For a rehearsal on a new pod, this starts the simulator.
+    async fn connect(
         &self,
-        context: &Context,
-        terms: &Terms,
-        prepared: &Prepared,
-    ) -> Result<Venue> {
-        if self.rehearse {
-            return Err(Failure::input(
-                format!("--rehearse simulates Runpod, and not {}", terms.site),
-                "leave it out; --force-cpu runs without a GPU",
-            ));
-        }
-        let provider = Arc::new(Own::new(terms, &context.home));
-        let plan =
-            provider.plan(&prepared.job.wanted, &prepared.binaries, &context.catalog).await?;
-        let account = Account {
-            endpoint: Endpoint { api: terms.site.to_string(), ..Endpoint::default() },
-            key: SecretString::default(),
-        };
-        Ok(Venue {
-            provider,
-            account,
-            simulator: None,
-            rehearsal_volume: None,
-            container: None,
-            plan,
-            balance: None,
-        })
-    }
-
-    async fn runpod(
-        &self,
-        context: &Context,
+        client: &Client,
         id: &str,
-        prepared: &mut Prepared,
+        prepared: &Prepared,
         previous: &PreviousRun,
-    ) -> Result<Venue> {
+    ) -> Result<ProviderConnection> {
+        let job = &prepared.job;
         let old = previous.kept.as_ref().map(|(old, _)| old);
         let mut rehearsal_volume = old.and_then(|old| old.rehearsal_volume.clone());
         let mut container = None;
-        let (account, simulator) = match old {
-            _ if !self.rehearse => (Account::require()?, None),
-            Some(old) => {
-                let key = Workspace::open(&context.home, old, &[]).simulator_key().into();
-                (Account { endpoint: old.endpoint.clone(), key }, None)
-            }
+        let mut simulator = None;
+        let account = match old {
+            _ if !self.rehearse => job.target.site.require_account()?,
+            Some(old) => Account {
+                endpoint: old.endpoint.clone(),
+                key: client.workspace(old).simulator_key().into(),
+            },
             None => {
                 let stand_in =
-                    |_| rehearsal::stand_in_volume(context, id, self.rehearse_volume.clone());
-                rehearsal_volume = prepared.job.mount.as_ref().map(stand_in).transpose()?;
+                    |_| rehearsal::stand_in_volume(client, id, self.rehearse_volume.clone());
+                rehearsal_volume = job.mount.as_ref().map(stand_in).transpose()?;
                 container = self.image.container().await?;
-                let simulator = rehearsal::start(
-                    context,
+                let started = rehearsal::start(
+                    client,
                     id,
-                    &prepared.job,
+                    job,
                     rehearsal_volume.clone(),
                     container.as_ref(),
                     previous.is_later,
                 )?;
-                (simulator.account.clone(), Some(simulator))
+                simulator.insert(started).account.clone()
             }
         };
-        let runpod = context.runpod(account.clone(), self.rehearse)?;
-        let venue = Venue {
-            provider: runpod.clone(),
-            account,
-            simulator,
-            rehearsal_volume,
-            container,
-            plan: Plan::default(),
-            balance: None,
-        };
-        // Within a series, all that Runpod could tell is known, and its calls are rationed.
-        if let Some(old) = old.filter(|_| previous.series.is_some()) {
-            (prepared.job.wanted.data_center, prepared.job.registry) =
-                (old.job.wanted.data_center.clone(), old.job.registry.clone());
-            old.clock_offset_ms.inspect(|offset| runpod.clock().trust(*offset));
-            return Ok(venue);
+        let provider = client.connect(&job.target, account.clone(), self.rehearse)?;
+        Ok(ProviderConnection { provider, account, simulator, rehearsal_volume, container })
+    }
+
+    /// Returns the plan and the account's credit. The plan is empty for a run of a series that takes over a rented pod.
+    async fn ask_provider(
+        &self,
+        client: &Client,
+        provider: &dyn Provider,
+        prepared: &mut Prepared,
+        previous: &PreviousRun,
+    ) -> Result<(Plan, Option<Usd>)> {
+        let job = &mut prepared.job;
+        if !job.capabilities().is_rented {
+            return Ok((
+                provider.plan(&job.wanted, &prepared.binaries, &client.catalog).await?,
+                None,
+            ));
         }
-        pin_to_volume(prepared, &runpod).await?;
-        if let Some(login) = prepared.registry_auth.as_ref().filter(|_| !self.rehearse) {
-            prepared.job.registry = Some(runpod.find_registry(login).await?);
+        // The earlier run has asked all of this, and the series shares one rate limit.
+        if let Some((old, _)) = previous.kept.as_ref().filter(|_| previous.series.is_some()) {
+            job.wanted.data_center.clone_from(&old.job.wanted.data_center);
+            job.registry.clone_from(&old.job.registry);
+            old.clock_offset_ms.inspect(|offset| provider.clock().trust(*offset));
+            return Ok((Plan::default(), None));
+        }
+        pin_to_volume(job, provider).await?;
+        if let Some((login, registries)) =
+            prepared.registry_auth.as_ref().zip(provider.registries()).filter(|_| !self.rehearse)
+        {
+            job.registry = Some(registries.find_login(login).await?);
         }
         let check_account = async {
             if previous.is_later {
-                None
-            } else {
-                tokio::join!(runpod.balance(), context.warn_of_strays(&*runpod)).0
+                return None;
             }
+            let balance = async { provider.billing()?.balance().await };
+            tokio::join!(balance, client.warn_of_strays(provider)).0
         };
         let (plan, balance) = tokio::join!(
-            runpod.plan(&prepared.job.wanted, &prepared.binaries, &context.catalog),
+            provider.plan(&job.wanted, &prepared.binaries, &client.catalog),
             check_account
         );
-        Ok(Venue { plan: plan?, balance, ..venue })
-    }
-
-    pub fn confirm(&self) -> Result<()> {
-        if self.yes || self.rehearse { Ok(()) } else { ask() }
+        Ok((plan?, balance))
     }
 }
 
 impl Draft {
-    pub fn account(&self) -> Account {
-        Account { endpoint: self.run.endpoint.clone(), key: self.key.clone() }
-    }
-
+    /// Records the run and takes its lock. Nothing is rented until it is supervised.
     pub async fn launch(
         self,
-        context: &Context,
+        client: &Client,
         interrupts: &watch::Sender<Interrupts>,
     ) -> Result<Launched> {
         let Self { run, plan, ledger, provider, key, kept, simulator } = self;
-        let token = kept.as_ref().map_or_else(
-            || random_hex(32),
-            |(old, _)| Workspace::open(&context.home, old, &[]).token().to_owned(),
-        );
+        let token = kept
+            .as_ref()
+            .map_or_else(|| random_hex(32), |(old, _)| client.workspace(old).token().to_owned());
         Workspace::create(
-            &context.home,
+            &client.home,
             &run.id,
             &token,
             run.is_rehearsal.then(|| key.expose_secret()),
         )?;
-        let workspace =
-            Arc::new(Workspace::open(&context.home, &run, &context.catalog.prices.s3_data_centers));
+        let workspace = Arc::new(client.workspace(&run));
         let lock = workspace
             .try_lock()
             .ok_or("its file system has no locks")
             .or_fail("the run's folder cannot be locked", "set GPUDEPLOY_HOME to a local disk")?;
         ledger.put(&run)?;
+        workspace.keep_debug_log();
         let mut handle = RunHandle::new(
             run,
             provider,
             ledger,
-            context.catalog.clone(),
+            client.catalog.clone(),
             workspace,
-            context.terminal.clone(),
+            client.reporter.clone(),
         );
         handle.interrupts = interrupts.clone();
         let taken = match &kept {
@@ -311,13 +260,13 @@ impl Launched {
     pub async fn supervise(&self, detach: bool) {
         match self.plan.clone() {
             Ok(plan) => supervise(&self.handle, Role::Start { plan: Some(plan), detach }).await,
-            Err(failure) => self.handle.finish(Some(failure)).await,
+            Err(failure) => self.handle.teardown().finish(Some(failure)).await,
         }
     }
 }
 
 fn new_run(
-    context: &Context,
+    client: &Client,
     id: String,
     prepared: Prepared,
     provider: &dyn Provider,
@@ -330,15 +279,13 @@ fn new_run(
             Some(StoreKind::Volume(format!("{}/{}", mount.path, storage::folder_on_volume(&id))))
         }
         // With its results on a disk that this machine sees, a finished job need not hold its node.
-        (None, None) => job.own.as_ref().filter(|terms| terms.site == Site::Slurm).map(|terms| {
-            StoreKind::Volume(
-                terms
-                    .folder(&context.home)
-                    .join(storage::folder_of_results(&id))
-                    .to_string_lossy()
-                    .into_owned(),
-            )
-        }),
+        (None, None) if job.capabilities().has_queue && job.capabilities().shares_disk => {
+            let pods = job.target.site.backend.pods_folder(&client.home).unwrap_or_default();
+            Some(StoreKind::Volume(
+                pods.join(storage::folder_of_results(&id)).to_string_lossy().into_owned(),
+            ))
+        }
+        (None, None) => None,
     };
     let outputs_dir = into.unwrap_or_else(|| PathBuf::from(RUNS_FOLDER).join(&id));
     Ok(Run {
@@ -358,23 +305,4 @@ fn new_run(
         caps,
         ..Run::default()
     })
-}
-
-fn ask() -> Result<()> {
-    if !(std::io::stdin().is_terminal() && std::io::stderr().is_terminal()) {
-        return Ok(());
-    }
-    let mut answer = String::new();
-    let _ = console::Term::stderr()
-        .write_str("Rent it? [y/N] ")
-        .and_then(|()| std::io::stdin().read_line(&mut answer));
-    let declined = || {
-        Failure::new(
-            Exit::Interrupted,
-            Cause::Declined,
-            "nothing was rented",
-            "answer y, or pass --yes",
-        )
-    };
-    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()).then_some(()).ok_or_else(declined)
 }

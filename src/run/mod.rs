@@ -1,9 +1,16 @@
 //! Starts, opens and stops runs. A run is one job, and every pod that is rented for it.
 
+pub mod bug_report;
+mod client;
+pub mod collector;
 pub mod extend;
 mod handle;
 pub mod launch;
+pub mod outputs;
+mod planning;
 pub mod preflight;
+pub mod rehearsal;
+mod request;
 pub mod resume;
 pub mod reuse;
 pub mod setup;
@@ -15,7 +22,9 @@ pub mod teardown;
 pub mod viewer;
 mod workspace;
 
-pub use handle::{Event, Interrupts, Local, Reporter, RunHandle};
+pub use client::{Client, Opened};
+pub use handle::{Event, Interrupts, Local, PodLink, Reporter, RunHandle};
+pub use request::JobRequest;
 pub use supervisor::{Role, supervise};
 pub use teardown::terminate_and_confirm;
 pub use workspace::Workspace;

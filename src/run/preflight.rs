@@ -31,10 +31,11 @@ pub async fn check(
     balance: Option<Usd>,
 ) -> Result<Vec<String>> {
     let mut warnings = check_secrets(run, local, key)?;
+    let provider = run.job.target.site.title();
     if let Some((balance, first)) = balance.zip(candidates.first()) {
         if balance < first.usd_per_hour {
             let message = format!(
-                "the account has {balance}, and Runpod wants an hour's worth, {}, to rent {}",
+                "the account has {balance}, and {provider} wants an hour's worth, {}, to rent {}",
                 first.usd_per_hour, first.gpu
             );
             return Err(Failure::new(
@@ -44,7 +45,7 @@ pub async fn check(
                 "add credit to the account",
             ));
         } else if balance < most_cost(run, first) {
-            warnings.push(format!("the account has {balance}, less than the {} that this run may cost; at zero Runpod wipes the pod", most_cost(run, first)));
+            warnings.push(format!("the account has {balance}, less than the {} that this run may cost; at zero {provider} wipes the pod", most_cost(run, first)));
         }
     }
     if !run.job.on_pod.output_names().is_empty() {

@@ -2,51 +2,32 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Context;
 use crate::job::Job;
-use crate::job::job_file::JOB_FILE;
 use crate::ledger::Run;
-use crate::provider::runpod::simulator::{
-    ContainerPlan, DownloadSettings, Engine, Hidden, HostPlan, Rehearsal, Scenario, Volume,
-    full_name, is_local_name,
+use crate::provider::rehearsal::{
+    ContainerPlan, DownloadSettings, Engine, Hidden, HostPlan, Rehearsal, RehearsalSpec, full_name,
+    is_local_name,
 };
 use crate::resolve::Plan;
+use crate::run::Client;
 use crate::util::Cause;
 use crate::util::os::create_private_dir;
-use crate::util::{Exit, Failure, OrFail, Result, random_hex, text};
+use crate::util::{Exit, Failure, OrFail, Result};
 
-#[derive(Clone, clap::Args)]
-#[group(skip)]
-pub struct ImageFlag {
-    /// Rehearse in a real container, with podman or Docker: in the planned image, or in REF
-    #[arg(long, value_name = "REF", num_args = 0..=1, value_parser = parse_image)]
-    pub rehearse_image: Option<Option<String>>,
-}
+/// The value of `--rehearse-image`: absent, given alone for the planned image, or the name of an image.
+#[derive(Clone, Default)]
+pub struct RehearsalImage(pub Option<Option<String>>);
 
-/// The value is optional, so a job that follows the flag is taken for it.
-fn parse_image(word: &str) -> Result<String, String> {
-    if word.ends_with(".toml") || Path::new(word).join(JOB_FILE).exists() {
-        let job = text::quote(word);
-        return Err(format!(
-            "that is a job and not an image; put it before the flag, as in `{job} --rehearse-image`"
-        ));
-    }
-    match word.parse::<oci_client::Reference>() {
-        Ok(_) if !word.starts_with('-') => Ok(word.into()),
-        _ => Err("that is not an image's name, such as ubuntu:24.04".into()),
-    }
-}
-
-impl ImageFlag {
+impl RehearsalImage {
     /// `None` without the flag.
     pub async fn container(&self) -> Result<Option<Container>> {
-        let Some(image) = self.rehearse_image.clone() else { return Ok(None) };
+        let Some(image) = self.0.clone() else { return Ok(None) };
         Ok(Some(Container { engine: Engine::find(image.as_deref()).await?, image }))
     }
 
     /// A kept pod stays what it is, so it must be what the flag asks for.
     pub fn check_kept_pod(&self, old: &Run) -> Result<()> {
-        let problem = match (&self.rehearse_image, &old.rehearsal_image) {
+        let problem = match (&self.0, &old.rehearsal_image) {
             (Some(_), None) => "is not a container".into(),
             (Some(Some(asked)), Some(has)) if full_name(asked) != full_name(has) => {
                 format!("runs {has}, and not {asked}")
@@ -70,7 +51,7 @@ impl Container {
     /// Pulls the image if need be, and returns its name. The run's clock has not started, so a slow pull meets no limit.
     pub async fn prepare_image(
         &self,
-        context: &Context,
+        client: &Client,
         plan: &Plan,
         is_quiet: bool,
     ) -> Result<String> {
@@ -87,7 +68,7 @@ impl Container {
             ));
         }
         if !is_here {
-            context.terminal.line(&format!("Pulling {image} with {engine}. A CUDA image can be 10 GB or more; it is pulled only once, and Ctrl-C stops it."));
+            client.say(&format!("Pulling {image} with {engine}. A CUDA image can be 10 GB or more; it is pulled only once, and Ctrl-C stops it."));
             self.engine.pull(&image).await?;
         }
         if !is_here || !is_quiet {
@@ -95,7 +76,7 @@ impl Container {
         }
         if let Some(planned) = planned.filter(|planned| !is_quiet && *planned != full_name(&image))
         {
-            context.terminal.line(&format!("note: a real run would use {planned}, not {image}"));
+            client.say(&format!("note: a real run would use {planned}, not {image}"));
         }
         Ok(image)
     }
@@ -114,22 +95,20 @@ impl Container {
         HostPlan { env: variables, mounts, container: Some(container), ..HostPlan::default() }
     }
 
-    fn announce(&self, context: &Context) {
+    fn announce(&self, client: &Client, notice: &str) {
         let engine = self.engine.name();
         let image = self.image.as_deref().unwrap_or("the planned image");
-        context.terminal.line(&format!(
-            "{SIMULATED} The command really runs here, in a {engine} container of {image}."
+        client.say(&format!(
+            "{notice} The command really runs here, in a {engine} container of {image}."
         ));
         if !self.engine.shares_network {
-            context.terminal.warn(&format!("the container must share this machine's network, and this {engine} may not allow that; if the pod never answers, use podman on this machine"));
+            client.warn(&format!("the container must share this machine's network, and this {engine} may not allow that; if the pod never answers, use podman on this machine"));
         }
     }
 }
 
-const SIMULATED: &str = "SIMULATED: Runpod and the GPU are simulated, and nothing is billed.";
-
-pub fn stand_in_volume(context: &Context, run: &str, named: Option<PathBuf>) -> Result<PathBuf> {
-    let empty = context.home.run_dir(run).join("volume");
+pub fn stand_in_volume(client: &Client, run: &str, named: Option<PathBuf>) -> Result<PathBuf> {
+    let empty = client.home.run_dir(run).join("volume");
     let folder = named.map_or_else(|| create_private_dir(&empty).map(|()| empty), Ok);
     folder
         .and_then(|folder| folder.canonicalize())
@@ -137,32 +116,35 @@ pub fn stand_in_volume(context: &Context, run: &str, named: Option<PathBuf>) -> 
 }
 
 pub fn start(
-    context: &Context,
+    client: &Client,
     run: &str,
     job: &Job,
     volume_folder: Option<PathBuf>,
     container: Option<&Container>,
     is_quiet: bool,
 ) -> Result<Rehearsal> {
-    let center = job.wanted.data_center.clone();
+    let site = &job.target.site;
+    let simulator = site.backend.simulator().ok_or_else(|| {
+        Failure::input(
+            format!(
+                "--rehearse simulates {}, and not {site}",
+                crate::provider::Site::default().title()
+            ),
+            "leave it out; --force-cpu runs without a GPU",
+        )
+    })?;
     let mounted = job.mount.as_ref().zip(volume_folder);
     let needs_sandbox =
         mounted.as_ref().is_some_and(|(mount, folder)| folder != Path::new(&mount.path));
-    let volume = mounted.map(|(mount, folder)| Volume {
-        id: mount.volume.clone(),
-        data_center: center.clone().unwrap_or_else(|| "EU-RO-1".into()),
-        folder,
-    });
+    let volume = mounted.map(|(mount, folder)| (mount.volume.clone(), folder));
     let (host, lost) =
         container.map_or_else(plain_host, |container| (container.host(), Vec::new()));
-    let simulator = Rehearsal::start(&Scenario {
-        key: random_hex(24),
-        scratch: context.home.cache.join("rehearsals").join(run),
-        sandbox: container.is_none(),
-        data_centers: center.into_iter().collect(),
-        volumes: volume.into_iter().collect(),
-        hosts: vec![host],
-        ..Scenario::default()
+    let scratch = client.home.cache.join("rehearsals").join(run);
+    let simulator = simulator.start(RehearsalSpec {
+        scratch,
+        data_center: job.wanted.data_center.clone(),
+        volume,
+        host,
     })?;
     if needs_sandbox && container.is_none() && !simulator.is_sandboxed {
         return Err(Failure::input(
@@ -170,10 +152,12 @@ pub fn start(
             "install bubblewrap, use --rehearse-image, or rehearse without --volume",
         ));
     }
+    let notice =
+        &format!("SIMULATED: {} and the GPU are simulated, and nothing is billed.", site.title());
     match container {
         _ if is_quiet => {}
-        Some(container) => container.announce(context),
-        None => announce_plain(context, simulator.is_sandboxed, &lost),
+        Some(container) => container.announce(client, notice),
+        None => announce_plain(client, notice, simulator.is_sandboxed, &lost),
     }
     Ok(simulator)
 }
@@ -187,17 +171,15 @@ fn plain_host() -> (HostPlan, Vec<PathBuf>) {
     (host, hidden.lost)
 }
 
-fn announce_plain(context: &Context, is_sandboxed: bool, lost: &[PathBuf]) {
+fn announce_plain(client: &Client, notice: &str, is_sandboxed: bool, lost: &[PathBuf]) {
     let sandbox = if is_sandboxed {
         "in a sandbox that can write nowhere else"
     } else {
         "NOT sandboxed, since bubblewrap does not work here"
     };
-    context.terminal.line(&format!(
-        "{SIMULATED} The command really runs here, in a scratch folder, {sandbox}."
-    ));
+    client.say(&format!("{notice} The command really runs here, in a scratch folder, {sandbox}."));
     for program in lost.iter().filter(|program| is_sandboxed || program.is_relative()) {
-        context.terminal.warn(&format!(
+        client.warn(&format!(
             "{} is on your PATH, but the rehearsal has its own working folder and /tmp, so another python3 may run; put its full path on the PATH, in a folder other than /tmp itself",
             program.display()
         ));

@@ -4,6 +4,7 @@ use super::RunHandle;
 use crate::job::Job;
 use crate::job::environment::PYTORCH_TOOL;
 use crate::ledger::{Attempt, Ledger, Run, budget};
+use crate::ledger::{KeepReason, PodState};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, Time};
 
@@ -13,9 +14,9 @@ const HANDOVER: std::time::Duration = secs(5);
 pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     let is_usable = |attempt: &&Attempt| {
         // The next run of a series clears the folder, so a pod that is kept for its outputs is not for it.
-        let until = if run.series.is_some() { attempt.spare_until } else { attempt.kept_until };
-        attempt.is_live()
-            && until.is_some()
+        let is_for_next_run = attempt.state() == PodState::Kept(KeepReason::NextRun);
+        attempt.is_kept()
+            && is_for_next_run == run.series.is_some()
             && attempt.fault.is_none()
             && now + HANDOVER < attempt.due()
     };
@@ -48,7 +49,7 @@ pub fn find(
 /// What was fixed when the pod was created must still be what the job asks for.
 pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
     let (wanted, has) = (&job.wanted, &pod.candidate);
-    let is_rented = job.own.is_none();
+    let is_rented = job.capabilities().is_rented;
     let asks_for_pytorch = |job: &Job| {
         job.wanted.image.is_none() && job.wanted.tools.iter().any(|tool| tool == PYTORCH_TOOL)
     };
@@ -59,7 +60,7 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
         && !job.on_pod.installs_python()
         && !old.job.on_pod.installs_python();
     let differences = [
-        ("machine", job.own != old.job.own),
+        ("machine", job.target != old.job.target),
         (
             "GPU type",
             is_rented
@@ -92,26 +93,22 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
 /// Renames the pod, and then moves it between the two records in one step.
 pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<()> {
     let (run, now) = (handle.run(), handle.now());
-    let mut attempt = Attempt {
-        pod: kept.pod.clone(),
-        data_center: kept.data_center.clone(),
-        node: kept.node.clone(),
-        ..Attempt::new(1, kept.candidate.clone(), kept.rate, kept.port, now)
-    };
+    let mut attempt = kept.successor(now);
     attempt.limits = budget::limits(&run, &attempt, now);
     attempt.boot_deadline = attempt.limits.stop_at.min(now + secs(120));
     let name = run.pod_name(1, attempt.limits.deadline);
     attempt.named_deadline = name.deadline;
     handle.local.start_guardian()?;
-    if !(run.is_in_sweep() && name.deadline == kept.named_deadline) {
-        handle.provider.rename(kept.pod.as_deref().unwrap_or_default(), &name).await?;
+    if let Some(pod) = &kept.pod
+        && !(run.is_in_sweep() && name.deadline == kept.named_deadline)
+    {
+        handle.provider.set_deadline(pod, &name).await?;
     }
     let mut is_taken = false;
     handle.ledger.update([&old.id, &run.id], |runs| {
         is_taken = kept_pod(&runs[0], now).is_some();
         if is_taken {
-            let given = runs[0].attempt_mut(kept.number);
-            (given.closed_at, given.reused_by) = (Some(now), Some(run.id.clone()));
+            runs[0].attempt_mut(kept.number).hand_over(&run.id, now);
             runs[1].attempts.push(attempt);
         }
     })?;

@@ -3,14 +3,11 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use crate::provider::Mount;
 use crate::transfer::Bucket;
 use crate::util::{Failure, Result, Time, env_var, text};
 
 /// Under the volume's root, each run has a folder of its own here.
 const VOLUME_FOLDER: &str = "gpudeploy";
-const VOLUME_KEY_ID: &str = "RUNPOD_S3_ACCESS_KEY_ID";
-const VOLUME_SECRET: &str = "RUNPOD_S3_SECRET_ACCESS_KEY";
 
 pub fn folder_on_volume(run: &str) -> String {
     format!("{VOLUME_FOLDER}/{run}")
@@ -23,11 +20,7 @@ pub fn folder_of_results(run: &str) -> String {
 
 /// The run's place in `s3://BUCKET/PREFIX`, and when its credentials expire if they say.
 pub fn bucket(url: &str, run: &str) -> Result<(Bucket, Option<Time>)> {
-    let path = url.trim().strip_prefix("s3://").unwrap_or_default();
-    let (name, prefix) = path.split_once('/').unwrap_or((path, ""));
-    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) {
-        return Err(Failure::input("--store is not a bucket", "write it as s3://BUCKET/PREFIX"));
-    }
+    let (name, prefix) = Bucket::parse_url(url)?;
     let profile = profile()?;
     let from_env = env_var("AWS_ACCESS_KEY_ID").is_some();
     let credential = |variable: &str, key: &str| {
@@ -75,40 +68,4 @@ fn profile() -> Result<HashMap<String, String>> {
         }
     }
     Ok(settings)
-}
-
-/// A network volume, through Runpod's S3 API.
-pub fn volume_as_bucket(
-    mount: &Mount,
-    data_center: &str,
-    run: &str,
-    offered_in: &[String],
-) -> Result<Bucket> {
-    let folder = format!("{}/{}", mount.path, folder_on_volume(run));
-    if !offered_in.iter().any(|center| center == data_center) {
-        let message = format!(
-            "{data_center} has no S3 API, so with the pod gone the volume cannot be read from here"
-        );
-        return Err(Failure::input(
-            message,
-            format!("add --store, or read {folder} from another pod"),
-        ));
-    }
-    let (key_id, secret) = env_var(VOLUME_KEY_ID).zip(env_var(VOLUME_SECRET)).ok_or_else(|| {
-        let next = format!(
-            "make an S3 API key in Runpod's console, and set {VOLUME_KEY_ID} and {VOLUME_SECRET}"
-        );
-        Failure::input("with the pod gone, reading the volume takes Runpod's separate S3 key", next)
-    })?;
-    let endpoint = env_var("GPUDEPLOY_RUNPOD_S3_URL")
-        .unwrap_or_else(|| format!("https://s3api-{}.runpod.io", data_center.to_lowercase()));
-    Ok(Bucket {
-        name: mount.volume.clone(),
-        prefix: folder_on_volume(run),
-        region: data_center.into(),
-        endpoint: Some(endpoint),
-        key_id,
-        secret,
-        session_token: None,
-    })
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::{Local, storage};
+use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
 use crate::job::programs;
@@ -17,6 +18,7 @@ use crate::protocol::log::Log;
 use crate::protocol::{Secrets, StoreKind};
 use crate::transfer::store::Store;
 use crate::transfer::{Disk, Durability, Folder, S3};
+use crate::util::debug_log;
 use crate::util::home::write_private;
 use crate::util::{Failure, Home, OrFail, Result, os, process};
 
@@ -28,9 +30,10 @@ pub struct Workspace {
     home: Home,
     folder: PathBuf,
     run: Run,
-    s3_data_centers: Vec<String>,
+    catalog: Arc<Catalog>,
     token: String,
     has_guardian: OnceLock<()>,
+    debug_log: OnceLock<debug_log::Kept>,
 }
 
 impl Workspace {
@@ -46,17 +49,42 @@ impl Workspace {
     }
 
     /// Never fails: without its files a run's pods can still be ended.
-    pub fn open(home: &Home, run: &Run, s3_data_centers: &[String]) -> Self {
+    pub fn open(home: &Home, run: &Run, catalog: Arc<Catalog>) -> Self {
         let folder = home.run_dir(&run.id);
         let token = std::fs::read_to_string(folder.join(TOKEN)).unwrap_or_default();
         Self {
             home: home.clone(),
             folder,
             run: run.clone(),
-            s3_data_centers: s3_data_centers.into(),
+            catalog,
             token,
 
             has_guardian: OnceLock::new(),
+            debug_log: OnceLock::new(),
+        }
+    }
+
+    /// From now on, this process's debug log is also kept in the run's folder.
+    pub fn keep_debug_log(&self) {
+        self.mask_secrets();
+        self.debug_log.get_or_init(|| debug_log::keep(&self.run.id, &self.folder));
+    }
+
+    /// Hides from the debug log all of the run's secrets that this process knows.
+    pub fn mask_secrets(&self) {
+        let job = &self.run.job;
+        let named = job.secrets.iter().filter_map(|name| std::env::var(name).ok());
+        let guessed = job
+            .on_pod
+            .env
+            .iter()
+            .filter(|(name, _)| debug_log::looks_secret(name))
+            .map(|(_, value)| value.clone());
+        for secret in named.chain(guessed).chain([self.token.clone(), self.simulator_key()]) {
+            debug_log::mask(&secret);
+        }
+        if let Ok(secrets) = self.secrets() {
+            secrets.mask_in_debug_log();
         }
     }
 
@@ -185,7 +213,9 @@ impl Local for Workspace {
 
     fn store(&self) -> Result<Option<Arc<dyn Store>>> {
         let (run, job) = (&self.run, &self.run.job);
-        if let (Some(_), Some(StoreKind::Volume(folder))) = (&job.own, &job.on_pod.store) {
+        if let Some(StoreKind::Volume(folder)) = &job.on_pod.store
+            && job.capabilities().shares_disk
+        {
             return Ok(Some(Arc::new(Disk::new(folder.as_ref(), Durability::None))));
         }
         let bucket = match (&job.bucket, &job.mount, &run.rehearsal_volume) {
@@ -196,11 +226,11 @@ impl Local for Workspace {
                     Durability::None,
                 ))));
             }
-            (None, Some(mount), None) => storage::volume_as_bucket(
+            (None, Some(mount), None) => job.target.site.backend.volume_as_bucket(
                 mount,
                 job.wanted.data_center.as_deref().unwrap_or_default(),
-                &run.id,
-                &self.s3_data_centers,
+                &storage::folder_on_volume(&run.id),
+                &self.catalog,
             )?,
             (None, None, _) => return Ok(None),
         };
@@ -217,10 +247,11 @@ impl Local for Workspace {
     fn folder_of(&self, pod: &str) -> PathBuf {
         self.run
             .job
-            .own
-            .iter()
-            .map(|terms| terms.folder(&self.home))
-            .collect::<PathBuf>()
+            .target
+            .site
+            .backend
+            .pods_folder(&self.home)
+            .unwrap_or_default()
             .join(pod)
             .join("job")
     }

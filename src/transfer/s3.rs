@@ -236,3 +236,19 @@ impl Store for S3 {
         self.call(self.client.delete(&key(&self.prefix, name))).await.map(drop)
     }
 }
+
+impl Bucket {
+    /// Splits `s3://BUCKET/PREFIX` into the bucket's name and the prefix.
+    pub fn parse_url(url: &str) -> crate::util::Result<(&str, &str)> {
+        let path = url.trim().strip_prefix("s3://").unwrap_or_default();
+        let (name, prefix) = path.split_once('/').unwrap_or((path, ""));
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        {
+            return Err(crate::util::Failure::input(
+                "--store is not an S3 bucket",
+                "write it as s3://BUCKET/PREFIX; for another S3-compatible service, also set AWS_ENDPOINT_URL",
+            ));
+        }
+        Ok((name, prefix))
+    }
+}

@@ -1,6 +1,8 @@
 //! What every other module may use: errors, units, time, text files and our own folders.
 
+pub mod backoff;
 mod cause;
+pub mod debug_log;
 pub mod failure;
 pub mod home;
 pub mod http;
@@ -15,6 +17,7 @@ pub mod text;
 pub mod time;
 pub mod typed;
 
+pub use backoff::Backoff;
 pub use cause::{Cause, FaultOf};
 pub use failure::{Exit, Failure, OrFail, Result};
 pub use home::Home;

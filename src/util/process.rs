@@ -24,3 +24,9 @@ pub fn internal(name: &str, library_path: Option<&OsStr>) -> io::Result<Command>
     command.args(["internal", name]);
     Ok(command)
 }
+
+/// A random name for this process. Unlike a process id, it is never used again.
+pub fn unique_id() -> &'static str {
+    static ID: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| super::random_hex(4));
+    &ID
+}

@@ -170,6 +170,11 @@ pub fn parse_gigabytes(text: &str) -> Result<u32, String> {
     }
 }
 
+/// Follows the name of whatever may be simulated.
+pub fn simulated_mark(is_simulated: bool) -> &'static str {
+    if is_simulated { " (simulated)" } else { "" }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

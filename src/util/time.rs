@@ -32,6 +32,10 @@ impl Time {
         text.parse::<jiff::Timestamp>().ok().map(|stamp| Self(stamp.as_millisecond()))
     }
 
+    pub fn with_milliseconds(self) -> String {
+        format!("{:.3}", self.stamp())
+    }
+
     /// The day in UTC, as `2026-10-07`.
     pub fn day(self) -> String {
         self.stamp().strftime("%F").to_string()

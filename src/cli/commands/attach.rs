@@ -1,12 +1,10 @@
 //! `attach`.
 
 use crate::cli::Context;
-use crate::cli::context::Opened;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::ledger::State;
 use crate::run::viewer::forward;
-use crate::run::{Role, supervise};
 use crate::util::Result;
 
 #[derive(clap::Args)]
@@ -18,8 +16,9 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     // The log is shown through one handle, whoever supervises; this other one stays quiet about it.
-    let opened = context.without_job_output().visit(&args.run).await?;
-    let viewer = context.find(&opened.handle.run().id)?.handle;
+    let opened = context.without_job_output().find_and_check_account(&args.run).await?;
+    let shown = context.find(&opened.handle.run().id)?.handle;
+    let viewer = shown.viewer();
     let handle = &opened.handle;
     if handle.run().state == State::Running {
         opened.require_key()?;
@@ -32,12 +31,12 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     signals::forward_to(handle);
     let pass_on_stops = async {
         handle.interrupted(|seen| seen.stops > 0).await;
-        handle.request_stop().await;
+        handle.viewer().request_stop(false).await;
         handle.interrupted(|seen| seen.stops > 1).await;
-        handle.end_now().await;
+        handle.teardown().end_now().await;
         std::future::pending().await
     };
-    let follow = async { tokio::join!(viewer.show_log(true), see_through(&opened)) };
+    let follow = async { tokio::join!(viewer.show_log(true), opened.wait_until_over()) };
     tokio::select! {
         biased;
         _ = follow => {}
@@ -47,19 +46,4 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     }
     opened.revive_guardian();
     Ok(context.conclude(handle))
-}
-
-/// Returns once the run is over, supervising it from here if no other process does, or once that one dies.
-pub async fn see_through(opened: &Opened) {
-    let handle = &opened.handle;
-    let _lock = tokio::select! {
-        biased;
-        () = handle.settled() => return,
-        lock = opened.workspace.lock() => lock,
-    };
-    opened.revive_guardian();
-    match handle.refresh().state {
-        State::Running => supervise(handle, Role::TakeOver { may_rent: true }).await,
-        _ => handle.finish(handle.run().failure.clone()).await,
-    }
 }

@@ -84,8 +84,14 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         levels.push(server.measure(&load, concurrency, requests, price).await);
     }
     let memory = async {
-        let (gpus, _) =
-            handle?.reach().await?.call::<Vec<Reading>>(&Request::Gpus, &[]).await.ok()?;
+        let (gpus, _) = handle?
+            .viewer()
+            .reach()
+            .await?
+            .link
+            .call::<Vec<Reading>>(&Request::Gpus, &[])
+            .await
+            .ok()?;
         gpus.iter()
             .map(|gpu| gpu.memory_used_mib)
             .sum::<Option<f64>>()

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::plan::find_job_file;
 use crate::catalog::Gpu;
@@ -12,8 +12,7 @@ use crate::cli::ui::output::{Output, or_dash, table};
 use crate::cluster::{self, Holding, Pool, free_of, total_of};
 use crate::cuda::{Binary, Driver};
 use crate::job::prepare::prepare;
-use crate::provider::self_hosted::Shell;
-use crate::provider::slurm::commands as slurm;
+use crate::provider::{Site, kubectl};
 use crate::resolve::Verdict;
 use crate::util::Cause;
 use crate::util::{Failure, Result};
@@ -26,29 +25,10 @@ async fn holdings(context: &Context, cluster: &str) -> Result<Vec<Holding>> {
             "check that sinfo or kubectl works in this shell",
         )
     };
-    if cluster == "slurm" {
-        return slurm::holdings().await.map_err(|error| failed(error.to_string()));
+    match cluster.parse::<Site>().ok().and_then(|site| site.backend.cluster()) {
+        Some(scheduler) => scheduler.holdings().await.map_err(|error| failed(error.to_string())),
+        None => kubectl::holdings(&|warning| context.warn(warning)).await.map_err(failed),
     }
-    let get = async |what: &str| {
-        let listed = Shell::Here
-            .run(&format!("kubectl get {what} -o json"), &[])
-            .await
-            .map_err(|error| error.to_string())?;
-        serde_json::from_str::<Value>(&listed).map_err(|error| error.to_string())
-    };
-    let (nodes, pods) = tokio::join!(
-        get("nodes"),
-        get("pods --all-namespaces --field-selector=status.phase!=Succeeded,status.phase!=Failed")
-    );
-    let nodes = nodes.map_err(failed)?;
-    let pods = pods
-        .inspect_err(|why| {
-            context
-                .terminal
-                .warn(&format!("the pods cannot be listed, so it is unknown what is free: {why}"))
-        })
-        .ok();
-    Ok(cluster::kubernetes::holdings(&nodes, pods.as_ref()))
 }
 
 fn program(context: &Context, paths: &[PathBuf]) -> Result<Vec<Binary>> {
@@ -144,7 +124,7 @@ pub async fn show(
     }
     let place = if by_node {
         "node"
-    } else if cluster == "slurm" {
+    } else if holdings.iter().any(|holding| !holding.partitions.is_empty()) {
         "partition"
     } else {
         "driver"

@@ -5,9 +5,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::ui::output::{Output, or_dash, simulated_mark, table};
+use crate::cli::ui::output::{Output, or_dash, table};
 use crate::ledger::costs::{Bill, By, Row, rows};
-use crate::provider::runpod::Account;
+use crate::util::text::simulated_mark;
+
 use crate::util::time::show_duration;
 use crate::util::typed::Span;
 use crate::util::{Clock, Result, Time, Usd, text};
@@ -30,11 +31,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     runs.retain(|run| args.since.as_ref().is_none_or(|since| now.since(run.created_at) <= since.0));
     let bill = match runs
         .iter()
-        .filter(|run| !run.is_rehearsal && run.job.own.is_none())
+        .filter(|run| !run.is_rehearsal && run.job.capabilities().is_rented)
         .map(|run| run.created_at)
         .min()
     {
-        Some(since) => runpods_bill(context, since).await?,
+        Some(since) => providers_bill(context, since).await?,
         None => Bill::new(),
     };
     let by = |by| rows(&runs, by, &bill, now);
@@ -85,21 +86,19 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     ))
 }
 
-async fn runpods_bill(context: &Context, since: Time) -> Result<Bill> {
-    let Some(account) = Account::find()? else { return Ok(Bill::new()) };
-    let runpod = context.runpod(account, false)?;
-    let charges = tokio::join!(runpod.bill(since), context.warn_of_strays(&*runpod))
-        .0
-        .unwrap_or_else(|error| {
-            context.terminal.warn(&format!("Runpod's own bill is left out: {error}"));
+async fn providers_bill(context: &Context, since: Time) -> Result<Bill> {
+    let mut bill = Bill::new();
+    for (site, provider) in context.clouds()? {
+        let Some(billing) = provider.billing() else { continue };
+        let (charges, _) = tokio::join!(billing.charges(since), context.warn_of_strays(&*provider));
+        let charges = charges.unwrap_or_else(|error| {
+            context.warn(&format!("{}'s own bill is left out: {error}", site.title()));
             Vec::new()
         });
-    let mut bill = Bill::new();
-    for charge in charges {
-        let sum = bill
-            .entry((charge.pod_id, Time::parse(&charge.start_time).unwrap_or_default().day()))
-            .or_default();
-        *sum = *sum + charge.total_amount;
+        for charge in charges {
+            let sum = bill.entry((charge.pod, charge.day.day())).or_default();
+            *sum = *sum + charge.amount;
+        }
     }
     Ok(bill)
 }

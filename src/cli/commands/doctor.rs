@@ -70,7 +70,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             }
             _ => match observe::<Program>(&system, check, &job).await {
                 Ok(seen) if seen == Program::default() => {
-                    stages.push(Stage::skipped(name, "there is no program to look at"));
+                    stages.push(Stage::skipped(name, "there is no compiled GPU code to check"));
                     continue;
                 }
                 seen => judge_program(&seen, &host, catalog),

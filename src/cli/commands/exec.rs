@@ -17,9 +17,9 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let handle = context.visit(&args.run).await?.handle;
+    let handle = context.find_and_check_account(&args.run).await?.handle;
     signals::forward_to(&handle);
-    let (code, run) = (handle.exec(&args.argv).await?, handle.run());
+    let (code, run) = (handle.viewer().exec(&args.argv).await?, handle.run());
     let exit = match code {
         0 => Exit::Success,
         _ if handle.interrupts.borrow().stops > 0 => Exit::Interrupted,

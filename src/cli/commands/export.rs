@@ -14,8 +14,8 @@ use crate::job::prepare::Prepared;
 use crate::job::settings::Where;
 use crate::job::{install, programs};
 use crate::protocol::bundle::Bundle;
-use crate::provider::self_hosted::{LAUNCHER, Own, Site};
-use crate::provider::{ApiError, Provider, self_hosted as own};
+use crate::provider::Site;
+use crate::provider::self_hosted::LAUNCHER;
 use crate::resolve::Needs;
 use crate::transfer::{Disk, Durability, copy, store};
 use crate::util::Cause;
@@ -24,7 +24,7 @@ use crate::util::typed::{Count, Gigabytes};
 use crate::util::{Exit, Failure, OrFail, Result, os, text};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Target {
+enum Format {
     Docker,
     Kubernetes,
     Slurm,
@@ -32,7 +32,7 @@ enum Target {
 
 #[derive(clap::Args)]
 pub struct Args {
-    target: Target,
+    target: Format,
     /// The image that `export docker` builds and Kubernetes runs [default: NAME:latest]
     #[arg(long, value_name = "REF")]
     tag: Option<String>,
@@ -50,15 +50,15 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
         .map(|file| read_job_file(&file))
         .transpose()?
         .unwrap_or_default();
-    let (settings, is_slurm) = (&mut args.job.settings, args.target == Target::Slurm);
+    let (settings, is_slurm) = (&mut args.job.settings, args.target == Format::Slurm);
     let nodes = settings.nodes.as_ref().or(file.nodes.as_ref()).map_or(1, |nodes| nodes.0);
     (settings.on, settings.nodes) = (
-        Some(Where(is_slurm.then_some(Site::Slurm))),
+        Some(Where(if is_slurm { Site::for_sbatch() } else { Site::default() })),
         Some(Count(if is_slurm { nodes } else { 1 })),
     );
     settings.gpu.min_vram =
         settings.gpu.min_vram.take().or(file.gpu.min_vram).or(Some(Gigabytes(0)));
-    let prepared = args.job.prepare(context, false).await?;
+    let prepared = args.job.request(context)?.prepare(context, false).await?;
     let job = &prepared.job;
     if job.on_pod.command.is_none() {
         return Err(Failure::input(
@@ -81,11 +81,11 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
         force: job.wanted.force,
     };
     let files = match args.target {
-        Target::Docker => docker(context, &exported, &prepared, folder.as_deref()).await?,
-        Target::Kubernetes => {
+        Format::Docker => docker(context, &exported, &prepared, folder.as_deref()).await?,
+        Format::Kubernetes => {
             vec![("job.yaml", kubernetes(context, &exported, &prepared, args.replicas)?)]
         }
-        Target::Slurm => vec![("job.sbatch", slurm(context, &exported, &prepared).await?)],
+        Format::Slurm => vec![("job.sbatch", slurm(context, &exported, &prepared).await?)],
     };
     let text = match (&folder, &files[..]) {
         (None, [(_, only)]) => only.clone(),
@@ -236,27 +236,24 @@ fn kubernetes(
 }
 
 async fn slurm(context: &Context, exported: &Exported<'_>, prepared: &Prepared) -> Result<String> {
-    let (job, wanted) = (&prepared.job, &prepared.job.wanted);
-    let terms = job
-        .own
-        .as_ref()
+    let job = &prepared.job;
+    let scheduler = job
+        .target
+        .site
+        .backend
+        .cluster()
         .ok_or_else(|| Failure::input("the job is not for Slurm", "add --on slurm"))?;
-    let candidate = match Own::new(terms, &context.home)
-        .plan(wanted, &prepared.binaries, &context.catalog)
-        .await
-    {
-        Ok(plan) => plan.candidates.first().cloned().ok_or_else(|| plan.refusal())?,
-        Err(ApiError::Declined(why) | ApiError::Cut(why)) => {
-            context.terminal.warn(&format!(
-                "Slurm cannot be asked what it calls its GPUs, so --gres names no type: {why}"
-            ));
-            crate::resolve::Candidate {
-                provider_id: format!("gpu:{}", wanted.count),
-                ..terms.candidate("GPU", wanted.count)
-            }
-        }
-        Err(other) => return Err(other.into()),
-    };
+    let warn = &|warning: &str| context.warn(warning);
+    let options = scheduler
+        .batch_options(
+            &job.target,
+            &job.wanted,
+            &prepared.binaries,
+            exported.max_time,
+            &context.catalog,
+            warn,
+        )
+        .await?;
     let install = &job.on_pod.install;
     if job.on_pod.requirements.is_some()
         || !install.packages.is_empty()
@@ -267,7 +264,5 @@ async fn slurm(context: &Context, exported: &Exported<'_>, prepared: &Prepared) 
             "the script installs no packages and runs no `setup`: prepare the environment before sbatch",
         );
     }
-    let submission = own::Submission::new(terms, &candidate, exported.max_time).await;
-    let options = submission.for_script(&|warning| context.terminal.warn(warning)).await;
     Ok(export::slurm::script(exported, &options))
 }

@@ -21,7 +21,7 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let opened = context.visit(&args.run).await?;
+    let opened = context.find_and_check_account(&args.run).await?;
     opened.require_key()?;
     let handle = &opened.handle;
     let deadline = || handle.run().report(handle.now()).deadline;

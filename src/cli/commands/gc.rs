@@ -5,8 +5,6 @@ use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
-use crate::provider::Provider;
-use crate::provider::runpod::Account;
 use crate::run::teardown::gc;
 use crate::util::{Failure, Result};
 
@@ -18,33 +16,38 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let runpod = context.runpod(Account::require()?, false)?;
-    let strays = gc::strays(&*runpod, &runpod.pods().await?).await;
-    let endings = strays.iter().map(async |(pod, _)| {
-        if args.dry_run { Ok(true) } else { gc::end_stray(&*runpod, &pod.id).await }
-    });
-    let (mut terminated, mut lines, mut failure) = (Vec::new(), Vec::new(), None);
-    for ((pod, overdue), ended) in strays.iter().zip(join_all(endings).await) {
-        match ended {
-            Ok(true) => {
-                terminated.push(&pod.id);
-                lines.push(format!(
-                    "{} pod {} ({}): {}",
-                    if args.dry_run { "Would end" } else { "Ended" },
-                    pod.id,
-                    pod.name,
-                    overdue.words()
-                ));
-            }
-            Ok(false) => {}
-            Err(error) => {
-                failure = Some(Failure {
-                    message: format!("pod {} could not be ended: {error}", pod.id),
-                    ..error.into()
-                })
+    let mut terminated = Vec::new();
+    let mut lines = Vec::new();
+    let mut failure = None;
+    let verb = if args.dry_run { "Would end" } else { "Ended" };
+    for (_, provider) in context.require_clouds()? {
+        let pods = provider.list().await.unwrap_or_else(|error| {
+            failure = Some(error.into());
+            Vec::new()
+        });
+        let strays = gc::strays(&*provider, &pods).await;
+        let endings = strays.iter().map(async |(pod, _)| {
+            if args.dry_run { Ok(true) } else { gc::end_stray(&*provider, &pod.id).await }
+        });
+        for ((pod, overdue), ended) in strays.iter().zip(join_all(endings).await) {
+            match ended {
+                Ok(true) => {
+                    terminated.push(pod.id.clone());
+                    lines.push(format!(
+                        "{verb} pod {} ({}): {}",
+                        pod.id,
+                        pod.name,
+                        overdue.words()
+                    ));
+                }
+                Ok(false) => {}
+                Err(error) => {
+                    let message = format!("pod {} could not be ended: {error}", pod.id);
+                    failure = Some(Failure { message, ..error.failure });
+                }
             }
         }
     }
-    Ok(Output::new(json!({ "terminated": terminated, "dry_run": args.dry_run }), lines.join("\n"))
-        .failing(failure))
+    let json = json!({ "terminated": terminated, "dry_run": args.dry_run });
+    Ok(Output::new(json, lines.join("\n")).failing(failure))
 }

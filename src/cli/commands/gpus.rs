@@ -5,6 +5,7 @@ use serde_json::json;
 use crate::catalog::Gpu;
 use crate::cli::Context;
 use crate::cli::ui::output::{Output, or_dash, table};
+use crate::provider::Site;
 use crate::resolve::Device;
 use crate::util::Result;
 use crate::util::typed::Gigabytes;
@@ -14,7 +15,7 @@ pub struct Args {
     /// A model or a family, as any tool spells it
     name: Vec<String>,
     /// Only what can be rented there, or what that cluster has
-    #[arg(long, value_parser = ["runpod", "slurm", "kubernetes"])]
+    #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(places()))]
     on: Option<String>,
     /// On a cluster: say where this runs [default: the program of the job file here]
     #[arg(long, value_name = "PATH", requires = "on")]
@@ -33,13 +34,26 @@ pub struct Args {
     offline: bool,
 }
 
+/// The values of `--on`: the clouds, and the kinds of cluster that can list their GPUs.
+fn places() -> Vec<&'static str> {
+    let lists_gpus =
+        |site: &Site| site.capabilities().is_rented || site.backend.cluster().is_some();
+    Site::all()
+        .filter(lists_gpus)
+        .map(|site| site.backend.info().usage)
+        .chain(["kubernetes"])
+        .collect()
+}
+
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let catalog = &context.catalog;
     let named =
         (!args.name.is_empty()).then(|| catalog.find_gpus(&args.name.join(" "))).transpose()?;
     let is_large_enough =
         |gpu: &Gpu| args.min_vram.as_ref().is_none_or(|least| gpu.vram_gb >= least.0);
-    if let Some(cluster) = args.on.as_deref().filter(|on| *on != "runpod") {
+    if let Some(cluster) =
+        args.on.as_deref().filter(|on| !Site::clouds().any(|site| site.to_string() == *on))
+    {
         let all = || args.min_vram.as_ref().map(|_| catalog.gpus.all().cloned().collect());
         let mut gpus: Option<Vec<Gpu>> = named.map(|found| found.gpus).or_else(all);
         gpus.iter_mut().for_each(|gpus| gpus.retain(is_large_enough));

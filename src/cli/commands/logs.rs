@@ -17,11 +17,11 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let opened = context.visit(&args.run).await?;
+    let opened = context.find_and_check_account(&args.run).await?;
     if args.follow {
         opened.revive_guardian();
     }
-    opened.handle.show_log(args.follow).await;
+    opened.handle.viewer().show_log(args.follow).await;
     let run = opened.handle.run();
     let closing = run.simulated.then(|| format!("(run {} is simulated)", run.id));
     Ok(Output {

@@ -3,6 +3,7 @@
 pub mod adopt;
 pub mod attach;
 pub mod bench;
+pub mod bug_report;
 pub mod check;
 pub mod cluster;
 pub mod compare;

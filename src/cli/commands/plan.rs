@@ -7,17 +7,13 @@ use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::{Output, or_dash, table};
-use crate::job::identity::Identity;
 use crate::job::job_file::JOB_FILE;
-use crate::job::prepare::{Prepared, prepare};
 use crate::job::settings::Settings;
-use crate::protocol::Install;
-use crate::provider::Provider;
-use crate::provider::runpod::Runpod;
-use crate::provider::self_hosted::Own;
-use crate::resolve::{self, Plan};
+use crate::resolve::Plan;
+use crate::run::JobRequest;
 use crate::util::time::show_duration;
 use crate::util::{Failure, OrFail, Result, text};
+use crate::workflow::migration::evidence::consult_ledger;
 
 #[derive(clap::Args)]
 pub struct JobArgs {
@@ -54,69 +50,20 @@ pub fn find_job_file(named: Option<&Path>) -> Result<Option<PathBuf>> {
 }
 
 impl JobArgs {
-    pub async fn prepare(&self, context: &Context, offline: bool) -> Result<Prepared> {
+    pub fn request(&self, context: &Context) -> Result<JobRequest> {
         if self.allow_cuda13 {
-            context.terminal.line("note: --allow-cuda13 is no longer needed; the driver is worked out from the program");
-        }
-        let mut prepared = self.read(context, self.settings.clone())?;
-        let on_pod = &prepared.job.on_pod;
-        if on_pod.command.is_none()
-            && on_pod.trial.is_none()
-            && prepared.binaries.is_empty()
-            && on_pod.requirements.is_none()
-            && on_pod.install == Install::default()
-        {
-            let above = std::env::current_dir()
-                .ok()
-                .filter(|_| prepared.job.file.is_none())
-                .and_then(|here| {
-                    here.ancestors().map(|folder| folder.join(JOB_FILE)).find(|file| file.exists())
-                });
-            let hint = above
-                .map(|file| format!("; to run {}, name it", file.display()))
-                .unwrap_or_default();
-            context
-                .terminal
-                .line(&format!("note: there is no command, so a run only proves a pod{hint}"));
-        }
-        prepared.warnings.iter().for_each(|warning| context.terminal.warn(warning));
-        context
-            .survey(self.deep, offline, async |survey| survey.complete(&mut prepared).await)
-            .await?;
-        Ok(prepared)
-    }
-
-    /// The job with other flags, and with the image and packages that were found for `base`.
-    pub fn variant(
-        &self,
-        context: &Context,
-        base: &Prepared,
-        change: impl FnOnce(&mut Settings),
-    ) -> Result<Prepared> {
-        let mut settings = self.settings.clone();
-        change(&mut settings);
-        let mut prepared = self.read(context, settings)?;
-        (prepared.job.wanted.image, prepared.job.software) =
-            (base.job.wanted.image.clone(), base.job.software.clone());
-        prepared.job.wanted.tools.clone_from(&base.job.wanted.tools);
-        let setup = prepared.job.on_pod.install.setup.take();
-        prepared.job.on_pod.install = Install { setup, ..base.job.on_pod.install.clone() };
-        prepared.binaries.extend(base.job.software.clone());
-        prepared.job.identity = Identity::of(&prepared.job)?;
-        Ok(prepared)
-    }
-
-    fn read(&self, context: &Context, mut settings: Settings) -> Result<Prepared> {
-        if !self.program.is_empty() {
-            let words = self.program.iter().map(String::as_str);
-            settings.command = Some(
-                shlex::try_join(words).or_fail("the program's arguments", "remove the NUL byte")?,
+            context.note(
+                "--allow-cuda13 is no longer needed; the driver is worked out from the program",
             );
         }
+        let mut settings = self.settings.clone();
+        if !self.program.is_empty() {
+            let command = shlex::try_join(self.program.iter().map(String::as_str));
+            settings.command =
+                Some(command.or_fail("the program's arguments", "remove the NUL byte")?);
+        }
         let job_file = find_job_file(self.job_file.as_deref())?;
-        let mut prepared = prepare(settings, job_file.as_deref(), self.force, &context.catalog)?;
-        prepared.binaries.extend(context.inspect(&prepared.job.packages)?);
-        Ok(prepared)
+        Ok(JobRequest { settings, job_file, force: self.force, deep: self.deep })
     }
 }
 
@@ -130,49 +77,13 @@ pub struct Args {
     offline: bool,
 }
 
-/// A network volume ties the pod to its data centre.
-pub async fn pin_to_volume(prepared: &mut Prepared, runpod: &Runpod) -> Result<()> {
-    let Some(mount) = &prepared.job.mount else { return Ok(()) };
-    let center = runpod.data_center_of_volume(&mount.volume).await?;
-    match prepared.job.wanted.data_center.replace(center.clone()) {
-        Some(asked) if asked != center => Err(Failure::input(
-            format!("volume {} is in {center}, not in {asked}", mount.volume),
-            "leave out --data-center",
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// Also says whether the prices are live.
-pub async fn make(
-    context: &Context,
-    prepared: &mut Prepared,
-    offline: bool,
-) -> Result<(Plan, bool)> {
-    let wanted = &prepared.job.wanted;
-    if let Some(terms) = &prepared.job.own {
-        return Ok((
-            Own::new(terms, &context.home)
-                .plan(wanted, &prepared.binaries, &context.catalog)
-                .await?,
-            true,
-        ));
-    }
-    let (offers, runpod) = context.offers(&wanted.clouds, wanted.count, offline).await?;
-    if let Some(runpod) = &runpod {
-        pin_to_volume(prepared, runpod).await?;
-    }
-    Ok((
-        resolve::plan(&prepared.job.wanted, &prepared.binaries, &offers, &context.catalog),
-        runpod.is_some(),
-    ))
-}
-
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let (mut prepared, rehearses) =
-        (args.run.job.prepare(context, args.offline).await?, args.run.launch.rehearse);
-    context.consult_ledger(&mut prepared, rehearses)?;
-    let (plan, is_live) = make(context, &mut prepared, args.offline || rehearses).await?;
+    let (mut prepared, rehearses) = (
+        args.run.job.request(context)?.prepare(context, args.offline).await?,
+        args.run.launch.rehearse,
+    );
+    consult_ledger(context, &mut prepared, rehearses)?;
+    let (plan, is_live) = context.plan(&mut prepared, args.offline || rehearses).await?;
     plan.warnings.iter().for_each(|warning| context.terminal.warn(warning));
     let date = (!is_live).then_some(&context.catalog.prices.date);
     let json = json!({
@@ -183,10 +94,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "notes": plan.notes,
         "warnings": plan.warnings,
     });
-    let prices = date
-        .map_or(if prepared.job.own.is_some() { "" } else { "Live prices." }.into(), |date| {
-            format!("Prices of {date}, and no stock; with a key both are live.")
-        });
+    let prices = date.map_or(
+        if !prepared.job.capabilities().is_rented { "" } else { "Live prices." }.into(),
+        |date| format!("Prices of {date}, and no stock; with a key both are live."),
+    );
     let (files, bytes) = prepared.upload_size;
     let job = prepared.job.on_pod.command.as_ref().map(|command| {
         format!(

@@ -3,10 +3,11 @@
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::ui::output::{Output, or_dash, simulated_mark, table};
+use crate::cli::ui::output::{Output, or_dash, table};
 use crate::ledger::Run;
-use crate::provider::runpod::Account;
-use crate::provider::{PodName, Provider};
+use crate::util::text::simulated_mark;
+
+use crate::provider::PodName;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Clock, Result, Usd};
 
@@ -21,17 +22,20 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let ledger = context.ledger()?;
-    let runpod = Account::find()?.map(|account| context.runpod(account, false)).transpose()?;
-    let pods = match &runpod {
-        Some(runpod) => context.warn_of_strays(&**runpod).await,
-        None => None,
-    };
+    let clouds = context.clouds()?;
+    let mut cloud_pods = Vec::new();
+    for (site, provider) in &clouds {
+        cloud_pods.extend(context.warn_of_strays(&**provider).await.map(|pods| (site, pods)));
+    }
     for run in ledger.runs(true)? {
         let opened = context.open(run.clone(), ledger.clone())?;
-        let listed = if run.job.own.is_some() {
-            opened.handle.provider.pods().await.ok()
+        let listed = if run.job.capabilities().is_rented {
+            cloud_pods
+                .iter()
+                .find(|(site, _)| **site == run.job.target.site)
+                .map(|(_, pods)| pods.clone())
         } else {
-            pods.clone()
+            opened.handle.provider.list().await.ok()
         };
         let is_checked = listed.is_some() || run.is_rehearsal;
         let is_listed = |id: &String| {
@@ -50,29 +54,35 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             context.terminal.warn(&format!(
                 "run {} is shown as last recorded, since {} could not be asked",
                 run.id,
-                run.job.own.as_ref().map_or("Runpod".into(), |terms| terms.site.to_string())
+                run.job.target.site.title()
             ));
         } else if is_unwatched && opened.has_key {
             // The new guardian gets a moment to record what happened while nobody watched.
             let catch_up = async {
-                if has_gone || opened.handle.has_job_ended().await {
-                    opened.handle.settled().await
+                if has_gone || opened.handle.viewer().has_job_ended().await {
+                    opened.handle.viewer().settled().await
                 }
             };
             let _ = tokio::time::timeout(secs(5), catch_up).await;
         }
     }
 
-    let now = runpod.as_ref().map_or_else(|| Clock::system().now(), |runpod| runpod.clock().now());
+    let now = clouds
+        .first()
+        .map_or_else(|| Clock::system().now(), |(_, provider)| provider.clock().now());
     let mut runs = ledger.runs(false)?;
     let is_recorded = |name: &PodName| runs.iter().any(|run| run.id == name.run);
-    let elsewhere: Vec<_> = pods
+    let elsewhere: Vec<_> = cloud_pods
         .into_iter()
-        .flatten()
+        .flat_map(|(_, pods)| pods)
         .filter(|pod| PodName::parse(&pod.name).is_some_and(|name| !is_recorded(&name)))
         .collect();
     let last_activity = |run: &Run| {
-        run.attempts.iter().filter_map(|attempt| attempt.closed_at).max().unwrap_or(run.created_at)
+        run.attempts
+            .iter()
+            .filter_map(|attempt| attempt.closed_at())
+            .max()
+            .unwrap_or(run.created_at)
     };
     runs.retain(|run| args.all || run.is_open() || now.since(last_activity(run)) < RECENT);
     let rate: Usd = runs
@@ -104,6 +114,16 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     } else {
         table(["RUN", "NAME", "STATE", "GPU", "STARTED", "COST", "PER HOUR", "LEFT"], rows)
     }];
+    for run in &runs {
+        lines.extend(run.events.iter().map(|event| {
+            crate::cli::ui::wrap::stdout(&format!(
+                "Run {}, {} ago: {}",
+                run.id,
+                show_duration(now.since(event.at)),
+                event.message
+            ))
+        }));
+    }
     lines.extend(
         elsewhere
             .iter()

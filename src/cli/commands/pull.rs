@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::ui::conclusion::mark_simulated;
-use crate::cli::ui::output::{Output, simulated_mark};
+use crate::cli::ui::output::Output;
 use crate::ledger::State;
+use crate::run::outputs::mark_simulated;
 use crate::transfer::{Disk, Durability};
 use crate::util::Cause;
+use crate::util::text::simulated_mark;
 use crate::util::{Failure, OrFail, Result, text};
 
 #[derive(clap::Args)]
@@ -23,15 +24,15 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let opened = context.visit(&args.run).await?;
+    let opened = context.find_and_check_account(&args.run).await?;
     let run = opened.handle.run();
     let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
         .or_fail("--into", "name a folder")?;
-    let pulled = opened.handle.pull(&Disk::new(&into, Durability::AtCommit)).await;
+    let pulled = opened.handle.viewer().pull(&Disk::new(&into, Durability::AtCommit)).await;
     opened.revive_guardian();
     let (from, collected) = pulled?;
     if run.state != State::Running {
-        opened.handle.note_checkpoint(&collected, &into);
+        opened.handle.collector().note_checkpoint(&collected, &into);
     }
     context.warn_of_unsaved(&collected.unsaved());
     if collected.files > 0 {

@@ -4,15 +4,17 @@ use serde_json::json;
 
 use super::plan::JobArgs;
 use crate::cli::Context;
+use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::ledger::{Evidence, Ledger, Run, State};
 use crate::resolve::{Candidate, Outcome};
-use crate::run::launch::{LaunchArgs, PreviousRun};
+use crate::run::launch::PreviousRun;
 use crate::run::viewer::forward;
 use crate::run::{preflight, resume, reuse};
 use crate::util::time::show_duration;
 use crate::util::{Clock, Result, Usd, text};
+use crate::workflow::migration::evidence::consult_ledger;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,7 +45,8 @@ pub async fn run(context: &Context, args: Args) -> Output {
 }
 
 async fn start(context: &Context, args: Args) -> Result<Output> {
-    let (mut prepared, rehearses) = (args.job.prepare(context, false).await?, args.launch.rehearse);
+    let (mut prepared, rehearses) =
+        (args.job.request(context)?.prepare(context, false).await?, args.launch.rehearse);
     if let Some(earlier) = &args.resume {
         let earlier = context.ledger()?.find(earlier)?;
         if earlier.simulated && !rehearses {
@@ -53,13 +56,13 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         }
         resume::send_checkpoint(&earlier, &mut prepared.job)?;
     }
-    context.consult_ledger(&mut prepared, rehearses)?;
+    consult_ledger(context, &mut prepared, rehearses)?;
     let find = |wanted: Option<String>| {
         reuse::find(&*context.ledger()?, wanted.as_deref(), rehearses, Clock::system().now())
     };
     let previous =
         PreviousRun { kept: args.reuse.map(find).transpose()?, ..PreviousRun::default() };
-    let draft = args.launch.draft(context, prepared, previous).await?;
+    let draft = args.launch.options().draft(context, prepared, previous).await?;
     let on_pod = &draft.run.job.on_pod;
     if on_pod.command.is_some()
         && on_pod.output_names().is_empty()
@@ -69,24 +72,21 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         context.terminal.line("note: no --output is named, so only the log comes back");
     }
     let listener = if args.detach { None } else { forward::listen(&draft.run).await? };
-    match &draft.run.job.own {
-        Some(terms) => {
-            let span = show_duration(draft.run.caps.span_at(terms.usd_per_hour));
-            context
-                .terminal
-                .line(&format!("Run {} on {}, for at most {span}.", draft.run.id, terms.site));
-        }
-        None => {
-            announce(context, &draft.run, &draft.plan.candidates, &draft.ledger, args.detach);
-            args.launch.confirm()?;
-        }
+    if draft.run.job.capabilities().is_rented {
+        announce(context, &draft.run, &draft.plan.candidates, &draft.ledger, args.detach);
+        args.launch.confirm()?;
+    } else {
+        let target = &draft.run.job.target;
+        let span = show_duration(draft.run.caps.span_at(target.usd_per_hour));
+        context.say(&format!("Run {} on {}, for at most {span}.", draft.run.id, target.site));
     }
 
     let launched = draft.launch(context, &signals::listen()).await?;
+    let viewer = launched.handle.viewer();
     tokio::select! {
         biased;
         () = launched.supervise(args.detach) => {}
-        never = launched.handle.forward(listener) => match never {},
+        never = viewer.forward(listener) => match never {},
     }
     let run = launched.handle.run();
     if run.state != State::Running {

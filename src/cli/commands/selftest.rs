@@ -5,13 +5,14 @@ use std::io::IsTerminal;
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::rehearsal::ImageFlag;
+use crate::cli::launch::ImageFlag;
+use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::{Output, table};
 use crate::cli::ui::signals;
 use crate::job::prepare::prepare;
 use crate::job::settings::{BudgetSettings, GpuSettings, Settings};
 use crate::ledger::{Evidence, Run};
-use crate::run::launch::{LaunchArgs, PreviousRun};
+use crate::run::launch::PreviousRun;
 use crate::run::preflight;
 use crate::util::time::{secs, show_duration};
 use crate::util::typed::{Count, Gigabytes, Money, Span};
@@ -93,7 +94,7 @@ async fn go_through_pods(
     while runs.len() < MOST_PODS as usize && findings.len() < Item::ALL.len() && left > Usd::ZERO {
         let prepared = prepare(args.settings(left), None, false, &context.catalog)?;
         let previous = PreviousRun { is_later: !runs.is_empty(), ..PreviousRun::default() };
-        let draft = launch.draft(context, prepared, previous).await?;
+        let draft = launch.options().draft(context, prepared, previous).await?;
         if let Some(first) = draft.plan.candidates.first().filter(|_| runs.is_empty()) {
             context.terminal.line(&format!(
                 "The selftest rents two pods in turn, or three if one is bad, each for at most {}. On {} at {}/h that is at most {}, and on any GPU {left}.",
@@ -110,11 +111,11 @@ async fn go_through_pods(
             }
             launch.confirm()?;
         }
-        let (runpod, plan) = (context.runpod(draft.account(), args.rehearse)?, draft.plan.clone());
+        let plan = draft.plan.clone();
         let launched =
             draft.launch(context, interrupts.get_or_insert_with(signals::listen)).await?;
         let handle = &launched.handle;
-        examine(handle, &runpod, plan, findings).await;
+        examine(handle, plan, findings).await;
         let run = handle.run();
         context.terminal.clear();
         context.terminal.line(&run.summary(handle.now()));
@@ -134,7 +135,8 @@ async fn go_through_pods(
 
 fn report(mut findings: Findings, runs: &[Run], cost: Usd) -> Output {
     let exit = findings::verdict(&findings);
-    let simulated = runs.iter().any(|run| run.simulated || !run.endpoint.is_runpod_itself());
+    let simulated =
+        runs.iter().any(|run| run.simulated || !run.job.target.site.is_real(&run.endpoint));
     let found = Item::ALL.map(|item| {
         let found = findings
             .remove(&item)

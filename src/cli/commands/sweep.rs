@@ -7,21 +7,24 @@ use serde_json::{Value, json};
 
 use super::plan::JobArgs;
 use crate::cli::Context;
-use crate::cli::ui::conclusion::RUNS_FOLDER;
-use crate::cli::ui::output::{Output, simulated_mark, table};
+use crate::cli::launch::LaunchArgs;
+use crate::cli::ui::output::{Output, table};
 use crate::cli::ui::signals;
 use crate::compare::{Better, Metric, MetricArgs, Reader, choose_metrics};
 use crate::ledger::{Run, State};
 use crate::provider::PodName;
-use crate::run::launch::LaunchArgs;
+use crate::run::outputs::RUNS_FOLDER;
 use crate::util::Cause;
 use crate::util::os::create_private_dir;
+use crate::util::text::simulated_mark;
 use crate::util::time::show_duration;
 use crate::util::typed::Count;
 use crate::util::{Clock, Exit, Failure, OrFail, Result, Usd, sha256_hex, text};
+use crate::workflow::migration::evidence::consult_ledger;
 use crate::workflow::migration::measure;
 use crate::workflow::migration::report::figure;
 use crate::workflow::sweep::grid::{Params, grid};
+use crate::workflow::sweep::scheduler::SweepOptions;
 use crate::workflow::sweep::scheduler::SweepScheduler;
 
 /// In a sweep's folder once its last trial has been reported. Until then, the same command resumes it.
@@ -52,8 +55,9 @@ pub struct Args {
 pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     let trials = grid(&args.job.settings.params)?;
     args.job.settings.params = trials[0].clone().into_iter().collect();
-    let mut base = args.job.prepare(context, false).await?;
-    context.consult_ledger(&mut base, args.launch.rehearse)?;
+    let request = args.job.request(context)?;
+    let mut base = request.prepare(context, false).await?;
+    consult_ledger(context, &mut base, args.launch.rehearse)?;
     if base.job.on_pod.command.is_none() {
         return Err(Failure::input(
             "there is no command to sweep",
@@ -73,7 +77,7 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
             job.on_pod.command,
             job.on_pod.env,
             job.uploads,
-            job.own.as_ref().map(|terms| (&terms.site, terms.force_cpu)),
+            (!job.target.is_default()).then_some((&job.target.site, job.target.force_cpu)),
             job.identity.image.split('@').next(),
             trials,
             rehearsal
@@ -85,9 +89,22 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
     let folder =
         base.into.clone().unwrap_or_else(|| Path::new(RUNS_FOLDER).join(format!("sweep-{id}")));
     let quiet = context.within_sweep(&id);
-    let mut scheduler =
-        SweepScheduler::new(&quiet, &args, &base, &metrics, (&id, &key), &trials, folder.clone())?;
+    let options = SweepOptions {
+        job: &request,
+        launch: args.launch.options(),
+        parallel: args.parallel.0 as usize,
+    };
+    let mut scheduler = SweepScheduler::new(
+        &quiet,
+        &options,
+        &base,
+        &metrics,
+        (&id, &key),
+        &trials,
+        folder.clone(),
+    )?;
     scheduler.announce().await?;
+    args.launch.confirm()?;
     scheduler.interrupts = signals::listen();
     let halt = scheduler.work().await;
 

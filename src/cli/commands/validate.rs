@@ -8,7 +8,6 @@ use super::compare::{Criteria, USUAL_LIMITS, describe, exit_of, samples};
 use super::plan::JobArgs;
 use crate::checks::Status;
 use crate::cli::Context;
-use crate::cli::ui::conclusion::RUNS_FOLDER;
 use crate::cli::ui::output::{Output, table};
 use crate::cli::ui::signals;
 use crate::cli::ui::terminal::Shown;
@@ -18,8 +17,9 @@ use crate::job::prepare::Prepared;
 use crate::job::settings::Where;
 use crate::ledger::validation::{Contender, Phase, Validation};
 use crate::provider::PodName;
-use crate::provider::runpod::Account;
-use crate::run::launch::LaunchArgs;
+use crate::run::outputs::RUNS_FOLDER;
+
+use crate::cli::launch::LaunchArgs;
 use crate::util::Cause;
 use crate::util::typed::Count;
 use crate::util::{Clock, Exit, Failure, OrFail, Result, Usd, text};
@@ -63,14 +63,16 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let (context, plan) = (&context.showing(Shown::All), Plan::load(args.plan.as_deref())?);
-    let base = args.job.prepare(context, false).await?;
+    let request = args.job.request(context)?;
+    let launch = args.launch.options();
+    let base = request.prepare(context, false).await?;
     let metrics = choose_metrics(&args.criteria.metrics, &base.metrics)?;
     compare::Reader::new(&metrics)?;
     let (from, given) = choose_baseline(context, &args, &base, &metrics)?;
     let id = PodName::new_run_id();
     let mut runner = MigrationRunner {
-        context,
-        launch: &args.launch,
+        client: context,
+        launch: &launch,
         plan: &plan,
         metrics: &metrics,
         repeats: args.repeats.as_ref().or(plan.repeats.as_ref()).map_or(1, |repeats| repeats.0),
@@ -98,7 +100,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     };
 
     let on = |gpu: &String, site: &Option<Where>| {
-        args.job.variant(context, &base, |settings| {
+        request.variant(context, &base, |settings| {
             settings.gpu.types =
                 Some(gpu.clone()).filter(|gpu| !gpu.is_empty()).into_iter().collect();
             settings.on = site.clone().or(settings.on.take());
@@ -227,10 +229,17 @@ fn choose_baseline(
             "leave it out, and each is priced as it is billed",
         ));
     }
-    let rents = base.job.own.is_none() || args.from_on == Some(Where(None));
-    let account = if args.launch.rehearse || !rents { None } else { Some(Account::require()?) };
+    let sites = [Some(&base.job.target.site), args.from_on.as_ref().map(|on| &on.0)];
+    let mut is_real = false;
+    for site in sites
+        .into_iter()
+        .flatten()
+        .filter(|site| site.capabilities().is_rented && !args.launch.rehearse)
+    {
+        is_real |= site.is_real(&site.require_account()?.endpoint);
+    }
     let given = samples(context, &args.baseline, metrics)?;
-    let is_real = account.is_some_and(|account| account.endpoint.is_runpod_itself());
+
     if let Some(sample) = given.iter().find(|sample| sample.simulated && is_real) {
         return Err(Failure::input(
             format!("{} is simulated, and cannot be the baseline of real hardware", sample.source),
@@ -247,7 +256,7 @@ fn choose_baseline(
     match (&args.from, base.job.wanted.gpus.as_slice()) {
         (Some(from), _) => Ok((Some(from.clone()), given)),
         _ if !given.is_empty() => Ok((None, given)),
-        (None, _) if args.from_on.as_ref().is_some_and(|site| site.0.is_some()) => {
+        (None, _) if args.from_on.as_ref().is_some_and(|site| !site.0.capabilities().is_rented) => {
             Ok((Some(String::new()), given))
         }
         (None, [only]) => Ok((Some(only.clone()), given)),

@@ -7,10 +7,10 @@ pub mod pod;
 use serde_json::json;
 
 use super::Context;
-use super::ui::conclusion::leave_report;
 use super::ui::output::Output;
 use crate::agent::probe;
-use crate::provider::runpod::simulator;
+use crate::provider::Site;
+use crate::run::outputs::leave_report;
 use crate::run::teardown::guardian;
 use crate::util::time::secs;
 use crate::util::{OrFail, Result};
@@ -20,7 +20,10 @@ pub const NOT_BY_HAND: &str = "gpudeploy starts this command itself";
 #[derive(clap::Subcommand)]
 pub enum Command {
     #[cfg(unix)]
-    Agent,
+    Agent {
+        #[arg(default_value_t)]
+        site: Site,
+    },
     #[cfg(unix)]
     #[command(subcommand)]
     Pod(pod::Command),
@@ -30,7 +33,10 @@ pub enum Command {
     Probe,
     JobSettings(job_settings::Args),
     #[cfg(unix)]
-    Simulator,
+    Simulator {
+        #[arg(default_value_t)]
+        site: Site,
+    },
     Guardian {
         run: String,
         #[arg(long)]
@@ -41,15 +47,20 @@ pub enum Command {
 pub async fn run(command: Command) -> Result<Output> {
     match command {
         #[cfg(unix)]
-        Command::Agent => pod::rented().await?,
+        Command::Agent { site } => pod::rented(&site).await?,
         #[cfg(unix)]
         Command::Pod(command) => pod::run(command).await?,
         Command::ManPages { folder } => crate::cli::ui::help::write_man_pages(&folder)?,
         Command::JobSettings(args) => return job_settings::run(args).await,
         Command::Probe => probe::perform().or_fail("the probe failed", NOT_BY_HAND)?,
         #[cfg(unix)]
-        Command::Simulator => {
-            simulator::run().await.or_fail("the simulator failed", NOT_BY_HAND)?
+        Command::Simulator { site } => {
+            let simulator = site
+                .backend
+                .simulator()
+                .ok_or("it has none")
+                .or_fail(format_args!("the simulator of {site}"), NOT_BY_HAND)?;
+            simulator.serve().await.or_fail("the simulator failed", NOT_BY_HAND)?
         }
         Command::Guardian { run, may_rent } => guard(&run, may_rent).await?,
     }

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use backon::{ConstantBuilder, Retryable};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::NOT_BY_HAND;
 use crate::agent::process_terminator::{ProcessTerminator, end_processes};
 use crate::agent::{Agent, System, nodes};
 use crate::protocol::TOKEN_HASH_VARIABLE;
-use crate::provider::runpod::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
-use crate::provider::runpod::{Account, Endpoint, KEY_VARIABLE, Runpod, RunpodTerminator};
+use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
+use crate::provider::Site;
 use crate::provider::self_hosted::{PORT_FILE, relay};
-use crate::util::http::Network;
 use crate::util::time::secs;
 use crate::util::{Clock, Failure, OrFail, Result, Time, env_var};
 
@@ -72,8 +72,8 @@ async fn serve(id: String) -> std::io::Result<()> {
     Ok(())
 }
 
-/// The agent, as Runpod's bootstrap starts it.
-pub async fn rented() -> Result<()> {
+/// The agent, as a cloud's bootstrap script starts it.
+pub async fn rented(site: &Site) -> Result<()> {
     let variable = |name: &str| {
         env_var(name).ok_or_else(|| Failure::input(format!("{name} is not set"), NOT_BY_HAND))
     };
@@ -88,33 +88,16 @@ pub async fn rented() -> Result<()> {
     let system = std::env::current_dir()
         .and_then(|folder| System::new(&folder))
         .or_fail("the agent's folder", NOT_BY_HAND)?;
-    let (clock, account) = (
-        Clock::system(),
-        Account {
-            endpoint: Endpoint::from_env()?,
-            key: env_var(KEY_VARIABLE).unwrap_or_default().into(),
-        },
-    );
-    let runpod = Runpod::new(Arc::new(Network::new()?), account, clock.clone());
-    let terminator = RunpodTerminator {
-        runpod,
-        id: env_var("RUNPOD_POD_ID").unwrap_or_default(),
-        runpodctl: Some("runpodctl"),
-    };
+    let clock = Clock::system();
+    let terminator = site.backend.self_terminator(clock.clone())?;
     // The receiver may hold the port for a moment longer.
-    let mut tries = 0;
-    let listener = loop {
-        match tokio::net::TcpListener::bind(&address).await {
-            Err(_) if tries < 100 => tokio::time::sleep(secs(1) / 50).await,
-            bound => {
-                break bound.or_fail(format_args!("could not listen on {address}"), NOT_BY_HAND)?;
-            }
-        }
-        tries += 1;
-    };
+    let listener = (|| tokio::net::TcpListener::bind(&address))
+        .retry(ConstantBuilder::new().with_delay(secs(1) / 50).with_max_times(100))
+        .await
+        .or_fail(format_args!("could not listen on {address}"), NOT_BY_HAND)?;
     let (agent, life) = Agent::start(
         Arc::new(system),
-        Arc::new(terminator),
+        terminator,
         clock,
         variable(TOKEN_HASH_VARIABLE)?,
         boot_deadline,

@@ -1,24 +1,16 @@
 //! What is said of a run at its end, and left beside its outputs.
 
-use std::io::Write;
-use std::path::Path;
-
-use super::output::{Output, simulated_mark};
+use super::output::Output;
 use crate::catalog::FaultOf;
 use crate::cli::Context;
+use crate::ledger::State;
 use crate::ledger::advice::advise;
-use crate::ledger::report::Report;
-use crate::ledger::{Run, State};
+use crate::run::outputs::leave_report;
 use crate::run::{RunHandle, resume};
 use crate::transfer::Unsaved;
 use crate::util::Cause;
-use crate::util::home::write_private;
 use crate::util::text;
-use crate::workflow::migration::measure::SIMULATED_FILE;
-
-const REPORT_FILE: &str = "gpudeploy-run.json";
-/// Where outputs land, unless `--into` says otherwise.
-pub const RUNS_FOLDER: &str = "gpudeploy-runs";
+use crate::util::text::simulated_mark;
 
 impl Context {
     pub fn warn_of_unsaved(&self, unsaved: &[Unsaved]) {
@@ -73,9 +65,7 @@ impl Context {
         if report.unconfirmed_creates > 0 {
             self.terminal.warn("a create got no answer; the guardian watches for its pod, and so does `gpudeploy gc`");
         }
-        if run.attempts.iter().any(|attempt| {
-            attempt.is_live() && attempt.condemned_at.is_none() && attempt.kept_until.is_some()
-        }) {
+        if run.attempts.iter().any(|attempt| attempt.is_kept() && attempt.kept_until().is_some()) {
             self.terminal.line(&format!("The pod is kept: run again with --reuse, look with `gpudeploy exec {0}`, or end it with `gpudeploy down {0}`.", run.id));
         }
         if leave_report(&run, &report) {
@@ -95,38 +85,13 @@ impl Context {
         }
         let mut json = serde_json::json!(report);
         json["advice"] = serde_json::json!(advice);
-        Output { closing: Some(run.summary(now)), ..Output::new(json, "").failing(run.outcome()) }
-    }
-}
-
-/// Puts the report beside the outputs, so that they say where they came from. False if there are none.
-pub fn leave_report(run: &Run, report: &Report) -> bool {
-    let has_outputs = run.state != State::Running
-        && std::fs::read_dir(&run.outputs_dir).is_ok_and(|mut files| files.next().is_some());
-    if has_outputs && run.attempts.iter().any(|attempt| attempt.released_at.is_some()) {
-        let _ = write_private(
-            &run.outputs_dir.join(REPORT_FILE),
-            format!("{:#}\n", serde_json::json!(report)).as_bytes(),
-        );
-        mark_simulated(run, &run.outputs_dir);
-        if let Some(ours) = run.outputs_dir.ancestors().find(|folder| folder.ends_with(RUNS_FOLDER))
-        {
-            let _ = std::fs::File::create_new(ours.join(".gitignore"))
-                .and_then(|mut file| file.write_all(b"*\n"));
+        let mut output = Output::new(json, "").failing(run.outcome());
+        output.closing = Some(run.summary(now));
+        // The user asked for this, so it is not shown as an error.
+        if run.stopped_by_down && output.exit == crate::util::Exit::Interrupted {
+            self.terminal.line("The run was stopped by `gpudeploy down`.");
+            output.shows_error = false;
         }
-        return true;
-    }
-    false
-}
-
-/// A real run into the same folder takes the mark away again.
-pub fn mark_simulated(run: &Run, folder: &Path) {
-    const WORDS: &str =
-        "These outputs are from a simulated pod. They are no evidence about real hardware.\n";
-    let mark = folder.join(SIMULATED_FILE);
-    if run.simulated {
-        let _ = write_private(&mark, WORDS.as_bytes());
-    } else if std::fs::read(&mark).is_ok_and(|words| words == WORDS.as_bytes()) {
-        let _ = std::fs::remove_file(mark);
+        output
     }
 }

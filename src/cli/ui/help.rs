@@ -64,7 +64,7 @@ const TASKS: [(&str, &[&str]); 7] = [
         "Mind the money",
         &["cost --by day", "extend last --max-cost 20", "down --all", "gc --dry-run"],
     ),
-    ("Set up", &["selftest --max-cost 0.25", "completions bash"]),
+    ("Set up", &["selftest --max-cost 0.25", "completions bash", "bug-report last --into ."]),
 ];
 
 const FIRST_STEPS: &str = "\

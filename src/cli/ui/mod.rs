@@ -1,7 +1,9 @@
 //! Everything that the user sees or presses: results, progress, help and signals.
 
 pub mod conclusion;
+pub mod debug_log;
 pub mod help;
 pub mod output;
 pub mod signals;
 pub mod terminal;
+pub mod wrap;

@@ -8,6 +8,7 @@ use comfy_table::{ContentArrangement, Table, presets};
 use console::style;
 use serde_json::{Value, json};
 
+use super::wrap;
 use crate::util::{Exit, Failure, OrFail, Result, os, text};
 
 pub struct Output {
@@ -16,13 +17,22 @@ pub struct Output {
     pub text: String,
     pub exit: Exit,
     pub error: Option<Failure>,
+    /// False keeps the error out of stderr. It is still in the JSON.
+    pub shows_error: bool,
     /// The last line on stderr.
     pub closing: Option<String>,
 }
 
 impl Output {
     pub fn new(json: Value, text: impl Into<String>) -> Self {
-        Self { json, text: text.into(), exit: Exit::Success, error: None, closing: None }
+        Self {
+            json,
+            text: text.into(),
+            exit: Exit::Success,
+            error: None,
+            shows_error: true,
+            closing: None,
+        }
     }
 
     /// Adds these keys to the JSON object.
@@ -50,18 +60,14 @@ impl Output {
         } else if !self.text.is_empty() {
             let _ = writeln!(stdout, "{}", self.text.trim_end_matches('\n'));
         }
-        if let Some(failure) = &self.error {
-            let _ = writeln!(
-                stderr,
-                "{} {}\n{} {}",
-                style("error:").for_stderr().red().bold(),
-                failure.message,
-                style("next:").for_stderr().bold(),
-                failure.next
-            );
+        if let Some(failure) = self.error.as_ref().filter(|_| self.shows_error) {
+            let message =
+                format!("{} {}", style("error:").for_stderr().red().bold(), failure.message);
+            let next = format!("{} {}", style("next:").for_stderr().bold(), failure.next);
+            let _ = writeln!(stderr, "{}\n{}", wrap::stderr(&message), wrap::stderr(&next));
         }
         if let Some(closing) = &self.closing {
-            let _ = writeln!(stderr, "{closing}");
+            let _ = writeln!(stderr, "{}", wrap::stderr(closing));
         }
         ExitCode::from(self.exit as u8)
     }
@@ -119,9 +125,4 @@ fn write_file(path: &Path, content: &str) -> std::io::Result<()> {
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
-}
-
-/// Follows the name of whatever may be simulated.
-pub fn simulated_mark(is_simulated: bool) -> &'static str {
-    if is_simulated { " (simulated)" } else { "" }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use console::style;
 use indicatif::{HumanBytes, ProgressBar, ProgressState, ProgressStyle};
 
+use super::{debug_log, wrap};
 use crate::checks::StageName;
 use crate::checks::{Stage, Status};
 use crate::protocol::log::Stream;
@@ -51,6 +52,10 @@ impl Terminal {
     }
 
     pub fn line(&self, text: &str) {
+        self.print(&wrap::stderr(text));
+    }
+
+    fn print(&self, text: &str) {
         let mut screen = lock(&self.screen);
         let start = if std::mem::take(&mut screen.is_mid_line) { "\n" } else { "" };
         let print = || drop(writeln!(std::io::stderr(), "{start}{text}"));
@@ -63,7 +68,10 @@ impl Terminal {
 
     fn begin(&self, step: &StageName, spent: Usd, rate: Usd) {
         self.clear();
-        if SPEAKING_STEPS.contains(step) || !std::io::stderr().is_terminal() {
+        if SPEAKING_STEPS.contains(step)
+            || !std::io::stderr().is_terminal()
+            || debug_log::is_shown()
+        {
             return;
         }
         let meter = move |state: &ProgressState, out: &mut dyn std::fmt::Write| {
@@ -106,6 +114,7 @@ pub fn stage_line(stage: &Stage, spent: Option<Usd>, for_stderr: bool) -> String
     let status = match stage.status {
         Status::Passed => style("ok").green(),
         Status::Failed => style("FAILED").red().bold(),
+        Status::Stopped => style("stopped").yellow(),
         Status::Skipped => style("skipped").dim(),
         Status::Simulated => style("simulated").cyan(),
     };
@@ -114,13 +123,21 @@ pub fn stage_line(stage: &Stage, spent: Option<Usd>, for_stderr: bool) -> String
         show_duration(Duration::from_secs_f64(stage.seconds)),
         spent.map(|spent| format!(" {spent:>8}")),
     );
-    format!("{:8}{status:10}{time:>6}{}  {}", stage.name, spent.unwrap_or_default(), stage.detail)
+    let columns = format!("{:8}{status:10}{time:>6}{}  ", stage.name, spent.unwrap_or_default());
+    let stream = if for_stderr { console::Term::stderr() } else { console::Term::stdout() };
+    wrap::to_width(
+        &format!("{columns}{}", stage.detail),
+        wrap::width_of(&stream),
+        console::measure_text_width(&columns),
+    )
 }
 
 impl Reporter for Terminal {
     fn report(&self, event: Event) {
         match event {
             Event::Warning(text) => self.warn(text),
+            Event::Message(text) => self.line(text),
+            Event::Idle => self.clear(),
             _ if self.shown == Shown::Warnings => {}
             Event::Note(text) => self.line(text),
             Event::Begin { step, spent, rate } => self.begin(step, spent, rate),
@@ -135,7 +152,7 @@ impl Reporter for Terminal {
                     .spinner
                     .take_if(|spinner| spinner.prefix() == stage.name.as_str())
                     .inspect(|spinner| spinner.finish_and_clear());
-                self.line(&stage_line(stage, Some(spent), true));
+                self.print(&stage_line(stage, Some(spent), true));
                 stage.warnings.iter().for_each(|warning| self.warn(warning));
             }
         }

@@ -25,7 +25,7 @@ impl Survey<'_> {
     ) -> Result<()> {
         let catalog = self.catalog;
         let job = std::mem::take(&mut prepared.environment);
-        let base = Base::of(image, prepared.job.own.is_some(), catalog);
+        let base = Base::of(image, !prepared.job.capabilities().runs_image, catalog);
         let asked = prepared.job.on_pod.install.pythons.first().copied();
         if let Some((asked, required)) =
             asked.zip(job.requires_python()).filter(|(asked, required)| !allows(required, *asked))
@@ -90,10 +90,14 @@ impl Survey<'_> {
             check::own_files(&job, install)
                 .into_iter()
                 .chain(check::mistakes(&job, chosen.is_some()))
-                .map(|gap| Gap { is_certain: gap.is_certain && prepared.job.own.is_none(), ..gap }),
+                .map(|gap| Gap {
+                    is_certain: gap.is_certain && prepared.job.capabilities().runs_image,
+                    ..gap
+                }),
         );
         gaps.extend(
-            check::gpus(&job, prepared.job.wanted.count).filter(|_| prepared.job.own.is_none()),
+            check::gpus(&job, prepared.job.wanted.count)
+                .filter(|_| prepared.job.capabilities().is_rented),
         );
         self.report(gaps, prepared.job.wanted.force)?;
 

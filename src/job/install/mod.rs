@@ -32,7 +32,7 @@ pub enum Mode {
 
 impl Mode {
     pub fn of(job: &Job) -> Self {
-        if job.own.is_none() { Self::Image } else { Self::Shared }
+        if job.capabilities().runs_image { Self::Image } else { Self::Shared }
     }
 
     fn word(self) -> &'static str {

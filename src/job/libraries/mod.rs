@@ -18,7 +18,7 @@ use crate::catalog::Catalog;
 use crate::checks::setup::may_bring_libraries;
 use crate::cuda::{Binary, COPIES_FOLDER, Format, OPENED_MARK};
 use crate::inspect;
-use crate::provider::self_hosted::Site;
+
 use crate::transfer::{Entry, Listing, place_of};
 use crate::util::os::slashed;
 use crate::util::{Exit, Failure, Result, text};
@@ -46,26 +46,29 @@ impl UploadPlan {
         }
 
         let commands: Vec<String> =
-            settings.command.iter().chain(&settings.smoke).cloned().collect();
+            settings.command.iter().chain(&settings.trial).cloned().collect();
         let scripts = [commands.clone(), self.scripts_named_in(&commands, &listing)].concat();
         let variable = settings.env.iter().rfind(|(name, _)| name == "LD_LIBRARY_PATH");
         let variable = variable.map(|(_, value)| value.as_str());
-        let site = settings.on.as_ref().and_then(|on| on.0.as_ref());
+        let capabilities = settings.site().capabilities();
         let job = Surroundings {
             folder: self.project_folder(),
             uploads: self.possible_libraries(&listing),
             search_path: SearchPath::of(variable, &scripts),
-            sharing: match site {
-                Some(Site::Local) => Sharing::Everything,
-                Some(Site::Slurm) => Sharing::UserFolders,
-                _ => Sharing::Nothing,
+            sharing: if capabilities.is_this_machine {
+                Sharing::Everything
+            } else if capabilities.shares_disk {
+                Sharing::UserFolders
+            } else {
+                Sharing::Nothing
             },
             runs_python: self.starts_python() || installs_python_packages(settings),
         };
         let image = settings.image.as_deref().map(str::trim);
-        let pod = match site {
-            Some(_) => PodLibraries::unknown(catalog),
-            None => PodLibraries::new(image, &self.tools, catalog),
+        let pod = if capabilities.runs_image {
+            PodLibraries::new(image, &self.tools, catalog)
+        } else {
+            PodLibraries::unknown(catalog)
         };
         let is_pod_known = pod.is_known();
         let may_get_more = variable.is_some()

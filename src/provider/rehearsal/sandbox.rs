@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::scenario::HostPlan;
+use super::HostPlan;
 
 const REPLACED: [&str; 3] = ["dev", "proc", "tmp"];
 /// Ends the walk along a loop of links.

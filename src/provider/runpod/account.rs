@@ -2,81 +2,47 @@
 
 use std::path::Path;
 
-use secrecy::{ExposeSecret, SecretString};
-use serde::{Deserialize, Serialize};
+use secrecy::SecretString;
 
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result, env_var, sha256_hex, text};
+use crate::provider::Endpoint;
+use crate::util::{Failure, Result, env_var, text};
 
 pub const URL_VARIABLE: &str = "GPUDEPLOY_RUNPOD_URL";
 pub const KEY_VARIABLE: &str = "RUNPOD_API_KEY";
-const API: &str = "https://api.runpod.io";
+pub const API: &str = "https://api.runpod.io";
 const PROXY: &str = "https://{pod}-{port}.proxy.runpod.net";
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Endpoint {
-    pub api: String,
-    pub proxy: String,
-}
-
-impl Endpoint {
-    pub fn from_env() -> Result<Self> {
-        let read = |variable: &str, usual: &str| {
-            let url =
-                env_var(variable).unwrap_or_else(|| usual.into()).trim_end_matches('/').to_owned();
-            let uri = url.replace("{pod}", "pod").replace("{port}", "1").parse::<http::Uri>();
-            match uri.is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
-                true => Ok(url),
-                false => Err(Failure::input(
-                    format!("{variable} is not an http or https address"),
-                    format!("unset it to use {usual}"),
-                )),
-            }
-        };
-        Ok(Self { api: read(URL_VARIABLE, API)?, proxy: read("GPUDEPLOY_RUNPOD_PROXY", PROXY)? })
-    }
-
-    pub fn is_runpod_itself(&self) -> bool {
-        self.api == API
-    }
-}
-
-#[derive(Clone)]
-pub struct Account {
-    pub endpoint: Endpoint,
-    pub key: SecretString,
-}
-
-impl Account {
-    /// `None` when there is no key, in the environment or in the settings of runpodctl and Runpod's Python SDK.
-    pub fn find() -> Result<Option<Self>> {
-        let key = match (env_var(KEY_VARIABLE), dirs::home_dir()) {
-            (Some(key), _) => Some(key),
-            (None, Some(home)) => key_in(&home.join(".runpod/config.toml"))?,
-            (None, None) => None,
-        };
-        let Some(key) = key else { return Ok(None) };
-        if !key.bytes().all(|byte| byte.is_ascii_graphic()) {
-            return Err(Failure::input(
-                "the Runpod key holds a space or an unusual character",
-                "copy it again from Runpod's console",
-            ));
+/// Runpod's addresses, unless this shell's environment overrides them.
+pub fn endpoint() -> Result<Endpoint> {
+    let read = |variable: &str, usual: &str| {
+        let url =
+            env_var(variable).unwrap_or_else(|| usual.into()).trim_end_matches('/').to_owned();
+        let uri = url.replace("{pod}", "pod").replace("{port}", "1").parse::<http::Uri>();
+        match uri.is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
+            true => Ok(url),
+            false => Err(Failure::input(
+                format!("{variable} is not an http or https address"),
+                format!("unset it to use {usual}"),
+            )),
         }
-        Ok(Some(Self { endpoint: Endpoint::from_env()?, key: key.into() }))
-    }
+    };
+    Ok(Endpoint { api: read(URL_VARIABLE, API)?, proxy: read("GPUDEPLOY_RUNPOD_PROXY", PROXY)? })
+}
 
-    pub fn require() -> Result<Self> {
-        let next =
-            "set RUNPOD_API_KEY, or add --rehearse to `run` to try the job on a simulator for free";
-        Self::find()?.ok_or_else(|| {
-            Failure::new(Exit::BadInput, Cause::NoKey, "there is no Runpod API key", next)
-        })
+/// Looks in the environment, and then in the settings of runpodctl and Runpod's Python SDK.
+pub fn find_key() -> Result<Option<SecretString>> {
+    let key = match (env_var(KEY_VARIABLE), dirs::home_dir()) {
+        (Some(key), _) => Some(key),
+        (None, Some(home)) => key_in(&home.join(".runpod/config.toml"))?,
+        (None, None) => None,
+    };
+    if key.as_ref().is_some_and(|key| !key.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err(Failure::input(
+            "the Runpod key holds a space or an unusual character",
+            "copy it again from Runpod's console",
+        ));
     }
-
-    /// Tells two keys apart in the ledger, and is far too short to recover either.
-    pub fn fingerprint(&self) -> String {
-        sha256_hex(format!("gpudeploy {}", self.key.expose_secret()))[..8].to_owned()
-    }
+    Ok(key.map(Into::into))
 }
 
 fn key_in(path: &Path) -> Result<Option<String>> {

@@ -3,20 +3,22 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use backon::Retryable;
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep_until};
 
-use super::account::Account;
+use super::error::ApiError;
 use super::wire::Problem;
-use crate::provider::ApiError;
+use crate::provider::Account;
+use crate::util::backoff::doubling;
 use crate::util::http::{Http, TransportError, header};
 use crate::util::redact::Redactor;
 use crate::util::time::secs;
 use crate::util::{Clock, http as net, lock, text};
 
-const TRIES: u32 = 5;
+const RETRIES: usize = 4;
 /// A longer wait is reported instead, so that the caller can decide.
 const LONGEST_WAIT: Duration = secs(75);
 /// Calls of each window that only the ending of a pod may use.
@@ -34,6 +36,17 @@ pub enum Retry {
     Urgent,
 }
 
+impl Retry {
+    fn allows_after(self, error: &ApiError) -> bool {
+        match error {
+            ApiError::NotSent(_) | ApiError::Refused { status: 429, .. } => self != Self::Urgent,
+            ApiError::Unclear(_) => self == Self::Freely,
+            ApiError::Refused { .. } => false,
+        }
+    }
+}
+
+/// A client of Runpod's REST API.
 pub struct Api {
     pub http: Arc<dyn Http>,
     pub account: Account,
@@ -62,25 +75,18 @@ impl Api {
             Retry::Freely => 30,
             Retry::IfNotSent => 60,
         });
-        let mut tries = 0;
-        loop {
-            if retry != Retry::Urgent {
-                self.wait_for_quota().await?;
+        let call = || async {
+            if retry != Retry::Urgent
+                && let Err(too_long) = self.wait_for_quota().await
+            {
+                return Ok(Err(too_long));
             }
-            let outcome = self.once(method, path, body, limit).await;
-            tries += 1;
-            let may_repeat = match &outcome {
-                Err(ApiError::NotSent(_) | ApiError::Refused { status: 429, .. }) => {
-                    retry != Retry::Urgent
-                }
-                Err(ApiError::Unclear(_)) => retry == Retry::Freely,
-                _ => false,
-            };
-            if !may_repeat || tries == TRIES {
-                return outcome;
+            match self.once(method, path, body, limit).await {
+                Err(error) if retry.allows_after(&error) => Err(error),
+                last => Ok(last),
             }
-            sleep(Duration::from_millis(125 << tries)).await;
-        }
+        };
+        call.retry(doubling(Duration::from_millis(250), secs(2)).with_max_times(RETRIES)).await?
     }
 
     pub fn request(
@@ -126,11 +132,15 @@ impl Api {
         let sent = Instant::now();
         let reply = async { self.http.send(self.request(method, path, &[], body)?, limit).await }
             .await
+            .inspect_err(|error| {
+                tracing::warn!(ms = sent.elapsed().as_millis(), "{method} {path}: {error}")
+            })
             .map_err(|error| match error {
                 TransportError::NotSent(why) => ApiError::NotSent(why),
                 other => ApiError::Unclear(other.to_string()),
             })?;
         let status = reply.status().as_u16();
+        tracing::debug!(ms = sent.elapsed().as_millis(), "{method} {path}: {status}");
         let date =
             header(reply.headers(), "date").and_then(|date| httpdate::parse_http_date(date).ok());
         self.clock.correct(date.map_or(self.clock.now(), Into::into), sent.elapsed() + secs(1));

@@ -11,11 +11,13 @@ use tokio::time::{Instant, sleep};
 
 use super::api::{Api, Retry};
 use super::boot_failure::{self, NoExec, failed};
+use super::error::ApiError;
 use super::{bootstrap, logs, pod_path, wire};
 use crate::catalog::{Catalog, FaultOf};
 use crate::protocol::bundle::Bundle;
 use crate::protocol::{AGENT_HEADER, Link, LinkError, Request, Status};
-use crate::provider::{ApiError, BootFailure, OnStep};
+use crate::provider::{BootFailure, OnMessage};
+use crate::util::Backoff;
 use crate::util::Cause;
 use crate::util::time::secs;
 
@@ -48,7 +50,7 @@ pub async fn boot(
     link: &Link,
     agent: &Bundle,
     catalog: &Catalog,
-    on_step: OnStep<'_>,
+    on_step: OnMessage<'_>,
 ) -> Result<(), BootFailure> {
     let receiver = Receiver::default();
     tokio::select! {
@@ -64,7 +66,7 @@ async fn through_receiver(
     link: &Link,
     agent: &Bundle,
     is_receiving: &AtomicBool,
-    on_step: OnStep<'_>,
+    on_step: OnMessage<'_>,
 ) -> Result<(), BootFailure> {
     let (mut since, mut deliveries) = (Instant::now(), 0);
     loop {
@@ -124,14 +126,15 @@ async fn through_exec(
     id: &str,
     agent: &Bundle,
     receiver: &Receiver,
-    on_step: OnStep<'_>,
+    on_step: OnMessage<'_>,
 ) -> BootFailure {
-    let (mut pause, mut up_since) = (secs(1), None);
+    let mut backoff = Backoff::new(secs(2), secs(10));
+    let mut up_since = None;
     let mut first_refusal = None;
     let mut refusals = 0;
     loop {
-        pause = (pause * 2).min(secs(if refusals > 0 { 4 } else { 10 }));
-        sleep(pause).await;
+        let delay = backoff.next_delay();
+        sleep(if refusals > 0 { delay.min(secs(4)) } else { delay }).await;
         if receiver.is_receiving.load(Ordering::Relaxed) {
             continue;
         }
@@ -221,10 +224,11 @@ async fn watch_log(
     id: &str,
     catalog: &Catalog,
     receiver: &Receiver,
-    on_step: OnStep<'_>,
+    on_step: OnMessage<'_>,
 ) -> BootFailure {
     let watch = |event: &wire::LogLine| {
         let line = api.safe(&event.line);
+        tracing::debug!("pod {id}, {} log: {line}", event.source);
         if let Some(problem) = line.strip_prefix(bootstrap::FATAL_PREFIX) {
             return ControlFlow::Break(boot_failure::of_bootstrap(problem));
         }

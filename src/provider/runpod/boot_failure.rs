@@ -1,6 +1,7 @@
 //! Turns what went wrong inside a new container into a cause and the advice that fits it.
 
-use crate::provider::{ApiError, BootFailure};
+use super::error::ApiError;
+use crate::provider::BootFailure;
 use crate::util::Cause;
 use crate::util::{Exit, Failure};
 

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::error::ApiError;
 use super::wire::{Delegation, Delegations};
-use super::{Account, Runpod};
-use crate::provider::ApiError;
+use super::{Runpod, RunpodProvider};
+use crate::provider::{OnMessage, Site};
 use crate::util::Clock;
 use crate::util::http::Network;
 
@@ -37,7 +38,7 @@ impl<'a> EcrImage<'a> {
     }
 }
 
-impl Runpod {
+impl RunpodProvider {
     pub(super) async fn delegations(&self) -> Result<Vec<Delegation>, ApiError> {
         Ok(self.api.get::<Delegations>("/registries/delegations").await?.delegations)
     }
@@ -46,12 +47,12 @@ impl Runpod {
 /// Whether Runpod may be able to pull this image through a delegation. It is asked only about images in ECR.
 ///
 /// Where that cannot be told, the answer is yes with a warning: a pull that fails is noticed, and its pod is terminated.
-pub async fn may_be_delegated(image: &str, warn: &dyn Fn(&str)) -> bool {
+pub async fn may_be_delegated(image: &str, warn: OnMessage<'_>) -> bool {
     let Some(ecr) = EcrImage::parse(image) else { return false };
     let ask = async {
-        let account = Account::require().map_err(|failure| failure.message)?;
+        let account = Site::of(&Runpod).require_account().map_err(|failure| failure.message)?;
         let network = Network::new().map_err(|failure| failure.message)?;
-        let runpod = Runpod::new(Arc::new(network), account, Clock::system());
+        let runpod = RunpodProvider::new(Arc::new(network), account, Clock::system());
         runpod.delegations().await.map_err(|error| error.to_string())
     };
     let delegations = match ask.await {

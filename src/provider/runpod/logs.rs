@@ -9,9 +9,10 @@ use sse_stream::SseStream;
 use tokio::time::{sleep, timeout};
 
 use super::api::Api;
+use super::error::ApiError;
 use super::pod_path;
 use super::wire::LogLine;
-use crate::provider::ApiError;
+use crate::util::Backoff;
 use crate::util::http as net;
 use crate::util::time::secs;
 
@@ -23,7 +24,13 @@ async fn open(api: &Api, id: &str, query: &str, resume: Option<&str>) -> Option<
         .collect();
     let request =
         api.request("GET", &format!("{}/logs?{query}", pod_path(id)), &headers, None).ok()?;
-    api.http.stream(request, secs(600)).await.ok()
+    let sent = tokio::time::Instant::now();
+    let reply = api.http.stream(request, secs(600)).await;
+    let status = reply
+        .as_ref()
+        .map_or_else(ToString::to_string, |reply| reply.status().as_u16().to_string());
+    tracing::debug!(ms = sent.elapsed().as_millis(), "GET {}/logs: {status}", pod_path(id));
+    reply.ok()
 }
 
 fn lines(
@@ -43,11 +50,12 @@ pub async fn follow<T>(
     id: &str,
     mut watch: impl FnMut(&LogLine) -> ControlFlow<T>,
 ) -> T {
-    let (mut resume, mut pause) = (None, secs(1));
+    let mut resume = None;
+    let mut backoff = Backoff::new(secs(1), secs(8));
     loop {
         match open(api, id, "tail=500", resume.as_deref()).await {
             // A restricted key may not read logs. The boot timeout still applies.
-            Some(stream) if stream.status() == 403 => pause = secs(300),
+            Some(stream) if stream.status() == 403 => sleep(secs(300)).await,
             Some(stream) if stream.status().is_success() => {
                 let mut lines = lines(stream);
                 while let Some((event, line)) = lines.next().await {
@@ -59,8 +67,7 @@ pub async fn follow<T>(
             }
             _ => {}
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(secs(8));
+        backoff.wait().await;
     }
 }
 

@@ -2,13 +2,17 @@
 
 mod account;
 mod api;
+mod backend;
 mod boot;
 mod boot_failure;
 pub mod bootstrap;
-pub mod delegation;
+mod delegation;
+mod error;
 mod logs;
 mod rate_limit;
+mod refusal;
 mod self_test;
+mod services;
 pub mod simulator;
 mod terminator;
 mod wire;
@@ -19,109 +23,35 @@ use async_trait::async_trait;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-pub use account::{Account, Endpoint, KEY_VARIABLE, URL_VARIABLE};
+use account::KEY_VARIABLE;
 use api::{Api, Retry};
-pub use boot::EXEC_PART;
-pub use rate_limit::{RateLimited, SharedRateLimiter};
+pub use backend::Runpod;
+use error::ApiError;
 pub use terminator::RunpodTerminator;
-pub use wire::Charge;
 
-use super::{ApiError, BootFailure, OnStep, Pod, PodName, PodSpec, Provider};
+use super::{
+    Account, Billing, BootFailure, CreateError, OnMessage, Pod, PodName, PodSpec, Provider,
+    ProviderError, Registries, SelfTest, Volumes,
+};
 use crate::catalog::{Catalog, Cloud, Offer};
-use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
-use crate::resolve::{self, Plan, PodRequirements};
+use crate::util::Clock;
 use crate::util::http::Http;
 use crate::util::time::secs;
-use crate::util::{Clock, Failure, Time, Usd, text};
 
 const MOST_PAGES: usize = 1000;
 /// Each pod comes with its whole bootstrap, and Runpod refuses a page that grows too large.
 const PAGE: &str = "/pods?limit=100";
 
-pub struct Runpod {
+/// A connection to one Runpod account.
+pub struct RunpodProvider {
     api: Api,
 }
 
-impl Runpod {
+impl RunpodProvider {
     pub fn new(http: Arc<dyn Http>, account: Account, clock: Clock) -> Self {
         Self { api: Api::new(http, account, clock) }
-    }
-
-    pub fn account(&self) -> &Account {
-        &self.api.account
-    }
-
-    pub async fn offers(&self, clouds: &[Cloud], count: u32) -> Result<Vec<Offer>, ApiError> {
-        let mut offers = Vec::new();
-        for &cloud in clouds {
-            let path = format!(
-                "/catalog/gpus?include=AVAILABILITY&product=POD&cloud={}&count={count}",
-                cloud.to_string().to_uppercase()
-            );
-            offers.extend(
-                self.api
-                    .get::<wire::GpuTypes>(&path)
-                    .await?
-                    .gpus
-                    .into_iter()
-                    .filter_map(|gpu| gpu.offer(cloud)),
-            );
-        }
-        Ok(offers)
-    }
-
-    pub async fn data_center_of_volume(&self, id: &str) -> Result<String, Failure> {
-        match self.api.get::<wire::Volume>(&format!("/network-volumes/{}", escape(id))).await {
-            Ok(volume) => Ok(volume.data_center),
-            Err(error) if error.status() == Some(404) => Err(Failure::input(
-                format!("this account has no network volume `{id}`"),
-                "copy its id, not its name, from Runpod's console",
-            )),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    /// The id of a stored registry login, from its id or its name.
-    pub async fn find_registry(&self, wanted: &str) -> Result<String, Failure> {
-        let stored = self.api.get::<wire::Registries>("/registries").await?.registries;
-        if let Some(login) = stored.iter().find(|login| login.id == wanted || login.name == wanted)
-        {
-            return Ok(login.id.clone());
-        }
-        // Runpod's console lists both kinds together.
-        let is_delegation = self.delegations().await.unwrap_or_default().iter().any(|delegation| {
-            delegation.id == wanted || delegation.name.as_deref() == Some(wanted)
-        });
-        if is_delegation {
-            return Err(Failure::input(
-                format!("`{wanted}` is an ECR delegation, and not a registry login"),
-                "leave out --registry-auth; Runpod uses the delegation by itself",
-            ));
-        }
-        let known = text::join(stored.iter().map(|login| format!("`{}`", login.name)), ", ");
-        let next = format!(
-            "add it under Container Registry Auth in Runpod's settings; it has: {}",
-            if known.is_empty() { "none" } else { &known }
-        );
-        Err(Failure::input(format!("Runpod has no registry login `{wanted}`"), next))
-    }
-
-    /// The credit of a prepaid account. Any failure means unknown: the key may not be allowed to read it.
-    pub async fn balance(&self) -> Option<Usd> {
-        let balance: wire::Balance =
-            self.api.call("GET", "/billing/balance", None, Retry::Urgent).await.ok()?;
-        (!balance.billing_mode.to_lowercase().contains("post")).then_some(balance.balance_amount)
-    }
-
-    /// Runpod's own bill, per pod and day. It lags by an hour or more.
-    pub async fn bill(&self, since: Time) -> Result<Vec<Charge>, ApiError> {
-        let path = format!(
-            "/billing/pods?bucketSize=day&startTime={}",
-            escape(&format!("{}T00:00:00Z", since.day()))
-        );
-        Ok(self.api.get::<wire::Bill>(&path).await?.records)
     }
 
     fn create_request(&self, spec: &PodSpec) -> Value {
@@ -165,7 +95,7 @@ fn escape(part: &str) -> String {
 }
 
 #[async_trait]
-impl Provider for Runpod {
+impl Provider for RunpodProvider {
     fn clock(&self) -> &Clock {
         &self.api.clock
     }
@@ -174,39 +104,45 @@ impl Provider for Runpod {
         self.api.account.fingerprint()
     }
 
-    async fn plan(
-        &self,
-        wanted: &PodRequirements,
-        program: &[Binary],
-        catalog: &Catalog,
-    ) -> Result<Plan, ApiError> {
-        Ok(resolve::plan(
-            wanted,
-            program,
-            &self.offers(&wanted.clouds, wanted.count).await?,
-            catalog,
-        ))
+    async fn offers(&self, clouds: &[Cloud], count: u32) -> Result<Vec<Offer>, ProviderError> {
+        let mut offers = Vec::new();
+        for &cloud in clouds {
+            let path = format!(
+                "/catalog/gpus?include=AVAILABILITY&product=POD&cloud={}&count={count}",
+                cloud.to_string().to_uppercase()
+            );
+            offers.extend(
+                self.api
+                    .get::<wire::GpuTypes>(&path)
+                    .await?
+                    .gpus
+                    .into_iter()
+                    .filter_map(|gpu| gpu.offer(cloud)),
+            );
+        }
+        Ok(offers)
     }
 
-    async fn create(&self, spec: &PodSpec<'_>) -> Result<Pod, ApiError> {
-        let pod: wire::Pod = self
-            .api
-            .call("POST", "/pods", Some(&self.create_request(spec)), Retry::IfNotSent)
-            .await?;
-        pod.living().ok_or_else(|| ApiError::Unclear("the new pod is already terminated".into()))
+    async fn create(&self, spec: &PodSpec<'_>) -> Result<Pod, CreateError> {
+        let request = self.create_request(spec);
+        let reply = self.api.call("POST", "/pods", Some(&request), Retry::IfNotSent).await;
+        let terminated = || ApiError::Unclear("the new pod is already terminated".into());
+        reply
+            .and_then(|pod: wire::Pod| pod.living().ok_or_else(terminated))
+            .map_err(|error| refusal::explain(error, &spec.candidate.image))
     }
 
-    async fn pod(&self, id: &str) -> Result<Option<Pod>, ApiError> {
+    async fn get(&self, id: &str) -> Result<Option<Pod>, ProviderError> {
         match self.api.get::<wire::Pod>(&pod_path(id)).await {
             // A new pod can be unknown for a moment, so the list must agree.
             Err(error) if error.status() == Some(404) => {
-                Ok(self.pods().await?.into_iter().find(|pod| pod.id == id))
+                Ok(self.list().await?.into_iter().find(|pod| pod.id == id))
             }
-            other => other.map(wire::Pod::living),
+            other => Ok(other?.living()),
         }
     }
 
-    async fn pods(&self) -> Result<Vec<Pod>, ApiError> {
+    async fn list(&self) -> Result<Vec<Pod>, ProviderError> {
         let (mut pods, mut path) = (Vec::new(), PAGE.to_owned());
         for _ in 0..MOST_PAGES {
             let page: wire::Pods = self.api.get(&path).await?;
@@ -221,10 +157,10 @@ impl Provider for Runpod {
                 Some(None) => break,
             }
         }
-        Err(ApiError::Unclear("its list of pods does not end".into()))
+        Err(ApiError::Unclear("its list of pods does not end".into()).into())
     }
 
-    async fn rename(&self, id: &str, name: &PodName) -> Result<(), ApiError> {
+    async fn set_deadline(&self, id: &str, name: &PodName) -> Result<(), ProviderError> {
         // Only the name: a change to anything else restarts the container.
         let name = name.to_string();
         self.api
@@ -235,15 +171,15 @@ impl Provider for Runpod {
                 Retry::Freely,
             )
             .await?;
-        let read_back = self.pod(id).await?.is_some_and(|pod| pod.name == name);
+        let read_back = self.get(id).await?.is_some_and(|pod| pod.name == name);
         read_back
             .then_some(())
-            .ok_or_else(|| ApiError::Unclear("the pod did not take its new name".into()))
+            .ok_or_else(|| ApiError::Unclear("the pod did not take its new name".into()).into())
     }
 
-    async fn delete(&self, id: &str) -> Result<(), ApiError> {
+    async fn terminate(&self, id: &str) -> Result<(), ProviderError> {
         match self.api.call::<IgnoredAny>("DELETE", &pod_path(id), None, Retry::Urgent).await {
-            Err(error) if error.status() != Some(404) => Err(error),
+            Err(error) if error.status() != Some(404) => Err(error.into()),
             _ => Ok(()),
         }
     }
@@ -278,8 +214,24 @@ impl Provider for Runpod {
         link: &Link,
         agent: &Bundle,
         catalog: &Catalog,
-        on_step: OnStep<'_>,
+        on_step: OnMessage<'_>,
     ) -> Result<(), BootFailure> {
         boot::boot(&self.api, id, link, agent, catalog, on_step).await
+    }
+
+    fn billing(&self) -> Option<&dyn Billing> {
+        Some(self)
+    }
+
+    fn volumes(&self) -> Option<&dyn Volumes> {
+        Some(self)
+    }
+
+    fn registries(&self) -> Option<&dyn Registries> {
+        Some(self)
+    }
+
+    fn self_test(&self) -> Option<&dyn SelfTest> {
+        Some(self)
     }
 }

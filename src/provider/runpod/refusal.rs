@@ -1,10 +1,7 @@
-//! Why Runpod refused to create a pod. Only the words of its reply say so, under more than one status.
-
-use crate::provider::ApiError;
+//! Why Runpod refuse super::error::ApiError;
+use super::error::ApiError;
+use crate::provider::{CreateError, ProviderError, Refusal};
 use crate::util::Cause;
-use crate::util::{Exit, Failure};
-
-pub const NAME_ANOTHER_IMAGE: &str = "update gpudeploy for newer images, or name one with --image";
 
 /// Wordings that Runpod's users have reported. They are exact enough to trust in a 500.
 const NO_STOCK: [&str; 9] = [
@@ -23,16 +20,8 @@ const NO_STOCK_HINTS: [&str; 5] = ["capacity", "available", "stock", "resources"
 const NOT_FOUND: [&str; 5] =
     ["not found", "not be found", "not exist", "manifest unknown", "no such image"];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Refusal {
-    /// Another GPU type may do, or the same one later.
-    NoStock,
-    /// The image would be refused on every GPU.
-    Image,
-}
-
 /// Reads the reply to a create that asked for `image`. `None` if it names neither reason.
-pub fn classify(error: &ApiError, image: &str) -> Option<Refusal> {
+fn classify(error: &ApiError, image: &str) -> Option<Refusal> {
     let (words, is_bad_request) = match error {
         ApiError::Refused { status: status @ (400 | 404 | 409 | 422), detail } => {
             (detail.to_lowercase(), *status == 400)
@@ -52,58 +41,23 @@ pub fn classify(error: &ApiError, image: &str) -> Option<Refusal> {
     }
 }
 
-/// Whether a pod failed because its registry does not have the image, as opposed to a bad login or a slow network.
-pub fn is_missing_at_pull(failure: &Failure) -> bool {
-    let words = failure.message.to_lowercase();
-    failure.cause == Cause::ImagePullFailed && NOT_FOUND.iter().any(|phrase| words.contains(phrase))
-}
-
-pub fn of_named_image(image: &str, error: &ApiError) -> Failure {
-    Failure::new(
-        Exit::BadInput,
-        Cause::ImagePullFailed,
-        format!("Runpod cannot use the image {image}: {}", words_of(error)),
-        "check the name and tag in --image; for a private image, store a login in Runpod and name it with --registry-auth",
-    )
-}
-
-pub fn of_every_image(missing: &[String]) -> Failure {
-    let last = missing.last().map_or("", String::as_str);
-    Failure::provider(
-        Cause::ImagePullFailed,
-        format!(
-            "Runpod could not find any catalog image that suits this job ({} tried, the last was {last})",
-            missing.len()
-        ),
-        NAME_ANOTHER_IMAGE,
-    )
-}
-
-/// Sums up a round of creates that were all refused. `None` if there was no create.
-pub fn of_every_candidate(errors: &[ApiError]) -> Option<Failure> {
-    let no_stock = errors.iter().rfind(|error| classify(error, "") == Some(Refusal::NoStock));
-    Some(match (no_stock, errors.last()?) {
-        (Some(error), _) => Failure::new(
-            Exit::NothingToRent,
-            Cause::OutOfStock,
-            format!("every candidate is sold out: {}", words_of(error)),
-            "add --wait, or allow more GPU types",
-        ),
-        (None, last) if last.status() == Some(400) => Failure::provider(
-            Cause::RequestRejected,
-            format!("every candidate was refused: {last}"),
-            "change the setting that Runpod names",
-        ),
-        (None, last) => last.clone().into(),
-    })
-}
-
-/// A 500 that gives its reason is not described as unclear.
-pub fn words_of(error: &ApiError) -> String {
-    match error {
-        ApiError::Unclear(words) => format!("Runpod answered {words}"),
-        other => other.to_string(),
+/// Turns the failed reply to a create that asked for `image` into an error that any caller can act on.
+pub fn explain(reply: ApiError, image: &str) -> CreateError {
+    let reason = classify(&reply, image);
+    let mut error = ProviderError::from(reply.clone());
+    match &reply {
+        // A 500 that gives its reason is not described as unclear.
+        ApiError::Unclear(words) if reason.is_some() => {
+            error.failure.message = format!("Runpod answered {words}");
+        }
+        ApiError::Refused { status: 400, .. } => {
+            error.failure.cause = Cause::RequestRejected;
+            error.failure.next = "change the setting that Runpod names".into();
+        }
+        _ => {}
     }
+    let may_suit_another_gpu = matches!(reply.status(), Some(400 | 403));
+    CreateError { error, refusal: reason.or(may_suit_another_gpu.then_some(Refusal::Candidate)) }
 }
 
 #[cfg(test)]

@@ -7,13 +7,13 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::api::Retry;
-use super::{Runpod, pod_path};
+use super::{RunpodProvider, pod_path};
 use crate::agent::SelfTerminator;
 use crate::protocol::TerminateMethod;
 use crate::util::time::secs;
 
 pub struct RunpodTerminator {
-    pub runpod: Runpod,
+    pub runpod: RunpodProvider,
     pub id: String,
     /// The command of last resort, where there is a real machine to run it on.
     pub runpodctl: Option<&'static str>,

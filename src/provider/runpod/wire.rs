@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::bootstrap::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
 use crate::catalog::{Cloud, Offer};
+use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
 use crate::provider;
 use crate::util::{Time, Usd};
 

@@ -5,9 +5,9 @@ use std::process::Stdio;
 use base64::Engine;
 use tokio::io::AsyncWriteExt;
 
-use crate::provider::ApiError;
-use crate::provider::runpod::KEY_VARIABLE;
+use crate::provider::{ErrorKind, ProviderError, Site};
 use crate::util::time::secs;
+use crate::util::{Cause, Failure};
 use crate::util::{os, text};
 
 /// No prompt can be answered, a dead line is noticed, and nothing of an interactive login gets in the way.
@@ -21,6 +21,21 @@ const SSH_OPTIONS: [&str; 6] = [
 ];
 const SSH_FAILED: i32 = 255;
 
+/// The error for a command that ran and refused.
+pub fn rejected(message: String) -> ProviderError {
+    let next = "fix the error above, then try again; over ssh, the login must need no prompt";
+    ProviderError {
+        kind: ErrorKind::Rejected,
+        failure: Failure::provider(Cause::ProviderFailed, message, next),
+    }
+}
+
+/// The error for a command whose connection broke, and which may or may not have taken effect.
+pub fn interrupted(message: String) -> ProviderError {
+    ProviderError { kind: ErrorKind::OutcomeUnknown, ..rejected(message) }
+}
+
+/// The place where a script runs: this machine, or an `ssh://` address.
 #[derive(Clone)]
 pub enum Shell {
     Here,
@@ -56,21 +71,30 @@ impl Shell {
             .map(|(name, _)| name)
             .filter(is_outer_jobs)
             .for_each(|name| _ = command.env_remove(name));
+        for variable in Site::key_variables() {
+            command.env_remove(variable);
+        }
         os::in_new_session(
-            command
-                .env_remove(KEY_VARIABLE)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped()),
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()),
         );
         tokio::process::Command::from(command).kill_on_drop(true).spawn()
     }
 
     /// Returns what it printed, after whatever a login script did.
-    pub async fn run(&self, script: &str, input: &[u8]) -> Result<String, ApiError> {
+    pub async fn run(&self, script: &str, input: &[u8]) -> Result<String, ProviderError> {
+        let started = tokio::time::Instant::now();
+        let result = self.run_unlogged(script, input).await;
+        let program = if matches!(self, Self::Here) { "sh" } else { "ssh" };
+        let command = text::excerpt(script.trim().lines().last().unwrap_or_default());
+        let status = result.as_ref().map_or_else(ToString::to_string, |_| "ok".into());
+        tracing::debug!(ms = started.elapsed().as_millis(), "{program} `{command}`: {status}");
+        result
+    }
+
+    async fn run_unlogged(&self, script: &str, input: &[u8]) -> Result<String, ProviderError> {
         let mut child = self
             .spawn(script)
-            .map_err(|error| ApiError::Declined(format!("could not start ssh or sh: {error}")))?;
+            .map_err(|error| rejected(format!("could not start ssh or sh: {error}")))?;
         let stdin = child.stdin.take();
         let feed = async move { stdin?.write_all(input).await.ok() };
         let limit = secs(if input.is_empty() { 60 } else { 600 });
@@ -80,14 +104,14 @@ impl Shell {
         let output = finished
             .ok()
             .and_then(Result::ok)
-            .ok_or_else(|| ApiError::Cut("the machine did not answer in time".into()))?;
+            .ok_or_else(|| interrupted("the machine did not answer in time".into()))?;
         let complaint = || text::excerpt(&String::from_utf8_lossy(&output.stderr));
         match output.status.code() {
             Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-            Some(SSH_FAILED) | None => Err(ApiError::Cut(complaint())),
+            Some(SSH_FAILED) | None => Err(interrupted(complaint())),
             // Slurm may have done what it did not answer to.
-            Some(_) if complaint().contains("timed out") => Err(ApiError::Cut(complaint())),
-            Some(_) => Err(ApiError::Declined(complaint())),
+            Some(_) if complaint().contains("timed out") => Err(interrupted(complaint())),
+            Some(_) => Err(rejected(complaint())),
         }
     }
 }

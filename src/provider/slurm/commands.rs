@@ -9,8 +9,9 @@ use crate::catalog::Catalog;
 use crate::cluster::site::{self, Preemption, Rules};
 use crate::cluster::{self, Holding, Pool};
 use crate::cuda::Binary;
-use crate::provider::self_hosted::{Shell, Terms};
-use crate::provider::{ApiError, OnStep, PodSpec};
+use crate::provider::Target;
+use crate::provider::self_hosted::Shell;
+use crate::provider::{OnMessage, PodSpec, ProviderError};
 use crate::resolve::{Candidate, Outcome, Plan, PodRequirements, Rejected};
 use crate::util::Cause;
 use crate::util::text::{self, quote};
@@ -45,7 +46,7 @@ pub async fn rules() -> Rules {
     Rules::parse(&Shell::Here.run(site::SURVEY, &[]).await.unwrap_or_default())
 }
 
-pub async fn holdings() -> Result<Vec<Holding>, ApiError> {
+pub async fn holdings() -> Result<Vec<Holding>, ProviderError> {
     Ok(cluster::slurm::holdings(&Shell::Here.run(cluster::slurm::SINFO, &[]).await?))
 }
 
@@ -54,7 +55,7 @@ pub async fn holdings() -> Result<Vec<Holding>, ApiError> {
 pub fn plan(
     holdings: &[Holding],
     rules: &Rules,
-    terms: &Terms,
+    target: &Target,
     wanted: &PodRequirements,
     program: &[Binary],
     catalog: &Catalog,
@@ -67,7 +68,7 @@ pub fn plan(
     for pool in pools.iter().filter(|pool| {
         wanted.gpus.is_empty() || wanted.gpus.iter().any(|name| is_named(pool, name))
     }) {
-        match consider(pool, rules, terms, wanted, program, catalog) {
+        match consider(pool, rules, target, wanted, program, catalog) {
             Ok(candidate) => found.push(candidate),
             Err((cause, reason, fix)) => {
                 plan.rejected.push(Rejected { gpu: pool.name(), cloud: None, cause, reason, fix })
@@ -88,7 +89,7 @@ pub fn plan(
         });
     }
     found.sort_by_key(|(candidate, has_room)| {
-        let is_preempted = terms.partition.is_none()
+        let is_preempted = target.partition.is_none()
             && candidate
                 .data_centers
                 .iter()
@@ -103,12 +104,12 @@ pub fn plan(
 fn consider(
     pool: &Pool,
     rules: &Rules,
-    terms: &Terms,
+    target: &Target,
     wanted: &PodRequirements,
     program: &[Binary],
     catalog: &Catalog,
 ) -> Result<(Candidate, bool), (Cause, String, String)> {
-    let (name, mut candidate) = (pool.name(), terms.candidate(&pool.name(), wanted.count));
+    let (name, mut candidate) = (pool.name(), target.candidate(&pool.name(), wanted.count));
     if let Some(verdict) = pool.judge(program, None, catalog) {
         if verdict.outcome >= Outcome::Partly && !wanted.force {
             return Err((
@@ -128,11 +129,11 @@ fn consider(
             "lower --min-vram".into(),
         ));
     }
-    let mut partitions = usable_partitions(&pool.holdings, terms, wanted.count);
+    let mut partitions = usable_partitions(&pool.holdings, target, wanted.count);
     if partitions.is_empty() {
         let reason = format!(
             "no partition that may be used has {} in service with {} x {name}",
-            text::plural(terms.nodes as usize, "node"),
+            text::plural(target.nodes as usize, "node"),
             wanted.count
         );
         return Err((
@@ -141,7 +142,7 @@ fn consider(
             "lower --gpu-count or --nodes, or name another --partition".into(),
         ));
     }
-    if terms.partition.is_none() {
+    if target.partition.is_none() {
         let safest = partitions.keys().map(|name| rules.preemption(name)).min();
         partitions.retain(|name, _| Some(rules.preemption(name)) == safest);
     }
@@ -162,11 +163,11 @@ fn consider(
 /// The partitions that have enough nodes in service for the job, and whether each has room for it now.
 fn usable_partitions<'a>(
     holdings: &[&'a Holding],
-    terms: &Terms,
+    target: &Target,
     count: u32,
 ) -> BTreeMap<&'a str, bool> {
     let is_allowed = |name: &&String| {
-        terms.partition.as_ref().is_none_or(|asked| asked.split(',').any(|asked| asked == *name))
+        target.partition.as_ref().is_none_or(|asked| asked.split(',').any(|asked| asked == *name))
     };
     // For each partition, the nodes that are large enough and those of them that are free.
     let mut nodes: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
@@ -181,8 +182,8 @@ fn usable_partitions<'a>(
     }
     nodes
         .into_iter()
-        .filter(|(_, (large_enough, _))| *large_enough >= terms.nodes)
-        .map(|(name, (_, free))| (name, free >= terms.nodes))
+        .filter(|(_, (large_enough, _))| *large_enough >= target.nodes)
+        .map(|(name, (_, free))| (name, free >= target.nodes))
         .collect()
 }
 
@@ -193,11 +194,11 @@ pub fn label_of(candidate: &Candidate) -> &str {
 }
 
 /// Every partition that could run a candidate, preemptible or not. Those with room come first.
-pub async fn all_partitions(terms: &Terms, candidate: &Candidate) -> Vec<String> {
+pub async fn all_partitions(target: &Target, candidate: &Candidate) -> Vec<String> {
     let holdings = holdings().await.unwrap_or_default();
     let of_type: Vec<_> =
         holdings.iter().filter(|holding| holding.label == label_of(candidate)).collect();
-    let mut found = Vec::from_iter(usable_partitions(&of_type, terms, candidate.count));
+    let mut found = Vec::from_iter(usable_partitions(&of_type, target, candidate.count));
     if found.is_empty() {
         return candidate.data_centers.clone();
     }
@@ -210,25 +211,25 @@ fn minutes(span: Duration) -> u64 {
 }
 
 /// What `sbatch` is asked for, the user's own options last.
-pub fn options(terms: &Terms, candidate: &Candidate, span: Duration) -> Vec<String> {
+pub fn options(target: &Target, candidate: &Candidate, span: Duration) -> Vec<String> {
     let partitions = Some(candidate.data_centers.join(","))
         .filter(|found| !found.is_empty())
-        .or(terms.partition.clone());
+        .or(target.partition.clone());
     let mut options = vec![
-        format!("--nodes={}", terms.nodes),
+        format!("--nodes={}", target.nodes),
         "--ntasks-per-node=1".into(),
         format!("--time={}", minutes(span)),
         "--no-requeue".into(),
     ];
-    options.extend((!terms.force_cpu).then(|| format!("--gres={}", candidate.provider_id)));
+    options.extend((!target.force_cpu).then(|| format!("--gres={}", candidate.provider_id)));
     options.extend(partitions.map(|partitions| format!("--partition={partitions}")));
-    options.extend(terms.sbatch.iter().cloned());
+    options.extend(target.sbatch.iter().cloned());
     options
 }
 
 /// Runs in the pod's folder, and prints the job's number.
-pub fn sbatch(id: &str, terms: &Terms, spec: &PodSpec, mut options: Vec<String>) -> String {
-    let users_own = terms.sbatch.iter().filter_map(|option| option.strip_prefix("--exclude="));
+pub fn sbatch(id: &str, target: &Target, spec: &PodSpec, mut options: Vec<String>) -> String {
+    let users_own = target.sbatch.iter().filter_map(|option| option.strip_prefix("--exclude="));
     options.extend((!spec.excluded.is_empty()).then(|| {
         format!(
             "--exclude={}",
@@ -258,7 +259,7 @@ pub struct Job {
 }
 
 /// Ours, less those that are already on their way out.
-pub async fn jobs() -> Result<Vec<Job>, ApiError> {
+pub async fn jobs() -> Result<Vec<Job>, ProviderError> {
     let listed = Shell::Here
         .run(r#"squeue -h --user="$(id -u)" --states=PD,CF,R,S,ST -o '%i|%T|%L|%j|%r'"#, &[])
         .await?;
@@ -279,7 +280,7 @@ pub async fn jobs() -> Result<Vec<Job>, ApiError> {
 }
 
 /// Raises a running job's time limit where it would end before the deadline. Most sites let only operators do that.
-pub async fn make_room(id: &str, needed: Duration) -> Result<(), ApiError> {
+pub async fn make_room(id: &str, needed: Duration) -> Result<(), ProviderError> {
     let short = jobs()
         .await?
         .into_iter()
@@ -324,7 +325,7 @@ pub fn blocked(reason: &str, can_retry: bool) -> Failure {
 pub async fn wait_for_start(
     id: &str,
     can_ask_for_less: bool,
-    on_step: OnStep<'_>,
+    on_step: OnMessage<'_>,
 ) -> Result<(), String> {
     let started = Instant::now();
     let is_blocked = |reason: &str| {

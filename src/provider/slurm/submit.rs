@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::commands as slurm;
 use super::request::{self, Request, Sizing};
 use crate::cluster::site::{Preemption, Rules};
-use crate::provider::ApiError;
-use crate::provider::self_hosted::{Shell, Terms};
+use crate::provider::ProviderError;
+use crate::provider::Target;
+use crate::provider::self_hosted::Shell;
 use crate::resolve::Candidate;
 use crate::util::text::{self, quote};
 
@@ -38,28 +39,28 @@ impl Estimate {
 
 /// One job, and the rules of the site that it is for.
 pub struct Submission<'a> {
-    terms: &'a Terms,
+    target: &'a Target,
     candidate: &'a Candidate,
     span: Duration,
     rules: Rules,
 }
 
 impl<'a> Submission<'a> {
-    pub async fn new(terms: &'a Terms, candidate: &'a Candidate, span: Duration) -> Self {
-        Self { terms, candidate, span, rules: slurm::rules().await }
+    pub async fn new(target: &'a Target, candidate: &'a Candidate, span: Duration) -> Self {
+        Self { target, candidate, span, rules: slurm::rules().await }
     }
 
     /// Every request worth trying, best first. There is at least one.
     pub async fn requests(&self) -> Vec<Request> {
         let split = |names: &str| names.split(',').map(String::from).collect::<Vec<_>>();
-        let groups = match (request::named_in(&self.terms.sbatch), &self.terms.partition) {
+        let groups = match (request::named_in(&self.target.sbatch), &self.target.partition) {
             (Some(names), _) => {
                 let request = |asks_for_share| Request { partitions: split(names), asks_for_share };
                 return vec![request(true), request(false)];
             }
             (None, Some(names)) if self.candidate.data_centers.is_empty() => vec![split(names)],
             (None, None) if !self.candidate.data_centers.is_empty() => {
-                let all = slurm::all_partitions(self.terms, self.candidate).await;
+                let all = slurm::all_partitions(self.target, self.candidate).await;
                 request::rank(&all, &self.rules, self.span)
             }
             (None, _) => vec![self.candidate.data_centers.clone()],
@@ -72,7 +73,7 @@ impl<'a> Submission<'a> {
         let plain = self.options_with(request, &[]);
         if !request.asks_for_share {
             return Some(plain);
-        } else if self.terms.force_cpu {
+        } else if self.target.force_cpu {
             return None;
         }
         let by_default = estimate(&plain).await.ok()?;
@@ -82,8 +83,8 @@ impl<'a> Submission<'a> {
             partitions: &request.partitions,
             label: slurm::label_of(self.candidate),
             gpus: self.candidate.count,
-            users_own: &self.terms.sbatch.iter().cloned().chain(variables).collect::<Vec<_>>(),
-            default_cpus: by_default.cpus / u64::from(self.terms.nodes.max(1)),
+            users_own: &self.target.sbatch.iter().cloned().chain(variables).collect::<Vec<_>>(),
+            default_cpus: by_default.cpus / u64::from(self.target.nodes.max(1)),
         };
         for share in sizing.options() {
             let options = self.options_with(request, &share);
@@ -99,7 +100,7 @@ impl<'a> Submission<'a> {
     fn options_with(&self, request: &Request, share: &[String]) -> Vec<String> {
         let candidate =
             Candidate { data_centers: request.partitions.clone(), ..self.candidate.clone() };
-        let mut options = slurm::options(self.terms, &candidate, self.span);
+        let mut options = slurm::options(self.target, &candidate, self.span);
         options.splice(0..0, share.iter().cloned());
         options
     }
@@ -108,7 +109,7 @@ impl<'a> Submission<'a> {
     pub async fn warnings(&self, request: &Request) -> Vec<String> {
         let mut warnings = Vec::new();
         let is_named =
-            self.terms.partition.is_some() || request::named_in(&self.terms.sbatch).is_some();
+            self.target.partition.is_some() || request::named_in(&self.target.sbatch).is_some();
         let preempts = |name: &String| self.rules.preemption(name) == Preemption::Expected;
         if !is_named && request.partitions.iter().any(preempts) {
             warnings.push(format!(
@@ -118,16 +119,16 @@ impl<'a> Submission<'a> {
         }
         let has_one_cpu = async {
             let plain = estimate(&self.options_with(request, &[])).await;
-            plain.is_ok_and(|plain| plain.cpus <= u64::from(self.terms.nodes))
+            plain.is_ok_and(|plain| plain.cpus <= u64::from(self.target.nodes))
         };
-        if !request.asks_for_share && !self.terms.force_cpu && has_one_cpu.await {
+        if !request.asks_for_share && !self.target.force_cpu && has_one_cpu.await {
             warnings.push("the job gets Slurm's default of one CPU; to ask for more, add --sbatch=--cpus-per-task=N and --sbatch=--mem=SIZE".into());
         }
         warnings
     }
 
     /// The options for a batch script: those of the first request that Slurm would accept now.
-    pub async fn for_script(&self, warn: &dyn Fn(&str)) -> Vec<String> {
+    pub async fn for_script(&self, warn: crate::provider::OnMessage<'_>) -> Vec<String> {
         for request in self.requests().await {
             if let Some(options) = self.options(&request).await
                 && estimate(&options).await.is_ok()
@@ -136,12 +137,12 @@ impl<'a> Submission<'a> {
                 return options;
             }
         }
-        slurm::options(self.terms, self.candidate, self.span)
+        slurm::options(self.target, self.candidate, self.span)
     }
 }
 
 /// Submits nothing. Slurm does not check a partition's limits or accounts here, so a job can still be stuck in the queue.
-async fn estimate(options: &[String]) -> Result<Estimate, ApiError> {
+async fn estimate(options: &[String]) -> Result<Estimate, ProviderError> {
     let options = text::join(options.iter().map(|option| quote(option)), " ");
     let script = format!(
         "SLURM_TIME_FORMAT=%s sbatch --test-only {options} --output=/dev/null --wrap=true 2>&1 && date +%s"

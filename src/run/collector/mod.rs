@@ -76,14 +76,27 @@ fn is_clutter(path: &str) -> bool {
     })
 }
 
-impl RunHandle {
+/// Fetches a run's results to this machine.
+#[derive(Clone, Copy)]
+pub struct Collector<'a> {
+    pub(super) handle: &'a RunHandle,
+}
+
+impl Collector<'_> {
+    pub fn record_arrival(self, number: u32, collected: &Collected) {
+        self.handle.update(|run| {
+            run.unsaved = collected.unsaved();
+            run.attempt_mut(number).collected = collected.failed.is_empty();
+        });
+    }
+
     pub async fn fetch(
-        &self,
+        self,
         mut listing: Listing,
         from: &dyn Tree,
         into: &dyn Folder,
     ) -> Collected {
-        let step = self.begin(StageName::Outputs);
+        let step = self.handle.begin(StageName::Outputs);
         let ignores_case = cfg!(any(windows, target_os = "macos"));
         let clashes =
             if ignores_case { take_case_clashes(&mut listing.entries) } else { Vec::new() };
@@ -99,7 +112,7 @@ impl RunHandle {
         if failed.is_empty() {
             step.done(format!("{}, {}", text::plural(files, "file"), HumanBytes(listing.bytes())));
         }
-        let is_over = self.run().attempts.iter().any(|attempt| attempt.end.is_some());
+        let is_over = self.handle.run().attempts.iter().any(|attempt| attempt.end.is_some());
         let why =
             if is_over { "the job did not write it" } else { "the job has not written it so far" };
         let missing = listing.missing.into_iter().map(|path| Unsaved { path, why: why.into() });
@@ -107,8 +120,9 @@ impl RunHandle {
         Collected { files, paths, failed, absent: missing.chain(listing.skipped).collect() }
     }
 
-    pub async fn collect_from_pod(&self, link: &Link, into: &dyn Folder) -> Collected {
-        let (names, mut pauses) = (self.run().job.on_pod.output_names(), RETRY_PAUSES.into_iter());
+    pub async fn collect_from_pod(self, link: &Link, into: &dyn Folder) -> Collected {
+        let (names, mut pauses) =
+            (self.handle.run().job.on_pod.output_names(), RETRY_PAUSES.into_iter());
         if names.is_empty() {
             return Collected::default();
         }
@@ -127,8 +141,8 @@ impl RunHandle {
     }
 
     /// Adds the files that the job wrote under a missing output's name, but in another folder.
-    async fn with_misplaced(&self, mut listing: Listing, link: &Link) -> Listing {
-        let run = self.run();
+    async fn with_misplaced(self, mut listing: Listing, link: &Link) -> Listing {
+        let run = self.handle.run();
         if listing.missing.is_empty()
             || run.attempts.last().is_none_or(|attempt| attempt.end.is_none())
         {
@@ -138,7 +152,7 @@ impl RunHandle {
         let look = async {
             let written = persist(|| link.list(&everything)).await.ok()?.entries;
             let uploads =
-                self.local.uploads().list(&run.job.upload_names()).await.unwrap_or_default();
+                self.handle.local.uploads().list(&run.job.upload_names()).await.unwrap_or_default();
             Some((written, uploads.entries))
         };
         let Ok(Some((written, uploads))) = tokio::time::timeout(secs(20), look).await else {
@@ -151,7 +165,7 @@ impl RunHandle {
                     found.iter().filter(|entry| !entry.is_dir).take(10).map(|entry| &entry.path),
                     ", ",
                 ));
-                self.warn(&format!("the job did not write {name}, so {paths} is fetched in its place; correct `output`"));
+                self.handle.warn(&format!("the job did not write {name}, so {paths} is fetched in its place; correct `output`"));
             }
             listing.entries.extend(found);
         }
@@ -159,28 +173,30 @@ impl RunHandle {
     }
 
     /// Remembers a folder that has just got all of the checkpoint, since `--resume` must never send half of one.
-    pub fn note_checkpoint(&self, collected: &Collected, folder: &Path) {
-        if collected.files > 0 && collected.failed.is_empty() && self.run().job.can_resume() {
-            self.update(|run| run.checkpoint_in = Some(folder.into()));
+    pub fn note_checkpoint(self, collected: &Collected, folder: &Path) {
+        if collected.files > 0 && collected.failed.is_empty() && self.handle.run().job.can_resume()
+        {
+            self.handle.update(|run| run.checkpoint_in = Some(folder.into()));
         }
     }
 
     /// Names the files that the job wrote and that no output covers.
-    pub async fn mention_unnamed(&self, link: &Link, collected: &Collected) {
-        let run = self.run();
+    pub async fn mention_unnamed(self, link: &Link, collected: &Collected) {
+        let run = self.handle.run();
         if run.series.is_some() || !collected.failed.is_empty() {
             return;
         }
         // What `setup` and installs left is no result.
         let builds = run.job.on_pod.install.setup.is_some() || run.job.on_pod.installs_python();
         let released =
-            run.attempts.last().and_then(|attempt| attempt.released_at).filter(|_| builds);
+            run.attempts.last().and_then(|attempt| attempt.job_started_at()).filter(|_| builds);
         let is_older = |entry: &Entry| {
             released.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
         };
         let look = async {
             let mut written = link.list(&[String::new()]).await.ok()?.entries;
-            let uploads = self.local.uploads().list(&run.job.upload_names()).await.ok()?.entries;
+            let uploads =
+                self.handle.local.uploads().list(&run.job.upload_names()).await.ok()?.entries;
             let sent: HashSet<&str> = uploads
                 .iter()
                 .map(|entry| &*entry.path)
@@ -198,7 +214,7 @@ impl RunHandle {
         if let Ok(Some(written)) = tokio::time::timeout(secs(3), look).await {
             let names =
                 text::excerpt(&text::join(written.iter().take(10).map(|entry| &entry.path), ", "));
-            self.warn(&format!(
+            self.handle.warn(&format!(
                 "not saved, since no --output names {}: {names}",
                 if written.len() == 1 { "it".into() } else { format!("these {}", written.len()) }
             ));
@@ -206,8 +222,8 @@ impl RunHandle {
     }
 
     /// What the run's store has of a job that ended. Fails if this machine cannot read the store.
-    pub async fn find_saved(&self) -> Result<Option<(std::sync::Arc<dyn Store>, Saved)>> {
-        let Some(store) = self.local.store()? else { return Ok(None) };
+    pub async fn find_saved(self) -> Result<Option<(std::sync::Arc<dyn Store>, Saved)>> {
+        let Some(store) = self.handle.local.store()? else { return Ok(None) };
         let saved = Saved::find(&*store).await.map_err(|error| {
             Failure::provider(
                 Cause::StoreUnusable,
@@ -219,13 +235,13 @@ impl RunHandle {
     }
 
     pub async fn collect_from_store(
-        &self,
+        self,
         store: &dyn Store,
         saved: &Saved,
         into: &dyn Folder,
     ) -> Collected {
-        if let Err(error) = saved.complete_log(store, &self.local.log(saved.attempt)).await {
-            self.warn(&format!("the end of the log could not be fetched: {error}"));
+        if let Err(error) = saved.complete_log(store, &self.handle.local.log(saved.attempt)).await {
+            self.handle.warn(&format!("the end of the log could not be fetched: {error}"));
         }
         let mut collected = self.fetch(saved.outputs.clone(), &*store.folder(OUTPUTS), into).await;
         collected.failed.extend(saved.failed.iter().cloned());
@@ -233,13 +249,14 @@ impl RunHandle {
     }
 
     /// The best that is left of a job whose pod was lost. It never replaces newer files, such as the job's final ones.
-    pub async fn collect_checkpoint(&self, into: &dyn Folder) -> Collected {
-        let Ok(store) = self.local.store() else { return Collected::default() };
-        let store = store.unwrap_or_else(|| self.local.checkpoints());
+    pub async fn collect_checkpoint(self, into: &dyn Folder) -> Collected {
+        let Ok(store) = self.handle.local.store() else { return Collected::default() };
+        let store = store.unwrap_or_else(|| self.handle.local.checkpoints());
         let saved = list_checkpoint(&*store).await.unwrap_or_default();
         let times: HashMap<&str, i64> =
             saved.iter().map(|entry| (&*entry.path, entry.modified_ns)).collect();
-        let here = into.list(&self.run().job.on_pod.checkpoint_names()).await.unwrap_or_default();
+        let here =
+            into.list(&self.handle.run().job.on_pod.checkpoint_names()).await.unwrap_or_default();
         let is_newer = |entry: &Entry| {
             !entry.is_dir && times.get(&*entry.path).is_some_and(|time| entry.modified_ns > *time)
         };

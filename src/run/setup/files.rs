@@ -109,12 +109,10 @@ impl PodSetup<'_> {
                 .await
                 .map(Restored::Files),
         };
-        match restored {
-            Ok(Restored::Files(0)) => {
-                step.done("no checkpoint had been saved, so the job starts over".into())
-            }
+        let summary = match restored {
+            Ok(Restored::Files(0)) => "no checkpoint had been saved, so the job starts over".into(),
             Ok(Restored::Files(files)) => {
-                step.done(format!("the last checkpoint is back: {}", text::plural(files, "file")))
+                format!("the last checkpoint is back: {}", text::plural(files, "file"))
             }
             Ok(Restored::AlreadyOver(end)) => return Err(AttemptError::AlreadyOver(end)),
             Err(error) => {
@@ -126,7 +124,9 @@ impl PodSetup<'_> {
                 )
                 .into());
             }
-        }
+        };
+        handle.record_event(self.number, &format!("resume: {summary}"));
+        step.done(summary);
         Ok(())
     }
 }

@@ -14,8 +14,8 @@ use crate::checks::StageName;
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::{Fault, Judgement, Order, Stage, judge_host, judge_program, judge_smoke};
 use crate::ledger::Evidence;
-use crate::protocol::{self, Check, Ending, Link, Request};
-use crate::provider::self_hosted::Site;
+use crate::protocol::{Check, Ending, Link, Request};
+
 use crate::transfer::Listing;
 use crate::util::Cause;
 use crate::util::time::secs;
@@ -35,10 +35,15 @@ const LASTING_FAULTS: [Cause; 5] = [
 pub struct PodSetup<'a> {
     pub handle: &'a RunHandle,
     pub number: u32,
+    pub pod_id: &'a str,
     pub link: &'a Link,
 }
 
-impl PodSetup<'_> {
+impl<'a> PodSetup<'a> {
+    pub fn new(handle: &'a RunHandle, pod: &'a super::PodLink) -> Self {
+        Self { handle, number: pod.number, pod_id: &pod.id, link: &pod.link }
+    }
+
     pub async fn prove(&self) -> Result<(), AttemptError> {
         let (handle, run) = (self.handle, self.handle.run());
         let uploads = handle.local.uploads().list(&run.job.upload_names()).await;
@@ -59,10 +64,10 @@ impl PodSetup<'_> {
             .filter(|entry| is_program(&entry.path))
             .for_each(|entry| entry.mode |= 0o111);
         self.boot().await?;
-        let host = if run.job.own.is_some() {
-            self.own_host().await?
-        } else {
+        let host = if run.job.capabilities().is_rented {
             self.host(&uploads).await?
+        } else {
+            self.own_host().await?
         };
         self.smoke(&host).await?;
         self.store().await?;
@@ -72,7 +77,7 @@ impl PodSetup<'_> {
         if run.series.is_some() {
             self.note_stale_outputs().await?;
         }
-        if run.attempts.iter().any(|earlier| earlier.released_at.is_some()) {
+        if run.has_started_job() {
             self.record(
                 &handle.begin(StageName::Trial),
                 Stage::skipped(StageName::Trial, "it passed on an earlier pod"),
@@ -86,10 +91,10 @@ impl PodSetup<'_> {
     pub async fn boot(&self) -> Result<(), AttemptError> {
         let (handle, attempt) = (self.handle, self.handle.attempt(self.number));
         let step = handle.begin(StageName::Boot);
-        let (pod, agent) = (attempt.pod.as_deref().unwrap_or_default(), handle.local.agent()?);
+        let agent = handle.local.agent()?;
         let on_step = |detail: &str| handle.reporter.report(Event::Detail(detail));
         if let Err(refused) =
-            handle.provider.boot(pod, self.link, &agent, &handle.catalog, &on_step).await
+            handle.provider.boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step).await
         {
             handle.update(|run| {
                 run.job
@@ -107,19 +112,19 @@ impl PodSetup<'_> {
         if !attempt.queued.is_zero() {
             let now = handle.now();
             handle.update(|run| {
-                let attempt = run.attempt_mut(self.number);
-                (attempt.queued, attempt.landed_at) = (now.since(attempt.started_at), Some(now));
+                run.attempt_mut(self.number).leave_queue(now);
                 run.attempt_mut(self.number).limits =
                     crate::ledger::budget::limits(run, run.attempt(self.number), now);
             });
         }
         self.link.arm(handle.attempt(self.number).limits).await?;
-        handle.configure(self.number, self.link).await?;
+        handle.supervisor().configure(self.number, self.link).await?;
         let (status, now) = (self.link.status(None, None).await?.0, handle.now());
         handle.update(|run| {
             run.simulated |= status.simulated;
             let attempt = run.attempt_mut(self.number);
-            (attempt.armed_at, attempt.node) = (Some(now), status.node.clone());
+            attempt.mark_booted(now);
+            attempt.node.clone_from(&status.node);
         });
         if status.simulated && !handle.run().is_rehearsal {
             handle
@@ -161,9 +166,10 @@ impl PodSetup<'_> {
 
     pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> AttemptError {
         let (handle, api) = (self.handle, &self.handle.run().endpoint.api);
-        if let Some(terms) = &handle.run().job.own {
+        let capabilities = handle.run().job.capabilities();
+        if !capabilities.is_rented {
             let (exit, next) = match fault.cause {
-                Cause::NoGpuVisible if terms.site != Site::Slurm => {
+                Cause::NoGpuVisible if !capabilities.has_many_hosts => {
                     (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
                 }
                 _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
@@ -249,7 +255,7 @@ impl PodSetup<'_> {
         } else if run.job.on_pod.programs.is_empty() && !run.job.on_pod.uses_python {
             self.record(
                 &step,
-                Stage::skipped(StageName::Program, "there is no program to look at"),
+                Stage::skipped(StageName::Program, "there is no compiled GPU code to check"),
             );
             return Ok(());
         }
@@ -262,7 +268,7 @@ impl PodSetup<'_> {
         if seen.as_ref().is_ok_and(|program| *program == Program::default()) {
             self.record(
                 &step,
-                Stage::skipped(StageName::Program, "there is no program to look at"),
+                Stage::skipped(StageName::Program, "there is no compiled GPU code to check"),
             );
             return Ok(());
         }
@@ -289,7 +295,12 @@ impl PodSetup<'_> {
         let is_curable = exit == Exit::NothingToRent
             || [Cause::MissingLibrary, Cause::GlibcTooOld].contains(&fault.cause);
         let best = if is_curable {
-            handle.plan(&binaries).await.ok().and_then(|plan| plan.candidates.into_iter().next())
+            handle
+                .supervisor()
+                .plan(&binaries)
+                .await
+                .ok()
+                .and_then(|plan| plan.candidates.into_iter().next())
         } else {
             None
         };
@@ -310,7 +321,7 @@ impl PodSetup<'_> {
         let handle = self.handle;
         let step = handle.begin(StageName::Trial);
         if handle.run().job.on_pod.trial.is_none() {
-            self.record(&step, Stage::skipped(StageName::Trial, "no --smoke command was given"));
+            self.record(&step, Stage::skipped(StageName::Trial, "no --trial command was given"));
             return Ok(());
         }
         self.link.tell(Request::Trial).await?;
@@ -321,8 +332,10 @@ impl PodSetup<'_> {
         handle.update_attempt(self.number, |attempt| attempt.job_log_from = size);
         let fault = match (end.why, end.exit_code) {
             (Ending::Exited, Some(0)) => None,
-            (Ending::Exited, code) => Some(handle.failure_of(self.number, "the trial", code)),
-            _ => return Err(handle.error_of(self.number, end)),
+            (Ending::Exited, code) => {
+                Some(handle.supervisor().failure_of(self.number, "the trial", code))
+            }
+            _ => return Err(handle.supervisor().error_of(self.number, end)),
         };
         let status = if fault.is_some() {
             crate::checks::Status::Failed
@@ -335,17 +348,5 @@ impl PodSetup<'_> {
             Stage { status, seconds: step.seconds(), ..Stage::skipped(StageName::Trial, &detail) },
         );
         fault.map_or(Ok(()), |failure| Err(AttemptError::UserFixable(failure)))
-    }
-}
-
-impl RunHandle {
-    pub async fn configure(&self, number: u32, link: &Link) -> Result<(), AttemptError> {
-        let run = self.run();
-        let job = Box::new(protocol::Job {
-            run: run.id.clone(),
-            attempt: number,
-            ..run.job.on_pod.clone()
-        });
-        Ok(link.tell(Request::Configure { job, secrets: Box::new(self.local.secrets()?) }).await?)
     }
 }

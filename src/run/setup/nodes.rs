@@ -5,7 +5,7 @@ use crate::checks::StageName;
 use crate::checks::observed::{Host, Node, Probed, Program};
 use crate::checks::{Fault, Judgement, Stage, judge_host, judge_program, judge_smoke};
 use crate::protocol::Check;
-use crate::provider::self_hosted::Site;
+
 use crate::run::handle::Step;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::util::Cause;
@@ -31,7 +31,7 @@ impl PodSetup<'_> {
         if judgement.fault.is_none() && count < job.wanted.count as usize {
             let message =
                 format!("the job asks for {} GPUs, and CUDA sees {count}", job.wanted.count);
-            match job.own.as_ref().is_some_and(|terms| terms.site == Site::Slurm) {
+            match job.capabilities().has_many_hosts {
                 true => judgement.fault = Some(Fault::of_host(Cause::WrongGpuCount, message)),
                 false => judgement.warnings.push(message),
             }

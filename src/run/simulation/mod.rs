@@ -21,7 +21,8 @@ use self::schedule::{Mishap, Schedule};
 use super::teardown::gc;
 use super::{Role, RunHandle, extend, supervise};
 use crate::ledger::{Caps, State};
-use crate::provider::runpod::simulator::{Cloud, HostPlan, PodKey, Scenario, SimPod};
+use crate::provider::rehearsal::HostPlan;
+use crate::provider::simulated::{Cloud, PodKey, Scenario, SimPod};
 use crate::util::time::secs;
 use crate::util::{Time, Usd, lock};
 
@@ -98,7 +99,9 @@ impl World {
         let run = self.laptop.ledger.get(laptop::RUN).unwrap();
         println!("{:?} {:?}", run.state, run.failure);
         for attempt in run.attempts {
-            println!("{:?}", crate::ledger::Attempt { stages: Vec::new(), ..attempt });
+            let mut attempt = attempt;
+            attempt.stages.clear();
+            println!("{attempt:?}");
         }
     }
 
@@ -148,13 +151,13 @@ impl World {
     /// Another command. Each begins by listing the pods, which also sets its clock.
     async fn connected(&self) -> Arc<RunHandle> {
         let handle = self.laptop.handle(None);
-        while handle.provider.pods().await.is_err() {}
+        while handle.provider.list().await.is_err() {}
         handle
     }
 
     async fn gc(&mut self) {
         let provider = &*self.connected().await.provider.clone();
-        for (stray, _) in gc::strays(provider, &provider.pods().await.unwrap_or_default()).await {
+        for (stray, _) in gc::strays(provider, &provider.list().await.unwrap_or_default()).await {
             let before = self.cloud.find(&stray.id);
             if gc::end_stray(provider, &stray.id).await == Ok(true) {
                 self.faults.extend(
@@ -216,7 +219,7 @@ async fn simulate(schedule: Schedule, without: Option<Layer>) -> (Vec<String>, V
         supervise(&handle, Role::TakeOver { may_rent: false }).await;
     }
     let pulled = crate::transfer::memory::Memory::default();
-    let _ = handle.pull(&pulled).await;
+    let _ = handle.viewer().pull(&pulled).await;
     faults.extend(verdict::results(&world, &pulled));
     if std::env::var_os(ONE_SEED).is_some() {
         world.describe();

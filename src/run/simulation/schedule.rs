@@ -5,7 +5,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::ledger::Caps;
-use crate::provider::runpod::simulator::{HostPlan, PodKey, Scenario};
+use crate::provider::rehearsal::HostPlan;
+use crate::provider::simulated::{PodKey, Scenario};
 use crate::util::Usd;
 use crate::util::time::secs;
 

@@ -8,7 +8,7 @@ use super::pods::OUTPUT;
 use crate::ledger::State;
 use crate::protocol::log::Decoder;
 use crate::provider::PodName;
-use crate::provider::runpod::simulator::{PodKey, SimPod};
+use crate::provider::simulated::{PodKey, SimPod};
 use crate::run::Local;
 use crate::transfer::memory::Memory;
 use crate::util::Cause;

@@ -8,8 +8,9 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::schedule::Schedule;
-use crate::provider::runpod::simulator::{Cloud, Effect};
-use crate::provider::runpod::{Account, Endpoint, Runpod};
+use crate::provider::simulated::RunpodProvider;
+use crate::provider::simulated::{Cloud, Effect};
+use crate::provider::{Account, Endpoint};
 use crate::util::http::{Http, Request, Response, TransportError};
 use crate::util::{Clock, Time, lock};
 
@@ -29,12 +30,12 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn runpod(self, key: &str, clock: Clock) -> Runpod {
+    pub fn runpod(self, key: &str, clock: Clock) -> RunpodProvider {
         let endpoint = Endpoint {
             api: "http://simulated".into(),
             proxy: "http://simulated/proxy/{pod}/{port}".into(),
         };
-        Runpod::new(Arc::new(self), Account { endpoint, key: key.into() }, clock)
+        RunpodProvider::new(Arc::new(self), Account { endpoint, key: key.into() }, clock)
     }
 
     fn draw(&self, request: &Request) -> (Duration, Option<Effect>) {

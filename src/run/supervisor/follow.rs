@@ -6,23 +6,19 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
+use super::Supervisor;
+use super::liveness::Liveness;
 use super::outcome::{AttemptError, lost, stopped};
 use crate::ledger::{Run, budget};
 use crate::protocol::log::{CHUNK, Decoder, Log};
 use crate::protocol::{End, Link, LinkError, Progress, Status};
+use crate::run::PodLink;
 use crate::run::handle::TICK;
 use crate::run::{Event, RunHandle};
 use crate::transfer::store;
 use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Failure, Time};
-
-const LOOK_EVERY: Duration = secs(10);
-/// How long an agent may be out of reach while Runpod's API is not: before the job, during it with
-/// Runpod showing no container either, and once the user has asked to stop.
-const SILENCE_BEFORE_JOB: Duration = secs(180);
-const SILENCE_OF_LOST_HOST: Duration = secs(600);
-const SILENCE_WHILE_STOPPING: Duration = secs(30);
 
 /// Copies a pod's log to this machine and shows it.
 pub struct Tail<'a> {
@@ -114,25 +110,26 @@ impl<'a> Tail<'a> {
     }
 }
 
-impl RunHandle {
+impl Supervisor<'_> {
     /// Returns when the pod can no longer serve, with the reason. Meanwhile it keeps the pod's limits true.
-    pub async fn watch_over(&self, number: u32, link: &Link) -> AttemptError {
+    pub async fn watch_over(self, pod: &PodLink) -> AttemptError {
+        let number = pod.number;
         let last_moment = |run: &Run| {
             let attempt = run.attempt(number);
-            if attempt.released_at.is_some() {
+            if attempt.has_started_job() {
                 attempt.due()
             } else {
                 attempt.due().min(attempt.limits.stop_at)
             }
         };
         let is_over = |run: &Run| {
-            (!run.attempt(number).is_open() || self.now() >= last_moment(run)).then_some(())
+            (!run.attempt(number).is_open() || self.handle.now() >= last_moment(run)).then_some(())
         };
         let time_is_up = async {
             loop {
-                self.until(last_moment, is_over).await;
-                if !self.attempt(number).is_open()
-                    || self.check_clock().await && is_over(&self.refresh()).is_some()
+                self.handle.until(last_moment, is_over).await;
+                if !self.handle.attempt(number).is_open()
+                    || self.handle.check_clock().await && is_over(&self.handle.refresh()).is_some()
                 {
                     return;
                 }
@@ -142,17 +139,17 @@ impl RunHandle {
         let seen = tokio::select! {
             biased;
             () = time_is_up => None,
-            error = self.keep_looking(number, link) => Some(error),
-            never = self.keep_armed(number, link) => never,
+            error = self.keep_looking(pod) => Some(error),
+            never = self.keep_armed(number, &pod.link) => never,
         };
-        let (run, now) = (self.refresh(), self.now());
+        let (run, now) = (self.handle.refresh(), self.handle.now());
         let attempt = run.attempt(number);
         match seen {
             _ if run.stop_requested => stopped().into(),
             Some(AttemptError::Fatal(failure)) => failure.into(),
             _ if now >= attempt.limits.stop_at => budget::capped(&run, attempt, now).into(),
             Some(error) => error,
-            None if attempt.armed_at.is_none() && now >= attempt.boot_deadline => {
+            None if !attempt.has_booted() && now >= attempt.boot_deadline => {
                 let message = format!(
                     "the pod's agent did not come up within {}",
                     show_duration(run.job.boot_timeout)
@@ -167,38 +164,30 @@ impl RunHandle {
         }
     }
 
-    async fn keep_looking(&self, number: u32, link: &Link) -> AttemptError {
-        let pod = self.attempt(number).pod.unwrap_or_default();
-        // While Runpod's API is out of reach too, the fault is ours, and the pod's silence does not count.
-        let (mut last_look, mut api_down_at, mut container_seen_at) =
-            (self.now(), Time(0), self.now());
-        let (mut price_seen_at, mut pause) = (self.now(), secs(1));
+    /// Returns when the pod is found to be lost, or to cost more than was allowed.
+    async fn keep_looking(self, pod: &PodLink) -> AttemptError {
+        let handle = self.handle;
+        let mut liveness = Liveness::new(handle.now());
         loop {
-            sleep(secs(if link.failing_for().is_some() { 1 } else { 2 })).await;
-            let (attempt, now) = (self.attempt(number), self.now());
-            if link.has_lost_agent() && attempt.armed_at.is_some() {
+            sleep(secs(if pod.link.failing_for().is_some() { 1 } else { 2 })).await;
+            let attempt = handle.attempt(pod.number);
+            let now = handle.now();
+            if pod.link.has_lost_agent() && attempt.has_booted() {
                 return LinkError::NoAgent.into();
             }
-            let is_silent = link.failing_for().is_some();
-            pause = if is_silent { pause } else { secs(1) };
-            if !(is_silent && now.since(last_look) >= pause
-                || now.since(price_seen_at) >= secs(300))
-            {
+            let is_silent = pod.link.failing_for().is_some();
+            if !liveness.should_ask_provider(is_silent, now) {
                 continue;
             }
-            // A laptop that slept has not been watching either.
-            api_down_at = if is_silent && pause > secs(1) && now.since(last_look) > secs(60) {
-                now
-            } else {
-                api_down_at
-            };
-            (last_look, price_seen_at, pause) = (now, now, (pause * 2).min(LOOK_EVERY));
-            let found = match self.provider.pod(&pod).await {
+            let found = match handle.provider.get(&pod.id).await {
                 Ok(Some(found)) if !found.is_stopped => found,
-                Ok(Some(_)) if attempt.armed_at.is_none() => {
+                Ok(Some(_)) if !attempt.has_booted() => {
                     // Its log may yet name the reason.
                     sleep(secs(3)).await;
-                    let message = "Runpod stopped the pod before it had started";
+                    let message = format!(
+                        "{} stopped the pod before it had started",
+                        handle.run().job.target.site.title()
+                    );
                     let next =
                         "check the image's name, its registry login, and the account's credit";
                     return AttemptError::BadHost(Failure::provider(
@@ -213,33 +202,29 @@ impl RunHandle {
                 // An agent that answers is better evidence than a list that lacks its pod.
                 Ok(None) if !is_silent => continue,
                 Ok(None) => {
-                    self.close_unwatched(number);
+                    handle.teardown().close_unwatched(pod.number);
                     return lost(Cause::HostLost, "the pod is gone");
                 }
                 Err(_) => {
-                    api_down_at = self.now();
+                    liveness.provider_failed(handle.now());
                     continue;
                 }
             };
             if let Err(failure) = self.check_price(&found) {
                 return failure.into();
             }
-            if found
+            let run = handle.run();
+            let has_new_price = found
                 .usd_per_hour
-                .is_some_and(|billed| billed + self.run().job.disk_usd_per_hour != attempt.rate)
-                || attempt.data_center.is_none()
-            {
-                self.adopt(number, &found);
+                .is_some_and(|billed| billed + run.job.disk_usd_per_hour != attempt.rate);
+            if has_new_price || attempt.data_center.is_none() {
+                handle.observe(pod.number, &found);
             }
-            container_seen_at =
-                if found.has_container || !is_silent { now } else { container_seen_at };
-            let silence = link.failing_for().unwrap_or_default().min(now.since(api_down_at));
-            let is_lost = match attempt.released_at {
-                _ if self.run().stop_requested => silence >= SILENCE_WHILE_STOPPING,
-                None => attempt.armed_at.is_some() && silence >= SILENCE_BEFORE_JOB,
-                Some(_) => silence.min(now.since(container_seen_at)) >= SILENCE_OF_LOST_HOST,
-            };
-            if is_lost {
+            if found.has_container || !is_silent {
+                liveness.saw_container(now);
+            }
+            let silence = pod.link.failing_for().unwrap_or_default();
+            if let Some(silence) = liveness.too_long(silence, &attempt, run.stop_requested, now) {
                 return lost(
                     Cause::HostLost,
                     format!("the pod has not answered for {}", show_duration(silence)),
@@ -249,19 +234,19 @@ impl RunHandle {
     }
 
     /// The real price, or the end of another pod, can move this pod's limits.
-    async fn keep_armed(&self, number: u32, link: &Link) -> Option<AttemptError> {
+    async fn keep_armed(self, number: u32, link: &Link) -> Option<AttemptError> {
         let keep_named = async {
             loop {
-                let failed = self.sync_deadline(number).await.is_err();
+                let failed = self.handle.sync_deadline(number).await.is_err();
                 let is_stale = |run: &Run| {
-                    (budget::limits(run, run.attempt(number), self.now())
+                    (budget::limits(run, run.attempt(number), self.handle.now())
                         != run.attempt(number).limits)
                         .then_some(())
                 };
                 if failed {
                     sleep(TICK).await;
                 } else {
-                    self.until(|_| Time(i64::MAX), is_stale).await;
+                    self.handle.until(|_| Time(i64::MAX), is_stale).await;
                     sleep(Duration::from_millis(100)).await;
                 }
             }
@@ -271,11 +256,11 @@ impl RunHandle {
             loop {
                 let news = |run: &Run| {
                     Some(run.attempt(number))
-                        .filter(|attempt| attempt.armed_at.is_some())
+                        .filter(|attempt| attempt.has_booted())
                         .map(|attempt| attempt.limits)
                         .filter(|limits| Some(*limits) != told)
                 };
-                let limits = self.until(|_| Time(i64::MAX), news).await;
+                let limits = self.handle.until(|_| Time(i64::MAX), news).await;
                 match link.arm(limits).await {
                     Ok(()) => told = Some(limits),
                     Err(_) => sleep(TICK).await,
@@ -286,16 +271,16 @@ impl RunHandle {
     }
 
     /// With no store, checkpoints come to this machine for as long as it is watching.
-    pub async fn keep_checkpoints(&self, link: &Link) -> std::convert::Infallible {
-        let job = self.run().job.on_pod.clone();
+    pub async fn keep_checkpoints(self, link: &Link) -> std::convert::Infallible {
+        let job = self.handle.run().job.on_pod.clone();
         if job.checkpoints.is_empty() || job.store.is_some() {
             return pending().await;
         }
-        let complain = |problem: String| self.warn(&problem);
+        let complain = |problem: String| self.handle.warn(&problem);
         store::keep_checkpoints(
             link,
             &job.checkpoint_names(),
-            &*self.local.checkpoints(),
+            &*self.handle.local.checkpoints(),
             job.checkpoint_every,
             complain,
         )

@@ -2,7 +2,7 @@
 
 use std::future::pending;
 
-use super::collect::Collected;
+use super::Supervisor;
 use super::follow::Tail;
 use super::outcome::AttemptError;
 use crate::agent::AFTER_SAVING;
@@ -10,33 +10,38 @@ use crate::checks::StageName;
 use crate::checks::{Stage, Status};
 use crate::protocol::log::Decoder;
 use crate::protocol::{self, End, Ending, Link, Progress, Request, Saving};
-use crate::run::{Event, RunHandle};
+use crate::run::Event;
+use crate::run::collector::Collected;
 use crate::transfer::Unsaved;
 use crate::util::Cause;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure, Time};
 
-impl RunHandle {
-    pub async fn pass_on_a_stop(&self, link: &Link) -> Result<Option<End>, AttemptError> {
+impl Supervisor<'_> {
+    pub async fn pass_on_a_stop(self, link: &Link) -> Result<Option<End>, AttemptError> {
         tokio::select! {
             biased;
-            () = self.interrupted(|seen| seen.stops > 0) => {}
-            () = self.until(|_| Time(i64::MAX), |run| run.stop_requested.then_some(())) => {}
+            () = self.handle.interrupted(|seen| seen.stops > 0) => {}
+            () = self.handle.until(|_| Time(i64::MAX), |run| run.stop_requested.then_some(())) => {}
         }
-        self.update(|run| run.stop_requested = true);
-        self.note("stopping the job and saving its outputs; a second Ctrl-C ends the pod at once");
+        self.handle.update(|run| run.stop_requested = true);
+        self.handle.note(if self.handle.run().stopped_by_down {
+            "`gpudeploy down` is stopping the job and saving its outputs"
+        } else {
+            "stopping the job and saving its outputs; a second Ctrl-C ends the pod at once"
+        });
         let _ = link.tell(Request::Stop).await;
         pending().await
     }
 
     pub async fn see_job_through(
-        &self,
+        self,
         number: u32,
         link: &Link,
         is_fresh: bool,
         detach: bool,
     ) -> Result<End, AttemptError> {
-        let run = self.run();
+        let run = self.handle.run();
         let status = if is_fresh { None } else { Some(link.status(None, None).await?.0) };
         if status.is_some_and(|status| !status.is_configured && status.job != Progress::NotStarted)
         {
@@ -50,69 +55,67 @@ impl RunHandle {
                 .await
                 .is_ok_and(|(status, _)| status.own_key_works == Some(false))
             {
-                self.warn("the pod's own key could not read the pod, so it may not end itself: keep this machine on, or run `gpudeploy gc` from cron");
+                self.handle.warn("the pod's own key could not read the pod, so it may not end itself: keep this machine on, or run `gpudeploy gc` from cron");
             }
             return Err(AttemptError::Detached);
         }
-        let step = self.begin(StageName::Job);
-        let mut tail = Tail::new(self, number, link);
+        let step = self.handle.begin(StageName::Job);
+        let mut tail = Tail::new(self.handle, number, link);
         let end = tokio::select! {
             biased;
             end = tail.until_ended(|status| status.job) => end?,
             never = self.keep_checkpoints(link) => match never {},
         };
-        self.update_attempt(number, |attempt| attempt.end = Some(end));
-        let outputs = self.local.outputs();
+        self.handle.update_attempt(number, |attempt| attempt.end = Some(end));
+        let outputs = self.handle.local.outputs();
         let show_end = async {
             let drained = tail.drain().await;
             let status = if (end.why, end.exit_code) == (Ending::Exited, Some(0)) {
                 Status::Passed
+            } else if end.why == Ending::Stopped {
+                Status::Stopped
             } else {
                 Status::Failed
             };
             let detail =
                 end.exit_code.map_or("it was lost".into(), |code| format!("it exited {code}"));
             let seconds =
-                end.at.since(run.attempt(number).released_at.unwrap_or(end.at)).as_secs_f64();
+                end.at.since(run.attempt(number).job_started_at().unwrap_or(end.at)).as_secs_f64();
             step.show(&Stage { status, seconds, ..Stage::skipped(StageName::Job, &detail) });
             drained
         };
         // Side by side, since near a cap there may not be time for one after the other.
-        let (drained, collected) = tokio::join!(show_end, self.collect_from_pod(link, &*outputs));
+        let (drained, collected) =
+            tokio::join!(show_end, self.handle.collector().collect_from_pod(link, &*outputs));
         self.record_collected(number, &collected);
         drained?;
-        self.mention_unnamed(link, &collected).await;
+        self.handle.collector().mention_unnamed(link, &collected).await;
         let saving = tail
             .until(|status| Some(status.saving.clone()).filter(|saving| *saving != Saving::Pending))
             .await?;
         if let Saving::Failed(why) = &saving {
-            self.warn(&format!("the results are not all in the store: {why}"));
+            self.handle.warn(&format!("the results are not all in the store: {why}"));
         }
         if !collected.failed.is_empty()
             && saving != Saving::Done
-            && self.keep(number, run.job.on_pod.linger).await
+            && self.handle.teardown().keep(number, run.job.on_pod.linger).await
         {
-            let left = show_duration(self.attempt(number).limits.deadline.since(self.now()));
-            self.warn(&format!("the pod is kept for {left} with the outputs that did not arrive"));
+            let left =
+                show_duration(self.handle.attempt(number).limits.deadline.since(self.handle.now()));
+            self.handle
+                .warn(&format!("the pod is kept for {left} with the outputs that did not arrive"));
         }
         Ok(end)
     }
 
-    fn record_collected(&self, number: u32, collected: &Collected) {
-        self.note_checkpoint(collected, &self.run().outputs_dir);
-        self.record_arrival(number, collected);
+    fn record_collected(self, number: u32, collected: &Collected) {
+        self.handle.collector().note_checkpoint(collected, &self.handle.run().outputs_dir);
+        self.handle.collector().record_arrival(number, collected);
     }
 
-    pub fn record_arrival(&self, number: u32, collected: &Collected) {
-        self.update(|run| {
-            run.unsaved = collected.unsaved();
-            run.attempt_mut(number).collected = collected.failed.is_empty();
-        });
-    }
-
-    fn record_lost(&self, why: &str) {
-        let names = self.run().job.on_pod.output_names();
-        self.update(|run| {
+    fn record_lost(self, why: &str) {
+        let names = self.handle.run().job.on_pod.output_names();
+        self.handle.update(|run| {
             run.unsaved =
                 names.iter().map(|path| Unsaved { path: path.clone(), why: why.into() }).collect()
         });
@@ -120,32 +123,36 @@ impl RunHandle {
 
     /// The pod of a released job can no longer be reached. Finds out what became of the job, and saves what is left.
     pub async fn salvage(
-        &self,
+        self,
         number: u32,
         error: AttemptError,
         last_heard: Option<Time>,
     ) -> Result<(), AttemptError> {
-        let (run, outputs) = (self.run(), self.local.outputs());
+        let (run, outputs) = (self.handle.run(), self.handle.local.outputs());
         // Nothing below needs the pod, and the store is final only once it is gone.
-        let ended = self.end_pod(number).await;
+        let ended = self.handle.teardown().end_pod(number).await;
         let rescue = async {
-            match self.find_saved().await {
+            match self.handle.collector().find_saved().await {
                 Ok(Some((store, saved))) if saved.attempt == number => {
                     let mut decoder = Decoder::default();
-                    decoder.catch_up(&self.local.log(number), |_, _| {});
-                    self.update_attempt(number, |attempt| attempt.end = Some(saved.end));
+                    decoder.catch_up(&self.handle.local.log(number), |_, _| {});
+                    self.handle.update_attempt(number, |attempt| attempt.end = Some(saved.end));
                     self.record_collected(
                         number,
-                        &self.collect_from_store(&*store, &saved, &*outputs).await,
+                        &self
+                            .handle
+                            .collector()
+                            .collect_from_store(&*store, &saved, &*outputs)
+                            .await,
                     );
-                    decoder.catch_up(&self.local.log(number), |stream, data| {
-                        self.reporter.report(Event::Output(stream, data))
+                    decoder.catch_up(&self.handle.local.log(number), |stream, data| {
+                        self.handle.reporter.report(Event::Output(stream, data))
                     });
                 }
-                _ if self.attempt(number).collected => {}
+                _ if self.handle.attempt(number).collected => {}
                 found => {
-                    let checkpoint = self.collect_checkpoint(&*outputs).await;
-                    self.note_checkpoint(&checkpoint, &run.outputs_dir);
+                    let checkpoint = self.handle.collector().collect_checkpoint(&*outputs).await;
+                    self.handle.collector().note_checkpoint(&checkpoint, &run.outputs_dir);
                     self.record_lost(&match &found {
                         Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
                         Ok(_) if checkpoint.files > 0 => {
@@ -153,7 +160,7 @@ impl RunHandle {
                         }
                         Ok(_) => "the pod went before they were all saved".into(),
                     });
-                    self.update(|run| run.unsaved.extend(checkpoint.unsaved()));
+                    self.handle.update(|run| run.unsaved.extend(checkpoint.unsaved()));
                     return found.err();
                 }
             }
@@ -161,17 +168,17 @@ impl RunHandle {
         };
         let unreadable_store = tokio::select! {
             biased;
-            () = self.interrupted(|seen| seen.stops > 1) => {
-                if !self.attempt(number).collected {
+            () = self.handle.interrupted(|seen| seen.stops > 1) => {
+                if !self.handle.attempt(number).collected {
                     self.record_lost("the pod was ended at once, as the second interrupt asked");
                 }
                 None
             }
             unreadable = rescue => unreadable,
         };
-        let attempt = self.attempt(number);
+        let attempt = self.handle.attempt(number);
         let unwatched_for =
-            self.now().since(last_heard.or(attempt.released_at).unwrap_or_default());
+            self.handle.now().since(last_heard.or(attempt.job_started_at()).unwrap_or_default());
         let was_away = last_heard.is_none() || unwatched_for >= AFTER_SAVING;
         match (attempt.end, error) {
             (Some(end), _) => self.outcome_of(number, end),

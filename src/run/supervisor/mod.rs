@@ -1,9 +1,9 @@
 //! The course of a run: rent, prove, release, follow, collect, and end the pod on every path.
 
-pub mod collect;
 pub mod follow;
 mod job;
 mod late_pods;
+mod liveness;
 pub mod outcome;
 pub mod placement;
 mod refusal;
@@ -13,15 +13,18 @@ use std::future::pending;
 use std::time::Duration;
 
 use tokio::time::timeout;
+use tracing::Instrument;
 
 use self::late_pods::UnprovenRefusal;
 use self::outcome::{AttemptError, stopped};
 use self::placement::placements;
+use super::PodLink;
 use super::setup::PodSetup;
 use super::{Interrupts, RunHandle};
 use crate::cuda::Binary;
 use crate::ledger::Attempt;
 use crate::protocol::End;
+use crate::protocol::{self, Link, Request};
 use crate::resolve::Plan;
 use crate::transfer::Unsaved;
 use crate::util::Cause;
@@ -50,19 +53,20 @@ pub async fn supervise(handle: &RunHandle, role: Role) {
         let unproven = UnprovenRefusal::default();
         let outcome = tokio::select! {
             biased;
-            outcome = handle.drive(role, &unproven) => outcome,
-            never = handle.watch_for_late_pods(&unproven) => match never {},
+            outcome = handle.supervisor().drive(role, &unproven) => outcome,
+            never = handle.supervisor().watch_for_late_pods(&unproven) => match never {},
         };
-        handle.finish_watching(&unproven).await;
+        handle.supervisor().finish_watching(&unproven).await;
         outcome
     };
-    see_through(handle, work).await
+    let span = tracing::info_span!("run", id = %handle.run().id);
+    see_through(handle, work).instrument(span).await
 }
 
 /// Keeps the run's deadlines while `work` lasts, and ends its pods however that ends.
 pub async fn see_through(handle: &RunHandle, work: impl Future<Output = Result<(), AttemptError>>) {
     let keep_deadlines = async {
-        handle.keep_deadlines(Duration::ZERO).await;
+        handle.teardown().keep_deadlines(Duration::ZERO).await;
         pending().await
     };
     let outcome = tokio::select! {
@@ -71,36 +75,42 @@ pub async fn see_through(handle: &RunHandle, work: impl Future<Output = Result<(
         never = keep_deadlines => never,
     };
     if !matches!(outcome, Err(AttemptError::Detached)) {
-        handle.spare_pod(outcome.is_ok());
+        handle.supervisor().spare_pod(outcome.is_ok());
     }
     match outcome {
         Err(AttemptError::Detached) => handle.update(|run| run.detached = true),
-        Ok(()) => handle.finish(None).await,
+        Ok(()) => handle.teardown().finish(None).await,
         Err(
             AttemptError::BadHost(failure)
             | AttemptError::Unsuitable(failure, _)
             | AttemptError::UserFixable(failure)
             | AttemptError::Fatal(failure),
         ) => {
-            handle.finish(Some(failure)).await;
+            handle.teardown().finish(Some(failure)).await;
         }
-        Err(AttemptError::AlreadyOver(_)) => handle.finish(None).await,
+        Err(AttemptError::AlreadyOver(_)) => handle.teardown().finish(None).await,
     }
 }
 
-impl RunHandle {
+/// Takes one run to its end: it rents pods, replaces bad ones, and follows the job.
+#[derive(Clone, Copy)]
+pub struct Supervisor<'a> {
+    pub(super) handle: &'a RunHandle,
+}
+
+impl Supervisor<'_> {
     /// Before the job is released, every kind of interruption stops the run.
-    pub async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+    pub async fn unless_stopped<T>(self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
-            () = self.interrupted(Interrupts::any) => Err(stopped()),
-            () = self.until(|_| Time(i64::MAX), |run| run.stop_requested.then_some(())) => Err(stopped()),
+            () = self.handle.interrupted(Interrupts::any) => Err(stopped()),
+            () = self.handle.until(|_| Time(i64::MAX), |run| run.stop_requested.then_some(())) => Err(stopped()),
             done = work => Ok(done),
         }
     }
 
-    pub fn has_attempts_left(&self) -> bool {
-        let run = self.run();
+    pub fn has_attempts_left(self) -> bool {
+        let run = self.handle.run();
         let is_free = |attempt: &&Attempt| {
             matches!(attempt.fault, Some(Cause::ImageMissing | Cause::BlockedInQueue))
         };
@@ -108,14 +118,14 @@ impl RunHandle {
         run.attempts.len() - free < run.job.attempts as usize
     }
 
-    async fn drive(&self, role: Role, unproven: &UnprovenRefusal) -> Result<(), AttemptError> {
-        let run = self.run();
+    async fn drive(self, role: Role, unproven: &UnprovenRefusal) -> Result<(), AttemptError> {
+        let run = self.handle.run();
         let (mut plan, detach, may_rent, mut current) = match role {
             Role::Start { plan, detach } => {
                 (plan, detach, true, run.attempts.first().map(|reused| reused.number))
             }
             Role::TakeOver { may_rent } => {
-                let released = run.attempts.last().filter(|attempt| attempt.released_at.is_some());
+                let released = run.attempts.last().filter(|attempt| attempt.has_started_job());
                 let message = "the process that started the run died before the job was released";
                 let orphaned = || {
                     Failure::new(
@@ -135,7 +145,7 @@ impl RunHandle {
                 None => {
                     let program = match &mut program {
                         Some(program) => program,
-                        unread => unread.insert(self.local.program()?),
+                        unread => unread.insert(self.handle.local.program()?),
                     };
                     let rented = self.rent_noting(program, plan.take(), unproven).await;
                     self.release_held_pods(rented.as_ref().ok().copied());
@@ -145,7 +155,8 @@ impl RunHandle {
                             .take()
                             .filter(|_| {
                                 failure.cause == Cause::OutOfStock
-                                    || run.job.own.is_some() && failure.exit == Exit::Provider
+                                    || !run.job.capabilities().is_rented
+                                        && failure.exit == Exit::Provider
                             })
                             .unwrap_or(failure)
                     })?
@@ -155,16 +166,19 @@ impl RunHandle {
                 Err(AttemptError::BadHost(failure) | AttemptError::Fatal(failure))
                     if run.job.wanted.image.is_none() && refusal::is_missing_at_pull(&failure) =>
                 {
-                    self.mark_image_missing(&self.attempt(number).candidate.image);
-                    self.update_attempt(number, |attempt| {
+                    self.mark_image_missing(&self.handle.attempt(number).candidate.image);
+                    self.handle.update_attempt(number, |attempt| {
                         attempt.fault = Some(Cause::ImageMissing)
                     });
                     if !(may_rent && self.has_attempts_left()) {
                         let next = refusal::NAME_ANOTHER_IMAGE.into();
                         return Err(Failure { next, ..failure }.into());
                     }
-                    self.warn(&format!("{}; trying another image", failure.message));
-                    self.end_pod(number).await.map_err(Failure::from)?;
+                    self.announce_replacement(
+                        number,
+                        &format!("{}; trying another image", failure.message),
+                    );
+                    self.handle.teardown().end_pod(number).await.map_err(Failure::from)?;
                     continue;
                 }
                 Err(AttemptError::BadHost(failure)) => failure,
@@ -179,65 +193,61 @@ impl RunHandle {
                 Err(AttemptError::AlreadyOver(end)) => return self.accept_earlier_end(end),
                 outcome => return outcome,
             };
-            self.update_attempt(number, |attempt| attempt.fault = Some(failure.cause.clone()));
-            let run = self.run();
-            let may_go_on = run.attempt(number).released_at.is_none() || run.job.can_resume();
+            self.handle
+                .update_attempt(number, |attempt| attempt.fault = Some(failure.cause.clone()));
+            let run = self.handle.run();
+            let may_go_on = !run.attempt(number).has_started_job() || run.job.can_resume();
             if !(may_go_on && may_rent && self.has_attempts_left()) {
                 return Err(failure.into());
             }
-            self.warn(&format!("{}; replacing the pod", failure.message));
+            self.announce_replacement(number, &format!("{}; replacing the pod", failure.message));
             plan = self.give_up(number, program.as_deref()).await?;
             last_fault = Some(failure);
         }
     }
 
+    fn announce_replacement(self, number: u32, message: &str) {
+        self.handle.warn(message);
+        if let Some(pod) = self.handle.attempt(number).pod {
+            self.handle.record_event(number + 1, &format!("pod {pod}: {message}"));
+        }
+    }
+
     /// Ends a bad pod, or holds it if the next could only land on the same host. Returns the plan that showed which.
-    async fn give_up(&self, number: u32, program: Option<&[Binary]>) -> Result<Option<Plan>> {
-        let attempt = self.attempt(number);
+    async fn give_up(self, number: u32, program: Option<&[Binary]>) -> Result<Option<Plan>> {
+        let attempt = self.handle.attempt(number);
         // A cluster can be told to leave a node out.
         let could_hold = attempt.is_open()
-            && attempt.armed_at.is_some()
-            && attempt.released_at.is_none()
-            && self.run().job.own.is_none();
+            && attempt.has_booted()
+            && !attempt.has_started_job()
+            && !self.handle.run().job.capabilities().can_exclude_host;
         let plan = match program.filter(|_| could_hold) {
             Some(program) => timeout(secs(5), self.plan(program)).await.ok().and_then(Result::ok),
             None => None,
         };
         let best = plan.as_ref().and_then(|plan| {
-            placements(&plan.candidates, &self.run().attempts, false).into_iter().next()
+            placements(&plan.candidates, &self.handle.run().attempts, false).into_iter().next()
         });
-        if !(best.is_some_and(|best| best.is_tainted) && self.keep(number, HOLD).await) {
+        if !(best.is_some_and(|best| best.is_tainted)
+            && self.handle.teardown().keep(number, HOLD).await)
+        {
             // Two pods must never run one job, or share one cap unseen.
-            self.end_pod(number).await?;
+            self.handle.teardown().end_pod(number).await?;
         }
         Ok(plan)
     }
 
-    fn release_held_pods(&self, next: Option<u32>) {
-        for held in self.run().attempts.iter().filter(|attempt| {
+    fn release_held_pods(self, next: Option<u32>) {
+        for held in self.handle.run().attempts.iter().filter(|attempt| {
             attempt.is_live() && attempt.fault.is_some() && Some(attempt.number) != next
         }) {
-            self.mark_for_termination(held.number);
+            self.handle.teardown().mark_for_termination(held.number);
         }
-    }
-
-    /// Holds a pod with no job for a while, within the cap. False if its agent cannot be told.
-    pub async fn keep(&self, number: u32, span: Duration) -> bool {
-        let until = self.now() + span;
-        self.update_attempt(number, |attempt| attempt.kept_until = Some(until));
-        let _ = timeout(secs(10), self.sync_deadline(number)).await;
-        let attempt = self.attempt(number);
-        let is_told = attempt.is_open()
-            && timeout(secs(10), self.link(&attempt).arm(attempt.limits)).await == Ok(Ok(()));
-        if !is_told {
-            self.mark_for_termination(number);
-        }
-        is_told
     }
 
     /// Leaves the pod for the next run of the series, if it has no results that are still wanted.
-    fn spare_pod(&self, has_succeeded: bool) {
-        let (run, until) = (self.run(), self.now() + SPARE);
+    fn spare_pod(self, has_succeeded: bool) {
+        let (run, until) = (self.handle.run(), self.handle.now() + SPARE);
         let is_free = |attempt: &&Attempt| {
             let is_done = if run.job.on_pod.command.is_some() {
                 attempt.collected && run.finished().is_some()
@@ -247,78 +257,110 @@ impl RunHandle {
             is_done
                 && attempt.is_live()
                 && attempt.fault.is_none()
-                && attempt.condemned_at.or(attempt.kept_until).is_none()
+                && !attempt.is_marked_for_termination()
+                && attempt.kept_until().is_none()
         };
         let hands_over =
             run.series.as_ref().is_some_and(|series| series.hands_over) && !run.stop_requested;
         if let Some(attempt) = run.attempts.last().filter(is_free).filter(|_| hands_over) {
-            self.update_attempt(attempt.number, |attempt| attempt.spare_until = Some(until));
+            self.handle.update_attempt(attempt.number, |attempt| attempt.keep_for_next_run(until));
         }
     }
 
-    async fn keep_for_debugging(&self, number: u32) {
+    async fn keep_for_debugging(self, number: u32) {
         if let Some(span) = self
+            .handle
             .run()
             .job
             .on_pod
             .keep_on_failure
-            .filter(|_| self.attempt(number).kept_until.is_none())
+            .filter(|_| self.handle.attempt(number).kept_until().is_none())
         {
-            self.keep(number, span).await;
+            self.handle.teardown().keep(number, span).await;
         }
     }
 
-    fn accept_earlier_end(&self, end: End) -> Result<(), AttemptError> {
+    fn accept_earlier_end(self, end: End) -> Result<(), AttemptError> {
         let number = self
+            .handle
             .run()
             .attempts
             .iter()
             .rev()
-            .find(|attempt| attempt.released_at.is_some())
+            .find(|attempt| attempt.has_started_job())
             .map_or(1, |attempt| attempt.number);
         let why =
             "the job had ended before its pod went; `gpudeploy pull` fetches them from the store";
-        self.update(|run| {
+        self.handle.update(|run| {
             (run.attempt_mut(number).end, run.attempt_mut(number).fault) = (Some(end), None);
             run.unsaved = vec![Unsaved { path: "all outputs".into(), why: why.into() }];
         });
         self.outcome_of(number, end)
     }
 
-    async fn use_pod(&self, number: u32, detach: bool) -> Result<(), AttemptError> {
-        let link = self.link(&self.attempt(number));
-        let is_fresh = self.attempt(number).released_at.is_none();
+    /// The pod of an attempt that `rent` returned, or that another run handed over.
+    pub fn connect(self, number: u32) -> Result<PodLink, AttemptError> {
+        let pod = self.handle.connect(&self.handle.attempt(number));
+        pod.ok_or_else(|| outcome::lost(Cause::HostLost, "the run has no pod"))
+    }
+
+    async fn use_pod(self, number: u32, detach: bool) -> Result<(), AttemptError> {
+        let pod = self.connect(number)?;
+        let link = pod.link.clone();
+        link.follow_debug_log();
+        let is_fresh = !self.handle.attempt(number).has_started_job();
         let work = async {
             if is_fresh {
-                self.unless_stopped(PodSetup { handle: self, number, link: &link }.prove())
-                    .await??;
-                if self.run().job.on_pod.command.is_none() {
+                self.unless_stopped(PodSetup::new(self.handle, &pod).prove()).await??;
+                if self.handle.run().job.on_pod.command.is_none() {
                     return Ok(None);
                 }
-                let now = self.now();
-                self.commit(|run| run.attempt_mut(number).released_at = Some(now))?;
+                let now = self.handle.now();
+                self.handle.commit(|run| run.attempt_mut(number).mark_job_started(now))?;
             }
             tokio::select! {
                 biased;
-                () = self.interrupted(|seen| seen.stops > 1) => Err(stopped().into()),
+                () = self.handle.interrupted(|seen| seen.stops > 1) => Err(stopped().into()),
                 end = self.see_job_through(number, &link, is_fresh, detach) => end.map(Some),
-                () = self.interrupted(|seen| seen.hung_up && seen.stops == 0) => Err(AttemptError::Detached),
+                () = self.handle.interrupted(|seen| seen.hung_up && seen.stops == 0) => Err(AttemptError::Detached),
                 never = self.pass_on_a_stop(&link) => never,
             }
         };
         let outcome = tokio::select! {
             biased;
             outcome = work => outcome,
-            error = self.watch_over(number, &link) => Err(error),
+            error = self.watch_over(&pod) => Err(error),
         };
+        // A pod that failed before its job has not sent its latest debug lines yet.
+        if outcome.is_err()
+            && !self.handle.attempt(number).has_started_job()
+            && link.last_heard().is_some()
+            && link.failing_for().is_none()
+        {
+            let _ = timeout(secs(1), link.status(None, None)).await;
+        }
         match outcome {
             Ok(None) => Ok(()),
             Ok(Some(end)) => self.outcome_of(number, end),
             Err(AttemptError::Detached) => Err(AttemptError::Detached),
-            Err(error) if self.attempt(number).released_at.is_some() => {
+            Err(error) if self.handle.attempt(number).has_started_job() => {
                 self.salvage(number, error, link.last_heard()).await
             }
             Err(error) => Err(error),
         }
+    }
+}
+
+impl Supervisor<'_> {
+    pub async fn configure(self, number: u32, link: &Link) -> Result<(), AttemptError> {
+        let run = self.handle.run();
+        let job = Box::new(protocol::Job {
+            run: run.id.clone(),
+            attempt: number,
+            ..run.job.on_pod.clone()
+        });
+        Ok(link
+            .tell(Request::Configure { job, secrets: Box::new(self.handle.local.secrets()?) })
+            .await?)
     }
 }

@@ -1,11 +1,9 @@
 //! What the end of a command, or of a pod, means for the run.
 
+use super::Supervisor;
 use crate::cuda::Binary;
-use crate::diagnose::{Diagnosis, Reader};
 use crate::ledger::budget;
-use crate::protocol::log::Decoder;
 use crate::protocol::{End, Ending, LinkError};
-use crate::run::RunHandle;
 use crate::util::Cause;
 use crate::util::time::show_duration;
 use crate::util::{Exit, Failure};
@@ -60,9 +58,9 @@ pub fn lost(cause: Cause, message: impl Into<String>) -> AttemptError {
     ))
 }
 
-impl RunHandle {
-    pub fn outcome_of(&self, number: u32, end: End) -> Result<(), AttemptError> {
-        let run = self.run();
+impl Supervisor<'_> {
+    pub fn outcome_of(self, number: u32, end: End) -> Result<(), AttemptError> {
+        let run = self.handle.run();
         match (end.why, end.exit_code) {
             (Ending::Exited, Some(0))
                 if run.attempt(number).collected || run.unsaved.is_empty() =>
@@ -88,20 +86,9 @@ impl RunHandle {
         }
     }
 
-    /// What this machine's copy of a pod's log shows.
-    pub fn diagnose(&self, number: u32) -> Option<Diagnosis> {
-        let mut reader = Reader::new(&self.catalog.failures).ok()?;
-        Decoder::default().catch_up(&self.local.log(number), |_, data| reader.feed(data));
-        Some(
-            reader
-                .finish()?
-                .with_larger_gpu(Some(self.attempt(number).candidate.vram_gb), &self.catalog),
-        )
-    }
-
-    pub fn failure_of(&self, number: u32, what: &str, exit_code: Option<i32>) -> Failure {
+    pub fn failure_of(self, number: u32, what: &str, exit_code: Option<i32>) -> Failure {
         let exited = format!("{what} exited {}", exit_code.unwrap_or(-1));
-        match self.diagnose(number) {
+        match self.handle.diagnose(number) {
             Some(found) => Failure::new(
                 Exit::Failed,
                 found.cause.clone(),
@@ -119,16 +106,16 @@ impl RunHandle {
                 Exit::Failed,
                 Cause::UserError,
                 exited,
-                format!("`gpudeploy logs {}` shows its output", self.run().id),
+                format!("`gpudeploy logs {}` shows its output", self.handle.run().id),
             ),
         }
     }
 
     /// For a command that did not end by itself.
-    pub fn error_of(&self, number: u32, end: End) -> AttemptError {
-        let run = self.run();
+    pub fn error_of(self, number: u32, end: End) -> AttemptError {
+        let run = self.handle.run();
         match end.why {
-            Ending::Capped => budget::capped(&run, run.attempt(number), self.now()).into(),
+            Ending::Capped => budget::capped(&run, run.attempt(number), self.handle.now()).into(),
             Ending::Idle => {
                 let message = format!(
                     "the job did nothing for {}",

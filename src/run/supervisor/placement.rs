@@ -57,37 +57,20 @@ pub fn placements(
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use super::*;
+    use crate::ledger::candidate;
     use crate::util::{Time, Usd};
-
-    pub fn candidate(gpu: &str, data_centers: &[&str]) -> Candidate {
-        Candidate {
-            gpu: gpu.into(),
-            provider_id: gpu.into(),
-            cloud: crate::catalog::Cloud::Secure,
-            count: 1,
-            vram_gb: 24,
-            usd_per_hour: Usd(1),
-            price_date: None,
-            min_cuda: None,
-            verdict: crate::resolve::Outcome::Runs,
-            reason: String::new(),
-            image: String::new(),
-            measured_seconds: None,
-            cost_per_run_usd: None,
-            data_centers: data_centers.iter().map(|center| center.to_string()).collect(),
-        }
-    }
 
     #[test]
     fn a_bad_host_is_left_for_another_data_centre_then_another_gpu() {
         let candidates = [candidate("L4", &["EU", "US"]), candidate("A40", &["EU"])];
-        let bad = |center: &str| Attempt {
-            pod: Some("p".into()),
-            data_center: Some(center.into()),
-            fault: Some(crate::util::Cause::WrongAnswer),
-            ..Attempt::new(1, candidates[0].clone(), Usd(1), 1, Time(0))
+        let bad = |center: &str| {
+            let mut attempt = Attempt::new(1, candidates[0].clone(), Usd(1), 1, Time(0));
+            attempt.pod = Some("p".into());
+            attempt.data_center = Some(center.into());
+            attempt.fault = Some(crate::util::Cause::WrongAnswer);
+            attempt
         };
         let order = |attempts: &[Attempt]| {
             let show = |p: Placement| {

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Supervisor;
 use super::late_pods::UnprovenRefusal;
 use super::outcome::stopped;
 use super::placement::{Placement, placements};
-use super::refusal::{self, Refusal};
+use super::refusal;
 use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::ledger::{Attempt, budget};
-use crate::provider::self_hosted::Site;
-use crate::provider::{ApiError, Pod, PodSpec};
+use crate::provider::{CreateError, Refusal};
+use crate::provider::{Pod, PodSpec, ProviderError};
 use crate::resolve::Plan;
-use crate::run::RunHandle;
+use crate::util::Backoff;
 use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Exit, Failure, Result};
@@ -27,20 +28,24 @@ const PORTS: std::ops::Range<u16> = 20_000..30_000;
 enum Created {
     Pod(u32),
     /// The provider's words; another placement may do.
-    Refused(ApiError),
+    Refused(CreateError),
     /// Every placement with this image would be refused too.
-    ImageRefused(ApiError),
+    ImageRefused(CreateError),
     /// It counts as an attempt, since it may yet become a pod.
-    Unanswered(ApiError),
+    Unanswered(CreateError),
 }
 
-impl RunHandle {
-    pub async fn plan(&self, program: &[Binary]) -> Result<Plan> {
-        Ok(self.provider.plan(&self.run().job.wanted, program, &self.catalog).await?)
+impl Supervisor<'_> {
+    pub async fn plan(self, program: &[Binary]) -> Result<Plan> {
+        Ok(self
+            .handle
+            .provider
+            .plan(&self.handle.run().job.wanted, program, &self.handle.catalog)
+            .await?)
     }
 
     /// Returns the number of an attempt that has a pod. `plan` saves asking for prices again.
-    pub async fn rent(&self, program: &[Binary], plan: Option<Plan>) -> Result<u32> {
+    pub async fn rent(self, program: &[Binary], plan: Option<Plan>) -> Result<u32> {
         let unproven = UnprovenRefusal::default();
         let rented = self.rent_noting(program, plan, &unproven).await;
         self.finish_watching(&unproven).await;
@@ -49,28 +54,29 @@ impl RunHandle {
 
     /// As [`Self::rent`], for a caller that goes on watching for the pods of `unproven`.
     pub async fn rent_noting(
-        &self,
+        self,
         program: &[Binary],
         mut plan: Option<Plan>,
         unproven: &UnprovenRefusal,
     ) -> Result<u32> {
-        let (job, started) = (self.run().job.clone(), Instant::now());
-        let (step, mut pause) = (self.begin(StageName::Rent), secs(1));
+        let (job, started) = (self.handle.run().job.clone(), Instant::now());
+        let step = self.handle.begin(StageName::Rent);
+        let mut backoff = Backoff::new(secs(2), secs(30));
         'planning: loop {
             let mut plan = match plan.take() {
                 Some(plan) => plan,
                 None => self.unless_stopped(self.plan(program)).await??,
             };
             // With --force, a plan falls back on an image whether or not it is missing.
-            let missing = self.run().job.wanted.missing_images.clone();
+            let missing = self.handle.run().job.wanted.missing_images.clone();
             plan.candidates.retain(|candidate| !missing.contains(&candidate.image));
             if !missing.is_empty() && plan.candidates.is_empty() && !plan.waits_on_stock() {
-                return Err(refusal::of_every_image(&missing));
+                return Err(refusal::of_every_image(&job.target.site, &missing));
             }
             let mut refusals = Vec::new();
             let mut queue = placements(
                 &plan.candidates,
-                &self.run().attempts,
+                &self.handle.run().attempts,
                 job.wanted.data_center.is_some(),
             )
             .into_iter()
@@ -78,25 +84,13 @@ impl RunHandle {
             while let Some(placement) = queue.peek() {
                 match self.create(placement, unproven).await? {
                     Created::Pod(number) => {
-                        let attempt = self.attempt(number);
-                        let (pod, place) = (
-                            attempt.pod.unwrap_or_default(),
-                            attempt.data_center.map(|center| format!(" in {center}")),
-                        );
-                        step.done(format!(
-                            "pod {pod}: {} x {}{} at {}/h",
-                            attempt.candidate.count,
-                            attempt.candidate.gpu,
-                            place.unwrap_or_default(),
-                            attempt.rate
-                        ));
+                        step.done(self.describe_new_pod(number));
                         return Ok(number);
                     }
                     Created::Refused(error) => {
-                        self.note(&format!(
+                        self.handle.note(&format!(
                             "{} is not available ({})",
-                            placement.candidate.gpu,
-                            refusal::words_of(&error)
+                            placement.candidate.gpu, error
                         ));
                         refusals.push(error);
                         queue.next();
@@ -104,16 +98,16 @@ impl RunHandle {
                     Created::ImageRefused(error) => {
                         let image = &placement.candidate.image;
                         if job.wanted.image.is_some() {
-                            return Err(refusal::of_named_image(image, &error));
+                            return Err(refusal::of_named_image(&job.target.site, image, &error));
                         }
-                        self.warn(&format!("{}; trying another image", refusal::words_of(&error)));
+                        self.handle.warn(&format!("{}; trying another image", error));
                         self.mark_image_missing(image);
                         continue 'planning;
                     }
                     Created::Unanswered(error) if !self.has_attempts_left() => {
-                        return Err(error.into());
+                        return Err(error.error.into());
                     }
-                    Created::Unanswered(error) => self.warn(&format!(
+                    Created::Unanswered(error) => self.handle.warn(&format!(
                         "{error}; no pod has appeared, so trying again under a new name"
                     )),
                 }
@@ -127,26 +121,39 @@ impl RunHandle {
             else {
                 return Err(failure);
             };
-            self.reporter.report(crate::run::Event::Detail(&format!(
+            self.handle.reporter.report(crate::run::Event::Detail(&format!(
                 "waiting for stock, {} more at most",
                 show_duration(left)
             )));
-            pause = (pause * 2).min(secs(30));
-            self.unless_stopped(sleep(pause.min(left))).await?;
+            self.unless_stopped(sleep(backoff.next_delay().min(left))).await?;
         }
     }
 
-    /// Keeps a catalog image out of this run's later plans.
-    pub fn mark_image_missing(&self, image: &str) {
-        self.update(|run| run.job.wanted.missing_images.push(image.into()));
+    fn describe_new_pod(self, number: u32) -> String {
+        let attempt = self.handle.attempt(number);
+        let place = attempt.data_center.map(|center| format!(" in {center}")).unwrap_or_default();
+        let pod = crate::util::text::join(attempt.pod, "");
+        let words = format!(
+            "pod {pod}: {} x {}{place} at {}/h",
+            attempt.candidate.count, attempt.candidate.gpu, attempt.rate
+        );
+        if !self.handle.run().events.is_empty() {
+            self.handle.record_event(number, &format!("rented {words}"));
+        }
+        words
     }
 
-    async fn create(&self, placement: &Placement, unproven: &UnprovenRefusal) -> Result<Created> {
+    /// Keeps a catalog image out of this run's later plans.
+    pub fn mark_image_missing(self, image: &str) {
+        self.handle.update(|run| run.job.wanted.missing_images.push(image.into()));
+    }
+
+    async fn create(self, placement: &Placement, unproven: &UnprovenRefusal) -> Result<Created> {
         self.unless_stopped(async {}).await?;
-        let agent = self.local.agent()?;
-        self.local.start_guardian()?;
+        let agent = self.handle.local.agent()?;
+        self.handle.local.start_guardian()?;
         let attempt = self.begin_attempt(placement)?;
-        let (run, number) = (self.run(), attempt.number);
+        let (run, number) = (self.handle.run(), attempt.number);
         let spec = PodSpec {
             name: &run.pod_name(number, attempt.limits.deadline),
             candidate: &placement.candidate,
@@ -155,7 +162,7 @@ impl RunHandle {
             mount: run.job.mount.as_ref(),
             registry: run.job.registry.as_deref(),
             port: attempt.port,
-            token: self.local.token(),
+            token: self.handle.local.token(),
             agent: &agent,
             boot_deadline: attempt.boot_deadline,
             span: attempt.limits.deadline.since(attempt.started_at + attempt.queued),
@@ -165,65 +172,58 @@ impl RunHandle {
                 .filter(|earlier| earlier.fault.is_some())
                 .filter_map(|earlier| earlier.node.clone())
                 .collect::<Vec<_>>(),
-            warn: &|message| self.warn(message),
+            warn: &|message| self.handle.warn(message),
         };
-        let mut creating = self.provider.create(&spec);
+        let mut creating = self.handle.provider.create(&spec);
         let reply = match self.unless_stopped(&mut creating).await {
             Ok(reply) => reply,
             // The reply says which pod to end, so it is worth a short wait.
-            Err(_) => timeout(secs(3), creating)
-                .await
-                .unwrap_or_else(|_| Err(ApiError::Unclear("interrupted".into()))),
-        };
-        let reason = reply
-            .as_ref()
-            .err()
-            .and_then(|error| refusal::classify(error, &placement.candidate.image));
-        let refuse = |error| {
-            self.update(|run| run.attempts.truncate(number as usize - 1));
-            // On Slurm, another GPU type may be in a partition that the user is allowed in.
-            let is_slurm = run.job.own.as_ref().is_some_and(|terms| terms.site == Site::Slurm);
-            match (reason, error) {
-                (Some(Refusal::Image), error) => Ok(Created::ImageRefused(error)),
-                (Some(Refusal::NoStock), error)
-                | (None, error @ ApiError::Refused { status: 400 | 403, .. }) => {
-                    Ok(Created::Refused(error))
+            Err(stopped) => timeout(secs(3), creating).await.unwrap_or_else(|_| {
+                Err(ProviderError {
+                    kind: crate::provider::ErrorKind::OutcomeUnknown,
+                    failure: stopped,
                 }
-                (None, error @ ApiError::Declined(_)) if is_slurm => Ok(Created::Refused(error)),
-                (None, error) => Err(error.into()),
-            }
+                .into())
+            }),
         };
         let pod = match reply {
             Ok(pod) => pod,
-            Err(error @ (ApiError::Unclear(_) | ApiError::Cut(_))) => {
-                // A 500 that gives its reason is listed for once, and then watched for as the run goes on.
-                let patience = if reason.is_some() { Duration::ZERO } else { SETTLING };
+            Err(error) if error.may_have_created_pod() => {
+                // An error that gives a reason is checked by one listing, and then watched as the run goes on.
+                let patience = if error.refusal.is_some() { Duration::ZERO } else { SETTLING };
                 match self.settle(number, patience).await {
                     Ok(Some(pod)) => pod,
-                    Ok(None) if reason.is_some() => {
+                    Ok(None) if error.refusal.is_some() => {
                         unproven.send_replace(Some(attempt));
-                        return refuse(error);
+                        return self.refused(number, error);
                     }
                     _ => {
-                        let now = self.now();
-                        self.update_attempt(number, |attempt| {
-                            (attempt.condemned_at, attempt.fault) =
-                                (Some(now), Some(Cause::CreateUnanswered))
-                        });
+                        let now = self.handle.now();
+                        self.handle.update_attempt(number, |attempt| attempt.mark_unanswered(now));
                         return self.unless_stopped(async { Created::Unanswered(error) }).await;
                     }
                 }
             }
-            Err(error) => return refuse(error),
+            Err(error) => return self.refused(number, error),
         };
-        self.adopt(number, &pod);
+        self.handle.observe(number, &pod);
         self.check_price(&pod)?;
         Ok(Created::Pod(number))
     }
 
+    /// Removes the attempt of a create that was refused, so that the next create has its number.
+    fn refused(self, number: u32, error: CreateError) -> Result<Created> {
+        self.handle.update(|run| run.attempts.truncate(number as usize - 1));
+        match error.refusal {
+            Some(Refusal::Image) => Ok(Created::ImageRefused(error)),
+            Some(Refusal::NoStock | Refusal::Candidate) => Ok(Created::Refused(error)),
+            None => Err(error.error.into()),
+        }
+    }
+
     /// Puts the pod's name and deadline on disk. If that fails, nothing is rented.
-    fn begin_attempt(&self, placement: &Placement) -> Result<Attempt> {
-        let (run, now) = (self.refresh(), self.now());
+    fn begin_attempt(self, placement: &Placement) -> Result<Attempt> {
+        let (run, now) = (self.handle.refresh(), self.handle.now());
         let rate = placement.candidate.usd_per_hour + run.job.disk_usd_per_hour;
         let mut attempt = Attempt::new(
             run.attempts.len() as u32 + 1,
@@ -232,7 +232,7 @@ impl RunHandle {
             fastrand::u16(PORTS),
             now,
         );
-        attempt.queued = run.job.own.as_ref().map_or(Duration::ZERO, |terms| terms.queue_time);
+        attempt.queued = run.job.target.queue_time;
         attempt.limits = budget::limits(&run, &attempt, now);
         attempt.named_deadline = run.pod_name(attempt.number, attempt.limits.deadline).deadline;
         attempt.boot_deadline =
@@ -242,7 +242,10 @@ impl RunHandle {
         } else if attempt.limits.stop_at <= now
             && run.attempts.iter().any(|earlier| earlier.is_open() && earlier.pod.is_none())
         {
-            let message = "Runpod gave no clear answer to a create, and the cap has no room for that pod and another";
+            let message = format!(
+                "{} gave no clear answer to a create, and the cap has no room for that pod and another",
+                run.job.target.site.title()
+            );
             return Err(Failure::provider(
                 Cause::ProviderFailed,
                 message,
@@ -251,39 +254,40 @@ impl RunHandle {
         } else if attempt.limits.stop_at <= now {
             return Err(budget::capped(&run, &attempt, now));
         }
-        self.commit(|run| run.attempts.push(attempt.clone()))?;
+        self.handle.commit(|run| run.attempts.push(attempt.clone()))?;
         Ok(attempt)
     }
 
     /// Settles an unclear create by listing. One empty list proves nothing, since the create may land late.
     ///
     /// Gives what the last listing showed, or its error.
-    async fn settle(&self, number: u32, patience: Duration) -> Result<Option<Pod>, ApiError> {
-        let (started, mut pause) = (Instant::now(), Duration::from_millis(500));
+    async fn settle(self, number: u32, patience: Duration) -> Result<Option<Pod>, ProviderError> {
+        let started = Instant::now();
+        let mut backoff = Backoff::new(Duration::from_millis(500), secs(4));
         loop {
-            let found = self.look_for(number).await;
+            let found = self.handle.teardown().look_for(number).await;
             let is_over = match &found {
                 Ok(Some(_)) => true,
                 Ok(None) => started.elapsed() >= patience,
                 Err(_) => started.elapsed() >= SETTLING,
             };
-            if is_over || self.unless_stopped(sleep(pause)).await.is_err() {
+            if is_over || self.unless_stopped(backoff.wait()).await.is_err() {
                 return found;
             }
-            pause = (pause * 2).min(secs(4));
         }
     }
 
     /// Create takes no price limit, so the price is checked on the pod itself.
-    pub fn check_price(&self, pod: &Pod) -> Result<()> {
+    pub fn check_price(self, pod: &Pod) -> Result<()> {
         match pod
             .usd_per_hour
-            .zip(self.run().job.wanted.max_price)
+            .zip(self.handle.run().job.wanted.max_price)
             .filter(|(billed, most)| billed > most)
         {
             Some((billed, most)) => {
                 let message = format!(
-                    "Runpod bills pod {} at {billed}/h, over the limit of {most}/h",
+                    "{} bills pod {} at {billed}/h, over the limit of {most}/h",
+                    self.handle.run().job.target.site.title(),
                     pod.id
                 );
                 Err(Failure::new(

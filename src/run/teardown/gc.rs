@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 
-use crate::provider::{ApiError, Pod, PodName, Provider};
+use crate::provider::{Pod, PodName, Provider, ProviderError};
 use crate::run::terminate_and_confirm;
 use crate::util::Time;
 
@@ -53,8 +53,8 @@ pub async fn strays(provider: &dyn Provider, pods: &[Pod]) -> Vec<(Pod, Overdue)
 }
 
 /// Returns false for a pod that was extended since it was listed.
-pub async fn end_stray(provider: &dyn Provider, id: &str) -> Result<bool, ApiError> {
-    match provider.pod(id).await? {
+pub async fn end_stray(provider: &dyn Provider, id: &str) -> Result<bool, ProviderError> {
+    match provider.get(id).await? {
         Some(pod) if looks_overdue(&pod, provider.clock().now()).is_none() => Ok(false),
         _ => terminate_and_confirm(provider, id).await.map(|()| true),
     }

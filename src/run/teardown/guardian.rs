@@ -27,7 +27,7 @@ pub async fn guard<L>(
         lock
     };
     let (deadlines, take_over) =
-        (std::pin::pin!(handle.keep_deadlines(LAG)), std::pin::pin!(take_over));
+        (std::pin::pin!(handle.teardown().keep_deadlines(LAG)), std::pin::pin!(take_over));
     match futures_util::future::select(take_over, deadlines).await {
         futures_util::future::Either::Left((lock, deadlines)) => {
             drop(lock);

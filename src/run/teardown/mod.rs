@@ -3,18 +3,24 @@
 mod deadlines;
 pub mod gc;
 pub mod guardian;
+pub mod stop;
 
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::PodLink;
 use super::{RunHandle, storage};
+use crate::catalog::Catalog;
 use crate::checks::StageName;
+use crate::ledger::PodState;
 use crate::ledger::{Attempt, Evidence, State};
 use crate::protocol::{Request, StoreKind};
-use crate::provider::{ApiError, Provider};
+use crate::provider::ErrorKind;
+use crate::provider::{Provider, ProviderError};
 use crate::util::time::secs;
+use crate::util::{Backoff, Cause, FaultOf};
 use crate::util::{Exit, Failure, Time};
 
 /// How long the pod's own key gets before the client steps in.
@@ -24,102 +30,178 @@ const PATIENCE: Duration = secs(90);
 /// Runpod can take a moment to notice that a pod is gone, and the agent ends its pod on time.
 const SELF_ENDING: Duration = secs(5);
 
-/// Deletes a pod until it is confirmed gone, or until patience runs out or the key is refused.
-pub async fn terminate_and_confirm(provider: &dyn Provider, pod: &str) -> Result<(), ApiError> {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(200));
+/// Terminates a pod, and retries until it is confirmed gone. Gives up after [`PATIENCE`], or if the key is refused.
+///
+/// Every termination from this machine goes through here.
+pub async fn terminate_and_confirm(
+    provider: &dyn Provider,
+    pod: &str,
+) -> Result<(), ProviderError> {
+    let started = Instant::now();
+    let mut backoff = Backoff::new(Duration::from_millis(200), secs(5));
     loop {
-        let looked = match provider.delete(pod).await {
-            Ok(()) => provider.pod(pod).await,
+        let looked = match provider.terminate(pod).await {
+            Ok(()) => provider.get(pod).await,
             Err(error) => Err(error),
         };
         let error = match looked {
             Ok(None) => return Ok(()),
-            Ok(Some(_)) => ApiError::Unclear("the pod is still listed".into()),
+            Ok(Some(_)) => ProviderError {
+                kind: ErrorKind::OutcomeUnknown,
+                failure: Failure::provider(
+                    Cause::ProviderFailed,
+                    "the pod is still listed",
+                    "check the provider's status, then try again",
+                ),
+            },
             Err(error) => error,
         };
-        if started.elapsed() > PATIENCE || matches!(error.status(), Some(401 | 403)) {
+        if started.elapsed() > PATIENCE
+            || matches!(error.kind, ErrorKind::BadKey | ErrorKind::Forbidden)
+        {
             return Err(error);
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(if started.elapsed() < secs(15) { secs(1) } else { secs(5) });
+        // The pod bills meanwhile, so the first retries stay close together.
+        let delay = backoff.next_delay();
+        sleep(if started.elapsed() < secs(15) { delay.min(secs(1)) } else { delay }).await;
     }
 }
 
-impl RunHandle {
-    pub fn mark_for_termination(&self, number: u32) {
-        let now = self.now();
-        self.update_attempt(number, |attempt| {
-            attempt.condemned_at = attempt.condemned_at.or(Some(now))
-        });
+/// Whose fault a run's failure is. `None` for a run that a cap or the user stopped.
+fn fault_of(failure: &Failure, catalog: &Catalog) -> Option<FaultOf> {
+    let is_providers = matches!(
+        failure.cause,
+        Cause::ProviderFailed
+            | Cause::RateLimited
+            | Cause::RequestRejected
+            | Cause::OutOfStock
+            | Cause::ImagePullFailed
+            | Cause::StoreUnusable
+    );
+    let in_catalog = catalog.failures.log.iter().find(|known| known.cause == failure.cause);
+    match failure.exit {
+        Exit::Success | Exit::Capped | Exit::Interrupted => None,
+        Exit::Provider | Exit::NothingToRent if is_providers => Some(FaultOf::Provider),
+        Exit::Provider => Some(FaultOf::Host),
+        Exit::Failed => Some(in_catalog.map_or(FaultOf::Job, |known| known.fault_of)),
+        _ => Some(FaultOf::Job),
+    }
+}
+
+/// Terminates a run's pods, and confirms that they are gone.
+#[derive(Clone, Copy)]
+pub struct Teardown<'a> {
+    pub(super) handle: &'a RunHandle,
+}
+
+impl Teardown<'_> {
+    /// Holds a pod with no job for a while, within the cap. False if its agent cannot be told.
+    pub async fn keep(self, number: u32, span: Duration) -> bool {
+        let until = self.handle.now() + span;
+        self.handle.update_attempt(number, |attempt| attempt.keep_until(until));
+        let _ = timeout(secs(10), self.handle.sync_deadline(number)).await;
+        let attempt = self.handle.attempt(number);
+        let is_told = match self.handle.connect(&attempt).filter(|_| attempt.is_open()) {
+            Some(pod) => timeout(secs(10), pod.link.arm(attempt.limits)).await == Ok(Ok(())),
+            None => false,
+        };
+        if !is_told {
+            self.mark_for_termination(number);
+        }
+        is_told
     }
 
-    pub fn close(&self, number: u32, at: Time) {
-        self.update_attempt(number, |attempt| attempt.closed_at = attempt.closed_at.or(Some(at)));
+    pub fn mark_for_termination(self, number: u32) {
+        let now = self.handle.now();
+        self.handle.update_attempt(number, |attempt| attempt.mark_for_termination(now));
+    }
+
+    pub fn close(self, number: u32, at: Time) {
+        self.handle.update_attempt(number, |attempt| attempt.close(at));
     }
 
     /// For a pod found gone with nobody watching: it billed until its deadline at the most.
-    pub fn close_unwatched(&self, number: u32) {
-        self.close(number, self.now().min(self.attempt(number).limits.deadline + SELF_ENDING));
+    pub fn close_unwatched(self, number: u32) {
+        self.close(
+            number,
+            self.handle.now().min(self.handle.attempt(number).limits.deadline + SELF_ENDING),
+        );
     }
 
-    fn has_same_key(&self) -> bool {
-        self.provider.key_fingerprint() == self.run().key_fingerprint
+    fn has_same_key(self) -> bool {
+        self.handle.provider.key_fingerprint() == self.handle.run().key_fingerprint
     }
 
-    pub async fn end_pod(&self, number: u32) -> Result<(), ApiError> {
-        let attempt = self.attempt(number);
-        let Some(pod) = attempt.pod.as_deref().filter(|_| attempt.is_open()) else { return Ok(()) };
+    pub async fn end_pod(self, number: u32) -> Result<(), ProviderError> {
+        let attempt = self.handle.attempt(number);
+        let Some(PodLink { id: pod, link, .. }) =
+            &self.handle.connect(&attempt).filter(|_| attempt.is_open())
+        else {
+            return Ok(());
+        };
         self.mark_for_termination(number);
         // Another account's key sees no such pod, which must not pass for its being gone.
         if !self.has_same_key()
-            && self.provider.pod(pod).await?.is_none()
-            && self.link(&attempt).call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.is_ok()
+            && self.handle.provider.get(pod).await?.is_none()
+            && link.call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.is_ok()
         {
-            return Err(ApiError::Refused {
-                status: 403,
-                detail: "the pod still answers, so this key is of another account".into(),
-            });
+            let failure = Failure::new(
+                Exit::BadInput,
+                Cause::KeyNotAllowed,
+                "the pod still answers, so this key is of another account",
+                "use the key that started the run",
+            );
+            return Err(ProviderError { kind: ErrorKind::Forbidden, failure });
         }
-        let is_long_overdue = self.now() > attempt.limits.deadline + secs(60);
+        let is_long_overdue = self.handle.now() > attempt.limits.deadline + secs(60);
         if is_long_overdue
             && self
+                .handle
                 .provider
-                .pod(pod)
+                .get(pod)
                 .await
                 .is_ok_and(|pod| pod.is_none_or(|pod| pod.is_stopped_for_free()))
         {
-            let _ = self.provider.delete(pod).await;
+            let _ = self.handle.provider.terminate(pod).await;
             self.close_unwatched(number);
         } else {
-            terminate_and_confirm(&*self.provider, pod).await?;
-            self.close(number, self.now());
+            terminate_and_confirm(&*self.handle.provider, pod).await?;
+            self.close(number, self.handle.now());
         }
         Ok(())
     }
 
     /// Records how the run ended, and then ends every pod that is not kept on purpose.
-    pub async fn finish(&self, failure: Option<Failure>) {
+    pub async fn finish(self, failure: Option<Failure>) {
+        let fault_of = failure.as_ref().and_then(|failure| fault_of(failure, &self.handle.catalog));
         let state = match failure.as_ref().map(|failure| failure.exit) {
             None => State::Succeeded,
             Some(Exit::Capped) => State::Capped,
             Some(Exit::Interrupted) => State::Stopped,
             Some(_) => State::Failed,
         };
-        let now = self.now();
-        self.update(|run| {
-            (run.state, run.failure) = (state, failure.clone());
+        let now = self.handle.now();
+        self.handle.update(|run| {
+            run.state = state;
+            run.fault_of = fault_of;
+            run.failure = failure.clone();
+            if let Some(failure) = run
+                .failure
+                .as_mut()
+                .filter(|failure| run.stopped_by_down && failure.cause == Cause::Interrupted)
+            {
+                failure.message = "the run was stopped by `gpudeploy down`".into();
+            }
             let unwanted = run.attempts.iter_mut().filter(|attempt| {
-                attempt.is_open()
-                    && (attempt.kept_until.or(attempt.spare_until).is_none()
-                        || attempt.fault.is_some())
+                attempt.is_open() && (!attempt.is_kept() || attempt.fault.is_some())
             });
-            unwanted.for_each(|attempt| attempt.condemned_at = attempt.condemned_at.or(Some(now)));
+            unwanted.for_each(|attempt| attempt.mark_for_termination(now));
         });
-        let run = self.run();
+        let run = self.handle.run();
         let endings = run
             .attempts
             .iter()
-            .filter(|attempt| attempt.is_open() && attempt.condemned_at.is_some())
+            .filter(|attempt| attempt.is_open() && attempt.is_marked_for_termination())
             .map(|attempt| {
                 self.end_or_warn(
                     attempt,
@@ -128,12 +210,12 @@ impl RunHandle {
                         && (attempt.end.is_some() || state == State::Succeeded),
                 )
             });
-        if run.attempts.iter().any(|attempt| attempt.is_live() && attempt.condemned_at.is_some()) {
-            self.begin(StageName::End);
+        if run.pod_in(PodState::Terminating).is_some() {
+            self.handle.begin(StageName::End);
         }
         join_all(endings).await;
         if run.is_collected() && matches!(run.job.on_pod.store, Some(StoreKind::Volume(_))) {
-            self.provider.discard(&storage::folder_of_results(&run.id)).await;
+            self.handle.provider.remove_folder(&storage::folder_of_results(&run.id)).await;
         }
         for attempt in run.attempts.iter().filter(|attempt| !attempt.is_open()) {
             self.tidy(attempt.number).await;
@@ -141,29 +223,30 @@ impl RunHandle {
     }
 
     /// On the user's own machine a pod's folder outlives it, and goes only once its results are safe.
-    async fn tidy(&self, number: u32) {
-        let (run, attempt) = (self.run(), self.attempt(number));
-        let (Some(terms), Some(pod), None) = (&run.job.own, &attempt.pod, &attempt.reused_by)
+    async fn tidy(self, number: u32) {
+        let (run, attempt) = (self.handle.run(), self.handle.attempt(number));
+        let (false, Some(pod), None) =
+            (run.job.capabilities().is_rented, &attempt.pod, &attempt.reused_by)
         else {
             return;
         };
         if run.is_collected()
-            || attempt.released_at.is_none()
+            || !attempt.has_started_job()
             || run.job.on_pod.output_names().is_empty()
         {
-            self.provider.discard(pod).await;
+            self.handle.provider.remove_folder(pod).await;
         } else {
-            self.warn(&format!(
+            self.handle.warn(&format!(
                 "what the job wrote is still on {}, in {}",
-                terms.site,
-                self.local.folder_of(pod).display()
+                run.job.target.site,
+                self.handle.local.folder_of(pod).display()
             ));
         }
     }
 
     /// Ends every pod of the run, kept or not, saving nothing.
-    pub async fn end_now(&self) {
-        let run = self.refresh();
+    pub async fn end_now(self) {
+        let run = self.handle.refresh();
         join_all(
             run.attempts
                 .iter()
@@ -173,7 +256,7 @@ impl RunHandle {
         .await;
     }
 
-    async fn end_or_warn(&self, attempt: &Attempt, tries_own_key: bool) {
+    async fn end_or_warn(self, attempt: &Attempt, tries_own_key: bool) {
         if attempt.pod.is_none() {
             let _ = self.look_for(attempt.number).await;
         }
@@ -182,52 +265,50 @@ impl RunHandle {
         } else {
             self.end_pod(attempt.number).await
         };
-        if ended.is_ok() {
-            self.tidy(attempt.number).await;
-        }
-        if let Err(error) = ended {
-            self.warn(&format!(
-                "pod {} could not be ended: {error}",
-                self.attempt(attempt.number).pod.unwrap_or_default()
-            ));
+        match (ended, self.handle.attempt(attempt.number).pod) {
+            (Err(error), Some(pod)) => {
+                self.handle.warn(&format!("pod {pod} could not be ended: {error}"))
+            }
+            _ => self.tidy(attempt.number).await,
         }
     }
 
     /// Lets the agent go first, which is the only way to learn whether a pod's key can end its pod.
-    async fn end_pod_by_its_own_key(&self, number: u32) -> Result<(), ApiError> {
-        let (attempt, run) = (self.attempt(number), self.run());
-        let (link, pod) = (self.link(&attempt), attempt.pod.as_deref().unwrap_or_default());
+    async fn end_pod_by_its_own_key(self, number: u32) -> Result<(), ProviderError> {
+        let (attempt, run) = (self.handle.attempt(number), self.handle.run());
+        let Some(PodLink { id: pod, link, .. }) = &self.handle.connect(&attempt) else {
+            return Ok(());
+        };
         let own_turn = async {
-            let mut pause = Duration::from_millis(100);
+            let mut backoff = Backoff::new(Duration::from_millis(100), OWN_KEY_TURN);
             // A pod that something else has already ended proves nothing about its key.
             link.call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.ok()?;
             // The reply is lost when the pod goes at once, so only a refusal says anything.
             let is_refused = matches!(link.call::<bool>(&Request::End, &[]).await, Ok((false, _)));
             loop {
-                match self.provider.pod(pod).await {
+                match self.handle.provider.get(pod).await {
                     Ok(None) => return Some((Evidence::WORKS, true)),
                     Ok(Some(pod)) if pod.is_stopped_for_free() => {
                         return Some((Evidence::WORKS, false));
                     }
                     _ if is_refused => return Some((Evidence::REFUSED, false)),
-                    _ => sleep(pause).await,
+                    _ => backoff.wait().await,
                 }
-                pause *= 2;
             }
         };
-        let is_unhurried = self.now() + OWN_KEY_TURN * 2 < attempt.limits.deadline;
+        let is_unhurried = self.handle.now() + OWN_KEY_TURN * 2 < attempt.limits.deadline;
         if is_unhurried
             && self.has_same_key()
             && let Ok(Some((finding, is_gone))) = timeout(OWN_KEY_TURN, own_turn).await
         {
-            let _ = self.ledger.note(
+            let _ = self.handle.ledger.note(
                 &run.endpoint.api,
                 Evidence::PodKey(&run.key_fingerprint),
                 finding,
-                self.now(),
+                self.handle.now(),
             );
             if is_gone {
-                self.close(number, self.now());
+                self.close(number, self.handle.now());
             }
         }
         self.end_pod(number).await

@@ -8,10 +8,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::Viewer;
 use crate::ledger::Run;
 use crate::protocol::{Link, LinkError, Request, TunnelOp};
-use crate::provider::self_hosted::Site;
-use crate::run::RunHandle;
+
 use crate::util::time::secs;
 use crate::util::{OrFail, Result, random_hex};
 
@@ -23,8 +23,7 @@ pub async fn listen(run: &Run) -> Result<Option<TcpListener>> {
         return Ok(None);
     };
     // Such a job listens on this very machine.
-    let is_here =
-        run.is_rehearsal || run.job.own.as_ref().is_some_and(|terms| terms.site == Site::Local);
+    let is_here = run.is_rehearsal || run.job.capabilities().is_this_machine;
     let local = if is_here && local == remote { 0 } else { local };
     let next = format!("use another local port, as in --port 0:{remote}");
     TcpListener::bind(("127.0.0.1", local))
@@ -33,11 +32,11 @@ pub async fn listen(run: &Run) -> Result<Option<TcpListener>> {
         .map(Some)
 }
 
-impl RunHandle {
-    pub async fn forward(&self, listener: Option<TcpListener>) -> Infallible {
+impl Viewer<'_> {
+    pub async fn forward(self, listener: Option<TcpListener>) -> Infallible {
         let Some(listener) = listener else { return std::future::pending().await };
         if let Ok(address) = listener.local_addr() {
-            self.note(&format!("The job's port is at http://{address} once it listens, for as long as this command runs."));
+            self.handle.note(&format!("The job's port is at http://{address} once it listens, for as long as this command runs."));
         }
         let mut connections = JoinSet::new();
         loop {
@@ -47,10 +46,11 @@ impl RunHandle {
             };
             // Another process may be the one that replaces a lost pod.
             let link = self
+                .handle
                 .refresh()
                 .reachable_pod()
-                .filter(|pod| pod.released_at.is_some())
-                .map(|pod| self.link(pod));
+                .filter(|pod| pod.has_started_job())
+                .and_then(|pod| Some(self.handle.connect(pod)?.link));
             connections.spawn(carry(connection, link));
             while connections.try_join_next().is_some() {}
         }

@@ -5,9 +5,14 @@ use crate::catalog::FaultOf;
 use crate::compare::Verdict;
 use crate::diagnose::Diagnosis;
 use crate::job::Job;
+use crate::job::identity::Identity;
+use crate::job::prepare::Prepared;
+use crate::ledger::Ledger;
 use crate::ledger::validation::Validation;
 use crate::ledger::{Run, State};
-use crate::provider::self_hosted::Site;
+use crate::run::Client;
+use crate::util::Result;
+
 use crate::resolve::Measured;
 use crate::transfer::{Disk, Durability, place_of};
 use crate::util::Cause;
@@ -101,11 +106,8 @@ pub fn measured(
 
 /// Whether a run finished where the job would run. One machine of the user's has one kind of GPU.
 pub fn is_on(run: &Run, job: &Job) -> bool {
-    let place = |job: &Job| {
-        job.own.as_ref().map(|terms| (terms.site.clone(), terms.force_cpu, terms.nodes))
-    };
-    let is_one_machine =
-        job.own.as_ref().is_some_and(|terms| terms.site != Site::Slurm || terms.force_cpu);
+    let place = |job: &Job| (job.target.site.clone(), job.target.force_cpu, job.target.nodes);
+    let is_one_machine = !job.capabilities().has_many_hosts || job.target.force_cpu;
     place(&run.job) == place(job)
         && run.finished().is_some_and(|attempt| {
             is_one_machine || job.wanted.gpus.contains(&attempt.candidate.gpu)
@@ -131,7 +133,7 @@ pub fn outlasted(run: &Run, step: &Step) -> bool {
         Some(Cause::MaxCost) => run.caps.max_cost == step.max_cost.as_ref().map(|cap| cap.0),
         cause => cause == Some(Cause::Idle),
     };
-    is_phases && run.attempts.iter().any(|attempt| attempt.released_at.is_some())
+    is_phases && run.has_started_job()
 }
 
 /// What a phase's checks find wrong with a run that exited 0.
@@ -178,4 +180,20 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
         problem,
         format!("`gpudeploy logs {}` shows what it did", run.id),
     ))
+}
+
+/// Works out the job's identity, and adds what its validations found to what it wants.
+pub fn consult_ledger(client: &Client, prepared: &mut Prepared, is_rehearsal: bool) -> Result<()> {
+    let job = &mut prepared.job;
+    job.identity = Identity::of(job)?;
+    let ledger = Ledger::exists(&client.home).then(|| client.ledger()).transpose()?;
+    let validations =
+        ledger.as_ref().map(|ledger| ledger.validations()).transpose()?.unwrap_or_default();
+    let earlier = match ledger.zip(job.file.as_ref()).filter(|_| prepared.requires_validation) {
+        Some((ledger, file)) => ledger.runs_where("$.job.file", &file.to_string_lossy())?,
+        None => Vec::new(),
+    };
+    job.wanted.measured =
+        measured(job, &validations, prepared.requires_validation.then_some(&earlier), is_rehearsal);
+    Ok(())
 }

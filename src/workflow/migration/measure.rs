@@ -6,11 +6,9 @@ use std::path::Path;
 use crate::compare::{Metric, Reader, Readings, Sample};
 use crate::ledger::{Run, State};
 use crate::protocol::log::{Decoder, Log, Stream};
+use crate::run::outputs::SIMULATED_FILE;
 use crate::transfer::{Disk, Durability, place_of};
 use crate::util::{Failure, Home, OrFail, Result, lines};
-
-/// Lies beside the outputs of a simulated run.
-pub const SIMULATED_FILE: &str = "SIMULATED.txt";
 
 fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<Readings> {
     let mut reader = Reader::new(metrics)?;
@@ -70,7 +68,7 @@ pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
         }
     }
     // A job that resumed from a checkpoint did only part of its work on the last pod.
-    let is_whole = run.attempts.iter().filter(|attempt| attempt.released_at.is_some()).count() == 1;
+    let is_whole = run.attempts.iter().filter(|attempt| attempt.has_started_job()).count() == 1;
     readings.seconds = attempt.end.filter(|_| is_whole).map(|end| end.took.as_secs_f64());
     let identity = &run.job.identity;
     Ok(Sample {

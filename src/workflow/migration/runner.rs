@@ -8,22 +8,21 @@ use super::plan::{BASELINE, Line, Plan, RESOLVER, Step};
 use super::{evidence, measure};
 use crate::checks::StageName;
 use crate::checks::Status;
-use crate::cli::Context;
-use crate::cli::commands::plan;
-use crate::cli::ui::conclusion::leave_report;
 use crate::compare::{self, Comparison, Metric, Sample, Verdict};
 use crate::job::prepare::Prepared;
 use crate::ledger::validation::{Phase, Validation};
 use crate::ledger::{Caps, Run, Series, State};
-use crate::run::launch::{LaunchArgs, PreviousRun};
+use crate::run::Client;
+use crate::run::launch::{LaunchOptions, PreviousRun};
+use crate::run::outputs::leave_report;
 use crate::run::{Interrupts, reuse};
 use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Clock, Exit, Failure, Result, Usd, text};
 
 pub struct MigrationRunner<'a> {
-    pub context: &'a Context,
-    pub launch: &'a LaunchArgs,
+    pub client: &'a Client,
+    pub launch: &'a LaunchOptions,
     pub plan: &'a Plan,
     pub metrics: &'a [Metric],
     pub repeats: u32,
@@ -50,7 +49,7 @@ pub struct Side {
 
 impl MigrationRunner<'_> {
     async fn side(&self, typed: &str, mut job: Prepared) -> Result<(Side, String)> {
-        let (plan, _) = plan::make(self.context, &mut job, self.launch.rehearse).await?;
+        let (plan, _) = self.client.plan(&mut job, self.launch.rehearse).await?;
         let first = plan.candidates.first();
         let will_wait = job.job.wait_for_stock.is_some() && plan.waits_on_stock();
         let failure = (first.is_none() && !will_wait).then(|| plan.refusal());
@@ -112,7 +111,7 @@ impl MigrationRunner<'_> {
     }
 
     fn earlier(&self, side: &Side) -> Vec<Run> {
-        let found = self.context.ledger().and_then(|ledger| {
+        let found = self.client.ledger().and_then(|ledger| {
             ledger.runs_where("$.job.identity.inputs", &side.job.job.identity.inputs)
         });
         found
@@ -158,7 +157,7 @@ impl MigrationRunner<'_> {
             self.record.phases.push(phase);
         }
         if let Some(last) = last {
-            self.context.end_spare(&last.id).await;
+            self.client.end_spare(&last.id).await;
             self.refresh();
         }
     }
@@ -166,7 +165,7 @@ impl MigrationRunner<'_> {
     fn refresh(&mut self) {
         for run in self.runs.iter_mut().filter(|run| run.is_open()) {
             *run = self
-                .context
+                .client
                 .ledger()
                 .and_then(|ledger| ledger.get(&run.id))
                 .unwrap_or_else(|_| run.clone());
@@ -181,8 +180,9 @@ impl MigrationRunner<'_> {
         phase: &mut Phase,
     ) -> Result<()> {
         for repeat in 1..=self.times(step) {
-            let site = side.job.job.own.as_ref().map(|terms| {
-                format!("{}-", terms.site.to_string().replace(|c: char| !c.is_alphanumeric(), ""))
+            let target = &side.job.job.target;
+            let site = (!target.is_default()).then(|| {
+                format!("{}-", target.site.to_string().replace(|c: char| !c.is_alphanumeric(), ""))
             });
             let place = format!(
                 "{}{}/{}{}",
@@ -191,7 +191,7 @@ impl MigrationRunner<'_> {
                 step.name,
                 if self.times(step) > 1 { format!("-{repeat}") } else { String::new() }
             );
-            self.context.terminal.line(&format!("\n== {} on {}", step.name, side.gpu));
+            self.client.say(&format!("\n== {} on {}", step.name, side.gpu));
             let (job, hands_over) =
                 (self.job_for(side, step, &place)?, !step.measures() || repeat < self.repeats);
             // A Slurm job's time limit cannot be raised, so there each phase is a job of its own.
@@ -208,14 +208,14 @@ impl MigrationRunner<'_> {
                 PreviousRun { kept, series: Some(series), is_later: !self.runs.is_empty() };
             let launched = self
                 .launch
-                .draft(self.context, job, previous)
+                .draft(self.client, job, previous)
                 .await?
-                .launch(self.context, &self.interrupts)
+                .launch(self.client, &self.interrupts)
                 .await?;
             launched.supervise(false).await;
 
             let (handle, run) = (&launched.handle, Run::clone(&launched.handle.refresh()));
-            self.context.terminal.clear();
+            self.client.reporter.report(crate::run::Event::Idle);
             leave_report(&run, &run.report(handle.now()));
             phase.runs.push(run.id.clone());
             self.record.simulated |= run.simulated;
@@ -224,7 +224,7 @@ impl MigrationRunner<'_> {
             if let Some(pod) = run.last_pod() {
                 // Of a family, the member that was rented is the one that is validated.
                 side.gpu.clone_from(&pod.candidate.gpu);
-                if run.job.own.is_none() {
+                if run.job.capabilities().is_rented {
                     side.job.job.wanted.gpus = vec![side.gpu.clone()];
                 }
             }
@@ -257,7 +257,7 @@ impl MigrationRunner<'_> {
                 _ => (Status::Passed, "it completed, and passed its checks".into()),
             };
             if step.measures() {
-                side.samples.push(measure::run(&run, &self.context.home, self.metrics)?);
+                side.samples.push(measure::run(&run, &self.client.home, self.metrics)?);
                 side.measured_by.push(run);
                 let unusable = compare::unusable(&side.samples, self.metrics);
                 unusable.map_or(Ok(()), |why| {
@@ -359,14 +359,15 @@ impl MigrationRunner<'_> {
         });
         let recalled = earlier
             .iter()
-            .filter_map(|run| measure::run(run, &self.context.home, self.metrics).ok());
+            .filter_map(|run| measure::run(run, &self.client.home, self.metrics).ok());
         // What it costs now is what a move would save.
         let recalled: Vec<Sample> = recalled
             .map(|sample| Sample {
                 usd_per_hour: side
                     .price
                     .filter(|_| {
-                        sample.gpu.as_ref() == Some(&side.gpu) || side.job.job.own.is_some()
+                        sample.gpu.as_ref() == Some(&side.gpu)
+                            || !side.job.job.capabilities().is_rented
                     })
                     .or(sample.usd_per_hour),
                 ..sample
@@ -429,7 +430,7 @@ impl MigrationRunner<'_> {
         self.runs
             .iter()
             .filter(|run| !run.is_settled())
-            .for_each(|run| self.context.terminal.warn(&run.summary(now)));
+            .for_each(|run| self.client.warn(&run.summary(now)));
         for phase in &mut self.record.phases {
             let attempts = || {
                 self.runs

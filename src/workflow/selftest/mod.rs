@@ -10,9 +10,10 @@ use crate::checks;
 use crate::checks::StageName;
 use crate::ledger::budget;
 use crate::protocol::{LinkError, Request, TerminateMethod};
-use crate::provider::ApiError;
-use crate::provider::runpod::{EXEC_PART, Runpod, bootstrap};
+use crate::provider::ProviderError;
+use crate::provider::{ErrorKind, SelfTest};
 use crate::resolve::Plan;
+use crate::run::PodLink;
 use crate::run::setup::PodSetup;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::run::supervisor::see_through;
@@ -26,22 +27,29 @@ use findings::{Climb, Finding, Findings, Item, Status};
 const CREATE_SIZES: [usize; 4] = [100_000, 110_000, 1_000_000, 1_100_000];
 const CHUNK_SIZES: [usize; 4] = [256 << 10, FIRST_BATCH as usize, 16 << 20, 64 << 20];
 /// The last is as many values as exec is documented to take.
-const PART_SIZES: [usize; 4] = [12 << 10, 192 << 10, EXEC_PART, 63 * (12 << 10)];
+fn part_sizes(needed: usize) -> [usize; 4] {
+    [12 << 10, 192 << 10, needed, 63 * (12 << 10)]
+}
 /// After a size that took this long, a larger one would only measure this machine's line.
 const SLOW: Duration = secs(15);
 const ENDING_PATIENCE: Duration = secs(60);
 const RESTART_PATIENCE: Duration = secs(180);
 
 /// Rents one pod, and tries the items that have no finding yet until one of them uses the pod up.
-pub async fn examine(handle: &RunHandle, runpod: &Runpod, plan: Plan, findings: &mut Findings) {
+pub async fn examine(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
     see_through(handle, async {
-        let number = handle.rent(&[], Some(plan)).await?;
+        let calls = handle.provider.self_test().ok_or_else(|| {
+            Failure::input("this provider has no self-test", "use `gpudeploy run` to try it")
+        })?;
+        let number = handle.supervisor().rent(&[], Some(plan)).await?;
         let attempt = handle.attempt(number);
-        let link = handle.link(&attempt);
-        let setup = PodSetup { handle, number, link: &link };
-        let bench = Bench { setup, runpod, pod: attempt.pod.as_deref().unwrap_or_default() };
-        let proved =
-            handle.unless_stopped(bench.watched(async { Ok(setup.prove().await) })).await??;
+        let pod = &handle.supervisor().connect(number)?;
+        let setup = PodSetup::new(handle, pod);
+        let bench = Bench { setup, calls, pod };
+        let proved = handle
+            .supervisor()
+            .unless_stopped(bench.watched(async { Ok(setup.prove().await) }))
+            .await??;
         let has_failed_a_stage = handle
             .attempt(number)
             .stages
@@ -60,7 +68,7 @@ pub async fn examine(handle: &RunHandle, runpod: &Runpod, plan: Plan, findings: 
         }
         // Before the deadline, whose ending of the pod would pass for the pod key's.
         let left = handle.attempt(number).limits.stop_at.since(handle.now());
-        match handle.unless_stopped(timeout(left, bench.go_through(findings))).await? {
+        match handle.supervisor().unless_stopped(timeout(left, bench.go_through(findings))).await? {
             Ok(outcome) => outcome,
             Err(_) => {
                 Err(budget::capped(&handle.run(), &handle.attempt(number), handle.now()).into())
@@ -72,8 +80,8 @@ pub async fn examine(handle: &RunHandle, runpod: &Runpod, plan: Plan, findings: 
 
 struct Bench<'a> {
     setup: PodSetup<'a>,
-    runpod: &'a Runpod,
-    pod: &'a str,
+    calls: &'a dyn SelfTest,
+    pod: &'a PodLink,
 }
 
 impl Bench<'_> {
@@ -82,11 +90,11 @@ impl Bench<'_> {
         &self,
         work: impl Future<Output = Result<T, AttemptError>>,
     ) -> Result<T, AttemptError> {
-        let PodSetup { handle, number, link } = self.setup;
+        let supervisor = self.setup.handle.supervisor();
         tokio::select! {
             biased;
             done = work => done,
-            error = handle.watch_over(number, link) => Err(error),
+            error = supervisor.watch_over(self.pod) => Err(error),
         }
     }
 
@@ -141,7 +149,7 @@ impl Bench<'_> {
     }
 
     async fn receiver(&self) -> Result<Finding, AttemptError> {
-        Ok(match self.shell(bootstrap::CAME_BY_RECEIVER).await? {
+        Ok(match self.shell(self.calls.came_by_receiver_script()).await? {
             0 => Status::Passed.because("it took the agent"),
             _ => Status::Failed.because("the agent had to come through exec"),
         })
@@ -150,15 +158,15 @@ impl Bench<'_> {
     async fn create_body(&self) -> Result<Finding> {
         let handle = self.setup.handle;
         // No attempt has the number 0, and with this deadline `gc` would end it at once.
-        let (name, needed) = (handle.run().pod_name(0, handle.now()), Runpod::size_of_our_create());
+        let (name, needed) = (handle.run().pod_name(0, handle.now()), self.calls.create_size());
         let sizes = [needed].into_iter().chain(CREATE_SIZES);
         let climb = climb(
             sizes,
-            async |bytes| self.runpod.try_create(&name, bytes).await,
-            |error| error.status() == Some(413),
+            async |bytes| self.calls.try_create(&name, bytes).await,
+            |error| error.kind == ErrorKind::TooLarge,
         )
         .await;
-        for pod in handle.provider.pods().await?.iter().filter(|pod| pod.name == name.to_string()) {
+        for pod in handle.provider.list().await?.iter().filter(|pod| pod.name == name.to_string()) {
             terminate_and_confirm(&*handle.provider, &pod.id).await?;
         }
         Ok(climb.judge(needed))
@@ -189,31 +197,33 @@ impl Bench<'_> {
     }
 
     async fn exec_part(&self) -> Finding {
-        let is_limit = |error: &ApiError| {
-            matches!(error, ApiError::Declined(_))
-                || matches!(error.status(), Some(400 | 413 | 422))
-        };
+        let is_limit = |error: &ProviderError| error.kind == ErrorKind::TooLarge;
+        let needed = self.calls.exec_part_size();
         climb(
-            PART_SIZES,
-            async |bytes| self.runpod.try_exec(self.pod, &noise(bytes)).await,
+            part_sizes(needed),
+            async |bytes| self.calls.try_exec(&self.pod.id, &noise(bytes)).await,
             is_limit,
         )
         .await
-        .judge(EXEC_PART)
+        .judge(needed)
     }
 
     /// Both items, since the log must be read before the pod goes, and the pod must go whatever its key may do.
     async fn deletion(&self, findings: &mut Findings) -> Result<(), AttemptError> {
-        let before = self.runpod.has_log(self.pod).await;
+        let before = self.calls.has_log(&self.pod.id).await;
         findings.insert(Item::PodKeyDelete, self.own_key(TerminateMethod::Delete).await?);
-        self.setup.handle.end_pod(self.setup.number).await.map_err(Failure::from)?;
-        let logs = match (before, self.runpod.has_log(self.pod).await) {
+        self.setup.handle.teardown().end_pod(self.setup.number).await.map_err(Failure::from)?;
+        let logs = match (before, self.calls.has_log(&self.pod.id).await) {
             (Err(error), _) => {
                 Status::Untried.because(format!("the living pod's could not be read: {error}"))
             }
             (Ok(false), _) => Status::Untried.because("the living pod's were empty"),
             (_, Ok(true)) => Status::Observed.because("they can still be read just after it"),
-            (_, Err(error)) if error.status().is_none() => Status::Untried.because(error),
+            (_, Err(error))
+                if matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown) =>
+            {
+                Status::Untried.because(error)
+            }
             _ => Status::Observed.because("they go with the pod"),
         };
         findings.insert(Item::LogsAfterDeletion, logs);
@@ -222,7 +232,7 @@ impl Bench<'_> {
 
     async fn restart(&self) -> Finding {
         let started = Instant::now();
-        let outcome = timeout(RESTART_PATIENCE, self.shell(bootstrap::EXIT_ONCE)).await;
+        let outcome = timeout(RESTART_PATIENCE, self.shell(self.calls.exit_once_script())).await;
         let back = |disk: &str| {
             Status::Observed.because(format!(
                 "the container came back in {} s, and its disk was {disk}",
@@ -252,7 +262,7 @@ impl Bench<'_> {
                 let reply = link.call::<Result<(), String>>(&Request::EndBy(way), &[]).await;
                 answer = reply.map(|(answer, _)| answer).ok().or(answer);
             }
-            let pod = handle.provider.pod(self.pod).await.map_err(Failure::from)?;
+            let pod = handle.provider.get(&self.pod.id).await.map_err(Failure::from)?;
             let seconds = started.elapsed().as_secs();
             match (pod, &answer) {
                 (None, _) => {

@@ -68,7 +68,7 @@ pub struct Pace {
 impl Pace {
     pub fn learn(&mut self, run: &Run) {
         let Some((attempt, armed, end)) =
-            run.finished().and_then(|attempt| Some((attempt, attempt.armed_at?, attempt.end?)))
+            run.finished().and_then(|attempt| Some((attempt, attempt.booted_at()?, attempt.end?)))
         else {
             return;
         };

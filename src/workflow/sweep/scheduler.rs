@@ -10,27 +10,34 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
 use super::grid::{Pace, Params, share};
-use crate::cli::Context;
-use crate::cli::commands::attach::see_through;
-use crate::cli::commands::plan;
-use crate::cli::commands::sweep::Args;
-use crate::cli::ui::conclusion::leave_report;
-use crate::cli::ui::output::simulated_mark;
 use crate::compare::Metric;
 use crate::job::prepare::Prepared;
 use crate::ledger::{Run, Series, State};
+use crate::run::Client;
+use crate::run::JobRequest;
+use crate::run::launch::LaunchOptions;
 use crate::run::launch::{Launched, PreviousRun};
+use crate::run::outputs::leave_report;
 use crate::run::{Interrupts, reuse};
 use crate::util::Cause;
+use crate::util::text::simulated_mark;
 use crate::util::time::show_duration;
 use crate::util::{Clock, Exit, Failure, Result, Time, Usd, text};
 
 /// How often a trial whose job never began is put back.
 const FALSE_STARTS: u32 = 2;
 
+/// What the user asked of a sweep.
+pub struct SweepOptions<'a> {
+    pub job: &'a JobRequest,
+    pub launch: LaunchOptions,
+    /// How many pods work at once.
+    pub parallel: usize,
+}
+
 pub struct SweepScheduler<'a> {
-    context: &'a Context,
-    args: &'a Args,
+    client: &'a Client,
+    options: &'a SweepOptions<'a>,
     base: &'a Prepared,
     metrics: &'a [Metric],
     series: Series,
@@ -59,8 +66,8 @@ fn now_for(run: Option<&Run>) -> Time {
 
 impl<'a> SweepScheduler<'a> {
     pub fn new(
-        context: &'a Context,
-        args: &'a Args,
+        client: &'a Client,
+        options: &'a SweepOptions<'a>,
         base: &'a Prepared,
         metrics: &'a [Metric],
         (id, key): (&str, &str),
@@ -76,8 +83,8 @@ impl<'a> SweepScheduler<'a> {
         let (interrupts, forecast, queue, pace, finished, halt, renting, is_later) =
             Default::default();
         let scheduler = Self {
-            context,
-            args,
+            client,
+            options,
             base,
             metrics,
             series,
@@ -104,7 +111,7 @@ impl<'a> SweepScheduler<'a> {
             (0..trials.len()).filter(|trial| !is_taken[*trial]).map(|trial| (trial, 0)).collect(),
         );
         if !runs.is_empty() {
-            context.terminal.line(&format!(
+            client.say(&format!(
                 "Resuming sweep {id}: {} of {} trials have finished.",
                 scheduler.finished.get(),
                 trials.len()
@@ -115,11 +122,11 @@ impl<'a> SweepScheduler<'a> {
 
     /// Newest first.
     pub fn runs(&self) -> Result<Vec<Run>> {
-        self.context.ledger()?.runs_where("$.series.id", &self.series.id)
+        self.client.ledger()?.runs_where("$.series.id", &self.series.id)
     }
 
     fn width(&self) -> usize {
-        self.trials.len().min(self.args.parallel.0 as usize)
+        self.trials.len().min(self.options.parallel)
     }
 
     fn learn(&self, run: &Run) {
@@ -132,13 +139,13 @@ impl<'a> SweepScheduler<'a> {
     pub async fn announce(&self) -> Result<()> {
         // Pods that are already up are to be seen through, whatever is in stock.
         if !self.runs()?.is_empty() {
-            return self.args.launch.confirm();
+            return Ok(());
         }
         let (plan, _) =
-            plan::make(self.context, &mut self.base.clone(), self.args.launch.rehearse).await?;
+            self.client.plan(&mut self.base.clone(), self.options.launch.rehearse).await?;
         let will_wait = self.base.job.wait_for_stock.is_some() && plan.waits_on_stock();
         let Some(first) = plan.candidates.first() else {
-            return if will_wait { self.args.launch.confirm() } else { Err(plan.refusal()) };
+            return if will_wait { Ok(()) } else { Err(plan.refusal()) };
         };
         let (caps, rate) = (self.base.caps, first.usd_per_hour + self.base.job.disk_usd_per_hour);
         let most = caps
@@ -150,11 +157,11 @@ impl<'a> SweepScheduler<'a> {
             .unwrap_or_default();
         let (trials, pods) =
             (text::plural(self.trials.len(), "trial"), text::plural(self.width(), "pod"));
-        self.context.terminal.line(&format!(
+        self.client.say(&format!(
             "Sweep {}: {trials} on {pods} of {} x {} at {}/h, for at most {most}.",
             self.series.id, first.count, first.gpu, first.usd_per_hour
         ));
-        self.args.launch.confirm()
+        Ok(())
     }
 
     /// Returns why it stopped short, if it did.
@@ -222,14 +229,14 @@ impl<'a> SweepScheduler<'a> {
             self.runs().unwrap_or_default().iter().map(|run| run.cost(now_for(Some(run)))).sum();
         let (more, time) = self.pace.get().forecast(left, self.width().min(left));
         self.forecast.set(Some((spent + more, time)));
-        self.context.terminal.line(&format!(
+        self.client.say(&format!(
             "Forecast: {} in all, and {} more, for the other {}.",
             spent + more,
             show_duration(time),
             text::plural(left, "trial")
         ));
         if let Some(cap) = self.base.caps.max_cost.filter(|cap| spent + more > *cap) {
-            self.context.terminal.warn(&format!("that is over the cap of {cap}, so the sweep will stop short; a higher cap resumes it"));
+            self.client.warn(&format!("that is over the cap of {cap}, so the sweep will stop short; a higher cap resumes it"));
         }
     }
 
@@ -237,12 +244,12 @@ impl<'a> SweepScheduler<'a> {
     async fn worker(&self, last: &mut Option<Run>, is_canary: bool) {
         if let Some(run) = last.as_mut().filter(|run| run.state == State::Running) {
             let Ok(opened) =
-                self.context.find(&run.id).inspect_err(|failure| self.stop(failure.clone()))
+                self.client.find(&run.id).inspect_err(|failure| self.stop(failure.clone()))
             else {
                 return;
             };
             tokio::select! {
-                () = see_through(&opened) => *run = Run::clone(&opened.handle.refresh()),
+                () = opened.wait_until_over() => *run = Run::clone(&opened.handle.refresh()),
                 _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return,
             }
             if self.record(run, 0, is_canary) && is_canary {
@@ -286,7 +293,7 @@ impl<'a> SweepScheduler<'a> {
     /// Says whether the trial is over. One whose job never began goes back, and one whose job did never does.
     fn record(&self, run: &Run, false_starts: u32, is_canary: bool) -> bool {
         let (trial, now) = (trial_of(run), now_for(Some(run)));
-        let has_begun = run.attempts.iter().any(|attempt| attempt.released_at.is_some());
+        let has_begun = run.has_started_job();
         leave_report(run, &run.report(now));
         self.learn(run);
         match run.outcome() {
@@ -314,7 +321,7 @@ impl<'a> SweepScheduler<'a> {
             " ",
         ));
         let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
-        self.context.terminal.line(&format!(
+        self.client.say(&format!(
             "[{}/{}] run {} {state}: {values}",
             self.finished.get(),
             self.trials.len(),
@@ -325,14 +332,14 @@ impl<'a> SweepScheduler<'a> {
 
     async fn retire(&self, last: &mut Option<Run>) {
         if let Some(run) = last.take() {
-            self.context.end_spare(&run.id).await;
+            self.client.end_spare(&run.id).await;
         }
     }
 
     /// On the worker's pod if that has room for a trial, and otherwise on a new one. `None` if the cap has no room.
     async fn launch(&self, trial: usize, last: &mut Option<Run>) -> Result<Option<Launched>> {
         let params = &self.trials[trial];
-        let mut job = self.args.job.variant(self.context, self.base, |settings| {
+        let mut job = self.options.job.variant(self.client, self.base, |settings| {
             settings.params = params.clone().into_iter().collect()
         })?;
         job.name = Some(format!("{}-{}", job.name.as_deref().unwrap_or("trial"), trial + 1));
@@ -358,9 +365,9 @@ impl<'a> SweepScheduler<'a> {
         } else {
             self.retire(last).await;
             _turn = Some(self.renting.lock().await);
-            if let Some(rate_limiter) = &self.context.rate_limiter {
+            if let Some(file) = &self.client.shared_rate_limit {
                 tokio::select! {
-                    () = rate_limiter.room_for_a_pod() => {}
+                    () = job.job.target.site.backend.wait_for_rate_limit(file) => {}
                     _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return Ok(None),
                 }
             }
@@ -384,11 +391,11 @@ impl<'a> SweepScheduler<'a> {
         }
         let previous =
             PreviousRun { kept, series: Some(series), is_later: self.is_later.replace(true) };
-        self.args
+        self.options
             .launch
-            .draft(self.context, job, previous)
+            .draft(self.client, job, previous)
             .await?
-            .launch(self.context, &self.interrupts)
+            .launch(self.client, &self.interrupts)
             .await
             .map(Some)
     }

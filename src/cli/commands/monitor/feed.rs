@@ -96,7 +96,7 @@ pub fn of_run(handle: RunHandle, interval: Duration) -> Frames<'static> {
         let mut frame = Frame {
             title: format!("run {}, {}", run.id, run.state.word()),
             at: pod
-                .and_then(|pod| pod.released_at)
+                .and_then(|pod| pod.job_started_at())
                 .map_or(Duration::ZERO, |released| now.since(released)),
             findings: pod.map(|pod| pod.findings.clone()).unwrap_or_default(),
             usage: pod.and_then(|pod| pod.usage.clone()).unwrap_or_default(),
@@ -111,8 +111,8 @@ pub fn of_run(handle: RunHandle, interval: Duration) -> Frames<'static> {
             left: run.usd_per_hour().over(time_left),
             time_left,
         });
-        if let Some(pod) = live {
-            let link = handle.link(pod);
+        if let Some(pod) = live.and_then(|pod| handle.connect(pod)) {
+            let link = &pod.link;
             let asked = async {
                 tokio::try_join!(
                     link.call_with_retry::<Vec<Reading>>(|| Request::Gpus),

@@ -70,7 +70,7 @@ pub async fn run(context: &Context, args: Args, wants_json: bool) -> Result<Outp
 
     let is_once = args.once || wants_json;
     let mut frames = match &args.run {
-        Some(run) => feed::of_run(context.visit(run).await?.handle, interval),
+        Some(run) => feed::of_run(context.find_and_check_account(run).await?.handle, interval),
         None => feed::of_this_machine(context, interval, price, is_once),
     };
     let mut frame = frames

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Endpoint, URL_VARIABLE};
-use crate::protocol::TOKEN_HASH_VARIABLE;
+use super::account::{API, URL_VARIABLE};
+use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE};
+use crate::provider::Endpoint;
 use crate::provider::PodSpec;
 use crate::util::sha256_hex;
 
-pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
 pub const DEADLINE_VARIABLE: &str = "GPUDEPLOY_DEADLINE";
-pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
 /// Starts a line of the container's log that says why the agent will never start.
 pub const FATAL_PREFIX: &str = "gpudeploy: fatal: ";
 /// A line of the container's log that says that only exec can bring the agent.
@@ -60,7 +59,7 @@ pub fn environment(spec: &PodSpec, endpoint: &Endpoint) -> BTreeMap<&'static str
     ]);
     variables.extend(receivers());
     variables.extend(spec.candidate.min_cuda.map(|cuda| ("GPUDEPLOY_MIN_CUDA", cuda.to_string())));
-    variables.extend((!endpoint.is_runpod_itself()).then(|| (URL_VARIABLE, endpoint.api.clone())));
+    variables.extend((endpoint.api != API).then(|| (URL_VARIABLE, endpoint.api.clone())));
     variables
 }
 

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use super::documents::{NO_STOCK, html_page, problem};
-use super::scenario::{Effect, HostPlan, Scenario};
+use super::scenario::{Effect, Scenario};
 use crate::cuda::Version;
+use crate::provider::rehearsal::HostPlan;
 use crate::util::http::{Request, Response, header};
 use crate::util::{Clock, Time, Usd, lock};
 

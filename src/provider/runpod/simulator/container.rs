@@ -16,11 +16,11 @@ use serde_json::{Value, json};
 
 use super::cloud::{Hosts, SimPod};
 use super::keeper::Keeper;
-use super::sandbox;
 use super::scenario::Scenario;
 use crate::device::SIMULATED_GPU;
-use crate::provider::runpod::bootstrap::PORT_VARIABLE;
-use crate::provider::runpod::{KEY_VARIABLE, URL_VARIABLE};
+use crate::protocol::PORT_VARIABLE;
+use crate::provider::rehearsal::sandbox;
+use crate::provider::runpod::account::{KEY_VARIABLE, URL_VARIABLE};
 use crate::util::http::{Http, Network, Request, Response};
 use crate::util::time::secs;
 use crate::util::{lock, os};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use super::cloud::SimPod;
-use super::engine::{ContainerPlan, full_name};
+use crate::provider::rehearsal::{ContainerPlan, full_name};
 use crate::util::os;
 
 const SCRIPT: &str = include_str!("keeper.sh");

@@ -6,26 +6,18 @@ mod cloud;
 #[cfg(unix)]
 mod container;
 mod documents;
-mod download_settings;
-mod engine;
 #[cfg(unix)]
 mod keeper;
 #[cfg(unix)]
 mod process;
 mod rehearsal;
 mod routes;
-mod sandbox;
 mod scenario;
 mod server;
 
 #[cfg(test)]
 pub use cloud::{Cloud, Hosts, SimPod};
-pub use download_settings::DownloadSettings;
-pub use engine::{ContainerPlan, Engine, full_name, is_local_name};
-#[cfg(unix)]
-pub use process::run;
-pub use rehearsal::{Rehearsal, ToRehearsal};
-pub use sandbox::Hidden;
+
+pub use rehearsal::{RunpodSimulator, ToRehearsal};
 #[cfg(test)]
-pub use scenario::{Effect, PodKey};
-pub use scenario::{HostPlan, Scenario, Volume};
+pub use scenario::{Effect, PodKey, Scenario};

@@ -12,7 +12,7 @@ use super::container::Containers;
 use super::rehearsal::Ready;
 use super::scenario::Scenario;
 use super::server::answer;
-use crate::provider::runpod::Endpoint;
+use crate::provider::Endpoint;
 use crate::util::{Clock, lock, server};
 
 /// How many looks, four a second, must find no pod before a simulator with no parent exits.

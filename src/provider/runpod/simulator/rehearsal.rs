@@ -1,15 +1,17 @@
 //! The client's side of a simulator that it starts for one run.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::documents::{json_reply, problem};
 use super::scenario::Scenario;
-use crate::provider::runpod::{Account, Endpoint};
+use crate::provider::rehearsal::{Rehearsal, RehearsalSpec, Simulator, Volume};
+use crate::provider::{Account, Endpoint};
 use crate::util::http::{Http, Network, Request, Response, Stream, TransportError};
+use crate::util::random_hex;
 use crate::util::{OrFail, Result, os, process};
 
 /// The one line that the simulator prints, once it listens.
@@ -19,15 +21,32 @@ pub struct Ready {
     pub is_sandboxed: bool,
 }
 
-/// A simulator started for one run. It lives at least as long as this value.
-pub struct Rehearsal {
-    pub account: Account,
-    pub is_sandboxed: bool,
-    _child: Child,
+/// Starts and serves the simulated Runpod.
+pub struct RunpodSimulator;
+
+fn scenario_for(spec: RehearsalSpec) -> Scenario {
+    let data_center = spec.data_center.clone().unwrap_or_else(|| "EU-RO-1".into());
+    let volume = spec.volume.map(|(id, folder)| Volume { id, data_center, folder });
+    Scenario {
+        key: random_hex(24),
+        scratch: spec.scratch,
+        sandbox: spec.host.container.is_none(),
+        data_centers: spec.data_center.into_iter().collect(),
+        volumes: volume.into_iter().collect(),
+        hosts: vec![spec.host],
+        ..Scenario::default()
+    }
 }
 
-impl Rehearsal {
-    pub fn start(scenario: &Scenario) -> Result<Self> {
+#[async_trait::async_trait]
+impl Simulator for RunpodSimulator {
+    #[cfg(unix)]
+    async fn serve(&self) -> io::Result<()> {
+        super::process::run().await
+    }
+
+    fn start(&self, spec: RehearsalSpec) -> Result<Rehearsal> {
+        let scenario = &scenario_for(spec);
         let start = || {
             let mut command = process::internal("simulator", None)?;
             command
@@ -45,7 +64,7 @@ impl Rehearsal {
                 .next()
                 .ok_or_else(|| io::Error::other("it exited at once"))??;
             let Ready { endpoint, is_sandboxed } = serde_json::from_str(&line)?;
-            Ok(Self {
+            Ok(Rehearsal {
                 account: Account { endpoint, key: scenario.key.clone().into() },
                 is_sandboxed,
                 _child: child,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cuda::Version;
+use crate::provider::rehearsal::{HostPlan, Volume};
 use crate::util::Usd;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -66,37 +66,6 @@ pub enum PodKey {
     Deletes,
     OnlyStops,
     Refused,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Volume {
-    pub id: String,
-    pub data_center: String,
-    pub folder: PathBuf,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct HostPlan {
-    pub pull_ms: u64,
-    /// How long the proxy takes to find a started container.
-    pub route_ms: u64,
-    /// The pod bills, and its container never starts.
-    pub is_stuck: bool,
-    /// Runpod reports no container, though one runs.
-    pub hides_runtime: bool,
-    pub system_log: Vec<String>,
-    /// Replaces the oldest CUDA version that would satisfy the order.
-    pub cuda: Option<Version>,
-    /// Load whatever `libcuda` the environment leads to, and not the simulated GPU.
-    pub uses_driver: bool,
-    pub env: BTreeMap<String, String>,
-    /// In a sandbox: the root to use in place of this machine's, and more to show read-only, by its path inside.
-    pub root: Option<PathBuf>,
-    pub mounts: BTreeMap<String, PathBuf>,
-    /// Start the pod in a real container.
-    pub container: Option<super::ContainerPlan>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

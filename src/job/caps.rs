@@ -1,0 +1,28 @@
+//! A run's limits on cost and time.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::util::Usd;
+use crate::util::time::LONGEST;
+
+/// A run's limits on cost and time, over all its pods.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Caps {
+    pub max_cost: Option<Usd>,
+    pub max_time: Option<Duration>,
+    /// Kept at the end for a checkpoint and for saving results, up to a quarter of the cap.
+    pub save_time: Duration,
+}
+
+impl Caps {
+    /// How long a single pod at this rate could run.
+    pub fn span_at(&self, rate: Usd) -> Duration {
+        [self.max_time, self.max_cost.and_then(|cap| cap.lasts(rate))]
+            .into_iter()
+            .flatten()
+            .fold(LONGEST, Duration::min)
+    }
+}

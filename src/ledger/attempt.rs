@@ -1,0 +1,351 @@
+//! One pod of a run, and its states. Stored as JSON, so a field may be added but never renamed or removed.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checks::Stage;
+use crate::monitor::{Finding, Usage};
+use crate::protocol::{End, Limits};
+use crate::provider::Pod;
+use crate::resolve::Candidate;
+use crate::transfer::Entry;
+use crate::util::time::secs;
+use crate::util::{Cause, Time, Usd};
+
+/// How long a create with no answer may still turn into a pod.
+const LATE_CREATE: Duration = secs(600);
+
+/// Where a pod is in its life. The states are in their usual order, and any may be skipped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PodState {
+    /// The create is recorded, and the provider has not reported a pod.
+    Unconfirmed,
+    /// The pod exists, and its agent has not answered yet.
+    Booting,
+    /// The stages before the job are running.
+    Checking,
+    /// The job has been started, or its outputs are being collected.
+    Running,
+    /// The pod has no job, and is kept on purpose for a limited time.
+    Kept(KeepReason),
+    /// The pod is to be terminated, and is not confirmed gone.
+    Terminating,
+    /// The pod is confirmed gone, belongs to another run, or never appeared.
+    Closed,
+}
+
+/// Why a pod with no job is not terminated yet.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeepReason {
+    /// It has the only copy of some outputs.
+    UnsavedOutputs,
+    /// It occupies a bad host, so that its replacement lands on another.
+    BlockingBadHost,
+    /// The user asked for it with `--keep-on-failure`.
+    Debugging,
+    /// The next run of a sweep or validation will use it.
+    NextRun,
+}
+
+/// One pod, or one create that may have made one. It is on disk before the create is sent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attempt {
+    pub number: u32,
+    pub candidate: Candidate,
+    pub port: u16,
+    /// `None` until the provider has reported the pod.
+    pub pod: Option<String>,
+    pub data_center: Option<String>,
+    /// Per hour, disk included: as listed, and then as billed.
+    pub rate: Usd,
+    pub started_at: Time,
+    /// When billing began, for a create that landed late.
+    pub(super) landed_at: Option<Time>,
+    pub boot_deadline: Time,
+    pub limits: Limits,
+    /// The deadline that the pod's name is known to show.
+    pub named_deadline: Time,
+    /// When its agent answered and took the deadline.
+    pub(super) armed_at: Option<Time>,
+    /// Written before the agent is told, so that a wiped pod cannot hide that the job may have run.
+    pub(super) released_at: Option<Time>,
+    pub end: Option<End>,
+    /// All outputs are on this machine.
+    pub collected: bool,
+    /// Held without a job: for `--reuse`, for a `pull`, or to keep its host taken.
+    pub(super) kept_until: Option<Time>,
+    /// When it was marked for termination. Nothing else is done with it afterwards.
+    pub(super) condemned_at: Option<Time>,
+    /// Confirmed gone, given to another run, or never seen at all.
+    pub(super) closed_at: Option<Time>,
+    /// The run that took the pod over.
+    pub reused_by: Option<String>,
+    /// Why it was given up before or during the job.
+    pub fault: Option<Cause>,
+    pub stages: Vec<Stage>,
+    /// Until then, it waits for the next run of its series.
+    #[serde(default)]
+    pub(super) spare_until: Option<Time>,
+    /// The sizes and times of outputs that were there before the job began.
+    #[serde(default)]
+    pub stale_outputs: Vec<(u64, i64)>,
+    /// Where the trial's output ends in the log, and the job's begins.
+    #[serde(default)]
+    pub job_log_from: u64,
+    /// What the job made of its GPUs, as last heard.
+    #[serde(default)]
+    pub usage: Option<Usage>,
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    /// Its time in a queue, which no cap counts: as long as it may wait, until its agent is up.
+    #[serde(default)]
+    pub queued: Duration,
+    /// The node of a cluster that its agent is on, or the one that failed a stage.
+    #[serde(default)]
+    pub node: Option<String>,
+    /// Of the programs that were on the pod and not uploaded.
+    #[serde(default)]
+    pub program_digest: Option<String>,
+}
+
+impl Attempt {
+    pub fn new(number: u32, candidate: Candidate, rate: Usd, port: u16, now: Time) -> Self {
+        Self {
+            number,
+            candidate,
+            port,
+            pod: None,
+            data_center: None,
+            rate,
+            started_at: now,
+            landed_at: None,
+            boot_deadline: now,
+            limits: Limits::default(),
+            named_deadline: now,
+            armed_at: None,
+            released_at: None,
+            end: None,
+            collected: false,
+            kept_until: None,
+            condemned_at: None,
+            closed_at: None,
+            reused_by: None,
+            fault: None,
+            stages: Vec::new(),
+            spare_until: None,
+            stale_outputs: Vec::new(),
+            job_log_from: 0,
+            queued: Duration::ZERO,
+            node: None,
+            usage: None,
+            findings: Vec::new(),
+            program_digest: None,
+        }
+    }
+
+    /// The pod's state. It follows from the timestamps, which only the methods below change.
+    pub fn state(&self) -> PodState {
+        match self {
+            Self { closed_at: Some(_), .. } => PodState::Closed,
+            Self { pod: None, .. } => PodState::Unconfirmed,
+            Self { condemned_at: Some(_), .. } => PodState::Terminating,
+            Self { kept_until: Some(_), end: Some(_), collected: false, .. } => {
+                PodState::Kept(KeepReason::UnsavedOutputs)
+            }
+            Self { kept_until: Some(_), fault: Some(_), .. } => {
+                PodState::Kept(KeepReason::BlockingBadHost)
+            }
+            Self { kept_until: Some(_), .. } => PodState::Kept(KeepReason::Debugging),
+            Self { spare_until: Some(_), .. } => PodState::Kept(KeepReason::NextRun),
+            Self { released_at: Some(_), .. } => PodState::Running,
+            Self { armed_at: Some(_), .. } => PodState::Checking,
+            _ => PodState::Booting,
+        }
+    }
+
+    /// Records what the provider reports of the pod. `disk_rate` is the hourly price of its disk.
+    pub fn observe(&mut self, pod: &Pod, disk_rate: Usd, now: Time) {
+        let is_new = self.pod.replace(pod.id.clone()).is_none();
+        if is_new && self.is_marked_for_termination() {
+            self.landed_at = pod.created_at.map(|at| at.min(now).max(self.started_at));
+        }
+        self.data_center = pod.data_center.clone().or(self.data_center.take());
+        self.rate = pod.usd_per_hour.map_or(self.rate, |billed| billed + disk_rate);
+    }
+
+    pub fn leave_queue(&mut self, now: Time) {
+        self.queued = now.since(self.started_at);
+        self.landed_at = Some(now);
+    }
+
+    /// The agent has answered and holds the deadline.
+    pub fn mark_booted(&mut self, now: Time) {
+        self.armed_at = Some(now);
+    }
+
+    pub fn mark_job_started(&mut self, now: Time) {
+        self.released_at = Some(now);
+    }
+
+    pub fn keep_until(&mut self, until: Time) {
+        self.kept_until = Some(until);
+    }
+
+    pub fn keep_for_next_run(&mut self, until: Time) {
+        self.spare_until = Some(until);
+    }
+
+    pub fn mark_for_termination(&mut self, now: Time) {
+        self.condemned_at.get_or_insert(now);
+    }
+
+    /// Gives up on a create that had no clear answer. If its pod appears, it is terminated.
+    pub fn mark_unanswered(&mut self, now: Time) {
+        self.mark_for_termination(now);
+        self.fault = Some(Cause::CreateUnanswered);
+    }
+
+    /// The pod is confirmed gone, or can no longer appear.
+    pub fn close(&mut self, at: Time) {
+        self.closed_at.get_or_insert(at);
+    }
+
+    pub fn hand_over(&mut self, run: &str, now: Time) {
+        self.close(now);
+        self.reused_by = Some(run.into());
+    }
+
+    /// The first attempt of a run that takes over this pod.
+    pub fn successor(&self, now: Time) -> Self {
+        Self {
+            pod: self.pod.clone(),
+            data_center: self.data_center.clone(),
+            node: self.node.clone(),
+            ..Self::new(1, self.candidate.clone(), self.rate, self.port, now)
+        }
+    }
+
+    pub fn booted_at(&self) -> Option<Time> {
+        self.armed_at
+    }
+
+    pub fn job_started_at(&self) -> Option<Time> {
+        self.released_at
+    }
+
+    pub fn kept_until(&self) -> Option<Time> {
+        self.kept_until
+    }
+
+    pub fn closed_at(&self) -> Option<Time> {
+        self.closed_at
+    }
+
+    pub fn has_booted(&self) -> bool {
+        self.armed_at.is_some()
+    }
+
+    /// Whether the job may have run on this pod.
+    pub fn has_started_job(&self) -> bool {
+        self.released_at.is_some()
+    }
+
+    /// Also true for a create whose pod has not appeared.
+    pub fn is_marked_for_termination(&self) -> bool {
+        self.condemned_at.is_some()
+    }
+
+    pub fn is_kept(&self) -> bool {
+        matches!(self.state(), PodState::Kept(_))
+    }
+
+    /// Whether a pod exists or may still appear.
+    pub fn is_open(&self) -> bool {
+        self.closed_at.is_none()
+    }
+
+    /// A pod that exists, as far as we know.
+    pub fn is_live(&self) -> bool {
+        self.is_open() && self.pod.is_some()
+    }
+
+    /// When the pod must end.
+    pub fn due(&self) -> Time {
+        let booting = self.armed_at.is_none().then_some(self.boot_deadline);
+        [self.condemned_at, booting, self.spare_until]
+            .into_iter()
+            .flatten()
+            .fold(self.limits.deadline, Time::min)
+    }
+
+    /// False for an output that was there before the job began.
+    pub fn has_written(&self, output: &Entry) -> bool {
+        !self.stale_outputs.contains(&(output.size, output.modified_ns))
+    }
+
+    pub fn may_still_land(&self, now: Time) -> bool {
+        now < self.started_at + LATE_CREATE
+    }
+
+    pub fn billed_from(&self) -> Time {
+        self.landed_at.unwrap_or(self.started_at)
+    }
+
+    pub fn billed_for(&self, now: Time) -> Duration {
+        let is_queued = !self.queued.is_zero() && self.armed_at.is_none();
+        self.pod
+            .as_ref()
+            .filter(|_| !is_queued)
+            .map_or(Duration::ZERO, |_| self.closed_at.unwrap_or(now).since(self.billed_from()))
+    }
+
+    pub fn cost(&self, now: Time) -> Usd {
+        self.rate.over(self.billed_for(now))
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    pub fn candidate(gpu: &str, data_centers: &[&str]) -> Candidate {
+        Candidate {
+            gpu: gpu.into(),
+            provider_id: gpu.into(),
+            cloud: crate::catalog::Cloud::Secure,
+            count: 1,
+            vram_gb: 24,
+            usd_per_hour: Usd(1),
+            price_date: None,
+            min_cuda: None,
+            verdict: crate::resolve::Outcome::Runs,
+            reason: String::new(),
+            image: String::new(),
+            measured_seconds: None,
+            cost_per_run_usd: None,
+            data_centers: data_centers.iter().map(|center| center.to_string()).collect(),
+        }
+    }
+
+    #[test]
+    fn each_step_of_a_pods_life_gives_the_next_state() {
+        let mut attempt = Attempt::new(1, candidate("L4", &[]), Usd(1), 1, Time(0));
+        assert_eq!(attempt.state(), PodState::Unconfirmed);
+        let mut step = |change: fn(&mut Attempt), state| {
+            change(&mut attempt);
+            assert_eq!(attempt.state(), state);
+        };
+        step(|attempt| attempt.pod = Some("p".into()), PodState::Booting);
+        step(|attempt| attempt.mark_booted(Time(1)), PodState::Checking);
+        step(|attempt| attempt.mark_job_started(Time(2)), PodState::Running);
+        step(|attempt| attempt.keep_for_next_run(Time(9)), PodState::Kept(KeepReason::NextRun));
+        step(|attempt| attempt.keep_until(Time(9)), PodState::Kept(KeepReason::Debugging));
+        step(
+            |attempt| attempt.fault = Some(Cause::WrongAnswer),
+            PodState::Kept(KeepReason::BlockingBadHost),
+        );
+        step(|attempt| attempt.mark_for_termination(Time(3)), PodState::Terminating);
+        step(|attempt| attempt.close(Time(4)), PodState::Closed);
+    }
+}

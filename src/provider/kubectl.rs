@@ -1,0 +1,27 @@
+//! Lists the GPUs of a Kubernetes cluster, through the user's own `kubectl`. Jobs are exported for it, and not run.
+
+use serde_json::Value;
+
+use super::OnMessage;
+use super::self_hosted::Shell;
+use crate::cluster::{self, Holding};
+
+/// Returns the GPUs of each node, or what `kubectl` complained of.
+pub async fn holdings(warn: OnMessage<'_>) -> Result<Vec<Holding>, String> {
+    let get = async |what: &str| {
+        let listed = Shell::Here
+            .run(&format!("kubectl get {what} -o json"), &[])
+            .await
+            .map_err(|error| error.to_string())?;
+        serde_json::from_str::<Value>(&listed).map_err(|error| error.to_string())
+    };
+    let (nodes, pods) = tokio::join!(
+        get("nodes"),
+        get("pods --all-namespaces --field-selector=status.phase!=Succeeded,status.phase!=Failed")
+    );
+    let nodes = nodes?;
+    if let Err(why) = &pods {
+        warn(&format!("the pods cannot be listed, so it is unknown what is free: {why}"));
+    }
+    Ok(cluster::kubernetes::holdings(&nodes, pods.ok().as_ref()))
+}

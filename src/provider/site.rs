@@ -1,0 +1,206 @@
+//! Where a job runs.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use secrecy::ExposeSecret;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::logged::Logged;
+use super::registry::PROVIDERS;
+use super::{Account, Backend, Capabilities, CloudInfo, Connection, Endpoint, Provider};
+use crate::catalog::Cloud;
+use crate::resolve::{Candidate, Outcome};
+use crate::util::{Cause, Exit, Failure, Result, Usd, debug_log, serde_as_text, text};
+
+/// A value of `--on`: a provider and, for SSH, the host.
+#[derive(Clone)]
+pub struct Site {
+    pub backend: &'static dyn Backend,
+    address: String,
+}
+
+impl Site {
+    pub(super) fn of(backend: &'static dyn Backend) -> Self {
+        Self { backend, address: backend.info().usage.into() }
+    }
+
+    /// One site for each provider.
+    pub fn all() -> impl Iterator<Item = Self> {
+        PROVIDERS.iter().map(|backend| Self::of(*backend))
+    }
+
+    /// The providers that rent pods.
+    pub fn clouds() -> impl Iterator<Item = Self> {
+        Self::all().filter(|site| site.capabilities().is_rented)
+    }
+
+    /// The variables that hold a cloud's key.
+    pub fn key_variables() -> impl Iterator<Item = &'static str> {
+        Self::all().filter_map(|site| Some(site.cloud()?.key_variable))
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        self.backend.info().capabilities
+    }
+
+    pub fn cloud(&self) -> Option<&'static CloudInfo> {
+        self.backend.info().cloud.as_ref()
+    }
+
+    /// Its name in messages.
+    pub fn title(&self) -> &str {
+        self.backend.info().title.unwrap_or(&self.address)
+    }
+
+    /// False for an endpoint that stands in for a cloud's real API.
+    pub fn is_real(&self, endpoint: &Endpoint) -> bool {
+        self.cloud().is_none_or(|cloud| cloud.api == endpoint.api)
+    }
+
+    /// Returns `None` if the provider needs a key and the user has not set one.
+    pub fn find_account(&self) -> Result<Option<Account>> {
+        let Some(key) = self.backend.find_key()? else { return Ok(None) };
+        Ok(Some(Account { endpoint: self.backend.endpoint(self)?, key }))
+    }
+
+    pub fn require_account(&self) -> Result<Account> {
+        self.find_account()?.ok_or_else(|| {
+            let variable = self.cloud().map_or("its key", |cloud| cloud.key_variable);
+            Failure::new(
+                Exit::BadInput,
+                Cause::NoKey,
+                format!("there is no {} API key", self.title()),
+                format!("set {variable}, or add --rehearse to `run` to try the job on a simulator for free"),
+            )
+        })
+    }
+
+    /// Every call through the result is written to the debug log.
+    pub fn connect(&self, connection: Connection<'_>) -> Result<Arc<dyn Provider>> {
+        debug_log::mask(connection.account.key.expose_secret());
+        Ok(Arc::new(Logged { site: self.to_string(), inner: self.backend.connect(connection)? }))
+    }
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        Self::of(PROVIDERS[0])
+    }
+}
+
+impl PartialEq for Site {
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address
+    }
+}
+
+impl FromStr for Site {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let parse = |backend: &&'static dyn Backend| {
+            Some(Self { backend: *backend, address: backend.parse_site(text)? })
+        };
+        PROVIDERS.iter().find_map(parse).ok_or_else(|| {
+            if ["kubernetes", "docker"].contains(&text.to_lowercase().as_str()) {
+                return format!(
+                    "gpudeploy does not run jobs there itself; `gpudeploy export {text}` writes one"
+                );
+            }
+            format!("`{}` is not one of {}", text::excerpt(text), text::join(Self::all(), ", "))
+        })
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.address)
+    }
+}
+
+impl fmt::Debug for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.address)
+    }
+}
+
+serde_as_text!(Site);
+
+/// A site, with the job's settings for the user's own machines. Stored with each run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub site: Site,
+    /// The user's own estimate of what an hour of the job costs there.
+    pub usd_per_hour: Usd,
+    pub force_cpu: bool,
+    pub nodes: u32,
+    pub partition: Option<String>,
+    pub sbatch: Vec<String>,
+    /// How long a pod may wait in a queue. That time does not count against the caps.
+    pub queue_time: Duration,
+}
+
+impl Target {
+    pub fn new(site: Site) -> Self {
+        Self {
+            site,
+            usd_per_hour: Usd::ZERO,
+            force_cpu: false,
+            nodes: 1,
+            partition: None,
+            sbatch: Vec::new(),
+            queue_time: Duration::ZERO,
+        }
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.site == Site::default()
+    }
+
+    /// For `#[serde(with)]`: the ledger stores the default provider as `null`.
+    pub fn serialize_stored<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Some(self).filter(|target| !target.is_default()).serialize(serializer)
+    }
+
+    pub fn deserialize_stored<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Self, D::Error> {
+        Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+    }
+
+    /// The one candidate of a machine whose GPUs are not known before the job starts.
+    pub(super) fn candidate(&self, gpu: &str, count: u32) -> Candidate {
+        Candidate {
+            gpu: gpu.into(),
+            provider_id: self.site.to_string(),
+            cloud: Cloud::Secure,
+            count,
+            vram_gb: 0,
+            usd_per_hour: self.usd_per_hour,
+            price_date: None,
+            min_cuda: None,
+            verdict: Outcome::Unknown,
+            reason: "the stages judge it there".into(),
+            image: String::new(),
+            data_centers: Vec::new(),
+            measured_seconds: None,
+            cost_per_run_usd: None,
+        }
+    }
+
+    /// The plan for a site that offers no choice of GPU.
+    pub(super) fn plan_without_choice(&self, count: u32) -> crate::resolve::Plan {
+        let gpu = if self.force_cpu { "CPU" } else { "GPU" };
+        crate::resolve::Plan { candidates: vec![self.candidate(gpu, count)], ..Default::default() }
+    }
+}
+
+impl Default for Target {
+    fn default() -> Self {
+        Self::new(Site::default())
+    }
+}

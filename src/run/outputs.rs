@@ -1,0 +1,46 @@
+//! The files that gpudeploy leaves beside a run's outputs.
+
+use std::io::Write;
+use std::path::Path;
+
+use crate::ledger::report::Report;
+use crate::ledger::{Run, State};
+use crate::util::home::write_private;
+
+const REPORT_FILE: &str = "gpudeploy-run.json";
+/// Where outputs land, unless `--into` says otherwise.
+pub const RUNS_FOLDER: &str = "gpudeploy-runs";
+/// Lies beside the outputs of a simulated run.
+pub const SIMULATED_FILE: &str = "SIMULATED.txt";
+
+/// Puts the report beside the outputs, so that they say where they came from. False if there are none.
+pub fn leave_report(run: &Run, report: &Report) -> bool {
+    let has_outputs = run.state != State::Running
+        && std::fs::read_dir(&run.outputs_dir).is_ok_and(|mut files| files.next().is_some());
+    if has_outputs && run.has_started_job() {
+        let _ = write_private(
+            &run.outputs_dir.join(REPORT_FILE),
+            format!("{:#}\n", serde_json::json!(report)).as_bytes(),
+        );
+        mark_simulated(run, &run.outputs_dir);
+        if let Some(ours) = run.outputs_dir.ancestors().find(|folder| folder.ends_with(RUNS_FOLDER))
+        {
+            let _ = std::fs::File::create_new(ours.join(".gitignore"))
+                .and_then(|mut file| file.write_all(b"*\n"));
+        }
+        return true;
+    }
+    false
+}
+
+/// A real run into the same folder takes the mark away again.
+pub fn mark_simulated(run: &Run, folder: &Path) {
+    const WORDS: &str =
+        "These outputs are from a simulated pod. They are no evidence about real hardware.\n";
+    let mark = folder.join(SIMULATED_FILE);
+    if run.simulated {
+        let _ = write_private(&mark, WORDS.as_bytes());
+    } else if std::fs::read(&mark).is_ok_and(|words| words == WORDS.as_bytes()) {
+        let _ = std::fs::remove_file(mark);
+    }
+}

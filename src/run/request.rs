@@ -1,0 +1,78 @@
+//! Turns what the user asked for into a prepared job.
+
+use std::path::PathBuf;
+
+use super::Client;
+use crate::job::identity::Identity;
+use crate::job::job_file::JOB_FILE;
+use crate::job::prepare::{Prepared, prepare};
+use crate::job::settings::Settings;
+use crate::protocol::Install;
+use crate::util::Result;
+
+/// A job as the user described it, before any file has been read.
+pub struct JobRequest {
+    /// The flags, which override the job file.
+    pub settings: Settings,
+    pub job_file: Option<PathBuf>,
+    /// Go on in spite of a verdict against the program.
+    pub force: bool,
+    /// Download the image's layers and the wheels, and judge their real code.
+    pub deep: bool,
+}
+
+impl JobRequest {
+    pub async fn prepare(&self, client: &Client, offline: bool) -> Result<Prepared> {
+        let mut prepared = self.read(client, self.settings.clone())?;
+        let on_pod = &prepared.job.on_pod;
+        if on_pod.command.is_none()
+            && on_pod.trial.is_none()
+            && prepared.binaries.is_empty()
+            && on_pod.requirements.is_none()
+            && on_pod.install == Install::default()
+        {
+            let above = std::env::current_dir()
+                .ok()
+                .filter(|_| prepared.job.file.is_none())
+                .and_then(|here| {
+                    here.ancestors().map(|folder| folder.join(JOB_FILE)).find(|file| file.exists())
+                });
+            let hint = above
+                .map(|file| format!("; to run {}, name it", file.display()))
+                .unwrap_or_default();
+            client.say(&format!("note: there is no command, so a run only proves a pod{hint}"));
+        }
+        prepared.warnings.iter().for_each(|warning| client.warn(warning));
+        client
+            .survey(self.deep, offline, async |survey| survey.complete(&mut prepared).await)
+            .await?;
+        Ok(prepared)
+    }
+
+    /// The job with other flags, and with the image and packages that were found for `base`.
+    pub fn variant(
+        &self,
+        client: &Client,
+        base: &Prepared,
+        change: impl FnOnce(&mut Settings),
+    ) -> Result<Prepared> {
+        let mut settings = self.settings.clone();
+        change(&mut settings);
+        let mut prepared = self.read(client, settings)?;
+        (prepared.job.wanted.image, prepared.job.software) =
+            (base.job.wanted.image.clone(), base.job.software.clone());
+        prepared.job.wanted.tools.clone_from(&base.job.wanted.tools);
+        let setup = prepared.job.on_pod.install.setup.take();
+        prepared.job.on_pod.install = Install { setup, ..base.job.on_pod.install.clone() };
+        prepared.binaries.extend(base.job.software.clone());
+        prepared.job.identity = Identity::of(&prepared.job)?;
+        Ok(prepared)
+    }
+
+    fn read(&self, client: &Client, settings: Settings) -> Result<Prepared> {
+        let mut prepared =
+            prepare(settings, self.job_file.as_deref(), self.force, &client.catalog)?;
+        prepared.binaries.extend(client.inspect(&prepared.job.packages)?);
+        Ok(prepared)
+    }
+}

@@ -1,0 +1,116 @@
+//! Decides when to ask the provider about a pod, and when a silent pod counts as lost. Pure.
+
+use std::time::Duration;
+
+use crate::ledger::Attempt;
+use crate::util::time::secs;
+use crate::util::{Backoff, Time};
+
+/// How often the provider is asked about a pod whose agent answers, to notice a new price.
+const PRICE_INTERVAL: Duration = secs(300);
+/// A longer gap between two questions about a silent pod means that this machine was asleep.
+const LONGEST_GAP: Duration = secs(60);
+const SILENCE_BEFORE_JOB: Duration = secs(180);
+/// During the job, the provider must also show no container for this long.
+const SILENCE_DURING_JOB: Duration = secs(600);
+const SILENCE_WHILE_STOPPING: Duration = secs(30);
+
+/// What has been seen of one pod so far.
+pub struct Liveness {
+    last_asked: Time,
+    /// Silence before this moment does not count, because the fault may have been on our side.
+    last_blind: Time,
+    container_seen_at: Time,
+    /// While the agent is silent: the delay before the next question, and the later delays.
+    retry: Option<(Duration, Backoff)>,
+}
+
+impl Liveness {
+    pub fn new(now: Time) -> Self {
+        Self { last_asked: now, last_blind: Time(0), container_seen_at: now, retry: None }
+    }
+
+    /// If this returns true, the caller is taken to ask now.
+    pub fn should_ask_provider(&mut self, is_silent: bool, now: Time) -> bool {
+        let waited = now.since(self.last_asked);
+        let delay = match &self.retry {
+            _ if !is_silent => PRICE_INTERVAL,
+            Some((delay, _)) => *delay,
+            None => secs(1),
+        };
+        if !is_silent {
+            self.retry = None;
+        }
+        if waited < delay {
+            return false;
+        }
+        if self.retry.is_some() && waited > LONGEST_GAP {
+            self.last_blind = now;
+        }
+        if is_silent {
+            let mut backoff = self
+                .retry
+                .take()
+                .map_or_else(|| Backoff::new(secs(2), secs(10)), |(_, backoff)| backoff);
+            self.retry = Some((backoff.next_delay(), backoff));
+        }
+        self.last_asked = now;
+        true
+    }
+
+    pub fn provider_failed(&mut self, now: Time) {
+        self.last_blind = now;
+    }
+
+    pub fn saw_container(&mut self, now: Time) {
+        self.container_seen_at = now;
+    }
+
+    /// Returns the part of the agent's silence that counts, if that is enough to call the pod lost.
+    pub fn too_long(
+        &self,
+        silence: Duration,
+        attempt: &Attempt,
+        is_stopping: bool,
+        now: Time,
+    ) -> Option<Duration> {
+        let silence = silence.min(now.since(self.last_blind));
+        let is_lost = if is_stopping {
+            silence >= SILENCE_WHILE_STOPPING
+        } else if attempt.has_started_job() {
+            silence.min(now.since(self.container_seen_at)) >= SILENCE_DURING_JOB
+        } else {
+            attempt.has_booted() && silence >= SILENCE_BEFORE_JOB
+        };
+        is_lost.then_some(silence)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::candidate;
+    use crate::util::Usd;
+
+    #[test]
+    fn silence_counts_only_while_we_could_see_and_the_provider_shows_no_container() {
+        let at = |seconds: i64| Time::from_secs(10_000 + seconds);
+        let mut attempt = Attempt::new(1, candidate("L4", &[]), Usd(1), 1, at(0));
+        attempt.mark_booted(at(0));
+        attempt.mark_job_started(at(0));
+        let is_lost = |liveness: &Liveness, seconds| {
+            liveness.too_long(secs(seconds as u64), &attempt, false, at(seconds)).is_some()
+        };
+        let mut liveness = Liveness::new(at(0));
+        assert!(!is_lost(&liveness, 599) && is_lost(&liveness, 600));
+        liveness.saw_container(at(100));
+        assert!(!is_lost(&liveness, 699) && is_lost(&liveness, 700));
+        liveness.provider_failed(at(200));
+        assert!(!is_lost(&liveness, 799) && is_lost(&liveness, 800));
+        // This machine sleeps between two questions.
+        assert!(liveness.should_ask_provider(true, at(201)));
+        assert!(!liveness.should_ask_provider(true, at(202)));
+        assert!(liveness.should_ask_provider(true, at(5000)));
+        assert!(!is_lost(&liveness, 5599) && is_lost(&liveness, 5600));
+    }
+}

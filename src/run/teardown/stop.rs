@@ -1,0 +1,80 @@
+//! Stops runs and terminates pods at the user's request.
+
+use futures_util::future::join_all;
+
+use super::terminate_and_confirm;
+use crate::ledger::State;
+use crate::provider::{PodName, Provider, ProviderError};
+use crate::run::{Interrupts, Opened};
+use crate::util::time::{secs, show_duration};
+use crate::util::{Cause, Failure, Result};
+
+/// Stops a run and terminates its pods. Unless `at_once`, its outputs are saved first. Returns the pods that were up and are now gone.
+pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
+    let (handle, before) = (&opened.handle, opened.handle.run());
+    if !before.is_open() {
+        return Ok(Vec::new());
+    }
+    opened.require_key()?;
+    handle.viewer().request_stop(true).await;
+    let has_job = before.state == State::Running
+        && before.reachable_pod().is_some_and(|attempt| attempt.has_started_job());
+    // If the request could not be recorded, another supervisor would never tell us that it is done.
+    if has_job && !at_once && handle.is_recorded() {
+        tokio::select! {
+            biased;
+            () = opened.wait_until_over() => {}
+            () = handle.interrupted(Interrupts::any) => {}
+        }
+    }
+    if let Some(kept) = handle.refresh().kept_for_outputs().filter(|_| has_job && !at_once) {
+        let left = show_duration(kept.limits.deadline.since(handle.now()));
+        return Err(Failure::provider(
+            Cause::OutputsNotSaved,
+            format!(
+                "not all outputs of run {} arrived, so its pod is kept, and bills, for {left}",
+                before.id
+            ),
+            format!(
+                "run `gpudeploy pull {0} --into DIR`, or give them up with `gpudeploy down {0}`",
+                before.id
+            ),
+        ));
+    }
+    handle.teardown().end_now().await;
+    // The pods are gone; this only lets the record say so.
+    let _ = tokio::time::timeout(secs(10), opened.wait_until_over()).await;
+    let run = handle.refresh();
+    if let Some(pod) = run
+        .attempts
+        .iter()
+        .filter(|attempt| attempt.is_live())
+        .find_map(|attempt| attempt.pod.as_ref())
+    {
+        return Err(Failure::provider(
+            Cause::PodNotConfirmedGone,
+            format!("pod {pod} may still be billing"),
+            "try again, or end it in the provider's console",
+        ));
+    }
+    Ok(before
+        .attempts
+        .iter()
+        .filter(|attempt| attempt.is_live())
+        .filter_map(|attempt| attempt.pod.clone())
+        .collect())
+}
+
+/// Terminates every pod of ours on the account but those in `except`. Returns each pod's id and result.
+pub async fn terminate_all(
+    provider: &dyn Provider,
+    except: &[String],
+) -> Result<Vec<(String, Result<(), ProviderError>)>> {
+    let mut pods = provider.list().await?;
+    pods.retain(|pod| PodName::parse(&pod.name).is_some() && !except.contains(&pod.id));
+    Ok(join_all(
+        pods.iter()
+            .map(async |pod| (pod.id.clone(), terminate_and_confirm(provider, &pod.id).await)),
+    )
+    .await)
+}
