@@ -22,7 +22,7 @@ pub fn parse(data: &[u8]) {
         }
         "name" => _ = catalog.find_gpus(&text),
         "command" => _ = run::command::started(&text),
-        "sinfo" => _ = cluster::pools(&cluster::slurm::holdings(&text), catalog),
+        "sinfo" => _ = cluster::pools(&cluster::slurm::node_gpus(&text), catalog),
         "log" => {
             let mut reader = diagnose::Reader::new(&catalog.failures).unwrap();
             reader.feed(data);

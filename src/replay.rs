@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use crate::basics::time::secs;
 use crate::catalog::Catalog;
+use crate::checks::observed::{Host, Probed, Program, Smoke};
+use crate::checks::{Order, judge_host, judge_program, judge_smoke};
 use crate::cuda::{Binary, Place};
 use crate::monitor::{Reading, Watch, smi};
 use crate::resolve::{self, Device, Outcome};
-use crate::validate::observed::{Host, Probed, Program, Smoke};
-use crate::validate::{Order, judge_host, judge_program, judge_smoke};
+use crate::util::time::secs;
 use crate::{diagnose, inspect};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -122,7 +122,7 @@ fn the_program_stage_fails_just_what_the_driver_refused() {
             let program = Ok(file.program.clone());
             let fault = judge_program(&program, recording.host(), Catalog::built_in()).fault;
             let expected = file.was_refused().then(|| file.cause.as_deref().unwrap());
-            assert_eq!(fault.map(|fault| fault.cause), expected, "{path}");
+            assert_eq!(fault.as_ref().map(|fault| fault.cause.as_str()), expected, "{path}");
         }
         if let Some(packages) = recording.packages.clone() {
             let program = packages.map(|binaries| Program { binaries, ..Program::default() });
@@ -153,14 +153,15 @@ fn the_resolver_foretells_the_drivers_answer_to_each_module_and_program() {
                 let mut alone = binary.clone();
                 alone.modules.retain(|other| other == module || other.place == Place::Relocatable);
                 let is_packed = module.entries.iter().any(|entry| entry.concatenated);
-                let foretold = match recording.judge(alone).cause {
-                    None => 0,
-                    Some("no-kernel-image") => 209,
-                    // A driver that cannot unpack the entries finds no image.
-                    Some("driver-too-old") if is_packed => 209,
-                    Some("ptx-too-new") => 222,
-                    Some(cause) => panic!("{path}: {cause}, and the driver said {code}"),
-                };
+                let foretold =
+                    match recording.judge(alone).cause.as_ref().map(crate::util::Cause::as_str) {
+                        None => 0,
+                        Some("no-kernel-image") => 209,
+                        // A driver that cannot unpack the entries finds no image.
+                        Some("driver-too-old") if is_packed => 209,
+                        Some("ptx-too-new") => 222,
+                        Some(cause) => panic!("{path}: {cause}, and the driver said {code}"),
+                    };
                 assert_eq!(foretold, *code, "{path}");
             }
         }
@@ -178,7 +179,11 @@ fn each_real_error_gets_its_cause() {
                 if log.starts_with("cuda status 209 ") { "no-kernel-image" } else { &cause };
             let mut reader = diagnose::Reader::new(&Catalog::built_in().failures).unwrap();
             reader.feed(log.as_bytes());
-            assert_eq!(reader.finish().map_or("none".into(), |found| found.cause), cause, "{name}");
+            assert_eq!(
+                reader.finish().map_or("none".into(), |found| found.cause.to_string()),
+                cause,
+                "{name}"
+            );
         }
     });
 }

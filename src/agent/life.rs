@@ -168,7 +168,7 @@ impl Agent {
             })
             .await;
             tracing::info!("the pod is due to end, so terminating it");
-            let is_accepted = self.terminator.end_pod().await;
+            let is_accepted = self.terminator.terminate_pod().await;
             tracing::info!(is_accepted, "asked the provider to terminate the pod");
             sleep(secs(1 + tries.min(14))).await;
         }
@@ -207,9 +207,10 @@ impl Agent {
                 self.machine.observe(check, &job).await
             }
             Check::Store => {
-                let proof =
-                    tokio::time::timeout(secs(60), async { store::prove(&*self.store()?).await })
-                        .await;
+                let proof = tokio::time::timeout(secs(60), async {
+                    store::check_access(&*self.store()?).await
+                })
+                .await;
                 json!(proof.unwrap_or_else(|_| Err(TransferError::Failed(
                     "it did not answer within 60 s".into()
                 ))))

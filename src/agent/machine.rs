@@ -69,8 +69,8 @@ pub trait SelfTerminator: Send + Sync {
     /// Proves the key and the network, not the right to delete.
     async fn can_see_pod(&self) -> bool;
     /// Whether some way of ending the pod was accepted.
-    async fn end_pod(&self) -> bool;
-    async fn end_pod_by(&self, _way: TerminateMethod) -> Result<(), String> {
+    async fn terminate_pod(&self) -> bool;
+    async fn terminate_pod_by(&self, _way: TerminateMethod) -> Result<(), String> {
         Err("this pod is not a rented one".into())
     }
 }

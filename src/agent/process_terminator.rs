@@ -51,7 +51,7 @@ impl SelfTerminator for ProcessTerminator {
         true
     }
 
-    async fn end_pod(&self) -> bool {
+    async fn terminate_pod(&self) -> bool {
         end_processes(&self.0);
         std::process::exit(0)
     }

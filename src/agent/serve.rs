@@ -12,7 +12,7 @@ use super::job::wind_down;
 use super::life::{Agent, Exec, Memory, Task};
 use super::state::State;
 use crate::protocol::{
-    self, ARM_LIMIT, Check, Garbled, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
+    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
 };
 use crate::transfer::TransferError;
 use crate::util::debug_log;
@@ -78,7 +78,7 @@ impl Agent {
                     reply(409, "", refusal)
                 }
             },
-            Err(damaged @ Garbled::Checksum) => reply(503, "", damaged.to_string()),
+            Err(damaged @ DecodeError::Checksum) => reply(503, "", damaged.to_string()),
             Err(unknown) => reply(400, "", unknown.to_string()),
         }
     }
@@ -129,8 +129,8 @@ impl Agent {
             Request::Stop => answer(
                 &self.change(|memory| memory.state.stop_requested = true).unwrap_or_default(),
             ),
-            Request::End => answer(&self.terminator.end_pod().await),
-            Request::EndBy(way) => answer(&self.terminator.end_pod_by(way).await),
+            Request::End => answer(&self.terminator.terminate_pod().await),
+            Request::EndBy(way) => answer(&self.terminator.terminate_pod_by(way).await),
             Request::Prune(_) if self.state().job != Progress::NotStarted => {
                 Err("the job has begun".into())
             }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::Holding;
+use super::NodeGpus;
 use crate::cuda::Driver;
 
 pub const RESOURCE: &str = "nvidia.com/gpu";
@@ -44,7 +44,7 @@ fn asked_by(pod: &Value, resource: &str) -> u32 {
 }
 
 /// `pods` is `None` for a user who may not list them.
-pub fn holdings(nodes: &Value, pods: Option<&Value>) -> Vec<Holding> {
+pub fn node_gpus(nodes: &Value, pods: Option<&Value>) -> Vec<NodeGpus> {
     let mut on_node: HashMap<&str, Vec<&Value>> = HashMap::new();
     let running = pods
         .into_iter()
@@ -99,7 +99,7 @@ pub fn holdings(nodes: &Value, pods: Option<&Value>) -> Vec<Holding> {
                 .into_iter()
                 .flatten()
                 .fold(0_u32, |sum, pod| sum.saturating_add(asked_by(pod, resource)));
-            holdings.push(Holding {
+            holdings.push(NodeGpus {
                 node: name.into(),
                 state: state.into(),
                 label: label_of_type,

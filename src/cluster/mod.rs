@@ -16,7 +16,7 @@ use crate::resolve::{Device, Host, Verdict, judge_and_advise};
 
 /// The GPUs of one type on one node.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Holding {
+pub struct NodeGpus {
     pub node: String,
     pub partitions: Vec<String>,
     pub state: String,
@@ -36,20 +36,20 @@ pub struct Pool<'a> {
     pub label: &'a str,
     /// The members of the family that the label may mean.
     pub gpus: Vec<Gpu>,
-    pub holdings: Vec<&'a Holding>,
+    pub holdings: Vec<&'a NodeGpus>,
 }
 
-pub fn free_of<'a>(holdings: impl IntoIterator<Item = &'a Holding>) -> Option<u32> {
+pub fn free_of<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> Option<u32> {
     holdings.into_iter().try_fold(0_u32, |sum, holding| Some(sum.saturating_add(holding.free?)))
 }
 
-pub fn total_of<'a>(holdings: impl IntoIterator<Item = &'a Holding>) -> u32 {
+pub fn total_of<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> u32 {
     holdings.into_iter().fold(0, |sum, holding| sum.saturating_add(holding.total))
 }
 
 /// Each label is looked up once, however many nodes have it.
-pub fn pools<'a>(holdings: &'a [Holding], catalog: &Catalog) -> Vec<Pool<'a>> {
-    let mut by_label: BTreeMap<_, Vec<&Holding>> = BTreeMap::new();
+pub fn pools<'a>(holdings: &'a [NodeGpus], catalog: &Catalog) -> Vec<Pool<'a>> {
+    let mut by_label: BTreeMap<_, Vec<&NodeGpus>> = BTreeMap::new();
     holdings.iter().for_each(|holding| {
         by_label
             .entry((holding.label.as_str(), holding.capability, holding.memory_mib))
@@ -122,8 +122,8 @@ impl Pool<'_> {
         ))
     }
 
-    pub fn by_partition(&self) -> BTreeMap<&str, Vec<&Holding>> {
-        let mut partitions: BTreeMap<&str, Vec<&Holding>> = BTreeMap::new();
+    pub fn by_partition(&self) -> BTreeMap<&str, Vec<&NodeGpus>> {
+        let mut partitions: BTreeMap<&str, Vec<&NodeGpus>> = BTreeMap::new();
         for holding in &self.holdings {
             holding
                 .partitions

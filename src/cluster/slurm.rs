@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::Holding;
+use super::NodeGpus;
 
 /// With no width, `sinfo` would cut each field at 20 characters.
 pub const SINFO: &str = "sinfo -h -N -O 'NodeList:256 ,PartitionName:128 ,StateLong:64 ,Gres:1024 ,GresUsed:1024 ,Available:8'";
@@ -43,9 +43,9 @@ fn takes_work(state: &str) -> bool {
 }
 
 /// A node that is listed for each of its partitions counts once.
-pub fn holdings(listing: &str) -> Vec<Holding> {
+pub fn node_gpus(listing: &str) -> Vec<NodeGpus> {
     let (mut holdings, mut known) =
-        (Vec::<Holding>::new(), HashMap::<&str, std::ops::Range<usize>>::new());
+        (Vec::<NodeGpus>::new(), HashMap::<&str, std::ops::Range<usize>>::new());
     for line in listing.lines() {
         let [node, partition, state, gres, used, ref rest @ ..] =
             line.split_whitespace().collect::<Vec<_>>()[..]
@@ -61,13 +61,13 @@ pub fn holdings(listing: &str) -> Vec<Holding> {
                     .filter(|(kind, _)| *kind == label || kind.is_empty() || has.len() == 1)
                     .fold(0_u32, |sum, (_, count)| sum.saturating_add(*count));
                 let free = if takes_work(state) { total.saturating_sub(in_use) } else { 0 };
-                holdings.push(Holding {
+                holdings.push(NodeGpus {
                     node: node.into(),
                     state: state.into(),
                     label: label.into(),
                     total,
                     free: Some(free),
-                    ..Holding::default()
+                    ..NodeGpus::default()
                 });
             }
             first..holdings.len()
@@ -85,7 +85,7 @@ pub fn holdings(listing: &str) -> Vec<Holding> {
     holdings
 }
 
-pub fn is_in_service(holding: &Holding) -> bool {
+pub fn is_in_service(holding: &NodeGpus) -> bool {
     takes_work(&holding.state)
 }
 

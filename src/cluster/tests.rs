@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 
-fn shown(holdings: &[Holding]) -> Vec<String> {
+fn shown(holdings: &[NodeGpus]) -> Vec<String> {
     let line = |pool: Pool| {
         format!(
             "{} {:?}/{}",
@@ -30,7 +30,7 @@ g1 long idle gpu:nvidia_a100_1g.5gb:14(S:0) gpu:nvidia_a100_1g.5gb:0(IDX:N/A) up
 c1 long idle (null) (null) up
 r1 long allocated gpu:3090:3,nsight:no_consume:1,tmp:500G gpu:3090:3(IDX:0-2),mps:0 up
 t1 long idle gpu:tesla:8 gpu:tesla:0 up";
-    let holdings = slurm::holdings(listing);
+    let holdings = slurm::node_gpus(listing);
     let expected = [
         "GPU Some(6)/8",
         "RTX 3090 Some(0)/3",
@@ -61,12 +61,14 @@ fn nodes_are_read_by_any_vendors_labels_and_finished_pods_hold_nothing() {
             |count: &str| json!({ "resources": { "limits": { "nvidia.com/gpu": count } } });
         json!({ "status": { "phase": phase }, "spec": { "nodeName": "a", "initContainers": [asking("2")], "containers": [asking("1"), asking("2")] } })
     };
-    let holdings =
-        kubernetes::holdings(&nodes, Some(&json!({ "items": [pod("Running"), pod("Succeeded")] })));
+    let holdings = kubernetes::node_gpus(
+        &nodes,
+        Some(&json!({ "items": [pod("Running"), pod("Succeeded")] })),
+    );
     assert_eq!(
         shown(&holdings),
         ["A100 40GB MIG 1g.5gb Some(4)/4", "L40 Some(1)/4", "H100 SXM Some(0)/4"]
     );
     assert_eq!(holdings[0].driver.unwrap().to_string(), "570.26");
-    assert_eq!(kubernetes::holdings(&nodes, None)[0].free, None);
+    assert_eq!(kubernetes::node_gpus(&nodes, None)[0].free, None);
 }

@@ -78,7 +78,7 @@ impl<'a> Reader<'a> {
         self.flush();
         let first = self.order.iter().min_by_key(|index| {
             let signature = &self.failures.log[**index];
-            (signature.cause == WRAPPER, signature.is_symptom)
+            (signature.cause.as_str() == WRAPPER, signature.is_symptom)
         })?;
         self.found[*first].take()
     }
@@ -135,8 +135,11 @@ impl<'a> Reader<'a> {
                 .map_or(0, |words| words.start());
             self.order.push(index);
             self.found[index] = Some(Diagnosis {
-                cause: if signature.cause == WRAPPER { "user-error" } else { &signature.cause }
-                    .into(),
+                cause: if signature.cause.as_str() == WRAPPER {
+                    Cause::UserError
+                } else {
+                    signature.cause.clone()
+                },
                 fault_of: signature.fault_of,
                 line: text::excerpt(&String::from_utf8_lossy(&line[at.saturating_sub(LEAD)..])),
                 line_number: self.lines_read + 1,

@@ -78,7 +78,11 @@ fn a_wrapper_yields_to_the_error_that_it_carries() {
         for (line, cause) in carried {
             for log in [format!("{wrapper}\n{line}\n"), format!("{line}\n{wrapper}\n")] {
                 let found = read(log.as_bytes(), 4096).unwrap();
-                assert_eq!((&*found.cause, found.line.trim()), (cause, line.trim()), "{log}");
+                assert_eq!(
+                    (found.cause.as_str(), found.line.trim()),
+                    (cause, line.trim()),
+                    "{log}"
+                );
             }
         }
     }

@@ -230,7 +230,7 @@ fn read_dynamic(sections: &Sections, data: &[u8], binary: &mut Binary) -> object
 
 fn search_constants(content: &[u8], offset: u64, binary: &mut Binary) {
     let before = binary.modules.len();
-    fatbin::find_strays(content, offset, binary);
+    fatbin::find_loose_modules(content, offset, binary);
     let mut texts = ptx::find_modules(content, offset);
     let strays = &binary.modules[before..];
     texts.retain(|text| {

@@ -77,7 +77,7 @@ pub fn read_all(data: &[u8], offset: u64, place: Place, into: &mut Binary) -> Re
 }
 
 /// Adds the containers that lie among other data. What only looks like one is passed over.
-pub fn find_strays(data: &[u8], offset: u64, into: &mut Binary) {
+pub fn find_loose_modules(data: &[u8], offset: u64, into: &mut Binary) {
     let mut resume = 0;
     let header = [&MAGIC[..], &[1, 0, CONTAINER_HEADER as u8, 0]].concat();
     for start in memchr::memmem::find_iter(data, &header) {

@@ -25,7 +25,7 @@ pub struct Validation {
     pub phases: Vec<Phase>,
     pub baseline: Option<Side>,
     /// Best first: those that pass, by their cost per run.
-    pub ranking: Vec<Contender>,
+    pub ranking: Vec<RankedGpu>,
     pub cost_usd: Usd,
     pub runs_per_year: u32,
     pub adopted: Option<Adoption>,
@@ -44,7 +44,7 @@ pub struct Phase {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Contender {
+pub struct RankedGpu {
     pub gpu: String,
     /// The job itself failed there, as against its pod or its cap.
     pub has_broken: bool,
@@ -86,7 +86,7 @@ impl Phase {
 
 impl Validation {
     pub fn rank(&mut self) {
-        self.ranking.sort_by_key(|Contender { comparison, .. }| {
+        self.ranking.sort_by_key(|RankedGpu { comparison, .. }| {
             let saving = comparison.run_saving_pct.map(|saving| (-saving * 1e6) as i64);
             (
                 comparison.verdict,
@@ -97,7 +97,7 @@ impl Validation {
         });
     }
 
-    pub fn passing(&self) -> impl Iterator<Item = &Contender> {
+    pub fn passing(&self) -> impl Iterator<Item = &RankedGpu> {
         self.ranking.iter().filter(|contender| contender.comparison.verdict == Verdict::Pass)
     }
 

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
 use super::log::{Decoder, Stream};
-use super::{ARM_LIMIT, Check, Garbled, LONG_POLL, Limits, Request, Status};
+use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Request, Status};
 use crate::transfer::{Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree};
 use crate::util::backoff;
 use crate::util::http::{Http, TransportError, header};
@@ -292,9 +292,9 @@ fn read_reply<T: DeserializeOwned>(reply: &net::Response) -> Result<(T, Bytes), 
     let words = || text::excerpt(&String::from_utf8_lossy(reply.body()));
     match reply.status().as_u16() {
         200 => super::decode(reply.body(), header(reply.headers(), super::CHECKSUM_HEADER))
-            .map_err(|garbled| match garbled {
-                Garbled::Checksum => LinkError::Unreachable(garbled.to_string()),
-                Garbled::Unknown => LinkError::Refused(garbled.to_string()),
+            .map_err(|error| match error {
+                DecodeError::Checksum => LinkError::Unreachable(error.to_string()),
+                DecodeError::Unknown => LinkError::Refused(error.to_string()),
             }),
         503 => Err(LinkError::Unreachable(words())),
         _ => Err(LinkError::Refused(words())),

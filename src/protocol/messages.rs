@@ -374,7 +374,7 @@ pub fn encode(message: &impl Serialize, payload: &[u8]) -> (Bytes, String) {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Garbled {
+pub enum DecodeError {
     #[error("the message was damaged on its way")]
     Checksum,
     /// Without the parser's words, which could quote a secret.
@@ -385,14 +385,14 @@ pub enum Garbled {
 pub fn decode<T: DeserializeOwned>(
     body: &Bytes,
     checksum: Option<&str>,
-) -> Result<(T, Bytes), Garbled> {
+) -> Result<(T, Bytes), DecodeError> {
     if checksum != Some(&blake3::hash(body).to_hex()) {
-        return Err(Garbled::Checksum);
+        return Err(DecodeError::Checksum);
     }
-    let (size, rest) = body.split_first_chunk().ok_or(Garbled::Unknown)?;
-    let json = rest.get(..u32::from_le_bytes(*size) as usize).ok_or(Garbled::Unknown)?;
+    let (size, rest) = body.split_first_chunk().ok_or(DecodeError::Unknown)?;
+    let json = rest.get(..u32::from_le_bytes(*size) as usize).ok_or(DecodeError::Unknown)?;
     Ok((
-        serde_json::from_slice(json).map_err(|_| Garbled::Unknown)?,
+        serde_json::from_slice(json).map_err(|_| DecodeError::Unknown)?,
         body.slice(size.len() + json.len()..),
     ))
 }

@@ -6,7 +6,7 @@ use super::log::Log;
 use super::{End, Ending, Job};
 use crate::transfer::store::{self, Store};
 use crate::transfer::{
-    Folder, Listing, TransferError, TransferResult, Tree, Unsaved, copy, persist,
+    Folder, Listing, TransferError, TransferResult, Tree, Unsaved, copy, retry_transfer,
 };
 
 pub const OUTPUTS: &str = "outputs";
@@ -56,7 +56,7 @@ pub async fn save(
         if part.is_empty() {
             return Err(TransferError::Failed("the log cannot be read".into()));
         }
-        persist(|| store.put(&name, part.clone())).await?;
+        retry_transfer(|| store.put(&name, part.clone())).await?;
         saved.log_parts.push(offset);
         offset += part.len() as u64;
     }
@@ -88,7 +88,7 @@ impl Saved {
         let first = self.log_parts.partition_point(|start| *start <= log.size()).saturating_sub(1);
         for &start in &self.log_parts[first..] {
             let name = log_part(self.attempt, start);
-            let part = persist(|| store.get(&name)).await?.unwrap_or_default();
+            let part = retry_transfer(|| store.get(&name)).await?.unwrap_or_default();
             log.append(
                 log.size()
                     .checked_sub(start)

@@ -11,7 +11,7 @@ use super::rehearsal::Simulator;
 use super::{Account, Endpoint, Mount, OnMessage, Provider, ProviderError, Site, Target};
 use crate::agent::SelfTerminator;
 use crate::catalog::Catalog;
-use crate::cluster::Holding;
+use crate::cluster::NodeGpus;
 use crate::cuda::Binary;
 use crate::resolve::PodRequirements;
 use crate::transfer::Bucket;
@@ -156,7 +156,7 @@ pub trait Backend: Sync {
 #[async_trait]
 pub trait Cluster: Sync {
     /// The GPUs of each node.
-    async fn holdings(&self) -> Result<Vec<Holding>, ProviderError>;
+    async fn node_gpus(&self) -> Result<Vec<NodeGpus>, ProviderError>;
 
     /// The scheduler's options for a batch script that runs this program.
     async fn batch_options(

@@ -4,10 +4,10 @@ use serde_json::Value;
 
 use super::OnMessage;
 use super::self_hosted::Shell;
-use crate::cluster::{self, Holding};
+use crate::cluster::{self, NodeGpus};
 
 /// Returns the GPUs of each node, or what `kubectl` complained of.
-pub async fn holdings(warn: OnMessage<'_>) -> Result<Vec<Holding>, String> {
+pub async fn node_gpus(warn: OnMessage<'_>) -> Result<Vec<NodeGpus>, String> {
     let get = async |what: &str| {
         let listed = Shell::Here
             .run(&format!("kubectl get {what} -o json"), &[])
@@ -23,5 +23,5 @@ pub async fn holdings(warn: OnMessage<'_>) -> Result<Vec<Holding>, String> {
     if let Err(why) = &pods {
         warn(&format!("the pods cannot be listed, so it is unknown what is free: {why}"));
     }
-    Ok(cluster::kubernetes::holdings(&nodes, pods.ok().as_ref()))
+    Ok(cluster::kubernetes::node_gpus(&nodes, pods.ok().as_ref()))
 }

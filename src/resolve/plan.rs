@@ -77,7 +77,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn waits_on_stock(&self) -> bool {
+    pub fn is_out_of_stock(&self) -> bool {
         self.rejected.iter().any(|rejected| rejected.cause == Cause::OutOfStock)
     }
 

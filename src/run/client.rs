@@ -115,9 +115,9 @@ impl Client {
     }
 
     /// Warns of our overdue pods on this account. Returns all its pods, if they could be listed.
-    pub async fn warn_of_strays(&self, provider: &dyn Provider) -> Option<Vec<Pod>> {
+    pub async fn warn_of_overdue_pods(&self, provider: &dyn Provider) -> Option<Vec<Pod>> {
         let pods = provider.list().await.ok()?;
-        for (pod, overdue) in gc::strays(provider, &pods).await {
+        for (pod, overdue) in gc::overdue_pods(provider, &pods).await {
             let rate =
                 pod.usd_per_hour.map(|rate| format!(", billing {rate}/h")).unwrap_or_default();
             self.warn(&format!(
@@ -141,17 +141,18 @@ impl Client {
         let run = opened.handle.run();
         if opened.has_key && run.is_open() && run.job.capabilities().is_rented {
             let _ =
-                tokio::time::timeout(secs(5), self.warn_of_strays(&*opened.handle.provider)).await;
+                tokio::time::timeout(secs(5), self.warn_of_overdue_pods(&*opened.handle.provider))
+                    .await;
         }
         Ok(opened)
     }
 
     /// Terminates a pod that waits for the next run of its series, when there will be none.
-    pub async fn end_spare(&self, run: &str) {
+    pub async fn terminate_spare_pod(&self, run: &str) {
         if let Ok(opened) = self.find(run)
             && opened.handle.run().pod_in(PodState::Kept(KeepReason::NextRun)).is_some()
         {
-            opened.handle.teardown().end_now().await;
+            opened.handle.teardown().terminate_now().await;
         }
     }
 
@@ -203,7 +204,7 @@ impl Opened {
     }
 
     /// Starts a new guardian if the run has lost its own, as after a restart of this machine.
-    pub fn revive_guardian(&self) {
+    pub fn restart_guardian(&self) {
         if self.has_key && self.handle.run().is_open() {
             let _ = self.workspace.spawn_guardian(false);
         }
@@ -217,7 +218,7 @@ impl Opened {
             () = handle.viewer().settled() => return,
             lock = self.workspace.lock() => lock,
         };
-        self.revive_guardian();
+        self.restart_guardian();
         match handle.refresh().state {
             crate::ledger::State::Running => {
                 super::supervise(handle, super::Role::TakeOver { may_rent: true }).await

@@ -106,7 +106,7 @@ pub struct RunHandle {
 
 /// A pod that exists, and the link to its agent.
 #[derive(Clone)]
-pub struct PodLink {
+pub struct ConnectedPod {
     /// The number of its attempt.
     pub number: u32,
     pub id: String,
@@ -244,10 +244,10 @@ impl RunHandle {
     }
 
     /// `None` for an attempt that has no pod.
-    pub fn connect(&self, attempt: &Attempt) -> Option<PodLink> {
+    pub fn connect(&self, attempt: &Attempt) -> Option<ConnectedPod> {
         let id = attempt.pod.clone()?;
         let link = self.provider.link(&id, attempt.port, self.local.token());
-        Some(PodLink { number: attempt.number, id, link })
+        Some(ConnectedPod { number: attempt.number, id, link })
     }
 
     /// Records what the provider reports of an attempt's pod.

@@ -98,7 +98,7 @@ impl LaunchOptions {
             self.image.check_kept_pod(old)?;
             plan.candidates = vec![pod.candidate.clone()];
         } else if plan.candidates.is_empty()
-            && !(prepared.job.wait_for_stock.is_some() && plan.waits_on_stock())
+            && !(prepared.job.wait_for_stock.is_some() && plan.is_out_of_stock())
         {
             return Err(plan.refusal());
         }
@@ -204,7 +204,7 @@ impl LaunchOptions {
                 return None;
             }
             let balance = async { provider.billing()?.balance().await };
-            tokio::join!(balance, client.warn_of_strays(provider)).0
+            tokio::join!(balance, client.warn_of_overdue_pods(provider)).0
         };
         let (plan, balance) = tokio::join!(
             provider.plan(&job.wanted, &prepared.binaries, &client.catalog),

@@ -23,7 +23,7 @@ pub mod viewer;
 mod workspace;
 
 pub use client::{Client, Opened};
-pub use handle::{Event, Interrupts, Local, PodLink, Reporter, RunHandle};
+pub use handle::{ConnectedPod, Event, Interrupts, Local, Reporter, RunHandle};
 pub use request::JobRequest;
 pub use supervisor::{Role, supervise};
 pub use teardown::terminate_and_confirm;

@@ -21,7 +21,12 @@ impl Client {
     ) -> Result<(Vec<Offer>, Option<Arc<dyn Provider>>)> {
         if let Some(account) = if offline { None } else { target.site.find_account()? } {
             let provider = self.connect(target, account, false)?;
-            match tokio::join!(provider.offers(clouds, count), self.warn_of_strays(&*provider)).0 {
+            match tokio::join!(
+                provider.offers(clouds, count),
+                self.warn_of_overdue_pods(&*provider)
+            )
+            .0
+            {
                 Ok(offers) => return Ok((offers, Some(provider))),
                 Err(error) if error.kind == ErrorKind::BadKey => return Err(error.into()),
                 Err(error) => self

@@ -70,7 +70,7 @@ pub async fn check(
             ));
         }
         if let Some(bucket) = local.store()? {
-            store::prove(&*bucket).await.map_err(|error| {
+            store::check_access(&*bucket).await.map_err(|error| {
                 Failure::new(
                     Exit::BadInput,
                     Cause::StoreUnusable,

@@ -135,13 +135,13 @@ pub async fn copy(
         work.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner);
     for entry in entries.iter().filter(|entry| in_pieces.contains(entry)) {
         if !failed.contains_key(&entry.path)
-            && let Err(error) = persist(|| to.commit(std::slice::from_ref(entry))).await
+            && let Err(error) = retry_transfer(|| to.commit(std::slice::from_ref(entry))).await
         {
             failed.insert(entry.path.clone(), error.to_string());
         }
     }
     if !entries.is_empty()
-        && let Err(error) = persist(|| to.commit(&[])).await
+        && let Err(error) = retry_transfer(|| to.commit(&[])).await
     {
         failed.extend(entries.iter().map(|entry| (entry.path.clone(), error.to_string())));
     }
@@ -157,7 +157,7 @@ pub async fn copy_changed(
 ) -> (usize, Vec<Unsaved>) {
     let mut changed = Vec::new();
     for group in entries.chunks(2000) {
-        let held = persist(|| to.holds(group)).await.unwrap_or_default();
+        let held = retry_transfer(|| to.holds(group)).await.unwrap_or_default();
         for (index, entry) in group.iter().enumerate() {
             if held.get(index) == Some(&true) {
                 on_bytes(entry.size)
@@ -170,7 +170,7 @@ pub async fn copy_changed(
 }
 
 /// Repeats a call until it succeeds or fails for good.
-pub async fn persist<T, F: Future<Output = TransferResult<T>>>(
+pub async fn retry_transfer<T, F: Future<Output = TransferResult<T>>>(
     call: impl Fn() -> F,
 ) -> TransferResult<T> {
     let mut setbacks = 0;

@@ -16,7 +16,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use copy::{FIRST_BATCH, Unsaved, copy, copy_changed, persist};
+pub use copy::{FIRST_BATCH, Unsaved, copy, copy_changed, retry_transfer};
 pub use disk::{Disk, Durability};
 pub use names::{is_glob, place_of, take_case_clashes};
 pub use s3::{Bucket, S3};

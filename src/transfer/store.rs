@@ -12,7 +12,7 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Folder, TransferError, TransferResult, Tree, Unsaved, copy, persist};
+use super::{Entry, Folder, TransferError, TransferResult, Tree, Unsaved, copy, retry_transfer};
 
 const CHECKPOINT_INDEX: &str = "checkpoint.json";
 /// Files must rest this long to count as written.
@@ -37,7 +37,7 @@ pub async fn put_json(
     let json = Bytes::from(
         serde_json::to_vec(value).map_err(|error| TransferError::Failed(error.to_string()))?,
     );
-    persist(|| store.put(name, json.clone())).await
+    retry_transfer(|| store.put(name, json.clone())).await
 }
 
 pub async fn get_json<T: DeserializeOwned>(
@@ -48,11 +48,11 @@ pub async fn get_json<T: DeserializeOwned>(
         serde_json::from_slice(&json)
             .map_err(|error| TransferError::Failed(format!("{name} is damaged: {error}")))
     };
-    persist(|| store.get(name)).await?.map(parse).transpose()
+    retry_transfer(|| store.get(name)).await?.map(parse).transpose()
 }
 
 /// Writes, reads back and deletes a small file.
-pub async fn prove(store: &dyn Store) -> TransferResult<()> {
+pub async fn check_access(store: &dyn Store) -> TransferResult<()> {
     const NAME: &str = "write-test";
     store.put(NAME, Bytes::from_static(NAME.as_bytes())).await?;
     if store.get(NAME).await?.as_deref() != Some(NAME.as_bytes()) {
@@ -107,7 +107,8 @@ pub(super) async fn save_checkpoint(
     patterns: &[String],
     store: &dyn Store,
 ) -> TransferResult<Option<String>> {
-    let list = || async { persist(|| from.list(patterns)).await.map(|listing| listing.entries) };
+    let list =
+        || async { retry_transfer(|| from.list(patterns)).await.map(|listing| listing.entries) };
     let entries = list().await?;
     let mut index: Checkpoints = get_json(store, CHECKPOINT_INDEX).await?.unwrap_or_default();
     if entries.iter().all(|entry| entry.is_dir)
@@ -131,7 +132,7 @@ pub(super) async fn save_checkpoint(
     put_json(store, CHECKPOINT_INDEX, &index).await?;
     for entry in stale.iter().filter(|entry| !entry.is_dir) {
         let name = format!("{}/{}", slot_name(slot), entry.path);
-        persist(|| store.remove(&name)).await?;
+        retry_transfer(|| store.remove(&name)).await?;
     }
     let unsaved = copy(&changed, from, &*store.folder(&slot_name(slot)), &|_| {}).await;
     if let Some(busy) = first_change(&entries, &list().await?) {

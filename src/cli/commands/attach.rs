@@ -33,7 +33,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         handle.interrupted(|seen| seen.stops > 0).await;
         handle.viewer().request_stop(false).await;
         handle.interrupted(|seen| seen.stops > 1).await;
-        handle.teardown().end_now().await;
+        handle.teardown().terminate_now().await;
         std::future::pending().await
     };
     let follow = async { tokio::join!(viewer.show_log(true), opened.wait_until_over()) };
@@ -44,6 +44,6 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         never = pass_on_stops => never,
         never = viewer.forward(listener) => match never {},
     }
-    opened.revive_guardian();
+    opened.restart_guardian();
     Ok(context.conclude(handle))
 }

@@ -9,7 +9,7 @@ use super::plan::find_job_file;
 use crate::catalog::Gpu;
 use crate::cli::Context;
 use crate::cli::ui::output::{Output, or_dash, table};
-use crate::cluster::{self, Holding, Pool, free_of, total_of};
+use crate::cluster::{self, NodeGpus, Pool, free_of, total_of};
 use crate::cuda::{Binary, Driver};
 use crate::job::prepare::prepare;
 use crate::provider::{Site, kubectl};
@@ -17,7 +17,7 @@ use crate::resolve::Verdict;
 use crate::util::Cause;
 use crate::util::{Failure, Result};
 
-async fn holdings(context: &Context, cluster: &str) -> Result<Vec<Holding>> {
+async fn node_gpus(context: &Context, cluster: &str) -> Result<Vec<NodeGpus>> {
     let failed = |why: String| {
         Failure::provider(
             Cause::ProviderFailed,
@@ -26,8 +26,8 @@ async fn holdings(context: &Context, cluster: &str) -> Result<Vec<Holding>> {
         )
     };
     match cluster.parse::<Site>().ok().and_then(|site| site.backend.cluster()) {
-        Some(scheduler) => scheduler.holdings().await.map_err(|error| failed(error.to_string())),
-        None => kubectl::holdings(&|warning| context.warn(warning)).await.map_err(failed),
+        Some(scheduler) => scheduler.node_gpus().await.map_err(|error| failed(error.to_string())),
+        None => kubectl::node_gpus(&|warning| context.warn(warning)).await.map_err(failed),
     }
 }
 
@@ -48,7 +48,7 @@ pub async fn show(
     by_node: bool,
 ) -> Result<Output> {
     let (catalog, program, holdings) =
-        (&context.catalog, program(context, paths)?, holdings(context, cluster).await?);
+        (&context.catalog, program(context, paths)?, node_gpus(context, cluster).await?);
     let (mut listed, mut rows) = (Vec::new(), Vec::new());
     let is_named = |pool: &&Pool| {
         named.as_ref().is_none_or(|named| pool.gpus.iter().any(|gpu| named.contains(gpu)))
@@ -65,7 +65,7 @@ pub async fn show(
                 .get(driver)
                 .map(|verdict| verdict.as_ref().map_or("unknown", |verdict| verdict.outcome.word()))
         };
-        let row = |place: String, holdings: &[&Holding]| {
+        let row = |place: String, holdings: &[&NodeGpus]| {
             let counts = format!(
                 "{} of {}",
                 free_of(holdings.iter().copied()).map_or("?".into(), |free| free.to_string()),
@@ -83,7 +83,7 @@ pub async fn show(
         };
         let partitions = pool.by_partition();
         if by_node {
-            let place = |holding: &Holding| {
+            let place = |holding: &NodeGpus| {
                 format!(
                     "{} ({}) {}",
                     holding.node,
@@ -95,7 +95,7 @@ pub async fn show(
             };
             rows.extend(pool.holdings.iter().map(|holding| row(place(holding), &[holding])));
         } else if partitions.is_empty() {
-            let mut by_driver: BTreeMap<Option<Driver>, Vec<&Holding>> = BTreeMap::new();
+            let mut by_driver: BTreeMap<Option<Driver>, Vec<&NodeGpus>> = BTreeMap::new();
             pool.holdings
                 .iter()
                 .for_each(|holding| by_driver.entry(holding.driver).or_default().push(holding));
@@ -112,8 +112,8 @@ pub async fn show(
                 .iter()
                 .min_by_key(|(_, verdict)| verdict.as_ref().map(|verdict| verdict.outcome)),
         );
-        let node = |holding: &&Holding| json!({ "name": holding.node, "state": holding.state, "partitions": holding.partitions, "total": holding.total, "free": holding.free, "driver": holding.driver, "verdict": word(&holding.driver) });
-        let partition = |(name, holdings): (&&str, &Vec<&Holding>)| json!({ "name": name, "total": total_of(holdings.iter().copied()), "free": free_of(holdings.iter().copied()) });
+        let node = |holding: &&NodeGpus| json!({ "name": holding.node, "state": holding.state, "partitions": holding.partitions, "total": holding.total, "free": holding.free, "driver": holding.driver, "verdict": word(&holding.driver) });
+        let partition = |(name, holdings): (&&str, &Vec<&NodeGpus>)| json!({ "name": name, "total": total_of(holdings.iter().copied()), "free": free_of(holdings.iter().copied()) });
         listed.push(json!({
             "name": pool.name(), "label": pool.label, "vram_gb": pool.vram_gb(), "usd_per_hour": null,
             "compute_capability": device.as_ref().map(|device| device.capability), "min_driver": device.map(|device| device.first_driver),

@@ -90,7 +90,8 @@ async fn providers_bill(context: &Context, since: Time) -> Result<Bill> {
     let mut bill = Bill::new();
     for (site, provider) in context.clouds()? {
         let Some(billing) = provider.billing() else { continue };
-        let (charges, _) = tokio::join!(billing.charges(since), context.warn_of_strays(&*provider));
+        let (charges, _) =
+            tokio::join!(billing.charges(since), context.warn_of_overdue_pods(&*provider));
         let charges = charges.unwrap_or_else(|error| {
             context.warn(&format!("{}'s own bill is left out: {error}", site.title()));
             Vec::new()

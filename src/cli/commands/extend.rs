@@ -27,7 +27,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let deadline = || handle.run().report(handle.now()).deadline;
     let before = deadline();
     extend(handle, args.max_cost.map(|cap| cap.0), args.max_time.map(|cap| cap.0)).await?;
-    opened.revive_guardian();
+    opened.restart_guardian();
     if before.is_some() && deadline() == before {
         context
             .terminal

@@ -25,9 +25,13 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             failure = Some(error.into());
             Vec::new()
         });
-        let strays = gc::strays(&*provider, &pods).await;
+        let strays = gc::overdue_pods(&*provider, &pods).await;
         let endings = strays.iter().map(async |(pod, _)| {
-            if args.dry_run { Ok(true) } else { gc::end_stray(&*provider, &pod.id).await }
+            if args.dry_run {
+                Ok(true)
+            } else {
+                gc::terminate_if_overdue(&*provider, &pod.id).await
+            }
         });
         for ((pod, overdue), ended) in strays.iter().zip(join_all(endings).await) {
             match ended {

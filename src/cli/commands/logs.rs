@@ -19,7 +19,7 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let opened = context.find_and_check_account(&args.run).await?;
     if args.follow {
-        opened.revive_guardian();
+        opened.restart_guardian();
     }
     opened.handle.viewer().show_log(args.follow).await;
     let run = opened.handle.run();

@@ -25,7 +25,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let clouds = context.clouds()?;
     let mut cloud_pods = Vec::new();
     for (site, provider) in &clouds {
-        cloud_pods.extend(context.warn_of_strays(&**provider).await.map(|pods| (site, pods)));
+        cloud_pods.extend(context.warn_of_overdue_pods(&**provider).await.map(|pods| (site, pods)));
     }
     for run in ledger.runs(true)? {
         let opened = context.open(run.clone(), ledger.clone())?;
@@ -49,7 +49,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
                 .flat_map(|attempt| &attempt.pod)
                 .any(is_listed);
         let is_unwatched = opened.workspace.try_lock().is_some();
-        opened.revive_guardian();
+        opened.restart_guardian();
         if !is_checked {
             context.terminal.warn(&format!(
                 "run {} is shown as last recorded, since {} could not be asked",

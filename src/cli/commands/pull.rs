@@ -29,7 +29,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
         .or_fail("--into", "name a folder")?;
     let pulled = opened.handle.viewer().pull(&Disk::new(&into, Durability::AtCommit)).await;
-    opened.revive_guardian();
+    opened.restart_guardian();
     let (from, collected) = pulled?;
     if run.state != State::Running {
         opened.handle.collector().note_checkpoint(&collected, &into);

@@ -17,8 +17,8 @@ use crate::run::preflight;
 use crate::util::time::{secs, show_duration};
 use crate::util::typed::{Count, Gigabytes, Money, Span};
 use crate::util::{Clock, Exit, Failure, Result, Usd};
-use crate::workflow::selftest::examine;
 use crate::workflow::selftest::findings::{self, Findings, Item, Status};
+use crate::workflow::selftest::test_one_pod;
 
 /// Two are needed, since a pod can be ended only once. The third stands in for a bad one.
 const MOST_PODS: u32 = 3;
@@ -115,7 +115,7 @@ async fn go_through_pods(
         let launched =
             draft.launch(context, interrupts.get_or_insert_with(signals::listen)).await?;
         let handle = &launched.handle;
-        examine(handle, plan, findings).await;
+        test_one_pod(handle, plan, findings).await;
         let run = handle.run();
         context.terminal.clear();
         context.terminal.line(&run.summary(handle.now()));

@@ -15,7 +15,7 @@ use crate::compare::{self, Comparison, Limits, Metric, Sample, Verdict, choose_m
 use crate::job::identity::Identity;
 use crate::job::prepare::Prepared;
 use crate::job::settings::Where;
-use crate::ledger::validation::{Contender, Phase, Validation};
+use crate::ledger::validation::{Phase, RankedGpu, Validation};
 use crate::provider::PodName;
 use crate::run::outputs::RUNS_FOLDER;
 
@@ -150,7 +150,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
 
     // The candidates go first, so that no baseline is rented for a move that fails by itself.
     for side in &mut sides {
-        runner.take_through(side).await;
+        runner.run_phases(side).await;
     }
     let like = sides.iter().find(|side| side.failure.is_none());
     let measured = match (baseline, like) {
@@ -188,7 +188,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             (None, Ok(baseline)) => {
                 let comparison = args.criteria.judge(baseline, &side.samples, &metrics, limits);
                 runner.conclude(side, &comparison);
-                Contender { gpu: side.gpu.clone(), has_broken: false, comparison }
+                RankedGpu { gpu: side.gpu.clone(), has_broken: false, comparison }
             }
             (Some(failure), _) | (None, Err(failure)) => {
                 failures.push((side.gpu.clone(), failure.clone()));
@@ -268,7 +268,7 @@ fn choose_baseline(
 }
 
 /// Only the job's own failure, or the resolver's verdict, speaks against the move.
-fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> Contender {
+fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> RankedGpu {
     let is_against = side.failure.is_some()
         && match failure.exit {
             Exit::Failed => true,
@@ -280,7 +280,7 @@ fn stopped_short(side: &Side, failure: &Failure, simulated: bool) -> Contender {
     let verdict = if is_against { Verdict::Fail } else { Verdict::Inconclusive };
     let comparison =
         Comparison { verdict, reason: failure.message.clone(), simulated, ..Comparison::default() };
-    Contender {
+    RankedGpu {
         gpu: side.gpu.clone(),
         has_broken: is_against && failure.exit == Exit::Failed,
         comparison,

@@ -42,13 +42,13 @@ impl SelfTerminator for RunpodTerminator {
         self.runpod.api.get::<IgnoredAny>(&pod_path(&self.id)).await.is_ok()
     }
 
-    async fn end_pod(&self) -> bool {
-        self.end_pod_by(TerminateMethod::Delete).await.is_ok()
-            || self.end_pod_by(TerminateMethod::Stop).await.is_ok()
+    async fn terminate_pod(&self) -> bool {
+        self.terminate_pod_by(TerminateMethod::Delete).await.is_ok()
+            || self.terminate_pod_by(TerminateMethod::Stop).await.is_ok()
             || self.through_runpodctl().await
     }
 
-    async fn end_pod_by(&self, way: TerminateMethod) -> Result<(), String> {
+    async fn terminate_pod_by(&self, way: TerminateMethod) -> Result<(), String> {
         let (method, path, body) = match way {
             TerminateMethod::Delete => ("DELETE", pod_path(&self.id), None),
             TerminateMethod::Stop => {

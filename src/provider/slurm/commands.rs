@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::catalog::Catalog;
 use crate::cluster::site::{self, Preemption, Rules};
-use crate::cluster::{self, Holding, Pool};
+use crate::cluster::{self, NodeGpus, Pool};
 use crate::cuda::Binary;
 use crate::provider::Target;
 use crate::provider::self_hosted::Shell;
@@ -46,14 +46,14 @@ pub async fn rules() -> Rules {
     Rules::parse(&Shell::Here.run(site::SURVEY, &[]).await.unwrap_or_default())
 }
 
-pub async fn holdings() -> Result<Vec<Holding>, ProviderError> {
-    Ok(cluster::slurm::holdings(&Shell::Here.run(cluster::slurm::SINFO, &[]).await?))
+pub async fn node_gpus() -> Result<Vec<NodeGpus>, ProviderError> {
+    Ok(cluster::slurm::node_gpus(&Shell::Here.run(cluster::slurm::SINFO, &[]).await?))
 }
 
 /// A candidate's `provider_id` is its `--gres`, and its data centres are its preferred partitions.
 /// Those that will not be preempted come first, then those with room, and then the smallest.
 pub fn plan(
-    holdings: &[Holding],
+    holdings: &[NodeGpus],
     rules: &Rules,
     target: &Target,
     wanted: &PodRequirements,
@@ -162,7 +162,7 @@ fn consider(
 
 /// The partitions that have enough nodes in service for the job, and whether each has room for it now.
 fn usable_partitions<'a>(
-    holdings: &[&'a Holding],
+    holdings: &[&'a NodeGpus],
     target: &Target,
     count: u32,
 ) -> BTreeMap<&'a str, bool> {
@@ -195,7 +195,7 @@ pub fn label_of(candidate: &Candidate) -> &str {
 
 /// Every partition that could run a candidate, preemptible or not. Those with room come first.
 pub async fn all_partitions(target: &Target, candidate: &Candidate) -> Vec<String> {
-    let holdings = holdings().await.unwrap_or_default();
+    let holdings = node_gpus().await.unwrap_or_default();
     let of_type: Vec<_> =
         holdings.iter().filter(|holding| holding.label == label_of(candidate)).collect();
     let mut found = Vec::from_iter(usable_partitions(&of_type, target, candidate.count));

@@ -17,7 +17,7 @@ use super::{
     OnMessage, Pod, PodName, PodSpec, Provider, ProviderError, Refusal, Target,
 };
 use crate::catalog::Catalog;
-use crate::cluster::Holding;
+use crate::cluster::NodeGpus;
 use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
@@ -64,8 +64,8 @@ impl Backend for Slurm {
 
 #[async_trait]
 impl Cluster for Slurm {
-    async fn holdings(&self) -> Result<Vec<Holding>, ProviderError> {
-        commands::holdings().await
+    async fn node_gpus(&self) -> Result<Vec<NodeGpus>, ProviderError> {
+        commands::node_gpus().await
     }
 
     async fn batch_options(
@@ -102,7 +102,7 @@ async fn plan(
     if target.force_cpu {
         return Ok(target.plan_without_choice(wanted.count));
     }
-    let (holdings, rules) = tokio::join!(commands::holdings(), commands::rules());
+    let (holdings, rules) = tokio::join!(commands::node_gpus(), commands::rules());
     Ok(commands::plan(&holdings?, &rules, target, wanted, program, catalog))
 }
 

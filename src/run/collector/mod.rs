@@ -13,7 +13,7 @@ use crate::run::RunHandle;
 use crate::size::tune;
 use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
 use crate::transfer::{
-    Entry, Folder, Listing, Tree, Unsaved, copy_changed, persist, take_case_clashes,
+    Entry, Folder, Listing, Tree, Unsaved, copy_changed, retry_transfer, take_case_clashes,
 };
 use crate::util::Cause;
 use crate::util::time::secs;
@@ -127,7 +127,7 @@ impl Collector<'_> {
             return Collected::default();
         }
         loop {
-            let collected = match persist(|| link.list(&names)).await {
+            let collected = match retry_transfer(|| link.list(&names)).await {
                 Ok(listing) => {
                     self.fetch(self.with_misplaced(listing, link).await, link, into).await
                 }
@@ -150,7 +150,7 @@ impl Collector<'_> {
         }
         let everything = [String::new()];
         let look = async {
-            let written = persist(|| link.list(&everything)).await.ok()?.entries;
+            let written = retry_transfer(|| link.list(&everything)).await.ok()?.entries;
             let uploads =
                 self.handle.local.uploads().list(&run.job.upload_names()).await.unwrap_or_default();
             Some((written, uploads.entries))
@@ -181,7 +181,7 @@ impl Collector<'_> {
     }
 
     /// Names the files that the job wrote and that no output covers.
-    pub async fn mention_unnamed(self, link: &Link, collected: &Collected) {
+    pub async fn warn_of_unnamed_files(self, link: &Link, collected: &Collected) {
         let run = self.handle.run();
         if run.series.is_some() || !collected.failed.is_empty() {
             return;

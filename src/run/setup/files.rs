@@ -10,7 +10,7 @@ use crate::protocol::{self, Check, CheckpointPlaces, LinkError, Request};
 use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
 use crate::transfer::store::{all_or_error, restore_checkpoint};
-use crate::transfer::{Folder, Listing, TransferResult, copy_changed, persist};
+use crate::transfer::{Folder, Listing, TransferResult, copy_changed, retry_transfer};
 use crate::util::Cause;
 use crate::util::{Exit, Failure, text};
 
@@ -85,7 +85,7 @@ impl PodSetup<'_> {
     /// An old model among the uploads, on the volume, or where the outputs land, must not pass for one that the job saved.
     pub async fn note_stale_outputs(&self) -> Result<(), AttemptError> {
         let names = self.handle.run().job.on_pod.output_names();
-        let listing = persist(|| self.link.list(&names))
+        let listing = retry_transfer(|| self.link.list(&names))
             .await
             .map_err(|error| LinkError::Refused(error.to_string()))?;
         let here = self.handle.local.outputs().list(&names).await.unwrap_or_default();

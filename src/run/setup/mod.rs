@@ -40,11 +40,11 @@ pub struct PodSetup<'a> {
 }
 
 impl<'a> PodSetup<'a> {
-    pub fn new(handle: &'a RunHandle, pod: &'a super::PodLink) -> Self {
+    pub fn new(handle: &'a RunHandle, pod: &'a super::ConnectedPod) -> Self {
         Self { handle, number: pod.number, pod_id: &pod.id, link: &pod.link }
     }
 
-    pub async fn prove(&self) -> Result<(), AttemptError> {
+    pub async fn run_stages(&self) -> Result<(), AttemptError> {
         let (handle, run) = (self.handle, self.handle.run());
         let uploads = handle.local.uploads().list(&run.job.upload_names()).await;
         let mut uploads = uploads.map_err(|error| {

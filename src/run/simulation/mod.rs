@@ -157,9 +157,11 @@ impl World {
 
     async fn gc(&mut self) {
         let provider = &*self.connected().await.provider.clone();
-        for (stray, _) in gc::strays(provider, &provider.list().await.unwrap_or_default()).await {
+        for (stray, _) in
+            gc::overdue_pods(provider, &provider.list().await.unwrap_or_default()).await
+        {
             let before = self.cloud.find(&stray.id);
-            if gc::end_stray(provider, &stray.id).await == Ok(true) {
+            if gc::terminate_if_overdue(provider, &stray.id).await == Ok(true) {
                 self.faults.extend(
                     before.and_then(|pod| verdict::wrongly_collected(&pod, self.cloud.clock.now())),
                 );

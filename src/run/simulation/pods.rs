@@ -159,7 +159,7 @@ impl Container {
                 Some(Time(state.limits?.deadline.0 - state.clock_offset_ms) + secs(3))
             });
             if clock.now() >= written.unwrap_or(first) {
-                terminator.end_pod().await;
+                terminator.terminate_pod().await;
                 sleep(secs(2)).await;
             }
             sleep(secs(1)).await;

@@ -12,7 +12,7 @@ use super::outcome::{AttemptError, lost, stopped};
 use crate::ledger::{Run, budget};
 use crate::protocol::log::{CHUNK, Decoder, Log};
 use crate::protocol::{End, Link, LinkError, Progress, Status};
-use crate::run::PodLink;
+use crate::run::ConnectedPod;
 use crate::run::handle::TICK;
 use crate::run::{Event, RunHandle};
 use crate::transfer::store;
@@ -112,7 +112,7 @@ impl<'a> Tail<'a> {
 
 impl Supervisor<'_> {
     /// Returns when the pod can no longer serve, with the reason. Meanwhile it keeps the pod's limits true.
-    pub async fn watch_over(self, pod: &PodLink) -> AttemptError {
+    pub async fn watch_pod(self, pod: &ConnectedPod) -> AttemptError {
         let number = pod.number;
         let last_moment = |run: &Run| {
             let attempt = run.attempt(number);
@@ -165,7 +165,7 @@ impl Supervisor<'_> {
     }
 
     /// Returns when the pod is found to be lost, or to cost more than was allowed.
-    async fn keep_looking(self, pod: &PodLink) -> AttemptError {
+    async fn keep_looking(self, pod: &ConnectedPod) -> AttemptError {
         let handle = self.handle;
         let mut liveness = Liveness::new(handle.now());
         loop {

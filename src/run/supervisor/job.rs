@@ -18,7 +18,7 @@ use crate::util::time::show_duration;
 use crate::util::{Exit, Failure, Time};
 
 impl Supervisor<'_> {
-    pub async fn pass_on_a_stop(self, link: &Link) -> Result<Option<End>, AttemptError> {
+    pub async fn forward_stop_request(self, link: &Link) -> Result<Option<End>, AttemptError> {
         tokio::select! {
             biased;
             () = self.handle.interrupted(|seen| seen.stops > 0) => {}
@@ -34,7 +34,7 @@ impl Supervisor<'_> {
         pending().await
     }
 
-    pub async fn see_job_through(
+    pub async fn follow_job(
         self,
         number: u32,
         link: &Link,
@@ -89,7 +89,7 @@ impl Supervisor<'_> {
             tokio::join!(show_end, self.handle.collector().collect_from_pod(link, &*outputs));
         self.record_collected(number, &collected);
         drained?;
-        self.handle.collector().mention_unnamed(link, &collected).await;
+        self.handle.collector().warn_of_unnamed_files(link, &collected).await;
         let saving = tail
             .until(|status| Some(status.saving.clone()).filter(|saving| *saving != Saving::Pending))
             .await?;
@@ -130,7 +130,7 @@ impl Supervisor<'_> {
     ) -> Result<(), AttemptError> {
         let (run, outputs) = (self.handle.run(), self.handle.local.outputs());
         // Nothing below needs the pod, and the store is final only once it is gone.
-        let ended = self.handle.teardown().end_pod(number).await;
+        let ended = self.handle.teardown().terminate_pod(number).await;
         let rescue = async {
             match self.handle.collector().find_saved().await {
                 Ok(Some((store, saved))) if saved.attempt == number => {

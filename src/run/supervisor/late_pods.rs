@@ -26,7 +26,7 @@ impl Supervisor<'_> {
             };
             drop(changes.wait_for(may_land).await);
             sleep(secs(10)).await;
-            self.end_unrecorded_pods().await;
+            self.terminate_unrecorded_pods().await;
         }
     }
 
@@ -38,10 +38,10 @@ impl Supervisor<'_> {
             attempt.mark_unanswered(self.handle.now());
             self.handle.update(|run| run.attempts.push(attempt.clone()));
         }
-        let _ = timeout(secs(10), self.end_unrecorded_pods()).await;
+        let _ = timeout(secs(10), self.terminate_unrecorded_pods()).await;
     }
 
-    async fn end_unrecorded_pods(self) {
+    async fn terminate_unrecorded_pods(self) {
         let pods = self.handle.provider.list().await.unwrap_or_default();
         let run = self.handle.run();
         let is_unrecorded = |pod: &&Pod| {

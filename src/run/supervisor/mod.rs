@@ -18,7 +18,7 @@ use tracing::Instrument;
 use self::late_pods::UnprovenRefusal;
 use self::outcome::{AttemptError, stopped};
 use self::placement::placements;
-use super::PodLink;
+use super::ConnectedPod;
 use super::setup::PodSetup;
 use super::{Interrupts, RunHandle};
 use crate::cuda::Binary;
@@ -60,11 +60,14 @@ pub async fn supervise(handle: &RunHandle, role: Role) {
         outcome
     };
     let span = tracing::info_span!("run", id = %handle.run().id);
-    see_through(handle, work).instrument(span).await
+    with_teardown(handle, work).instrument(span).await
 }
 
 /// Keeps the run's deadlines while `work` lasts, and ends its pods however that ends.
-pub async fn see_through(handle: &RunHandle, work: impl Future<Output = Result<(), AttemptError>>) {
+pub async fn with_teardown(
+    handle: &RunHandle,
+    work: impl Future<Output = Result<(), AttemptError>>,
+) {
     let keep_deadlines = async {
         handle.teardown().keep_deadlines(Duration::ZERO).await;
         pending().await
@@ -147,7 +150,7 @@ impl Supervisor<'_> {
                         Some(program) => program,
                         unread => unread.insert(self.handle.local.program()?),
                     };
-                    let rented = self.rent_noting(program, plan.take(), unproven).await;
+                    let rented = self.rent_and_track_refusals(program, plan.take(), unproven).await;
                     self.release_held_pods(rented.as_ref().ok().copied());
                     // With no other host to be had, the news is still what the last one did.
                     rented.map_err(|failure| {
@@ -178,7 +181,7 @@ impl Supervisor<'_> {
                         number,
                         &format!("{}; trying another image", failure.message),
                     );
-                    self.handle.teardown().end_pod(number).await.map_err(Failure::from)?;
+                    self.handle.teardown().terminate_pod(number).await.map_err(Failure::from)?;
                     continue;
                 }
                 Err(AttemptError::BadHost(failure)) => failure,
@@ -232,7 +235,7 @@ impl Supervisor<'_> {
             && self.handle.teardown().keep(number, HOLD).await)
         {
             // Two pods must never run one job, or share one cap unseen.
-            self.handle.teardown().end_pod(number).await?;
+            self.handle.teardown().terminate_pod(number).await?;
         }
         Ok(plan)
     }
@@ -299,7 +302,7 @@ impl Supervisor<'_> {
     }
 
     /// The pod of an attempt that `rent` returned, or that another run handed over.
-    pub fn connect(self, number: u32) -> Result<PodLink, AttemptError> {
+    pub fn connect(self, number: u32) -> Result<ConnectedPod, AttemptError> {
         let pod = self.handle.connect(&self.handle.attempt(number));
         pod.ok_or_else(|| outcome::lost(Cause::HostLost, "the run has no pod"))
     }
@@ -311,7 +314,7 @@ impl Supervisor<'_> {
         let is_fresh = !self.handle.attempt(number).has_started_job();
         let work = async {
             if is_fresh {
-                self.unless_stopped(PodSetup::new(self.handle, &pod).prove()).await??;
+                self.unless_stopped(PodSetup::new(self.handle, &pod).run_stages()).await??;
                 if self.handle.run().job.on_pod.command.is_none() {
                     return Ok(None);
                 }
@@ -321,15 +324,15 @@ impl Supervisor<'_> {
             tokio::select! {
                 biased;
                 () = self.handle.interrupted(|seen| seen.stops > 1) => Err(stopped().into()),
-                end = self.see_job_through(number, &link, is_fresh, detach) => end.map(Some),
+                end = self.follow_job(number, &link, is_fresh, detach) => end.map(Some),
                 () = self.handle.interrupted(|seen| seen.hung_up && seen.stops == 0) => Err(AttemptError::Detached),
-                never = self.pass_on_a_stop(&link) => never,
+                never = self.forward_stop_request(&link) => never,
             }
         };
         let outcome = tokio::select! {
             biased;
             outcome = work => outcome,
-            error = self.watch_over(&pod) => Err(error),
+            error = self.watch_pod(&pod) => Err(error),
         };
         // A pod that failed before its job has not sent its latest debug lines yet.
         if outcome.is_err()

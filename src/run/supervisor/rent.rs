@@ -47,13 +47,13 @@ impl Supervisor<'_> {
     /// Returns the number of an attempt that has a pod. `plan` saves asking for prices again.
     pub async fn rent(self, program: &[Binary], plan: Option<Plan>) -> Result<u32> {
         let unproven = UnprovenRefusal::default();
-        let rented = self.rent_noting(program, plan, &unproven).await;
+        let rented = self.rent_and_track_refusals(program, plan, &unproven).await;
         self.finish_watching(&unproven).await;
         rented
     }
 
     /// As [`Self::rent`], for a caller that goes on watching for the pods of `unproven`.
-    pub async fn rent_noting(
+    pub async fn rent_and_track_refusals(
         self,
         program: &[Binary],
         mut plan: Option<Plan>,
@@ -70,7 +70,7 @@ impl Supervisor<'_> {
             // With --force, a plan falls back on an image whether or not it is missing.
             let missing = self.handle.run().job.wanted.missing_images.clone();
             plan.candidates.retain(|candidate| !missing.contains(&candidate.image));
-            if !missing.is_empty() && plan.candidates.is_empty() && !plan.waits_on_stock() {
+            if !missing.is_empty() && plan.candidates.is_empty() && !plan.is_out_of_stock() {
                 return Err(refusal::of_every_image(&job.target.site, &missing));
             }
             let mut refusals = Vec::new();
@@ -113,7 +113,7 @@ impl Supervisor<'_> {
                 }
             }
             let failure = refusal::of_every_candidate(&refusals).unwrap_or_else(|| plan.refusal());
-            let is_stock = failure.cause == Cause::OutOfStock || plan.waits_on_stock();
+            let is_stock = failure.cause == Cause::OutOfStock || plan.is_out_of_stock();
             let Some(left) = job
                 .wait_for_stock
                 .filter(|_| is_stock)

@@ -60,7 +60,7 @@ impl Teardown<'_> {
                 {
                     self.close(attempt.number, now);
                 }
-                let _ = self.end_pod(attempt.number).await;
+                let _ = self.terminate_pod(attempt.number).await;
             });
             join_all(duties).await;
             last_listing = if should_list { now } else { last_listing };

@@ -44,7 +44,7 @@ async fn overdue(provider: &dyn Provider, pod: &Pod) -> Option<Overdue> {
     }
 }
 
-pub async fn strays(provider: &dyn Provider, pods: &[Pod]) -> Vec<(Pod, Overdue)> {
+pub async fn overdue_pods(provider: &dyn Provider, pods: &[Pod]) -> Vec<(Pod, Overdue)> {
     join_all(pods.iter().map(async |pod| Some((pod.clone(), overdue(provider, pod).await?))))
         .await
         .into_iter()
@@ -53,7 +53,10 @@ pub async fn strays(provider: &dyn Provider, pods: &[Pod]) -> Vec<(Pod, Overdue)
 }
 
 /// Returns false for a pod that was extended since it was listed.
-pub async fn end_stray(provider: &dyn Provider, id: &str) -> Result<bool, ProviderError> {
+pub async fn terminate_if_overdue(
+    provider: &dyn Provider,
+    id: &str,
+) -> Result<bool, ProviderError> {
     match provider.get(id).await? {
         Some(pod) if looks_overdue(&pod, provider.clock().now()).is_none() => Ok(false),
         _ => terminate_and_confirm(provider, id).await.map(|()| true),

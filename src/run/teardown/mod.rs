@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::PodLink;
+use super::ConnectedPod;
 use super::{RunHandle, storage};
 use crate::catalog::Catalog;
 use crate::checks::StageName;
@@ -132,9 +132,9 @@ impl Teardown<'_> {
         self.handle.provider.key_fingerprint() == self.handle.run().key_fingerprint
     }
 
-    pub async fn end_pod(self, number: u32) -> Result<(), ProviderError> {
+    pub async fn terminate_pod(self, number: u32) -> Result<(), ProviderError> {
         let attempt = self.handle.attempt(number);
-        let Some(PodLink { id: pod, link, .. }) =
+        let Some(ConnectedPod { id: pod, link, .. }) =
             &self.handle.connect(&attempt).filter(|_| attempt.is_open())
         else {
             return Ok(());
@@ -203,7 +203,7 @@ impl Teardown<'_> {
             .iter()
             .filter(|attempt| attempt.is_open() && attempt.is_marked_for_termination())
             .map(|attempt| {
-                self.end_or_warn(
+                self.terminate_or_warn(
                     attempt,
                     attempt.fault.is_none()
                         && !run.is_in_sweep()
@@ -245,25 +245,25 @@ impl Teardown<'_> {
     }
 
     /// Ends every pod of the run, kept or not, saving nothing.
-    pub async fn end_now(self) {
+    pub async fn terminate_now(self) {
         let run = self.handle.refresh();
         join_all(
             run.attempts
                 .iter()
                 .filter(|attempt| attempt.is_open())
-                .map(|attempt| self.end_or_warn(attempt, false)),
+                .map(|attempt| self.terminate_or_warn(attempt, false)),
         )
         .await;
     }
 
-    async fn end_or_warn(self, attempt: &Attempt, tries_own_key: bool) {
+    async fn terminate_or_warn(self, attempt: &Attempt, tries_own_key: bool) {
         if attempt.pod.is_none() {
             let _ = self.look_for(attempt.number).await;
         }
         let ended = if tries_own_key {
-            self.end_pod_by_its_own_key(attempt.number).await
+            self.terminate_with_pod_key(attempt.number).await
         } else {
-            self.end_pod(attempt.number).await
+            self.terminate_pod(attempt.number).await
         };
         match (ended, self.handle.attempt(attempt.number).pod) {
             (Err(error), Some(pod)) => {
@@ -274,9 +274,9 @@ impl Teardown<'_> {
     }
 
     /// Lets the agent go first, which is the only way to learn whether a pod's key can end its pod.
-    async fn end_pod_by_its_own_key(self, number: u32) -> Result<(), ProviderError> {
+    async fn terminate_with_pod_key(self, number: u32) -> Result<(), ProviderError> {
         let (attempt, run) = (self.handle.attempt(number), self.handle.run());
-        let Some(PodLink { id: pod, link, .. }) = &self.handle.connect(&attempt) else {
+        let Some(ConnectedPod { id: pod, link, .. }) = &self.handle.connect(&attempt) else {
             return Ok(());
         };
         let own_turn = async {
@@ -311,6 +311,6 @@ impl Teardown<'_> {
                 self.close(number, self.handle.now());
             }
         }
-        self.end_pod(number).await
+        self.terminate_pod(number).await
     }
 }

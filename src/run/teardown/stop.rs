@@ -41,7 +41,7 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
             ),
         ));
     }
-    handle.teardown().end_now().await;
+    handle.teardown().terminate_now().await;
     // The pods are gone; this only lets the record say so.
     let _ = tokio::time::timeout(secs(10), opened.wait_until_over()).await;
     let run = handle.refresh();

@@ -6,7 +6,7 @@ use super::{GLANCE, PATIENCE, Viewer};
 use crate::ledger::{Attempt, Run, State};
 use crate::protocol::Progress;
 use crate::protocol::log::{Decoder, Stream};
-use crate::run::{Event, PodLink};
+use crate::run::{ConnectedPod, Event};
 use crate::util::time::secs;
 
 /// How much of the log has been shown.
@@ -73,7 +73,7 @@ impl Viewer<'_> {
         }
     }
 
-    async fn show_from_pod(self, pod: &PodLink, at: &mut Position, follows: bool) {
+    async fn show_from_pod(self, pod: &ConnectedPod, at: &mut Position, follows: bool) {
         let gives_up = async {
             while follows || pod.link.failing_for() < Some(PATIENCE) {
                 sleep(secs(1)).await;
@@ -87,7 +87,7 @@ impl Viewer<'_> {
         }
     }
 
-    async fn poll_pod(self, pod: &PodLink, at: &mut Position, follows: bool) {
+    async fn poll_pod(self, pod: &ConnectedPod, at: &mut Position, follows: bool) {
         let mut seen = None;
         let mut findings_shown = 0;
         while let Ok((status, records)) = pod.link.status(seen, Some(at.decoder.offset)).await {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::PodLink;
+use super::ConnectedPod;
 use super::collector::Collected;
 use super::{Event, Interrupts, RunHandle};
 use crate::ledger::State;
@@ -30,7 +30,7 @@ pub struct Viewer<'a> {
 
 impl Viewer<'_> {
     /// The run's pod, if its agent answers.
-    pub async fn reach(self) -> Option<PodLink> {
+    pub async fn reach(self) -> Option<ConnectedPod> {
         let pod = self.handle.connect(self.handle.refresh().reachable_pod()?)?;
         let is_up = tokio::select! {
             biased;
@@ -50,7 +50,7 @@ impl Viewer<'_> {
     }
 
     /// Returns once the pod or its agent is known to be gone.
-    async fn pod_is_gone(self, pod: &PodLink) {
+    async fn pod_is_gone(self, pod: &ConnectedPod) {
         let new_backoff = || Backoff::new(GLANCE * 2, PATIENCE);
         let mut backoff = new_backoff();
         sleep(GLANCE).await;
@@ -77,7 +77,7 @@ impl Viewer<'_> {
             tokio::select! {
                 biased;
                 collected = self.handle.collector().collect_from_pod(&pod.link, into) => {
-                    self.end_once_pulled(&collected).await;
+                    self.terminate_once_pulled(&collected).await;
                     return Ok(("pod", collected));
                 }
                 () = self.pod_is_gone(&pod) => {}
@@ -116,7 +116,7 @@ impl Viewer<'_> {
     }
 
     /// A pod that was kept for its outputs alone has no more use once they are here.
-    async fn end_once_pulled(self, collected: &Collected) {
+    async fn terminate_once_pulled(self, collected: &Collected) {
         let run = self.handle.refresh();
         let Some(attempt) = run.kept_for_outputs().filter(|_| collected.failed.is_empty()) else {
             return;
@@ -128,7 +128,7 @@ impl Viewer<'_> {
             None => false,
         };
         if !is_held {
-            self.handle.teardown().end_now().await;
+            self.handle.teardown().terminate_now().await;
         }
         self.handle.note(&self.handle.run().summary(self.handle.now()));
     }

@@ -51,7 +51,7 @@ impl MigrationRunner<'_> {
     async fn side(&self, typed: &str, mut job: Prepared) -> Result<(Side, String)> {
         let (plan, _) = self.client.plan(&mut job, self.launch.rehearse).await?;
         let first = plan.candidates.first();
-        let will_wait = job.job.wait_for_stock.is_some() && plan.waits_on_stock();
+        let will_wait = job.job.wait_for_stock.is_some() && plan.is_out_of_stock();
         let failure = (first.is_none() && !will_wait).then(|| plan.refusal());
         let detail = failure
             .as_ref()
@@ -133,7 +133,7 @@ impl MigrationRunner<'_> {
         self.plan.phases.iter().map(most).sum()
     }
 
-    pub async fn take_through(&mut self, side: &mut Side) {
+    pub async fn run_phases(&mut self, side: &mut Side) {
         let mut last: Option<Run> = None;
         for step in &self.plan.phases {
             let mut phase =
@@ -157,7 +157,7 @@ impl MigrationRunner<'_> {
             self.record.phases.push(phase);
         }
         if let Some(last) = last {
-            self.client.end_spare(&last.id).await;
+            self.client.terminate_spare_pod(&last.id).await;
             self.refresh();
         }
     }
@@ -392,7 +392,7 @@ impl MigrationRunner<'_> {
         }
 
         let first = self.record.phases.len();
-        self.take_through(&mut side).await;
+        self.run_phases(&mut side).await;
         let runs = self.record.phases.drain(first..).flat_map(|phase| phase.runs).collect();
         let failure = side.failure.map(|failure| {
             let exit = if failure.exit == Exit::Failed { Exit::Unsure } else { failure.exit };

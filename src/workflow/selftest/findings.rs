@@ -113,7 +113,7 @@ pub fn pod_key_works(findings: &Findings) -> Option<bool> {
 
 /// How far up a row of growing sizes something went.
 #[derive(Debug, Default)]
-pub struct Climb {
+pub struct SizeSearch {
     pub largest: Option<usize>,
     /// The first size that did not pass, and why.
     pub stopped_at: Option<(usize, String)>,
@@ -121,7 +121,7 @@ pub struct Climb {
     pub met_a_limit: bool,
 }
 
-impl Climb {
+impl SizeSearch {
     pub fn judge(&self, needed: usize) -> Finding {
         let passed = self.largest.map(|bytes| format!("{bytes} bytes passed"));
         let stopped =

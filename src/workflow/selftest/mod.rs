@@ -13,15 +13,15 @@ use crate::protocol::{LinkError, Request, TerminateMethod};
 use crate::provider::ProviderError;
 use crate::provider::{ErrorKind, SelfTest};
 use crate::resolve::Plan;
-use crate::run::PodLink;
+use crate::run::ConnectedPod;
 use crate::run::setup::PodSetup;
 use crate::run::supervisor::outcome::AttemptError;
-use crate::run::supervisor::see_through;
+use crate::run::supervisor::with_teardown;
 use crate::run::{RunHandle, terminate_and_confirm};
 use crate::transfer::{Entry, FIRST_BATCH, Piece, Tree};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, random_hex};
-use findings::{Climb, Finding, Findings, Item, Status};
+use findings::{Finding, Findings, Item, SizeSearch, Status};
 
 /// On either side of the two limits that Runpod has documented.
 const CREATE_SIZES: [usize; 4] = [100_000, 110_000, 1_000_000, 1_100_000];
@@ -36,8 +36,8 @@ const ENDING_PATIENCE: Duration = secs(60);
 const RESTART_PATIENCE: Duration = secs(180);
 
 /// Rents one pod, and tries the items that have no finding yet until one of them uses the pod up.
-pub async fn examine(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
-    see_through(handle, async {
+pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
+    with_teardown(handle, async {
         let calls = handle.provider.self_test().ok_or_else(|| {
             Failure::input("this provider has no self-test", "use `gpudeploy run` to try it")
         })?;
@@ -48,7 +48,7 @@ pub async fn examine(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
         let bench = Bench { setup, calls, pod };
         let proved = handle
             .supervisor()
-            .unless_stopped(bench.watched(async { Ok(setup.prove().await) }))
+            .unless_stopped(bench.watched(async { Ok(setup.run_stages().await) }))
             .await??;
         let has_failed_a_stage = handle
             .attempt(number)
@@ -81,7 +81,7 @@ pub async fn examine(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
 struct Bench<'a> {
     setup: PodSetup<'a>,
     calls: &'a dyn SelfTest,
-    pod: &'a PodLink,
+    pod: &'a ConnectedPod,
 }
 
 impl Bench<'_> {
@@ -94,7 +94,7 @@ impl Bench<'_> {
         tokio::select! {
             biased;
             done = work => done,
-            error = supervisor.watch_over(self.pod) => Err(error),
+            error = supervisor.watch_pod(self.pod) => Err(error),
         }
     }
 
@@ -212,7 +212,12 @@ impl Bench<'_> {
     async fn deletion(&self, findings: &mut Findings) -> Result<(), AttemptError> {
         let before = self.calls.has_log(&self.pod.id).await;
         findings.insert(Item::PodKeyDelete, self.own_key(TerminateMethod::Delete).await?);
-        self.setup.handle.teardown().end_pod(self.setup.number).await.map_err(Failure::from)?;
+        self.setup
+            .handle
+            .teardown()
+            .terminate_pod(self.setup.number)
+            .await
+            .map_err(Failure::from)?;
         let logs = match (before, self.calls.has_log(&self.pod.id).await) {
             (Err(error), _) => {
                 Status::Untried.because(format!("the living pod's could not be read: {error}"))
@@ -294,8 +299,8 @@ async fn climb<E: ToString>(
     sizes: impl IntoIterator<Item = usize>,
     mut attempt: impl AsyncFnMut(usize) -> Result<(), E>,
     is_limit: impl Fn(&E) -> bool,
-) -> Climb {
-    let mut climb = Climb::default();
+) -> SizeSearch {
+    let mut climb = SizeSearch::default();
     for bytes in sizes {
         let started = Instant::now();
         // A second try keeps one lost call from passing for a limit.

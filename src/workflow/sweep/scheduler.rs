@@ -143,7 +143,7 @@ impl<'a> SweepScheduler<'a> {
         }
         let (plan, _) =
             self.client.plan(&mut self.base.clone(), self.options.launch.rehearse).await?;
-        let will_wait = self.base.job.wait_for_stock.is_some() && plan.waits_on_stock();
+        let will_wait = self.base.job.wait_for_stock.is_some() && plan.is_out_of_stock();
         let Some(first) = plan.candidates.first() else {
             return if will_wait { Ok(()) } else { Err(plan.refusal()) };
         };
@@ -332,7 +332,7 @@ impl<'a> SweepScheduler<'a> {
 
     async fn retire(&self, last: &mut Option<Run>) {
         if let Some(run) = last.take() {
-            self.client.end_spare(&run.id).await;
+            self.client.terminate_spare_pod(&run.id).await;
         }
     }
 
