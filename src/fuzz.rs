@@ -3,9 +3,15 @@
 use std::time::Duration;
 
 use crate::catalog::Catalog;
+use crate::cluster;
+use crate::compare;
 use crate::compare::{Metric, Rule};
+use crate::diagnose;
+use crate::inspect;
 use crate::inspect::model::{gguf, safetensors};
-use crate::{cluster, compare, diagnose, inspect, monitor, run, size};
+use crate::job;
+use crate::monitor;
+use crate::size;
 
 /// `PARSER` chooses one, so that those that are slow to set up do not take the time of the rest.
 pub fn parse(data: &[u8]) {
@@ -21,7 +27,7 @@ pub fn parse(data: &[u8]) {
             _ = serde_json::from_slice(data).map(|config| size::model::from_config(&config))
         }
         "name" => _ = catalog.find_gpus(&text),
-        "command" => _ = run::command::started(&text),
+        "command" => _ = job::command::started(&text),
         "sinfo" => _ = cluster::pools(&cluster::slurm::node_gpus(&text), catalog),
         "log" => {
             let mut reader = diagnose::Reader::new(&catalog.failures).unwrap();

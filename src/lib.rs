@@ -4,6 +4,8 @@
 
 // A Windows build is only ever the client, which leaves the pod's half of the shared modules unused.
 #![cfg_attr(windows, allow(dead_code, unused_imports))]
+// Tests hold long tables. The build without them still checks every other function.
+#![cfg_attr(test, allow(clippy::too_many_lines))]
 
 mod agent;
 mod bench;

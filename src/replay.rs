@@ -10,10 +10,11 @@ use crate::catalog::Catalog;
 use crate::checks::observed::{Host, Probed, Program, Smoke};
 use crate::checks::{Order, judge_host, judge_program, judge_smoke};
 use crate::cuda::{Binary, Place};
+use crate::diagnose;
+use crate::inspect;
 use crate::monitor::{Reading, Watch, smi};
 use crate::resolve::{self, Device, Outcome};
 use crate::util::time::secs;
-use crate::{diagnose, inspect};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 

@@ -20,13 +20,17 @@ const LAYERS: [&[&str]; 12] = [
     &["catalog", "cuda", "util"],
 ];
 
-/// These run as processes of their own, and their standard streams are read by gpudeploy and not by the user.
-const MAY_PRINT: [&str; 5] = [
+/// The command line, and code whose standard streams are read by gpudeploy or a test and not by the user.
+const MAY_PRINT: [&str; 8] = [
     "cli/",
     "agent/",
     "provider/self_hosted/relay.rs",
     "provider/runpod/simulator/",
     "run/simulation/",
+    "replay.rs",
+    // These only hand our streams to a child, or keep them from one.
+    "provider/rehearsal/engine.rs",
+    "util/os/windows.rs",
 ];
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {

@@ -14,7 +14,7 @@ use super::{probe, program};
 use crate::cuda::{Binary, Version};
 use crate::inspect;
 use crate::inspect::loader::{Loader, Object};
-use crate::protocol::Job;
+use crate::protocol::{Job, Libraries};
 use crate::util::os;
 
 /// Holds links to where the pod's own libraries would be. They lead nowhere, and the loader passes
@@ -24,24 +24,6 @@ const INSTALLED_LATER: &str = "installed";
 const SENT: &str = "sent";
 const SYSTEM_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
 
-/// What the agent is told about a job's shared libraries. Paths start from the job's folder.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Libraries {
-    /// The programs and libraries whose needs are followed.
-    pub programs: Vec<String>,
-    /// The path of each library that we supply, by the name that it is looked up by.
-    pub copies: BTreeMap<String, String>,
-    /// For the name of a file, the names of the copies that it opens at run time.
-    pub opened: BTreeMap<String, Vec<String>>,
-    /// Programs that exist only on the pod: in the image, on a volume, or built there.
-    pub pod_programs: Vec<String>,
-    /// The path of each uploaded library, by name, for `pod_programs`.
-    pub uploads: BTreeMap<String, String>,
-    /// Folders that the job itself adds to the search path once it runs.
-    pub own_folders: Vec<String>,
-}
-
 /// What the probe that makes the links is given. It runs in the job's folder and environment.
 #[derive(Serialize, Deserialize)]
 pub(super) struct LinkRequest {
@@ -49,25 +31,6 @@ pub(super) struct LinkRequest {
     folder: PathBuf,
     /// Other nodes share the folder, and may need links that this one does not.
     keeps_links: bool,
-}
-
-impl Libraries {
-    pub fn is_empty(&self) -> bool {
-        self.copies.is_empty() && self.uploads.is_empty()
-    }
-
-    /// A shell command that makes the links and exports the path, for a container with no agent.
-    pub fn shell_command(&self) -> Option<String> {
-        let folder = "/tmp/gpudeploy-libraries";
-        let request =
-            LinkRequest { libraries: self.clone(), folder: folder.into(), keeps_links: false };
-        let path = format!(
-            "{folder}/{INSTALLED_LATER}:{folder}/{SENT}${{{LIBRARY_PATH}:+:${LIBRARY_PATH}}}"
-        );
-        (!self.is_empty()).then(|| {
-            format!("{} && export {LIBRARY_PATH}=\"{path}\"", probe::link_command(request))
-        })
-    }
 }
 
 /// Each run has its own, so that a pod that is reused has no links of the last job on its path.

@@ -4,10 +4,10 @@ use std::path::{Component, Path, PathBuf};
 
 use super::command::{Started, started};
 use super::install::place_beside;
-use crate::agent::libraries::Libraries;
 use crate::cuda::Binary;
 use crate::inspect;
 use crate::inspect::requirements::{Kind, Requirements};
+use crate::protocol::Libraries;
 use crate::protocol::ProgramPath;
 use crate::transfer::{Disk, Durability, Listing, place_of};
 use crate::util::Cause;

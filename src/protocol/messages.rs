@@ -182,7 +182,7 @@ pub struct Job {
     pub trial: Option<String>,
     pub env: BTreeMap<String, String>,
     pub programs: Vec<ProgramPath>,
-    pub libraries: crate::agent::libraries::Libraries,
+    pub libraries: Libraries,
     /// The place of the list of Python packages to install.
     pub requirements: Option<String>,
     pub install: Install,
@@ -403,5 +403,42 @@ impl Secrets {
             [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token)
         });
         self.env.values().chain(of_bucket).for_each(|secret| crate::util::debug_log::mask(secret));
+    }
+}
+
+/// What the agent is told about a job's shared libraries. Paths start from the job's folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Libraries {
+    /// The programs and libraries whose needs are followed.
+    pub programs: Vec<String>,
+    /// The path of each library that we supply, by the name that it is looked up by.
+    pub copies: BTreeMap<String, String>,
+    /// For the name of a file, the names of the copies that it opens at run time.
+    pub opened: BTreeMap<String, Vec<String>>,
+    /// Programs that exist only on the pod: in the image, on a volume, or built there.
+    pub pod_programs: Vec<String>,
+    /// The path of each uploaded library, by name, for `pod_programs`.
+    pub uploads: BTreeMap<String, String>,
+    /// Folders that the job itself adds to the search path once it runs.
+    pub own_folders: Vec<String>,
+}
+
+impl Libraries {
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty() && self.uploads.is_empty()
+    }
+
+    /// A shell command that makes the links and exports the path, for a container with no agent.
+    pub fn shell_command(&self) -> Option<String> {
+        let folder = "/tmp/gpudeploy-libraries";
+        let request =
+            LinkRequest { libraries: self.clone(), folder: folder.into(), keeps_links: false };
+        let path = format!(
+            "{folder}/{INSTALLED_LATER}:{folder}/{SENT}${{{LIBRARY_PATH}:+:${LIBRARY_PATH}}}"
+        );
+        (!self.is_empty()).then(|| {
+            format!("{} && export {LIBRARY_PATH}=\"{path}\"", probe::link_command(request))
+        })
     }
 }

@@ -1,5 +1,8 @@
 //! The real binary, as a user would run it. Every address that it is given is on loopback.
 
+// Tests hold long tables of cases.
+#![allow(clippy::too_many_lines)]
+
 mod boot_failures;
 mod budgets;
 mod cases;
