@@ -180,3 +180,18 @@ fn is_too_old(own: &Path, copy: &Path, name: &str, user: &Object) -> Option<bool
     let imported = inspect::symbols(&user.source)?.imported;
     Some(imported.iter().any(|symbol| copy.contains(symbol) && !own.contains(symbol)))
 }
+
+impl Libraries {
+    /// A shell command that makes the links and exports the path, for a container with no agent.
+    pub fn shell_command(&self) -> Option<String> {
+        let folder = "/tmp/gpudeploy-libraries";
+        let request =
+            LinkRequest { libraries: self.clone(), folder: folder.into(), keeps_links: false };
+        let path = format!(
+            "{folder}/{INSTALLED_LATER}:{folder}/{SENT}${{{LIBRARY_PATH}:+:${LIBRARY_PATH}}}"
+        );
+        (!self.is_empty()).then(|| {
+            format!("{} && export {LIBRARY_PATH}=\"{path}\"", probe::link_command(request))
+        })
+    }
+}

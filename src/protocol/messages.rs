@@ -428,17 +428,4 @@ impl Libraries {
     pub fn is_empty(&self) -> bool {
         self.copies.is_empty() && self.uploads.is_empty()
     }
-
-    /// A shell command that makes the links and exports the path, for a container with no agent.
-    pub fn shell_command(&self) -> Option<String> {
-        let folder = "/tmp/gpudeploy-libraries";
-        let request =
-            LinkRequest { libraries: self.clone(), folder: folder.into(), keeps_links: false };
-        let path = format!(
-            "{folder}/{INSTALLED_LATER}:{folder}/{SENT}${{{LIBRARY_PATH}:+:${LIBRARY_PATH}}}"
-        );
-        (!self.is_empty()).then(|| {
-            format!("{} && export {LIBRARY_PATH}=\"{path}\"", probe::link_command(request))
-        })
-    }
 }
