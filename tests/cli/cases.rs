@@ -6,7 +6,7 @@ use crate::harness::*;
 
 #[test]
 #[ignore = "needs ../shared"]
-fn check_agrees_with_every_reported_case() {
+fn shared_check_agrees_with_every_reported_case() {
     let (world, cases) = (World::offline(), shared("cases/compat.json"));
     let agreed: Vec<&Value> = cases
         .as_array()
@@ -47,7 +47,7 @@ fn check_agrees_with_every_reported_case() {
 
 #[test]
 #[ignore = "needs ../shared"]
-fn every_reported_spelling_finds_its_gpu_and_no_other_model() {
+fn shared_every_reported_spelling_finds_its_gpu_and_no_other_model() {
     let (world, mut wrong) = (World::offline(), Vec::new());
     // The name alone does not say which tool wrote these, so the whole family is the answer.
     let is_open = |case: &Value| {
@@ -92,7 +92,7 @@ fn every_reported_spelling_finds_its_gpu_and_no_other_model() {
 
 #[test]
 #[ignore = "needs ../shared"]
-fn every_gpu_that_runpod_lists_is_in_the_catalog() {
+fn shared_every_gpu_that_runpod_lists_is_in_the_catalog() {
     let world = World::offline();
     for listed in shared("runpod/gpus.json")["gpus"].as_array().unwrap() {
         let by_id = world.run(&["gpus", "--json", listed["id"].as_str().unwrap()]).exits(0).json()

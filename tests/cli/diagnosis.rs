@@ -6,7 +6,7 @@ use crate::harness::*;
 
 #[test]
 #[ignore = "needs ../shared"]
-fn every_reported_log_gets_its_cause_and_a_healthy_one_none() {
+fn shared_every_reported_log_gets_its_cause_and_a_healthy_one_none() {
     let cases = shared("cases/logs.json");
     assert!(cases.as_array().unwrap().len() > 30);
     each(cases.as_array().unwrap(), |case| {

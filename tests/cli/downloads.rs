@@ -53,7 +53,7 @@ fn a_conda_project_is_installed_with_this_machines_micromamba() {
 
 #[test]
 #[ignore = "needs ../shared, uv and PyPI"]
-fn public_lists_of_requirements_are_judged_and_installed() {
+fn shared_public_lists_of_requirements_are_judged_and_installed() {
     let mut runner = Command::new("python3");
     runner
         .arg(repository("../shared/cases/reports/run"))

@@ -9,7 +9,7 @@ use crate::python::{path_with_uv, publish_torch};
 use crate::registry::Repository;
 
 /// The start of a line, what this one machine needs before and after it, and its exit code. Any other line exits 0 as it is.
-const SPECIAL: [(&str, &str, &str, i32); 8] = [
+const SPECIAL: [(&str, &str, &str, i32); 7] = [
     // There is no terminal to ask on.
     ("gpudeploy selftest", "", "--yes", 0),
     ("gpudeploy check ./train --gpu-type H100 --driver 535", "", "", 1),
@@ -17,7 +17,6 @@ const SPECIAL: [(&str, &str, &str, i32); 8] = [
     // One side is simulated, and the other is not.
     ("gpudeploy validate --from-on", "", "", 6),
     ("gpudeploy --on slurm", "STAND_IN_GPUS=8 PATH=$TORCH:$PATH", "", 0),
-    ("gpudeploy --requirements", "", "--force", 0),
     // The pod and this machine share their ports.
     ("gpudeploy examples/vllm", "exec", "--port 8000:8001", 130),
     ("gpudeploy bench", "", "--max-tokens 2", 0),

@@ -9,12 +9,12 @@ use crate::harness::*;
 const RELEASES: [&str; 1] = ["3e7c902"];
 
 #[test]
-#[ignore = "needs ../shared"]
 fn every_released_flag_is_still_in_the_help() {
     let world = World::offline();
     for release in RELEASES {
+        let flags = std::fs::read(fixture(&format!("released/{release}/flags.json"))).unwrap();
         for (command, flags) in
-            shared(&format!("released/{release}/flags.json")).as_object().unwrap()
+            serde_json::from_slice::<Value>(&flags).unwrap().as_object().unwrap()
         {
             let help = world.run(&[command, "--help"]).exits(0).stdout;
             let words: Vec<&str> = help.split([' ', ',', '\n', ']', '.', '[']).collect();
@@ -46,12 +46,11 @@ fn assert_kept(released: &Value, now: &Value, place: &str) {
 }
 
 #[test]
-#[ignore = "needs ../shared"]
 fn a_released_ledger_gives_the_answers_that_it_gave() {
     for release in RELEASES {
         let mut world = World::offline();
         let (samples, user) =
-            (repository(&format!("../shared/released/{release}")), world.outside("user"));
+            (repository(&format!("tests/fixtures/released/{release}")), world.outside("user"));
         let mut copy = Command::new("cp");
         copy.args(["-r", "--no-preserve=mode"]).arg(samples.join("user")).arg(&user);
         Started::new(&mut copy).finish().exits(0);

@@ -109,7 +109,7 @@ impl Specification {
 
 #[test]
 #[ignore = "needs ../shared"]
-fn every_request_and_every_reply_is_valid() {
+fn shared_every_request_and_every_reply_is_valid() {
     let world = World::offline();
     let (volume, bare) = (world.outside(""), json!({ "env": { "PATH": only_tools(&world, &[]) } }));
     let world = world.with_runpod(json!({
