@@ -519,18 +519,9 @@ fn a_plain_rehearsal_runs_the_python3_on_the_path_or_says_that_it_cannot() {
     world.set("PATH", format!("{venv}/bin:/usr/bin:/bin"));
     // Only that Python has this torch, which stands in for the image's.
     let lib = std::fs::read_dir(format!("{venv}/lib")).unwrap().next().unwrap().unwrap().path();
-    // The program stage multiplies two matrices of ones with it.
-    let torch = "MARK = 'of the PATH'
-class ones:
-    def __init__(self, rows, columns, device, value=1):
-        self.rows, self.columns, self.value = rows, columns, value
-    def __matmul__(self, other):
-        return ones(self.rows, other.columns, 'cpu', self.value * other.value * self.columns)
-    def sum(self):
-        return self.rows * self.columns * self.value
-";
+    let torch = &format!("MARK = 'of the PATH'\n{}", crate::python::STAND_IN_TORCH);
     for (path, content) in [
-        ("torch/__init__.py", torch),
+        ("torch/__init__.py", torch.as_str()),
         ("torch-2.8.0.dist-info/METADATA", "Name: torch\nVersion: 2.8.0\n"),
         ("torch-2.8.0.dist-info/RECORD", "torch/__init__.py,,\n"),
     ] {

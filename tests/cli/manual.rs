@@ -1,11 +1,11 @@
-//! Runs every command line that the manual shows, as it is written there, through a shell.
+//! Runs every command line that the manual shows, through a shell. `SPECIAL` lists the few that get an addition.
 
 use serde_json::json;
 
 use crate::containers::{Podman, TOOLS};
 use crate::driver::host;
 use crate::harness::*;
-use crate::python::{path_with_uv, publish_torch};
+use crate::python::{STAND_IN_TORCH, path_with_uv, publish_torch, wheel};
 use crate::registry::Repository;
 
 /// The start of a line, what this one machine needs before and after it, and its exit code. Any other line exits 0 as it is.
@@ -84,6 +84,8 @@ fn reader(is_python: bool) -> World {
     world.write("data/rows", "1");
     if is_python {
         publish_torch(&world);
+        let module = [("torch/__init__.py", STAND_IN_TORCH.into())];
+        wheel(&world, "torch", "2.16.0", &["nvidia-cuda-runtime"], &module);
         world.write("requirements.txt", "--no-index\n--find-links wheels\ntorch==2.16.0");
         let index =
             format!("[tool.uv]\nno-index = true\nfind-links = [{:?}]", world.path("wheels"));

@@ -50,6 +50,16 @@ pub fn wheel(
         .exits(0);
 }
 
+/// Just enough of torch for the program stage, which multiplies two matrices of ones.
+pub const STAND_IN_TORCH: &str = "class ones:
+    def __init__(self, rows, columns, device, value=1):
+        self.rows, self.columns, self.value = rows, columns, value
+    def __matmul__(self, other):
+        return ones(self.rows, other.columns, 'cpu', self.value * other.value * self.columns)
+    def sum(self):
+        return self.rows * self.columns * self.value
+";
+
 pub fn publish_torch(world: &World) {
     wheel(world, "nvidia-cuda-runtime", "13.2.86", &[], &[]);
     wheel(world, "nvidia-cuda-runtime-cu12", "12.8.90", &[], &[]);
