@@ -1,5 +1,6 @@
 //! Answers the client's requests. The port is public, so nothing happens without the run's token.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -12,13 +13,14 @@ use super::job::wind_down;
 use super::life::{Agent, Exec, Memory, Task};
 use super::state::State;
 use crate::protocol::{
-    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
+    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Limits, Progress, Request, Saving,
+    Secrets, Status, TunnelOp,
 };
 use crate::transfer::TransferError;
-use crate::util::debug_log;
+
 use crate::util::http::header;
 use crate::util::time::secs;
-use crate::util::{http as net, lock, server, sha256_hex};
+use crate::util::{Time, debug_log, http as net, lock, server, sha256_hex};
 
 type Answer = Result<(Bytes, String), String>;
 
@@ -90,16 +92,7 @@ impl Agent {
             Request::Status { seen, log_offset, debug_from } => {
                 self.status(seen, log_offset, debug_from).await
             }
-            Request::Arm { now, limits } => {
-                now.filter(|_| !self.clock.is_checked())
-                    .inspect(|now| self.clock.correct(*now, ARM_LIMIT));
-                // The bootstrap's timer reads the deadline from the disk, so it must get there.
-                let _ = self.change(|memory| memory.state.limits = Some(limits));
-                self.machine
-                    .remember(&lock(&self.memory).state)
-                    .map_err(|error| format!("the deadline could not be written: {error}"))?;
-                answer(&())
-            }
+            Request::Arm { now, limits } => self.arm(now, limits),
             Request::Configure { job, secrets } => self.configure(*job, *secrets),
             Request::Check(check) => self.observe(check).await,
             Request::Tune(tuning) => {
@@ -109,37 +102,19 @@ impl Agent {
                 answer(&())
             }
             Request::Gpus => answer(&lock(&self.memory).watch.latest),
-            Request::Tunnel(step) => {
-                let port = self.state().spec.port.ok_or("the job has no port")?;
-                let (is_closed, data) = self
-                    .tunnels
-                    .carry(step, port, &payload)
-                    .await
-                    .map_err(|error| format!("port {port}: {error}"))?;
-                if !(data.is_empty() && payload.is_empty()) {
-                    lock(&self.memory).busy_at = self.clock.now();
-                }
-                Ok(protocol::encode(&is_closed, &data))
-            }
+            Request::Tunnel(step) => self.tunnel(step, &payload).await,
             Request::Trial => self.start_once(Task::Trial, |state| &mut state.trial),
             Request::Release { run } if run == self.state().spec.run => {
                 self.start_once(Task::Job, |state| &mut state.job)
             }
             Request::Release { .. } => Err("the pod belongs to another run".into()),
-            Request::Stop => answer(
-                &self.change(|memory| memory.state.stop_requested = true).unwrap_or_default(),
-            ),
-            Request::End => answer(&self.terminator.terminate_pod().await),
-            Request::EndBy(way) => answer(&self.terminator.terminate_pod_by(way).await),
-            Request::Prune(_) if self.state().job != Progress::NotStarted => {
-                Err("the job has begun".into())
-            }
-            Request::Prune(kept) => {
-                self.machine
-                    .prune(&kept)
-                    .map_err(|error| format!("the job's folder could not be cleared: {error}"))?;
+            Request::Stop => {
+                let _ = self.change(|memory| memory.state.stop_requested = true);
                 answer(&())
             }
+            Request::End => answer(&self.terminator.terminate_pod().await),
+            Request::EndBy(way) => answer(&self.terminator.terminate_pod_by(way).await),
+            Request::Prune(kept) => self.prune(&kept),
             Request::Setup(step) => answer(&self.machine.record_setup(step)),
             Request::List(patterns) => answer(&files().list(&patterns).await),
             Request::Holds(entries) => answer(&files().holds(&entries).await),
@@ -154,14 +129,51 @@ impl Agent {
             Request::Exec { id, argv, offset, is_logged } => {
                 self.exec(id, &argv, offset, is_logged).await
             }
-            Request::EndExec { id } => {
-                let exec = lock(&self.memory).execs.remove(&id);
-                if let Some(exec) = exec {
-                    wind_down(&*exec.process, secs(2)).await;
-                }
-                answer(&())
-            }
+            Request::EndExec { id } => self.stop_exec(&id).await,
         }
+    }
+
+    fn arm(&self, now: Option<Time>, limits: Limits) -> Answer {
+        if let Some(now) = now
+            && !self.clock.is_checked()
+        {
+            self.clock.correct(now, ARM_LIMIT);
+        }
+        // The bootstrap's timer reads the deadline from the disk, so the write must succeed.
+        let _ = self.change(|memory| memory.state.limits = Some(limits));
+        self.machine
+            .remember(&lock(&self.memory).state)
+            .map_err(|error| format!("the deadline could not be written: {error}"))?;
+        answer(&())
+    }
+
+    async fn tunnel(&self, step: TunnelOp, payload: &[u8]) -> Answer {
+        let port = self.state().spec.port.ok_or("the job has no port")?;
+        let describe = |error: io::Error| format!("port {port}: {error}");
+        let (is_closed, data) =
+            self.tunnels.perform(step, port, payload).await.map_err(describe)?;
+        if !(data.is_empty() && payload.is_empty()) {
+            lock(&self.memory).busy_at = self.clock.now();
+        }
+        Ok(protocol::encode(&is_closed, &data))
+    }
+
+    fn prune(&self, kept: &[String]) -> Answer {
+        if self.state().job != Progress::NotStarted {
+            return Err("the job has already started".into());
+        }
+        self.machine
+            .prune(kept)
+            .map_err(|error| format!("the job's folder could not be cleared: {error}"))?;
+        answer(&())
+    }
+
+    async fn stop_exec(&self, id: &str) -> Answer {
+        let exec = lock(&self.memory).execs.remove(id);
+        if let Some(exec) = exec {
+            wind_down(&*exec.process, secs(2)).await;
+        }
+        answer(&())
     }
 
     async fn status(

@@ -38,7 +38,7 @@ pub(super) struct Tunnels(Mutex<HashMap<String, Slot>>);
 
 impl Tunnels {
     /// Gives whether the job has closed its side, and any bytes from it.
-    pub async fn carry(
+    pub async fn perform(
         &self,
         step: TunnelOp,
         port: u16,

@@ -1,10 +1,16 @@
 //! The messages between the client and the agent, and the client's code for sending them.
 
 pub mod bundle;
+mod encoding;
+mod job;
 mod link;
 pub mod log;
 mod messages;
 pub mod results;
+mod status;
 
+pub use encoding::*;
+pub use job::*;
 pub use link::{CheckpointPlaces, Link, LinkError};
 pub use messages::*;
+pub use status::*;

@@ -1,5 +1,6 @@
 //! A Slurm cluster, used from a login node. Each pod is a batch job that runs the agent.
 
+mod candidates;
 mod commands;
 mod request;
 mod submit;
@@ -103,7 +104,7 @@ async fn plan(
         return Ok(target.plan_without_choice(wanted.count));
     }
     let (holdings, rules) = tokio::join!(commands::node_gpus(), commands::rules());
-    Ok(commands::plan(&holdings?, &rules, target, wanted, program, catalog))
+    Ok(candidates::plan(&holdings?, &rules, target, wanted, program, catalog))
 }
 
 /// A connection to the cluster.

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::commands as slurm;
 use super::request::{self, Request, Sizing};
+use super::{candidates, commands};
 use crate::cluster::site::{Preemption, Rules};
 use crate::provider::ProviderError;
 use crate::provider::Target;
@@ -47,7 +47,7 @@ pub struct Submission<'a> {
 
 impl<'a> Submission<'a> {
     pub async fn new(target: &'a Target, candidate: &'a Candidate, span: Duration) -> Self {
-        Self { target, candidate, span, rules: slurm::rules().await }
+        Self { target, candidate, span, rules: commands::rules().await }
     }
 
     /// Every request worth trying, best first. There is at least one.
@@ -60,7 +60,7 @@ impl<'a> Submission<'a> {
             }
             (None, Some(names)) if self.candidate.data_centers.is_empty() => vec![split(names)],
             (None, None) if !self.candidate.data_centers.is_empty() => {
-                let all = slurm::all_partitions(self.target, self.candidate).await;
+                let all = candidates::all_partitions(self.target, self.candidate).await;
                 request::rank(&all, &self.rules, self.span)
             }
             (None, _) => vec![self.candidate.data_centers.clone()],
@@ -81,7 +81,7 @@ impl<'a> Submission<'a> {
         let sizing = Sizing {
             rules: &self.rules,
             partitions: &request.partitions,
-            label: slurm::label_of(self.candidate),
+            label: candidates::label_of(self.candidate),
             gpus: self.candidate.count,
             users_own: &self.target.sbatch.iter().cloned().chain(variables).collect::<Vec<_>>(),
             default_cpus: by_default.cpus / u64::from(self.target.nodes.max(1)),
@@ -100,7 +100,7 @@ impl<'a> Submission<'a> {
     fn options_with(&self, request: &Request, share: &[String]) -> Vec<String> {
         let candidate =
             Candidate { data_centers: request.partitions.clone(), ..self.candidate.clone() };
-        let mut options = slurm::options(self.target, &candidate, self.span);
+        let mut options = commands::options(self.target, &candidate, self.span);
         options.splice(0..0, share.iter().cloned());
         options
     }
@@ -137,7 +137,7 @@ impl<'a> Submission<'a> {
                 return options;
             }
         }
-        slurm::options(self.target, self.candidate, self.span)
+        commands::options(self.target, self.candidate, self.span)
     }
 }
 
@@ -203,7 +203,7 @@ mod tests {
                 requests: vec![request("a", false), request("b", true)],
                 ..Fallbacks::default()
             };
-            assert!(fallbacks.activate(slurm::may_be_too_large(reason)));
+            assert!(fallbacks.activate(commands::may_be_too_large(reason)));
             assert_eq!(fallbacks.requests[0].partitions, [next], "{reason}");
         }
     }

@@ -156,7 +156,7 @@ impl Cloud {
         reply
     }
 
-    pub(super) fn admit(self: &Arc<Self>, pod: SimPod) {
+    pub(super) fn add_pod(self: &Arc<Self>, pod: SimPod) {
         let (cloud, id, host) = (self.clone(), pod.id.clone(), pod.host.clone());
         lock(&self.account).pods.push(pod);
         if !host.is_stuck {

@@ -5,6 +5,7 @@
 mod cloud;
 #[cfg(unix)]
 mod container;
+mod create;
 mod documents;
 #[cfg(unix)]
 mod keeper;

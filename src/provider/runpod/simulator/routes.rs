@@ -8,31 +8,14 @@ use serde_json::{Value, json};
 use super::cloud::{Cloud, SimPod};
 use super::documents::{self, html_page, json_reply, problem};
 use super::scenario::{PodKey, Scenario};
-use crate::catalog::Catalog;
-use crate::cuda::Version;
 use crate::util::http::{Request, Response, header, response};
+use crate::util::lock;
 use crate::util::time::secs;
-use crate::util::{Usd, lock, sha256_hex};
 
 const LARGEST_CREATE: usize = 102_400;
 const LARGEST_EXEC: usize = 1 << 20;
 const LARGEST_PROXIED: usize = 100 << 20;
 const PROXY_TIMEOUT: Duration = secs(100);
-const CREATE_FIELDS: [&str; 13] = [
-    "name",
-    "image",
-    "args",
-    "entrypoint",
-    "cmd",
-    "disk",
-    "env",
-    "ports",
-    "registry",
-    "cloud",
-    "dataCenterIds",
-    "gpu",
-    "mounts",
-];
 
 pub fn query<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
     request.uri().query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
@@ -60,8 +43,10 @@ impl Cloud {
         }
     }
 
+    /// Counts a call against the rate limit. Returns the headers for its reply, and whether it is over the limit.
     fn count_call(&self) -> (http::HeaderMap, bool) {
-        let (mut account, now) = (lock(&self.account), self.clock.now());
+        let mut account = lock(&self.account);
+        let now = self.clock.now();
         let Some((allowed, seconds)) = account.scenario.rate_limit else {
             return Default::default();
         };
@@ -69,35 +54,26 @@ impl Cloud {
             account.window = (now, 0);
         }
         account.window.1 += 1;
-        let (used, reset) =
-            (account.window.1, (account.window.0 + secs(seconds)).since(now).as_secs() + 1);
-        let (state, wait) =
-            (format!("\"minute\";r={};t={reset}", allowed.saturating_sub(used)), reset.to_string());
-        let headers = [("ratelimit", state.as_str()), ("retry-after", &wait)];
-        (
-            response(200, &headers[..if used > allowed { 2 } else { 1 }], "")
-                .into_parts()
-                .0
-                .headers,
-            used > allowed,
-        )
+        let (opened_at, used) = account.window;
+        let reset = ((opened_at + secs(seconds)).since(now).as_secs() + 1).to_string();
+        let state = format!("\"minute\";r={};t={reset}", allowed.saturating_sub(used));
+        let is_over = used > allowed;
+        let mut headers = vec![("ratelimit", state.as_str())];
+        if is_over {
+            headers.push(("retry-after", &reset));
+        }
+        (response(200, &headers, "").into_parts().0.headers, is_over)
     }
 
+    /// Checks the caller's key, and answers the call if that key allows it.
     async fn api(self: &Arc<Self>, path: &[&str], request: &Request) -> Response {
-        let (method, now) = (request.method().as_str(), self.clock.now());
         let key = header(request.headers(), "authorization")
             .and_then(|value| value.strip_prefix("Bearer "))
             .unwrap_or_default();
-        let (scenario, terminator) = {
+        let (scenario, calling_pod) = {
             let account = lock(&self.account);
-            (
-                account.scenario.clone(),
-                account
-                    .pods
-                    .iter()
-                    .find(|pod| pod.key == key && !pod.is_deleted)
-                    .map(|pod| pod.id.clone()),
-            )
+            let pod = account.pods.iter().find(|pod| pod.key == key && !pod.is_deleted);
+            (account.scenario.clone(), pod.map(|pod| pod.id.clone()))
         };
         if scenario.other_key.as_deref() == Some(key) {
             return if path == ["pods"] {
@@ -106,7 +82,7 @@ impl Cloud {
                 problem(404, "not found")
             };
         }
-        let is_allowed = match (&terminator, method, path) {
+        let is_allowed = match (&calling_pod, request.method().as_str(), path) {
             (None, ..) if key != scenario.key => return problem(401, "the API key is not valid"),
             (None, ..) => true,
             (Some(own), "DELETE", ["pods", id]) => own == id && scenario.pod_key == PodKey::Deletes,
@@ -118,15 +94,29 @@ impl Cloud {
         if !is_allowed {
             return problem(403, "this key may not do that");
         }
+        let caller = if calling_pod.is_some() { "pod" } else { "account" };
+        self.dispatch(path, request, &scenario, caller).await
+    }
+
+    async fn dispatch(
+        self: &Arc<Self>,
+        path: &[&str],
+        request: &Request,
+        scenario: &Scenario,
+        caller: &'static str,
+    ) -> Response {
+        let now = self.clock.now();
         let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
         let ok = |body: Value| json_reply(200, &body);
-        match (method, path) {
+        match (request.method().as_str(), path) {
             ("GET", ["catalog", "gpus"]) => {
-                ok(documents::gpu_types(&scenario, query(request, "cloud").unwrap_or("SECURE")))
+                ok(documents::gpu_types(scenario, query(request, "cloud").unwrap_or("SECURE")))
             }
-            ("GET", ["registries"]) => ok(
-                json!({ "registries": scenario.registries.iter().map(|name| json!({ "id": format!("id-{name}"), "name": name })).collect::<Vec<_>>() }),
-            ),
+            ("GET", ["registries"]) => {
+                let login = |name: &String| json!({ "id": format!("id-{name}"), "name": name });
+                let logins: Vec<Value> = scenario.registries.iter().map(login).collect();
+                ok(json!({ "registries": logins }))
+            }
             ("GET", ["registries", "delegations"]) => {
                 ok(json!({ "delegations": scenario.delegations }))
             }
@@ -147,20 +137,12 @@ impl Cloud {
             ("POST", ["pods"]) if request.body().len() > LARGEST_CREATE => {
                 problem(413, "the request is too large")
             }
-            ("POST", ["pods"]) => self
-                .create(body, &scenario)
-                .unwrap_or_else(|(status, detail)| problem(status, detail)),
+            ("POST", ["pods"]) => match self.create(body, scenario) {
+                Ok(pod) => json_reply(201, &pod),
+                Err((status, detail)) => problem(status, &detail),
+            },
             (_, ["pods", id, rest @ ..]) => match self.find(id) {
-                Some(pod) => {
-                    self.on_pod(
-                        &pod,
-                        rest,
-                        request,
-                        &body,
-                        if terminator.is_some() { "pod" } else { "account" },
-                    )
-                    .await
-                }
+                Some(pod) => self.on_pod(&pod, rest, request, &body, caller).await,
                 None if rest == ["logs"] && scenario.keeps_logs => {
                     let pod = lock(&self.account).pods.iter().find(|pod| pod.id == *id).cloned();
                     pod.map_or_else(
@@ -195,11 +177,10 @@ impl Cloud {
             ("POST", ["action"]) => return problem(409, "the action is not valid now"),
             ("PATCH", []) => {
                 if let Some(name) = body["name"].as_str() {
-                    lock(&self.account)
-                        .pods
-                        .iter_mut()
-                        .filter(|other| other.id == pod.id)
-                        .for_each(|pod| pod.name = name.into());
+                    let mut account = lock(&self.account);
+                    for stored in account.pods.iter_mut().filter(|stored| stored.id == pod.id) {
+                        stored.name = name.into();
+                    }
                 }
                 if body.as_object().is_some_and(|fields| fields.keys().any(|field| field != "name"))
                 {
@@ -249,93 +230,6 @@ impl Cloud {
             .collect();
         let next = rest.next().map(|(index, _)| index.to_string());
         json!({ "pods": page, "pagination": { "hasNextPage": next.is_some(), "nextCursor": next } })
-    }
-
-    fn create<'a>(
-        self: &Arc<Self>,
-        order: Value,
-        scenario: &'a Scenario,
-    ) -> Result<Response, (u16, &'a str)> {
-        let index = lock(&self.account).pods.len();
-        let refused = if scenario.refuses_with_500 { 500 } else { 400 };
-        let no_stock = (refused, scenario.no_stock_words.as_deref().unwrap_or(documents::NO_STOCK));
-        let is_known = order.as_object().is_some_and(|fields| {
-            fields.keys().all(|field| CREATE_FIELDS.contains(&field.as_str()))
-        });
-        let name = order["name"]
-            .as_str()
-            .filter(|_| is_known && order["image"].is_string())
-            .ok_or((422, "the body does not match the contract"))?;
-        let image = order["image"].as_str().unwrap_or_default();
-        if scenario.missing_images.iter().any(|start| image.starts_with(start)) {
-            let words = format!("Container image \"{image}\" was not found on the registry.");
-            return Ok(problem(refused, &words));
-        }
-        if order["env"].as_object().is_some_and(|env| env.len() > 50) {
-            return Err((400, "at most 50 environment variables are allowed"));
-        }
-        let (cloud, count) = (
-            order["cloud"].as_str().unwrap_or("SECURE"),
-            order["gpu"]["count"].as_u64().unwrap_or(1) as u32,
-        );
-        let listing = Catalog::built_in()
-            .prices
-            .listings
-            .iter()
-            .find(|listing| order["gpu"]["id"] == listing.id)
-            .ok_or((400, "unknown GPU type"))?;
-        let listed = documents::listed_price(scenario, listing, cloud) * count;
-        if scenario.balance.is_some_and(|balance| balance < listed) {
-            return Err((402, "the account's balance is too low to rent a pod"));
-        }
-        let mut centers = scenario.all_data_centers();
-        centers.retain(|center| {
-            order["dataCenterIds"].as_array().is_none_or(|asked| asked.contains(&json!(center)))
-        });
-        if let Some(id) = order["mounts"]["network"][0]["volumeId"].as_str() {
-            let volume = scenario
-                .volumes
-                .iter()
-                .find(|volume| volume.id == id)
-                .ok_or((404, "network volume not found"))?;
-            centers.retain(|center| *center == volume.data_center && cloud == "SECURE");
-        }
-        let least: Option<Version> =
-            order["gpu"]["minCudaVersion"].as_str().and_then(|cuda| cuda.parse().ok());
-        let cuda = listing
-            .host_cuda
-            .iter()
-            .copied()
-            .filter(|cuda| Some(*cuda) >= least)
-            .min()
-            .ok_or(no_stock)?;
-        let is_gone =
-            [&scenario.sold_out, &scenario.no_stock].iter().any(|ids| ids.contains(&listing.id));
-        documents::price_in(listing, cloud)
-            .filter(|price| count <= price.max_count && !is_gone)
-            .ok_or(no_stock)?;
-        let host = scenario.hosts.get(index).or(scenario.hosts.last()).cloned().unwrap_or_default();
-        let id = format!("sim{}", &sha256_hex(format!("{} {index}", scenario.key))[..11]);
-        let pod = SimPod {
-            key: format!("rps_{}", sha256_hex(format!("{} {id}", scenario.key))),
-            id,
-            name: name.into(),
-            data_center: centers.into_iter().next().ok_or(no_stock)?,
-            cuda: host.cuda.unwrap_or(cuda),
-            usd_per_hour: Usd::from_dollars(
-                listed.dollars() * scenario.price_factor.unwrap_or(1.0),
-            ),
-            created_at: self.clock.now(),
-            started_at: None,
-            ended_at: None,
-            ended_by: None,
-            is_deleted: false,
-            host,
-            order,
-        };
-        let reply = json_reply(201, &documents::pod(&pod, pod.created_at));
-        self.admit(pod);
-        Ok(reply)
     }
 
     /// Public, buffering, and without `Authorization`.

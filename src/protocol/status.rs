@@ -1,0 +1,74 @@
+//! What the agent reports about itself and its job.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::monitor::{Finding, Usage};
+use crate::util::Time;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub revision: u64,
+    pub simulated: bool,
+    /// False after a restart, which loses the secrets.
+    pub is_configured: bool,
+    /// Whether the pod's own key can read the pod, once that has been tried.
+    pub own_key_works: Option<bool>,
+    pub trial: Progress,
+    pub job: Progress,
+    pub saving: Saving,
+    pub log_size: u64,
+    /// Slurm's name for the node that the agent is on.
+    #[serde(default)]
+    pub node: Option<String>,
+    #[serde(default)]
+    pub usage: Usage,
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    /// The lines of the agent's debug log that were asked for, and the number of the next line.
+    #[serde(default)]
+    pub debug: Option<(Vec<String>, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Progress {
+    #[default]
+    NotStarted,
+    Running,
+    Ended(End),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct End {
+    pub why: Ending,
+    pub exit_code: Option<i32>,
+    pub at: Time,
+    /// From its start to its exit, by the pod's own timer.
+    #[serde(default)]
+    pub took: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    Exited,
+    Capped,
+    Idle,
+    Stopped,
+    /// The container was restarted under it.
+    Restarted,
+}
+
+/// Of the results, to the store.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Saving {
+    #[default]
+    Nowhere,
+    Pending,
+    Done,
+    /// And still being tried.
+    Failed(String),
+}
