@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use backon::Retryable;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Entry, Folder, Piece, TransferError, TransferResult, Tree};
-use crate::util::lock;
+use crate::util::backoff::doubling;
+use crate::util::{Backoff, lock};
 
 const WORKERS: usize = 4;
 pub const FIRST_BATCH: u64 = 4 << 20;
@@ -17,6 +19,8 @@ const SMALLEST_BATCH: u64 = 32 << 10;
 const PIECE_OVERHEAD: u64 = 1024;
 /// Past this many, the fault is not in single files.
 const MOST_FAILURES: usize = 50;
+const FIRST_DELAY: Duration = Duration::from_millis(50);
+const LONGEST_DELAY: Duration = Duration::from_millis(3200);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unsaved {
@@ -106,7 +110,7 @@ pub async fn copy(
         failed: BTreeMap::new(),
     });
     let worker = || async {
-        let mut setbacks = 0;
+        let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
         loop {
             let (batch, limit) = {
                 let mut work = lock(&work);
@@ -117,12 +121,12 @@ pub async fn copy(
             }
             match async { to.write(&batch, from.read(&batch).await?).await }.await {
                 Ok(()) => {
-                    setbacks = 0;
+                    backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
                     on_bytes(batch.iter().map(|piece| piece.len).sum());
                 }
                 Err(error) => {
                     if !matches!(error, TransferError::Failed(_)) {
-                        pause(&mut setbacks).await;
+                        backoff.wait().await;
                     }
                     lock(&work).hand_back(batch, error, limit);
                 }
@@ -173,18 +177,7 @@ pub async fn copy_changed(
 pub async fn retry_transfer<T, F: Future<Output = TransferResult<T>>>(
     call: impl Fn() -> F,
 ) -> TransferResult<T> {
-    let mut setbacks = 0;
-    loop {
-        match call().await {
-            Err(TransferError::TooLarge | TransferError::Unreachable(_)) => {
-                pause(&mut setbacks).await
-            }
-            settled => return settled,
-        }
-    }
-}
-
-async fn pause(setbacks: &mut u32) {
-    tokio::time::sleep(Duration::from_millis(50 << (*setbacks).min(6))).await;
-    *setbacks += 1;
+    call.retry(doubling(FIRST_DELAY, LONGEST_DELAY))
+        .when(|error| matches!(error, TransferError::TooLarge | TransferError::Unreachable(_)))
+        .await
 }
