@@ -133,8 +133,11 @@ async fn through_exec(
     let mut first_refusal = None;
     let mut refusals = 0;
     loop {
-        let delay = backoff.next_delay();
-        sleep(if refusals > 0 { delay.min(secs(4)) } else { delay }).await;
+        if refusals > 0 {
+            // Ask again soon, so that a pod that can never get its agent is not billed for long.
+            backoff = Backoff::new(secs(4), secs(10));
+        }
+        backoff.wait().await;
         if receiver.is_receiving.load(Ordering::Relaxed) {
             continue;
         }

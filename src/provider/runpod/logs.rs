@@ -55,7 +55,11 @@ pub async fn follow<T>(
     loop {
         match open(api, id, "tail=500", resume.as_deref()).await {
             // A restricted key may not read logs. The boot timeout still applies.
-            Some(stream) if stream.status() == 403 => sleep(secs(300)).await,
+            Some(stream) if stream.status() == 403 => {
+                sleep(secs(300)).await;
+                backoff = Backoff::new(secs(8), secs(8));
+                continue;
+            }
             Some(stream) if stream.status().is_success() => {
                 let mut lines = lines(stream);
                 while let Some((event, line)) = lines.next().await {
