@@ -7,10 +7,15 @@ use std::process::Stdio;
 
 use super::probe;
 use crate::checks::observed::{Host, ProbeFailure, Probed};
+use crate::protocol::TOKEN_HASH_VARIABLE;
 use crate::util::os;
 use crate::util::time::secs;
 
 pub type Environment = BTreeMap<OsString, OsString>;
+
+/// The variables in which a cloud gives a pod an API key. A job does not inherit them, and their values are masked
+/// in its output. Add each new cloud's variable here: a test in `provider/registry.rs` checks that none is missing.
+pub const CLOUD_KEY_VARIABLES: &[&str] = &["RUNPOD_API_KEY"];
 
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const NVIDIA_ENTRYPOINT: &str = "/opt/nvidia/nvidia_entrypoint.sh";
@@ -27,7 +32,9 @@ const COMPAT_NOT_SUPPORTED: i32 = 804;
 
 /// The pod's own, less the keys, with the job's variables over it.
 pub fn for_job(variables: &BTreeMap<String, String>) -> Environment {
-    let is_key = |name: &OsString| name == "RUNPOD_API_KEY" || name == "GPUDEPLOY_TOKEN_SHA256";
+    let is_key = |name: &OsString| {
+        name == TOKEN_HASH_VARIABLE || CLOUD_KEY_VARIABLES.iter().any(|key| name == key)
+    };
     let own = std::env::vars_os().filter(|(name, _)| !is_key(name));
     own.chain(variables.iter().map(|(name, value)| (name.into(), value.into()))).collect()
 }

@@ -1,4 +1,7 @@
-//! What runs on the pod, and the client's side of talking to it.
+//! The agent: the gpudeploy process on a pod. It runs the checks and the job, and terminates the pod at its deadline.
+//!
+//! `life.rs` holds its state and its main loop, and `serve.rs` answers the client. Both use the pod only through
+//! [`Machine`], which `system.rs` implements. The client's side is in `protocol/`.
 
 mod environment;
 #[cfg(unix)]
@@ -8,17 +11,14 @@ mod job;
 pub mod libraries;
 #[cfg(unix)]
 mod life;
-#[cfg(unix)]
-pub mod process_terminator;
-
 mod machine;
 #[cfg(unix)]
 pub mod nodes;
 pub mod probe;
+#[cfg(unix)]
+pub mod process_terminator;
 mod program;
-
 mod python;
-
 #[cfg(unix)]
 mod serve;
 #[cfg(unix)]
@@ -28,9 +28,10 @@ mod state;
 mod system;
 mod tunnel;
 
+#[cfg(test)]
+pub use environment::CLOUD_KEY_VARIABLES;
 #[cfg(unix)]
 pub use life::Agent;
-
 pub use machine::{Machine, SelfTerminator};
 #[cfg(test)]
 pub use machine::{Process, Signal};

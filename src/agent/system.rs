@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 use serde_json::{Value, json};
 
-use super::environment::{self, Environment};
+use super::environment::{self, CLOUD_KEY_VARIABLES, Environment};
 use super::group::Group;
 use super::machine::{Machine, Process};
 use super::process_terminator::MARK_VARIABLE;
@@ -342,12 +342,13 @@ impl Machine for System {
         command.env_clear().env("PYTHONUNBUFFERED", "1").envs(self.pod_environment(job).0);
         command.envs(job.env.get_key_value(VISIBLE_GPUS)).envs(&secrets.env);
         command.env("GPUDEPLOY_RUN", &job.run).env("GPUDEPLOY_ATTEMPT", job.attempt.to_string());
-        let pod_key = env_var("RUNPOD_API_KEY");
+        let cloud_keys: Vec<String> =
+            CLOUD_KEY_VARIABLES.iter().filter_map(|name| env_var(name)).collect();
         let hidden = secrets
             .env
             .values()
             .chain(secrets.bucket.iter().map(|bucket| &bucket.secret))
-            .chain(&pod_key);
+            .chain(&cloud_keys);
         Ok(Box::new(Group::start(
             command.current_dir(&self.work),
             Redactor::new(hidden.map(String::as_str)),

@@ -20,3 +20,20 @@ pub mod simulated {
     pub use super::runpod::simulator::{Cloud, Effect, Hosts, PodKey, Scenario, SimPod};
     pub use super::runpod::{RunpodProvider, RunpodTerminator};
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::agent::CLOUD_KEY_VARIABLES;
+
+    #[test]
+    fn the_agent_hides_the_key_of_every_cloud_from_the_job() {
+        assert!(Site::key_variables().count() > 0);
+        for variable in Site::key_variables() {
+            assert!(
+                CLOUD_KEY_VARIABLES.contains(&variable),
+                "add {variable} to CLOUD_KEY_VARIABLES in agent/environment.rs"
+            );
+        }
+    }
+}
