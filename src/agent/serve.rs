@@ -13,8 +13,8 @@ use super::job::wind_down;
 use super::life::{Agent, Exec, Memory, Task};
 use super::state::State;
 use crate::protocol::{
-    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Limits, Progress, Request, Saving,
-    Secrets, Status, TunnelOp,
+    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Limits, LinkError, Progress, Request,
+    Saving, Secrets, Status, TunnelOp,
 };
 use crate::transfer::TransferError;
 
@@ -76,7 +76,10 @@ impl Agent {
             Ok((request, payload)) => match self.perform(request, payload).await {
                 Ok((body, checksum)) => reply(200, &checksum, body),
                 Err(refusal) => {
-                    tracing::warn!("refused a request: {refusal}");
+                    // A port may be tried so often that those lines would push all others out of the log.
+                    if let LinkError::Refused(why) = LinkError::from_refusal(&refusal) {
+                        tracing::warn!("refused a request: {why}");
+                    }
                     reply(409, "", refusal)
                 }
             },
@@ -149,7 +152,10 @@ impl Agent {
 
     async fn tunnel(&self, step: TunnelOp, payload: &[u8]) -> Answer {
         let port = self.state().spec.port.ok_or("the job has no port")?;
-        let describe = |error: io::Error| format!("port {port}: {error}");
+        let describe = |error: io::Error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => LinkError::NotListening(port).to_string(),
+            _ => format!("port {port}: {error}"),
+        };
         let (is_closed, data) =
             self.tunnels.perform(step, port, payload).await.map_err(describe)?;
         if !(data.is_empty() && payload.is_empty()) {

@@ -33,6 +33,19 @@ pub enum LinkError {
     NoAgent,
     #[error("the agent refused: {0}")]
     Refused(String),
+    /// The agent answered, but the job does not accept connections on its port.
+    #[error("nothing is listening on port {0} yet")]
+    NotListening(u16),
+}
+
+impl LinkError {
+    /// Reads the text with which the agent refused a request. The agent writes `NotListening` as its message.
+    pub fn from_refusal(text: &str) -> Self {
+        let port = text.split(' ').find_map(|word| word.parse().ok());
+        port.map(Self::NotListening)
+            .filter(|error| error.to_string() == text)
+            .unwrap_or_else(|| Self::Refused(text.into()))
+    }
 }
 
 pub struct Link {
@@ -145,13 +158,15 @@ impl Link {
             (Ok(_), Some(since)) => {
                 tracing::info!("the agent answers, after {:.1?} without an answer", since.elapsed())
             }
+            // A caller may try a port many times a second while its server starts.
+            (Err(LinkError::NotListening(_)), _) => {}
             (Err(error), None) | (Err(error @ LinkError::Refused(_)), _) => {
                 tracing::info!("a call to the agent failed: {error}")
             }
             _ => {}
         }
         match &outcome {
-            Ok(_) | Err(LinkError::Refused(_)) => {
+            Ok(_) | Err(LinkError::Refused(_) | LinkError::NotListening(_)) => {
                 *failing_since = None;
                 *lock(&self.last_heard) = Some(self.clock.now());
                 self.met_receiver.store(false, Ordering::Relaxed);
@@ -297,7 +312,7 @@ fn read_reply<T: DeserializeOwned>(reply: &net::Response) -> Result<(T, Bytes), 
                 DecodeError::Unknown => LinkError::Refused(error.to_string()),
             }),
         503 => Err(LinkError::Unreachable(words())),
-        _ => Err(LinkError::Refused(words())),
+        _ => Err(LinkError::from_refusal(&words())),
     }
 }
 
@@ -343,5 +358,24 @@ impl Folder for Link {
 
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {
         self.transfer(Request::Holds(entries.to_vec()), &[]).await.map(|(held, _)| held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_that_is_not_open_is_not_reported_as_a_refusal() {
+        for (text, expected) in [
+            ("nothing is listening on port 8000 yet", "nothing is listening on port 8000 yet"),
+            (
+                "the limit of 1024 connections is reached",
+                "the agent refused: the limit of 1024 connections is reached",
+            ),
+            ("the job has no port", "the agent refused: the job has no port"),
+        ] {
+            assert_eq!(LinkError::from_refusal(text).to_string(), expected);
+        }
     }
 }
