@@ -189,7 +189,8 @@ impl Agent {
                     let observed = self.check(check).await;
                     tracing::debug!(
                         ms = started.elapsed().as_millis(),
-                        "{check:?} check: {observed}"
+                        "{check:?} check: {}",
+                        describe_observation(&observed)
                     );
                     let _ = self.change(|memory| drop(memory.checks.insert(check, Some(observed))));
                 }
@@ -227,5 +228,17 @@ impl Agent {
     pub(super) fn store(&self) -> TransferResult<Arc<dyn Store>> {
         let memory = lock(&self.memory);
         self.machine.store(&memory.state.spec, &memory.secrets.clone().unwrap_or_default())
+    }
+}
+
+/// A check's result, for the debug log. The description of a large program can take megabytes, so only its size is
+/// logged. It is not cut here, since half of a secret would not be masked.
+fn describe_observation(observed: &Value) -> String {
+    const LONGEST: usize = 16 << 10;
+    let text = observed.to_string();
+    if text.len() > LONGEST && observed.get("Err").is_none() {
+        format!("a result of {} bytes", text.len())
+    } else {
+        text
     }
 }

@@ -225,6 +225,11 @@ impl Agent {
             return Err("another run's job is still running".into());
         }
         secrets.mask_in_debug_log();
+        for (name, value) in &job.env {
+            if debug_log::looks_secret(name) {
+                debug_log::mask(value);
+            }
+        }
         if is_new_run && !state.spec.run.is_empty() {
             debug_log::clear();
         }

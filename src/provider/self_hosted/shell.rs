@@ -7,8 +7,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::provider::{ErrorKind, ProviderError, Site};
 use crate::util::time::secs;
-use crate::util::{Cause, Failure};
-use crate::util::{os, text};
+use crate::util::{Cause, Failure, debug_log, os, text};
 
 /// No prompt can be answered, a dead line is noticed, and nothing of an interactive login gets in the way.
 const SSH_OPTIONS: [&str; 6] = [
@@ -85,7 +84,9 @@ impl Shell {
         let started = tokio::time::Instant::now();
         let result = self.run_unlogged(script, input).await;
         let program = if matches!(self, Self::Here) { "sh" } else { "ssh" };
-        let command = text::excerpt(script.trim().lines().last().unwrap_or_default());
+        let last_line = script.trim().lines().last().unwrap_or_default();
+        // Masked before it is cut, since half of a secret would not be masked.
+        let command = text::excerpt(&debug_log::masked(last_line));
         let status = result.as_ref().map_or_else(ToString::to_string, |_| "ok".into());
         tracing::debug!(ms = started.elapsed().as_millis(), "{program} `{command}`: {status}");
         result
