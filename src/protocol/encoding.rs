@@ -35,3 +35,51 @@ pub fn decode<T: DeserializeOwned>(
         body.slice(size.len() + json.len()..),
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn a_message_and_its_payload_are_decoded_unchanged(
+            message in any::<(String, Option<u64>)>(),
+            payload in any::<Vec<u8>>(),
+        ) {
+            let (body, checksum) = encode(&message, &payload);
+            let decoded = decode::<(String, Option<u64>)>(&body, Some(&checksum)).unwrap();
+            prop_assert_eq!(decoded, (message, Bytes::from(payload)));
+        }
+
+        #[test]
+        fn any_changed_byte_is_noticed(
+            payload in any::<Vec<u8>>(),
+            position in any::<prop::sample::Index>(),
+            flipped_bits in 1_u8..=255,
+        ) {
+            let (body, checksum) = encode(&"message", &payload);
+            let mut damaged = body.to_vec();
+            damaged[position.index(body.len())] ^= flipped_bits;
+            let decoded = decode::<String>(&damaged.into(), Some(&checksum));
+            prop_assert!(matches!(decoded, Err(DecodeError::Checksum)));
+        }
+
+        #[test]
+        fn a_length_beyond_the_end_of_the_body_is_an_error(json in any::<Vec<u8>>(), extra in 1_u32..1 << 31) {
+            let body = [&(json.len() as u32 + extra).to_le_bytes()[..], &json].concat();
+            let checksum = blake3::hash(&body).to_hex();
+            let decoded = decode::<String>(&body.into(), Some(checksum.as_str()));
+            prop_assert!(matches!(decoded, Err(DecodeError::Unknown)));
+        }
+    }
+}

@@ -137,6 +137,10 @@ impl Decoder {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -146,16 +150,54 @@ mod tests {
         log.write(Stream::Err, b"No space left on device\n");
         log.write(Stream::Out, b"two");
         for size in 1..50 {
-            let (mut decoder, mut streams) = (Decoder::default(), [vec![], vec![]]);
-            log.read(0).chunks(size).for_each(|part| {
-                decoder
-                    .feed(part, |stream, data| streams[stream as usize - 1].extend_from_slice(data))
-            });
+            let mut decoder = Decoder::default();
+            let mut streams = [vec![], vec![]];
+            for part in log.read(0).chunks(size) {
+                decoder.feed(part, |stream, data| {
+                    streams[stream as usize - 1].extend_from_slice(data)
+                });
+            }
             assert_eq!(
                 streams,
                 [b"one\ntwo".to_vec(), b"No space left on device\n".to_vec()],
                 "reads of {size}"
             );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn the_decoder_returns_what_was_written_however_the_log_is_cut(
+            writes in vec((any::<bool>(), vec(any::<u8>(), 0..300)), 0..12),
+            read_sizes in vec(1_usize..40, 1..8),
+        ) {
+            let log = Log::default();
+            let mut written = Vec::new();
+            for (is_stderr, data) in writes {
+                let stream = if is_stderr { Stream::Err } else { Stream::Out };
+                log.write(stream, &data);
+                written.extend(data.into_iter().map(|byte| (stream, byte)));
+            }
+            let mut decoder = Decoder::default();
+            let mut decoded = Vec::new();
+            for size in read_sizes.into_iter().cycle() {
+                let mut part = log.read(decoder.offset);
+                if part.is_empty() {
+                    break;
+                }
+                part.truncate(size);
+                decoder.feed(&part, |stream, data| {
+                    decoded.extend(data.iter().map(|byte| (stream, *byte)));
+                });
+            }
+            prop_assert_eq!(decoded, written);
         }
     }
 }

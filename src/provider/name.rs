@@ -48,6 +48,9 @@ impl fmt::Display for PodName {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -64,6 +67,26 @@ mod tests {
             "gpudeploy-00ff00ff00-+2-1800000001",
         ] {
             assert_eq!(PodName::parse(other), None, "{other}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn a_name_is_read_back_and_its_deadline_is_never_early(
+            run in "[0-9a-f]{10}",
+            attempt in any::<u32>(),
+            deadline_ms in 1_000_000_000_000_i64..9_999_999_999_000,
+        ) {
+            let name = PodName::new(&run, attempt, Time(deadline_ms));
+            prop_assert!((deadline_ms..deadline_ms + 1000).contains(&name.deadline.0));
+            prop_assert_eq!(PodName::parse(&name.to_string()), Some(name));
         }
     }
 }

@@ -126,6 +126,9 @@ pub fn is_glob(part: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -157,5 +160,36 @@ mod tests {
         let mut entries = ["A", "A/x.pt", "a", "a/x.pt", "a/y.pt"].map(entry).to_vec();
         let clashes = take_case_clashes(&mut entries);
         assert_eq!((clashes.len(), clashes[0].path.as_str(), entries.len()), (1, "a/x.pt", 4));
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 128,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[cfg(unix)]
+        #[test]
+        fn any_file_name_survives_the_transfer(
+            text in "[a.é\u{f77f}-\u{f781}\u{f7ff}]{0,4}",
+            raw in prop::collection::vec(b'0'..=255, 1..8),
+        ) {
+            let path = PathBuf::from(os::os_string([text.as_bytes(), &raw].concat()));
+            prop_assert_eq!(to_path(&to_name(&path)), Ok(path));
+        }
+
+        #[test]
+        fn an_accepted_name_stays_inside_its_folder(name in r"(\.\.|\.|/|\\|c:|a|\x{f72e}|\x{f72f}){0,6}") {
+            if let Ok(path) = to_path(&name) {
+                prop_assert!(path.components().all(|part| matches!(part, Component::Normal(_))));
+            }
+        }
+
+        #[test]
+        fn a_name_that_is_escaped_for_windows_is_restored(part in r"[\x01-\x2e0-~é]{1,8}") {
+            prop_assert_eq!(from_windows(&for_windows(&part)), part);
+        }
     }
 }

@@ -1,8 +1,15 @@
+//! Tests of copying, listing and checkpoints.
+
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::Mutex;
+
+use proptest::collection::vec;
+use proptest::proptest;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
 
 use super::memory::Memory;
 use super::store::{restore_checkpoint, save_checkpoint};
@@ -26,8 +33,16 @@ fn listed(disk: &Disk, patterns: &[&str]) -> String {
     )
 }
 
-/// Refuses large pieces, and loses some requests and some replies.
-struct BadRoute(Memory, Mutex<fastrand::Rng>);
+/// What happens to one write on a bad connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    None,
+    LosesRequest,
+    LosesReply,
+}
+
+/// Refuses large pieces, and applies the next of its faults to each other write until they run out.
+struct BadRoute(Memory, Mutex<Vec<Fault>>);
 
 #[async_trait]
 impl Tree for BadRoute {
@@ -36,14 +51,14 @@ impl Tree for BadRoute {
     }
 
     async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
-        let luck = lock(&self.1).u8(..4);
         if data.len() > 100_000 {
             return Err(TransferError::TooLarge);
         }
-        if luck > 0 {
+        let fault = lock(&self.1).pop().unwrap_or(Fault::None);
+        if fault != Fault::LosesRequest {
             self.0.write(pieces, data).await?;
         }
-        if luck > 1 { Ok(()) } else { Err(TransferError::Unreachable("cut".into())) }
+        if fault == Fault::None { Ok(()) } else { Err(TransferError::Unreachable("cut".into())) }
     }
 
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
@@ -51,29 +66,40 @@ impl Tree for BadRoute {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn every_file_arrives_whole_over_a_bad_route_and_a_changed_one_is_named() {
-    for seed in 0..20 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (from, names) =
-            (Memory::default(), (0..12).map(|index| index.to_string()).collect::<Vec<_>>());
-        for name in &names {
-            let mut data = vec![
-                0;
-                [0, 1, 65_536, 300_001, 5 << 20]
-                    [random.usize(..if name == "0" { 5 } else { 4 })]
-            ];
-            data.iter_mut().step_by(997).for_each(|byte| *byte = random.u8(..));
-            from.set(name, data);
-        }
-        let entries = from.list(&names).await.unwrap().entries;
-        from.set("5", "changed after the listing");
-        let to = BadRoute(Memory::default(), Mutex::new(random));
-        let unsaved = copy(&entries, &from, &to, &|_| {}).await;
-        assert_eq!(unsaved.iter().map(|unsaved| unsaved.path.as_str()).collect::<Vec<_>>(), ["5"]);
-        for name in names.iter().filter(|name| *name != "5") {
-            assert!(to.0.content(name) == from.content(name), "seed {seed}, file {name}");
-        }
+#[tokio::main(flavor = "current_thread", start_paused = true)]
+async fn check_copy_over_bad_route(sizes: Vec<usize>, faults: Vec<Fault>) {
+    let from = Memory::default();
+    let names: Vec<String> = (0..sizes.len()).map(|index| index.to_string()).collect();
+    for (name, size) in names.iter().zip(sizes) {
+        let mut data = vec![0; size];
+        blake3::Hasher::new().update(name.as_bytes()).finalize_xof().fill(&mut data);
+        from.set(name, data);
+    }
+    let entries = from.list(&names).await.unwrap().entries;
+    from.set("5", "changed after the listing");
+    let to = BadRoute(Memory::default(), Mutex::new(faults));
+    let unsaved = copy(&entries, &from, &to, &|_| {}).await;
+    assert_eq!(unsaved.iter().map(|unsaved| unsaved.path.as_str()).collect::<Vec<_>>(), ["5"]);
+    for name in names.iter().filter(|name| *name != "5") {
+        assert!(to.0.content(name) == from.content(name), "file {name}");
+    }
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 20,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn every_file_arrives_whole_over_a_bad_route_and_a_changed_one_is_reported(
+        first_size in select(vec![0_usize, 1, 65_536, 300_001, 5 << 20]),
+        other_sizes in vec(select(vec![0_usize, 1, 65_536, 300_001]), 11),
+        faults in vec(select(vec![Fault::None, Fault::LosesRequest, Fault::LosesReply]), 0..300),
+    ) {
+        check_copy_over_bad_route([vec![first_size], other_sizes].concat(), faults);
     }
 }
 
