@@ -1,4 +1,4 @@
-//! The environment of the checks and the job, and which `libcuda` it leads to.
+//! Builds the environment variables of the checks and the job, and makes sure that they lead to a working `libcuda`.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -11,6 +11,7 @@ use crate::protocol::TOKEN_HASH_VARIABLE;
 use crate::util::os;
 use crate::util::time::secs;
 
+/// The environment variables of a process.
 pub type Environment = BTreeMap<OsString, OsString>;
 
 /// The variables in which a cloud gives a pod an API key. A job does not inherit them, and their values are masked
@@ -30,7 +31,7 @@ const SYSTEM_NOT_READY: i32 = 802;
 const DRIVER_MISMATCH: i32 = 803;
 const COMPAT_NOT_SUPPORTED: i32 = 804;
 
-/// The pod's own, less the keys, with the job's variables over it.
+/// The pod's own environment without its keys, overridden by the job's variables.
 pub fn for_job(variables: &BTreeMap<String, String>) -> Environment {
     let is_key = |name: &OsString| {
         name == TOKEN_HASH_VARIABLE || CLOUD_KEY_VARIABLES.iter().any(|key| name == key)
@@ -39,7 +40,7 @@ pub fn for_job(variables: &BTreeMap<String, String>) -> Environment {
     own.chain(variables.iter().map(|(name, value)| (name.into(), value.into()))).collect()
 }
 
-/// Puts first on the path the place where a job's packages go when they cannot go into the image's Python.
+/// Puts the job's virtual environment first on `PATH`. Packages go there when they cannot go into the image's Python.
 pub fn add_venv(environment: &mut Environment, venv: &Path) {
     let mut path = venv.join("bin").into_os_string();
     path.extend(
@@ -104,25 +105,25 @@ pub async fn through_entrypoint(environment: Environment) -> Environment {
     output[start + MARK.len()..].split(|&byte| byte == 0).filter_map(pair).collect()
 }
 
-/// Observes the host. Errors 803 and 804 usually come from the image's compat folder and not from
-/// the host, so the host's own `libcuda` gets a try first. Leaves in `environment` what worked.
-pub async fn settle(environment: &mut Environment, scratch: &Path) -> Probed<Host> {
-    let mut seen = probe::host(environment).await;
+/// Runs the host check, and repairs `environment` if that helps. Errors 803 and 804 usually come from the image's
+/// compat folder and not from the host, so the host's own `libcuda` is tried before the check fails.
+pub async fn check_host_with_repair(environment: &mut Environment, scratch: &Path) -> Probed<Host> {
+    let mut observed = probe::host(environment).await;
     for _ in 0..3 {
-        if matches!(seen, Err(ProbeFailure::Cuda { code: SYSTEM_NOT_READY, .. })) {
+        if matches!(observed, Err(ProbeFailure::Cuda { code: SYSTEM_NOT_READY, .. })) {
             tokio::time::sleep(secs(5)).await;
-            seen = probe::host(environment).await;
+            observed = probe::host(environment).await;
         }
     }
     let Err(ProbeFailure::Cuda {
         code: code @ (STUB_LIBRARY | DRIVER_MISMATCH | COMPAT_NOT_SUPPORTED),
         ..
-    }) = seen
+    }) = observed
     else {
-        return seen;
+        return observed;
     };
     let repaired = with_host_driver(environment, scratch);
-    let Ok(host) = probe::host(&repaired).await else { return seen };
+    let Ok(host) = probe::host(&repaired).await else { return observed };
     let path = repaired.get(OsStr::new(LIBRARY_PATH)).cloned().unwrap_or_default();
     let repair = format!(
         "a compat or stub libcuda failed with error {code}; the host's own works, with {LIBRARY_PATH}={}",

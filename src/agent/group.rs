@@ -15,19 +15,22 @@ use crate::protocol::log::{Log, Stream};
 use crate::util::os;
 use crate::util::redact::Redactor;
 
-async fn pump(
+/// Copies a pipe into the log, with secrets masked.
+async fn copy_to_log(
     pipe: Option<impl AsyncRead + Unpin>,
     stream: Stream,
     mut redactor: Redactor,
     log: Arc<Log>,
 ) {
-    let (Some(mut pipe), mut buffer) = (pipe, vec![0; 64 << 10]) else { return };
+    let Some(mut pipe) = pipe else { return };
+    let mut buffer = vec![0; 64 << 10];
     while let Ok(read @ 1..) = pipe.read(&mut buffer).await {
         log.write(stream, &redactor.feed(&buffer[..read]));
     }
     log.write(stream, &redactor.finish());
 }
 
+/// A running command, as the leader of its own process group.
 pub(super) struct Group {
     group: Pid,
     exited: watch::Receiver<Option<i32>>,
@@ -50,9 +53,10 @@ impl Group {
             .id()
             .and_then(|id| Pid::from_raw(id as i32))
             .ok_or_else(|| io::Error::other("it has no process id"))?;
-        let out = pump(child.stdout.take(), Stream::Out, redactor.clone(), log.clone());
-        let err = pump(child.stderr.take(), Stream::Err, redactor, log);
-        let ((exit, exited), (drain, drained)) = (watch::channel(None), watch::channel(false));
+        let out = copy_to_log(child.stdout.take(), Stream::Out, redactor.clone(), log.clone());
+        let err = copy_to_log(child.stderr.take(), Stream::Err, redactor, log);
+        let (exit, exited) = watch::channel(None);
+        let (drain, drained) = watch::channel(false);
         tokio::spawn(async move {
             exit.send_replace(Some(child.wait().await.map_or(-1, os::exit_code)))
         });
@@ -99,7 +103,7 @@ impl Process for Group {
         } else {
             rustix::process::Signal::TERM
         };
-        // An empty group's number may since have gone to another process.
+        // The id of an empty group may have been reused by another process.
         if self.exited.borrow().is_none() || self.is_alive() {
             let _ = kill_process_group(self.group, signal);
         }

@@ -1,4 +1,4 @@
-//! Runs the trial and the job within their limits, and saves what they leave.
+//! Runs the trial and the job within their limits, and saves their results.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -19,8 +19,8 @@ use crate::util::time::secs;
 
 /// A GPU that merely holds a context reads 0 or 1.
 const IDLE_PCT: f64 = 1.0;
-/// For what a finished command left running in the background.
-const STRAGGLER_GRACE: Duration = Duration::from_secs(10);
+/// The time between SIGTERM and SIGKILL for processes that a finished command left in the background.
+const BACKGROUND_GRACE: Duration = Duration::from_secs(10);
 const COULD_NOT_START: i32 = 126;
 
 impl Agent {
@@ -66,25 +66,27 @@ impl Agent {
             biased;
             _ = process.exited() => Ending::Exited,
             () = self.until(|memory| memory.state.stop_requested.then_some(())) => Ending::Stopped,
-            () = self.until_moment(|memory| memory.state.limits.unwrap_or_default().stop_at) => Ending::Capped,
+            () = self.until_time(|memory| memory.state.limits.unwrap_or_default().stop_at) => Ending::Capped,
             () = self.idle_too_long(job) => Ending::Idle,
             never = self.keep_checkpoints(job) => match never {},
             never = self.watch_gpus(job) => match never {},
         };
-        let (took, limits) = (started.elapsed(), self.state().limits.unwrap_or_default());
+        let took = started.elapsed();
+        let limits = self.state().limits.unwrap_or_default();
         let grace = limits.grace.min((limits.stop_at + limits.grace).since(self.clock.now()));
-        let exit_code = wind_down(
+        let exit_code = stop_process(
             &*process,
-            if why == Ending::Exited { grace.min(STRAGGLER_GRACE) } else { grace },
+            if why == Ending::Exited { grace.min(BACKGROUND_GRACE) } else { grace },
         )
         .await;
         End { why, exit_code, at: self.clock.now(), took }
     }
 
-    /// A GPU that cannot be read is never idle, except under a server, whose traffic is then all there is to go by.
+    /// Samples the GPUs, to notice problems and to record when they were last busy.
     async fn watch_gpus(&self, job: &Job) -> Infallible {
         let Some(health) = job.health.clone() else { return pending().await };
-        let (started, mut samples) = (tokio::time::Instant::now(), self.machine.samples(job));
+        let started = tokio::time::Instant::now();
+        let mut samples = self.machine.samples(job);
         lock(&self.memory).watch = Watch::new(health);
         while let Some(gpus) = samples.next().await {
             let mut memory = lock(&self.memory);
@@ -99,6 +101,8 @@ impl Agent {
         pending().await
     }
 
+    /// Returns once the job has been idle for its limit. A GPU that cannot be read never counts as idle, unless the job
+    /// has a port: then only its traffic counts.
     async fn idle_too_long(&self, job: &Job) {
         let Some(limit) = job.idle_limit else { return pending().await };
         lock(&self.memory).busy_at = self.clock.now();
@@ -123,7 +127,7 @@ impl Agent {
             .filter(|job| !job.checkpoints.is_empty() && job.store.is_some())
             .and_then(|_| self.store().ok());
         let Some(store) = store else { return pending().await };
-        let complain = |problem| {
+        let warn = |problem| {
             lock(&self.memory).log.write(Stream::Err, format!("gpudeploy: {problem}\n").as_bytes())
         };
         store::keep_checkpoints(
@@ -131,12 +135,12 @@ impl Agent {
             &job.checkpoint_names(),
             &*store,
             job.checkpoint_every,
-            complain,
+            warn,
         )
         .await
     }
 
-    /// Tries until it works, or until the pod is given to another run.
+    /// Saves the results to the store. It retries until that works, or until the pod is given to another run.
     pub(super) async fn save_results(&self) {
         let state = self.state();
         let (Progress::Ended(end), Saving::Pending | Saving::Failed(_)) =
@@ -146,8 +150,8 @@ impl Agent {
         };
         let save = async {
             loop {
-                let (files, log) =
-                    (self.machine.files(&state.spec), lock(&self.memory).log.clone());
+                let files = self.machine.files(&state.spec);
+                let log = lock(&self.memory).log.clone();
                 let saved =
                     async { results::save(&state.spec, end, &*files, &log, &*self.store()?).await }
                         .await;
@@ -171,8 +175,9 @@ impl Agent {
     }
 }
 
-/// Signals the whole group, since a shell does not pass SIGTERM on. `None` if even SIGKILL did not end it.
-pub(super) async fn wind_down(process: &dyn Process, grace: Duration) -> Option<i32> {
+/// Stops a command and returns its exit code, or `None` if it survived SIGKILL. The whole group is signalled, since a
+/// shell does not pass SIGTERM on.
+pub(super) async fn stop_process(process: &dyn Process, grace: Duration) -> Option<i32> {
     process.signal(Signal::Terminate);
     if timeout(grace, process.emptied()).await.is_err() {
         process.signal(Signal::Kill);

@@ -1,7 +1,7 @@
-//! Puts the shared libraries that were sent with a job on its search path.
+//! Puts the shared libraries that were uploaded with a job on its search path.
 //!
 //! The path gains two folders of links. A library is linked only if the pod's own is absent or too
-//! old, so a copy that we sent never hides one that would have worked.
+//! old, so an uploaded copy never hides one that would have worked.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ffi::OsStr;
@@ -17,14 +17,14 @@ use crate::inspect::loader::{Loader, Object};
 use crate::protocol::{Job, Libraries};
 use crate::util::os;
 
-/// Holds links to where the pod's own libraries would be. They lead nowhere, and the loader passes
-/// over them, until the job installs that library itself.
+/// The folder of links to where the pod's own libraries would be. Until the job installs such a library itself, its
+/// link is broken and the loader skips it.
 const INSTALLED_LATER: &str = "installed";
-/// Holds links to our copies.
+/// The folder of links to the uploaded copies.
 const SENT: &str = "sent";
 const SYSTEM_FOLDERS: [&str; 2] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64"];
 
-/// What the probe that makes the links is given. It runs in the job's folder and environment.
+/// The input of the probe that makes the links. That probe runs in the job's folder and environment.
 #[derive(Serialize, Deserialize)]
 pub(super) struct LinkRequest {
     libraries: Libraries,
@@ -33,7 +33,7 @@ pub(super) struct LinkRequest {
     keeps_links: bool,
 }
 
-/// Each run has its own, so that a pod that is reused has no links of the last job on its path.
+/// Each run has its own folder, so that a reused pod has no links of the previous job on its path.
 fn links_folder(job: &Job, root: &Path) -> PathBuf {
     std::path::absolute(root).unwrap_or_else(|_| root.into()).join(format!("libraries-{}", job.run))
 }
@@ -105,24 +105,25 @@ struct Linker<'a> {
 }
 
 impl Linker<'_> {
-    /// Goes through one program's needs as the loader would.
+    /// Follows one program's dependencies, as the loader would.
     fn follow(&self, program: &Path, binary: Option<Binary>) -> std::io::Result<()> {
         let mut queue: VecDeque<Object> =
             binary.map(|binary| object(binary, program, None)).into_iter().collect();
         let mut loaded: HashMap<String, PathBuf> = HashMap::new();
-        while let Some(user) = queue.pop_front() {
-            let opened = self.libraries.opened.get(user.binary.name()).into_iter().flatten();
-            let names = user.binary.needs.iter().chain(&user.binary.opens).chain(opened);
+        while let Some(dependent) = queue.pop_front() {
+            let opened = self.libraries.opened.get(dependent.binary.name()).into_iter().flatten();
+            let names = dependent.binary.needs.iter().chain(&dependent.binary.opens).chain(opened);
             for name in names.filter(|name| !name.contains('/')) {
-                let found = || self.loader.find(name, &user).map(|found| found.path);
+                let found = || self.loader.find(name, &dependent).map(|found| found.path);
                 let own = loaded.get(name).cloned().or_else(found);
-                let path = match self.copy_to_use(name, own.as_deref(), &user) {
+                let path = match self.copy_to_use(name, own.as_deref(), &dependent) {
                     Some(copy) => Some(self.make_links(name, copy, own.is_none())?),
                     None => own,
                 };
                 if let Some(path) = path.filter(|path| loaded.get(name) != Some(path)) {
                     queue.extend(
-                        inspect::linking(&path).map(|binary| object(binary, &path, Some(&user))),
+                        inspect::linking(&path)
+                            .map(|binary| object(binary, &path, Some(&dependent))),
                     );
                     loaded.insert(name.clone(), path);
                 }
@@ -131,19 +132,19 @@ impl Linker<'_> {
         Ok(())
     }
 
-    /// `own` is what the loader would take without us.
-    fn copy_to_use(&self, name: &str, own: Option<&Path>, user: &Object) -> Option<&Path> {
+    /// Returns our copy if it should be used. `own` is the file that the loader would take without it.
+    fn copy_to_use(&self, name: &str, own: Option<&Path>, dependent: &Object) -> Option<&Path> {
         let copy = Path::new(self.copies.get(name)?);
-        if inspect::linking(copy)?.glibc > self.glibc_for(user) {
+        if inspect::linking(copy)?.glibc > self.glibc_for(dependent) {
             return None;
         }
         let Some(own) = own else { return Some(copy) };
         let is_same_file = own.canonicalize().ok()? == copy.canonicalize().ok()?;
-        (!is_same_file && is_too_old(own, copy, name, user)?).then_some(copy)
+        (!is_same_file && is_too_old(own, copy, name, dependent)?).then_some(copy)
     }
 
-    fn glibc_for(&self, user: &Object) -> Option<Version> {
-        let libc = inspect::linking(&self.loader.find("libc.so.6", user)?.path)?;
+    fn glibc_for(&self, dependent: &Object) -> Option<Version> {
+        let libc = inspect::linking(&self.loader.find("libc.so.6", dependent)?.path)?;
         let versions = libc.defined_versions.iter();
         versions.filter_map(|version| version.strip_prefix("GLIBC_")?.parse().ok()).max()
     }
@@ -165,19 +166,20 @@ impl Linker<'_> {
     }
 }
 
-fn object(binary: Binary, path: &Path, user: Option<&Object>) -> Object {
-    Object::new(binary, path, None, user, Path::new("."))
+fn object(binary: Binary, path: &Path, dependent: Option<&Object>) -> Object {
+    Object::new(binary, path, None, dependent, Path::new("."))
 }
 
-/// Whether the pod's library lacks a symbol version, or a symbol, that `user` would get from our copy.
-fn is_too_old(own: &Path, copy: &Path, name: &str, user: &Object) -> Option<bool> {
-    let versions = user.binary.versions_of(name);
+/// Whether the pod's library lacks a symbol version, or a symbol, that `dependent` would get from our copy.
+fn is_too_old(own: &Path, copy: &Path, name: &str, dependent: &Object) -> Option<bool> {
+    let versions = dependent.binary.versions_of(name);
     if !inspect::linking(own)?.has_versions(versions) {
         return Some(inspect::linking(copy)?.has_versions(versions));
     }
     // Many libraries add functions without versioning them.
-    let (own, copy) = (inspect::symbols(own)?.exported, inspect::symbols(copy)?.exported);
-    let imported = inspect::symbols(&user.source)?.imported;
+    let own = inspect::symbols(own)?.exported;
+    let copy = inspect::symbols(copy)?.exported;
+    let imported = inspect::symbols(&dependent.source)?.imported;
     Some(imported.iter().any(|symbol| copy.contains(symbol) && !own.contains(symbol)))
 }
 

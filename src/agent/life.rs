@@ -1,4 +1,4 @@
-//! The agent's life: it holds the pod's deadline, and does the work that the client asks for, one task at a time.
+//! The agent's state and main loop. It terminates the pod on time, and does the client's tasks one at a time.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -13,12 +13,13 @@ use super::state::State;
 use super::tunnel::Tunnels;
 use crate::monitor::Watch;
 use crate::protocol::log::Log;
-use crate::protocol::{Check, End, Ending, Progress, Secrets, results};
+use crate::protocol::{self, Check, End, Ending, Progress, Secrets, results};
 use crate::transfer::store::{self, Store};
 use crate::transfer::{TransferError, TransferResult};
 use crate::util::time::secs;
 use crate::util::{Clock, Time, lock};
 
+/// Work that takes too long for one request, and is queued.
 pub(super) enum Task {
     Check(Check),
     Trial,
@@ -26,18 +27,20 @@ pub(super) enum Task {
     Save,
 }
 
+/// A command that runs beside the job, such as one from `gpudeploy exec`.
 pub(super) struct Exec {
     pub process: Box<dyn Process>,
     pub output: Arc<Log>,
 }
 
+/// All of the agent's changing state. Only `state` survives a restart.
 pub(super) struct Memory {
     pub state: State,
     pub secrets: Option<Secrets>,
     pub log: Arc<Log>,
     pub last_contact: Time,
     pub own_key_works: Option<bool>,
-    /// `None` while a check is under way.
+    /// The result of each check that was started. `None` while it is running.
     pub checks: BTreeMap<Check, Option<Value>>,
     pub execs: HashMap<String, Arc<Exec>>,
     pub watch: Watch,
@@ -45,12 +48,14 @@ pub(super) struct Memory {
     pub busy_at: Time,
 }
 
+/// The gpudeploy process on a pod.
 pub struct Agent {
     pub(super) machine: Arc<dyn Machine>,
     pub(super) terminator: Arc<dyn SelfTerminator>,
     pub(super) clock: Clock,
     pub(super) token_sha256: String,
     pub(super) memory: Mutex<Memory>,
+    /// Grows at each change, which wakes the code that waits for one.
     pub(super) revision: watch::Sender<u64>,
     pub(super) tasks: mpsc::UnboundedSender<Task>,
     pub(super) tunnels: Tunnels,
@@ -58,7 +63,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// Returns the agent, to be given requests, and its life, which never ends.
+    /// Returns the agent, which answers requests, and its main loop, which the caller must run and which never returns.
     pub fn start(
         machine: Arc<dyn Machine>,
         terminator: Arc<dyn SelfTerminator>,
@@ -70,7 +75,7 @@ impl Agent {
         tracing::info!(
             "agent {} started, protocol {}",
             env!("CARGO_PKG_VERSION"),
-            crate::protocol::VERSION
+            protocol::VERSION
         );
         clock.set_offset_ms(state.clock_offset_ms);
         for progress in [&mut state.trial, &mut state.job]
@@ -99,7 +104,8 @@ impl Agent {
             watch: Watch::default(),
             busy_at: Time(0),
         };
-        let (memory, revision) = (Mutex::new(memory), watch::Sender::new(0));
+        let memory = Mutex::new(memory);
+        let revision = watch::Sender::new(0);
         let agent = Arc::new(Self {
             machine,
             terminator,
@@ -111,9 +117,9 @@ impl Agent {
             tunnels: Tunnels::default(),
             boot_deadline,
         });
-        let living = agent.clone();
+        let running = agent.clone();
         (agent, async move {
-            tokio::join!(living.hold_deadline(), living.try_own_key(), living.work(queue));
+            tokio::join!(running.terminate_when_due(), running.try_own_key(), running.work(queue));
         })
     }
 
@@ -121,7 +127,8 @@ impl Agent {
         lock(&self.memory).state.clone()
     }
 
-    /// The change takes effect even if the disk refuses it; the error is for callers that cannot accept that.
+    /// Changes the state and saves it. The change takes effect even if the write fails; the error is for callers that
+    /// cannot accept that.
     pub(super) fn change(&self, change: impl FnOnce(&mut Memory)) -> io::Result<()> {
         let mut memory = lock(&self.memory);
         let before = memory.state.clone();
@@ -132,7 +139,7 @@ impl Agent {
         if memory.state == before { Ok(()) } else { self.machine.remember(&memory.state) }
     }
 
-    /// Waits until `test` gives something.
+    /// Waits until `test` returns a value.
     pub(super) async fn until<T>(&self, test: impl Fn(&Memory) -> Option<T>) -> T {
         let mut changes = self.revision.subscribe();
         loop {
@@ -143,8 +150,8 @@ impl Agent {
         }
     }
 
-    /// Waits for a moment that may move meanwhile.
-    pub(super) async fn until_moment(&self, moment: impl Fn(&Memory) -> Time) {
+    /// Waits until a time that may change during the wait.
+    pub(super) async fn until_time(&self, moment: impl Fn(&Memory) -> Time) {
         let mut changes = self.revision.subscribe();
         loop {
             let due = moment(&lock(&self.memory));
@@ -159,22 +166,23 @@ impl Agent {
         }
     }
 
-    async fn hold_deadline(&self) {
+    /// Terminates the pod when it is due, and keeps trying for as long as this process lives.
+    async fn terminate_when_due(&self) {
         // The host's own clock may be wrong, and the provider's first reply sets ours.
         let _ = tokio::time::timeout(secs(3), self.until(|memory| memory.own_key_works)).await;
         for tries in 0_u64.. {
-            self.until_moment(|memory| {
-                memory.state.ends_at(self.boot_deadline, memory.last_contact)
+            self.until_time(|memory| {
+                memory.state.terminates_at(self.boot_deadline, memory.last_contact)
             })
             .await;
-            tracing::info!("the pod is due to end, so terminating it");
+            tracing::info!("the pod's time is up, so terminating it");
             let is_accepted = self.terminator.terminate_pod().await;
             tracing::info!(is_accepted, "asked the provider to terminate the pod");
             sleep(secs(1 + tries.min(14))).await;
         }
     }
 
-    /// The reply also sets our clock by the provider's.
+    /// Tests the pod's own key. The reply also sets our clock to the provider's.
     async fn try_own_key(&self) {
         let works = self.terminator.can_see_pod().await;
         tracing::info!(works, "tried the pod's own key");
@@ -208,11 +216,11 @@ impl Agent {
                 self.machine.observe(check, &job).await
             }
             Check::Store => {
-                let proof = tokio::time::timeout(secs(60), async {
+                let result = tokio::time::timeout(secs(60), async {
                     store::check_access(&*self.store()?).await
                 })
                 .await;
-                json!(proof.unwrap_or_else(|_| Err(TransferError::Failed(
+                json!(result.unwrap_or_else(|_| Err(TransferError::Failed(
                     "it did not answer within 60 s".into()
                 ))))
             }

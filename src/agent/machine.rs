@@ -1,4 +1,4 @@
-//! All that the agent asks of the world, so that its logic also runs on a virtual clock.
+//! The traits through which the agent uses its pod, so that tests can run its logic on a virtual clock.
 
 use std::io;
 use std::sync::Arc;
@@ -14,26 +14,29 @@ use crate::protocol::{Check, Job, Secrets, SetupRecord, TerminateMethod, Tuning}
 use crate::transfer::store::Store;
 use crate::transfer::{Folder, TransferResult};
 
+/// The disk, processes and GPUs of a pod.
 #[async_trait]
 pub trait Machine: Send + Sync {
     fn is_simulated(&self) -> bool;
+    /// Loads the state that was saved before a restart.
     fn recall(&self) -> Option<State>;
-    /// Returns once the state would survive a restart.
+    /// Saves the state, and returns once it would survive a restart.
     fn remember(&self, state: &State) -> io::Result<()>;
     fn log(&self, run: &str) -> Arc<Log>;
     /// The job's folder.
     fn files(&self, job: &Job) -> Arc<dyn Folder>;
-    /// Where a checkpoint is written back, which may be outside that folder.
+    /// The paths to which a checkpoint is restored, which may be outside the job's folder.
     fn checkpoint_places(&self, job: &Job) -> Arc<dyn Folder> {
         self.files(job)
     }
+    /// Removes everything from the job's folder except `kept` and the files that the setup created.
     fn prune(&self, kept: &[String]) -> io::Result<()>;
-    /// Only `Recall` has an answer.
+    /// Updates or reads the record of the setup's files. Only `Recall` returns a value.
     fn record_setup(&self, _step: SetupRecord) -> Option<Vec<String>> {
         None
     }
     fn store(&self, job: &Job, secrets: &Secrets) -> TransferResult<Arc<dyn Store>>;
-    /// Runs the host, smoke or program check, and gives what it observed.
+    /// Runs a check that looks at the machine, and returns what it observed.
     async fn observe(&self, check: Check, job: &Job) -> Value;
     /// A reading of each of the job's GPUs every second, for as long as they can be read.
     fn samples(&self, job: &Job) -> BoxStream<'static, Vec<Reading>>;
@@ -47,6 +50,7 @@ pub trait Machine: Send + Sync {
     ) -> io::Result<Box<dyn Process>>;
 }
 
+/// A signal for a command: SIGTERM or SIGKILL.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Signal {
     Terminate,
@@ -63,14 +67,14 @@ pub trait Process: Send + Sync {
     fn signal(&self, signal: Signal);
 }
 
-/// The provider, as the pod's own key reaches it.
+/// The agent's way to terminate its own pod.
 #[async_trait]
 pub trait SelfTerminator: Send + Sync {
-    /// Proves the key and the network, not the right to delete.
+    /// Whether the pod's own key can read the pod. That tests the key and the network, but not the right to terminate.
     async fn can_see_pod(&self) -> bool;
-    /// Whether some way of ending the pod was accepted.
+    /// Tries each way to terminate the pod, and returns whether one was accepted.
     async fn terminate_pod(&self) -> bool;
-    async fn terminate_pod_by(&self, _way: TerminateMethod) -> Result<(), String> {
+    async fn terminate_pod_by(&self, _method: TerminateMethod) -> Result<(), String> {
         Err("this pod is not a rented one".into())
     }
 }

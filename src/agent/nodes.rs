@@ -1,4 +1,5 @@
-//! A job on several of Slurm's nodes. One agent, on the first, reaches the others with `srun`; they share its folder.
+//! Jobs on several Slurm nodes. One agent runs on the first node, and reaches the others with `srun`. All share its
+//! folder.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -21,11 +22,12 @@ use crate::util::time::secs;
 use crate::util::{env_var, os, process, random_hex, text};
 
 const STEP: &str = "gpudeploy-job";
-/// Names a file for the exit code of the first node to fail. `srun` gives the highest, which is of a node that it then stopped.
+/// The variable that names a file for the exit code of the first node to fail. `srun` returns the highest code, which
+/// may be that of a node that it stopped afterwards.
 const FIRST_FAILURE: &str = "GPUDEPLOY_FIRST_FAILURE";
-const MARK: &str = "gpudeploy-node ";
-/// `srun` keeps a line whole only up to a kilobyte.
-const LINE: usize = 600;
+const LINE_PREFIX: &str = "gpudeploy-node ";
+/// The most characters of a result on one line. `srun` keeps a line whole only up to a kilobyte.
+const MAX_LINE: usize = 600;
 
 pub fn name_of_this_node() -> Option<String> {
     env_var("SLURMD_NODENAME")
@@ -35,8 +37,8 @@ fn words(command: &Command) -> impl Iterator<Item = &OsStr> {
     [command.get_program()].into_iter().chain(command.get_args())
 }
 
-/// Runs one of our hidden commands once on every node.
-fn everywhere(step: &str, part: &str) -> io::Result<Command> {
+/// An `srun` command that runs one of our internal commands once on every node.
+fn on_every_node(step: &str, part: &str) -> io::Result<Command> {
     let mut srun = Command::new("srun");
     srun.args([
         "--quiet",
@@ -61,12 +63,11 @@ pub(super) fn argv(job: &Job, command: &str) -> io::Result<Vec<String>> {
     Ok(words(&ours).map(|word| word.to_string_lossy().into_owned()).collect())
 }
 
-/// Runs the command on every node. `srun` would answer SIGTERM with SIGKILL, so it never gets one.
+/// Runs the command on every node. SIGTERM is sent to the tasks and never to `srun`, which would answer it with
+/// SIGKILL.
 pub async fn spread(command: &str) -> io::Result<i32> {
-    let (mut terminate, mut srun) = (
-        signal(SignalKind::terminate())?,
-        tokio::process::Command::from(everywhere(STEP, "task")?),
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut srun = tokio::process::Command::from(on_every_node(STEP, "task")?);
     let first_failure = std::path::absolute(format!("../first-failure-{}", random_hex(8)))?;
     let first_code = || std::fs::read_to_string(&first_failure).ok()?.parse().ok();
     let mut srun = srun
@@ -75,13 +76,13 @@ pub async fn spread(command: &str) -> io::Result<i32> {
         .process_group(0)
         .stdin(Stdio::null())
         .spawn()?;
-    let pass_on = format!(
+    let forward_sigterm = format!(
         r#"scancel --signal=TERM $(squeue -h --steps --jobs="$SLURM_JOB_ID" -o '%i %j' | sed -n 's/ {STEP}$//p')"#
     );
     loop {
         tokio::select! {
             status = srun.wait() => return status.map(|status| first_code().unwrap_or(os::exit_code(status))),
-            _ = terminate.recv() => drop(tokio::process::Command::new("/bin/sh").args(["-c", &pass_on]).status().await),
+            _ = terminate.recv() => drop(tokio::process::Command::new("/bin/sh").args(["-c", &forward_sigterm]).status().await),
         }
     }
 }
@@ -99,7 +100,8 @@ pub async fn task(command: &str) -> io::Result<i32> {
         ("MASTER_ADDR", slurm("LAUNCH_NODE_IPADDR").unwrap_or_else(|| "127.0.0.1".into())),
         ("MASTER_PORT", port.to_string()),
     ];
-    let (mut terminate, mut shell) = (signal(SignalKind::terminate())?, Command::new("/bin/sh"));
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut shell = Command::new("/bin/sh");
     for (name, value) in variables {
         // torchrun takes each of its options from a variable with this prefix.
         let value = env_var(name).unwrap_or(value);
@@ -111,7 +113,8 @@ pub async fn task(command: &str) -> io::Result<i32> {
             .env(name, value);
     }
     shell.args(["-c", command]);
-    let (mut child, mut is_stopping) = (tokio::process::Command::from(shell).spawn()?, false);
+    let mut child = tokio::process::Command::from(shell).spawn()?;
+    let mut is_stopping = false;
     let status = loop {
         tokio::select! {
             biased;
@@ -119,7 +122,8 @@ pub async fn task(command: &str) -> io::Result<i32> {
             status = child.wait() => break status?,
         }
     };
-    let (group, own) = (rustix::process::getpgrp().as_raw_pid(), rustix::process::getpid());
+    let group = rustix::process::getpgrp().as_raw_pid();
+    let own = rustix::process::getpid();
     is_stopping |= std::os::unix::process::ExitStatusExt::signal(&status)
         == Some(SignalKind::terminate().as_raw_value());
     while is_stopping && os::living().any(|living| living.group == group && living.pid != own) {
@@ -132,7 +136,7 @@ pub async fn task(command: &str) -> io::Result<i32> {
     Ok(code)
 }
 
-/// Takes every node but this one through the stages, all at once.
+/// Runs the checks on all other nodes at the same time.
 pub(super) async fn observe_others(
     job: &Job,
     environment: &Environment,
@@ -140,9 +144,9 @@ pub(super) async fn observe_others(
 ) -> Probed<Vec<Node>> {
     let crashed = |detail: String| ProbeFailure::Crashed { detail: text::excerpt(&detail) };
     let run = async {
-        let mut srun = tokio::process::Command::from(everywhere("gpudeploy-stages", "observe")?);
-        let order = json!([job, name_of_this_node()]).to_string();
-        srun.arg(order)
+        let mut srun = tokio::process::Command::from(on_every_node("gpudeploy-stages", "observe")?);
+        let request = json!([job, name_of_this_node()]).to_string();
+        srun.arg(request)
             .env_clear()
             .envs(environment)
             .current_dir(root)
@@ -155,15 +159,16 @@ pub(super) async fn observe_others(
         .await
         .map_err(|_| ProbeFailure::Hung { seconds: 1800 })?
         .map_err(|error| crashed(error.to_string()))?;
-    let mut packed: BTreeMap<&str, String> = BTreeMap::new();
+    let mut encoded: BTreeMap<&str, String> = BTreeMap::new();
     let printed = String::from_utf8_lossy(&output.stdout);
-    for (node, part) in printed.lines().filter_map(|line| line.strip_prefix(MARK)?.split_once(' '))
+    for (node, part) in
+        printed.lines().filter_map(|line| line.strip_prefix(LINE_PREFIX)?.split_once(' '))
     {
-        *packed.entry(node).or_default() += part;
+        *encoded.entry(node).or_default() += part;
     }
-    let nodes: Vec<Node> = packed
+    let nodes: Vec<Node> = encoded
         .values()
-        .filter_map(|packed| serde_json::from_slice(&STANDARD.decode(packed).ok()?).ok())
+        .filter_map(|encoded| serde_json::from_slice(&STANDARD.decode(encoded).ok()?).ok())
         .collect();
     if nodes.len() + 1 == job.nodes as usize {
         Ok(nodes)
@@ -176,9 +181,10 @@ pub(super) async fn observe_others(
     }
 }
 
-/// The other nodes' side of that. `order` is the job, and the node that has been looked at already.
-pub async fn observe(order: &str) -> io::Result<()> {
-    let (job, first): (Job, Option<String>) = serde_json::from_str(order)?;
+/// The part of [`observe_others`] that runs on each node. `request` is the JSON of the job and of the node that is
+/// already checked.
+pub async fn observe(request: &str) -> io::Result<()> {
+    let (job, first): (Job, Option<String>) = serde_json::from_str(request)?;
     let Some(name) = name_of_this_node().filter(|name| Some(name) != first.as_ref()) else {
         return Ok(());
     };
@@ -191,8 +197,8 @@ pub async fn observe(order: &str) -> io::Result<()> {
     ] {
         node[key.as_str()] = system.observe(check, &job).await;
     }
-    for part in STANDARD.encode(node.to_string()).as_bytes().chunks(LINE) {
-        println!("{MARK}{name} {}", String::from_utf8_lossy(part));
+    for part in STANDARD.encode(node.to_string()).as_bytes().chunks(MAX_LINE) {
+        println!("{LINE_PREFIX}{name} {}", String::from_utf8_lossy(part));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Runs each check in a child process with a time limit, since a call into a sick driver may never return.
+//! Probes: each check runs in a child process with a time limit, since a call into a faulty driver may never return.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -26,15 +26,16 @@ use crate::util::{env_var, process, text};
 
 /// Replaces the time limit of every check that calls the driver.
 const LIMIT_VARIABLE: &str = "GPUDEPLOY_CHECK_TIMEOUT";
-/// Starts the child's answer, since the libraries that it loads may print too.
-const MARK: &str = "\ngpudeploy-probe ";
+/// The prefix of the child's answer, since the libraries that it loads may print too.
+const ANSWER_PREFIX: &str = "\ngpudeploy-probe ";
 
+/// The work that a child process is asked to do.
 #[derive(Serialize, Deserialize)]
 enum Probe {
     Host,
     Smoke,
     Hardware,
-    /// Answers again at each interval, until it is ended.
+    /// Answers again at each interval, until it is killed.
     Samples(Duration),
     Files(Vec<ProgramPath>),
     Packaged(Vec<String>),
@@ -42,24 +43,24 @@ enum Probe {
     Link(LinkRequest),
 }
 
-fn driver_limit(usual: Duration) -> Duration {
-    env_var(LIMIT_VARIABLE).and_then(|limit| parse_duration(&limit).ok()).unwrap_or(usual)
+fn driver_limit(default: Duration) -> Duration {
+    env_var(LIMIT_VARIABLE).and_then(|limit| parse_duration(&limit).ok()).unwrap_or(default)
 }
 
 pub(super) async fn host(environment: &Environment) -> Probed<Host> {
-    ask(&Probe::Host, environment, None, driver_limit(secs(60))).await
+    run_probe(&Probe::Host, environment, None, driver_limit(secs(60))).await
 }
 
 pub(super) async fn smoke(environment: &Environment, gpus: usize) -> Probed<Smoke> {
-    ask(&Probe::Smoke, environment, None, driver_limit(secs(45 + 15 * gpus as u64))).await
+    run_probe(&Probe::Smoke, environment, None, driver_limit(secs(45 + 15 * gpus as u64))).await
 }
 
-/// Of this machine, as this process's environment shows it.
+/// The GPUs of this machine, as seen with this process's environment.
 pub async fn hardware() -> Probed<Hardware> {
-    ask(&Probe::Hardware, &std::env::vars_os().collect(), None, driver_limit(secs(30))).await
+    run_probe(&Probe::Hardware, &std::env::vars_os().collect(), None, driver_limit(secs(30))).await
 }
 
-/// Ends after its first error. A driver that hangs gives one in place of the next sample.
+/// A stream of GPU readings, which ends after its first error. A driver that hangs causes such an error.
 pub fn samples(
     environment: Environment,
     interval: Duration,
@@ -78,7 +79,7 @@ pub fn samples(
         let answer = async {
             while let Ok(Some(line)) = lines.next_line().await {
                 if let Some(answer) = line
-                    .strip_prefix(MARK.trim_start())
+                    .strip_prefix(ANSWER_PREFIX.trim_start())
                     .and_then(|json| serde_json::from_str(json).ok())
                 {
                     return answer;
@@ -89,8 +90,8 @@ pub fn samples(
         let answer: Probed<Vec<Reading>> = tokio::time::timeout(limit, answer)
             .await
             .unwrap_or(Err(ProbeFailure::Hung { seconds: limit.as_secs() }));
-        let goes_on = answer.is_ok().then_some((lines, child));
-        Some((answer, goes_on))
+        let next_state = answer.is_ok().then_some((lines, child));
+        Some((answer, next_state))
     };
     stream::once(opened).flat_map(move |state| stream::unfold(state, next)).boxed()
 }
@@ -101,13 +102,13 @@ pub(super) async fn program(
     folder: &Path,
 ) -> Probed<Program> {
     let mut program: Program =
-        ask(&Probe::Files(paths.to_vec()), environment, Some(folder), secs(300)).await?;
+        run_probe(&Probe::Files(paths.to_vec()), environment, Some(folder), secs(300)).await?;
     if !program.loads.is_empty() {
         // Loading is lazy by default, and would prove little.
         let mut eager = environment.clone();
         eager.insert("CUDA_MODULE_LOADING".into(), "EAGER".into());
         let limit = driver_limit(program::LOAD_BUDGET + secs(5));
-        match ask(&Probe::Load(program.loads.clone()), &eager, Some(folder), limit).await {
+        match run_probe(&Probe::Load(program.loads.clone()), &eager, Some(folder), limit).await {
             Ok(loads) => program.loads = loads,
             // A slow compilation says nothing against the program or the host.
             Err(ProbeFailure::Hung { .. }) => {}
@@ -122,10 +123,10 @@ pub(super) async fn link_libraries(
     environment: &Environment,
     folder: &Path,
 ) -> Probed<()> {
-    ask(&Probe::Link(request), environment, Some(folder), secs(300)).await
+    run_probe(&Probe::Link(request), environment, Some(folder), secs(300)).await
 }
 
-/// As [`link_libraries`], for a shell that has gpudeploy on its `PATH`.
+/// A shell command that does what [`link_libraries`] does. It needs gpudeploy on its `PATH`.
 pub(super) fn link_command(request: LinkRequest) -> String {
     let probe = serde_json::json!(Probe::Link(request)).to_string();
     format!("printf %s {} | gpudeploy internal probe >/dev/null", text::quote(&probe))
@@ -133,7 +134,7 @@ pub(super) fn link_command(request: LinkRequest) -> String {
 
 /// The GPU code among the files of installed packages.
 pub(super) async fn packaged(files: Vec<String>, environment: &Environment) -> Probed<Vec<Binary>> {
-    ask(&Probe::Packaged(files), environment, None, secs(300)).await
+    run_probe(&Probe::Packaged(files), environment, None, secs(300)).await
 }
 
 async fn spawn(
@@ -157,7 +158,7 @@ async fn spawn(
     Ok(child)
 }
 
-async fn ask<T: DeserializeOwned>(
+async fn run_probe<T: DeserializeOwned>(
     probe: &Probe,
     environment: &Environment,
     folder: Option<&Path>,
@@ -170,7 +171,7 @@ async fn ask<T: DeserializeOwned>(
     let output = output.map_err(|error| ProbeFailure::Crashed { detail: error.to_string() })?;
     let printed = String::from_utf8_lossy(&output.stdout);
     let answer = printed
-        .rsplit_once(MARK)
+        .rsplit_once(ANSWER_PREFIX)
         .and_then(|(_, rest)| serde_json::from_str(rest.lines().next()?).ok());
     answer.unwrap_or_else(|| {
         let detail = text::excerpt(&format!(
@@ -186,8 +187,8 @@ async fn ask<T: DeserializeOwned>(
 pub fn perform() -> std::io::Result<()> {
     let answer = match serde_json::from_reader(std::io::stdin().lock())? {
         Probe::Host => {
-            let seen = device::open().and_then(|gpus| gpus.observe());
-            serde_json::to_string(&seen.map(|host| Host {
+            let observed = device::open().and_then(|gpus| gpus.observe());
+            serde_json::to_string(&observed.map(|host| Host {
                 cudnn: sampler::cudnn_version(),
                 is_arm: cfg!(target_arch = "aarch64"),
                 ..host
@@ -201,10 +202,10 @@ pub fn perform() -> std::io::Result<()> {
             let mut next = Instant::now();
             let ended = sampler::sample(|readings| {
                 let line = serde_json::to_string(&Probed::Ok(readings)).unwrap_or_default();
-                let is_heard = writeln!(std::io::stdout(), "{MARK}{line}").is_ok();
+                let is_written = writeln!(std::io::stdout(), "{ANSWER_PREFIX}{line}").is_ok();
                 next = (next + interval).max(Instant::now());
                 std::thread::sleep(next.saturating_duration_since(Instant::now()));
-                is_heard
+                is_written
             });
             serde_json::to_string(&ended)
         }
@@ -215,5 +216,5 @@ pub fn perform() -> std::io::Result<()> {
             serde_json::to_string(&device::open().map(|mut gpus| program::load(loads, &mut *gpus)))
         }
     };
-    writeln!(std::io::stdout(), "{MARK}{}", answer?)
+    writeln!(std::io::stdout(), "{ANSWER_PREFIX}{}", answer?)
 }

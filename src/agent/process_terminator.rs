@@ -1,4 +1,4 @@
-//! The agent as a guest on a machine that is not ours to end.
+//! Terminates a pod on the user's own machine, by killing its processes. The machine keeps running.
 
 use std::time::Duration;
 
@@ -11,15 +11,15 @@ use crate::util::os;
 /// Every process of a pod inherits this, set to the pod's id.
 pub const MARK_VARIABLE: &str = "GPUDEPLOY_POD";
 
-/// Kills the pod's processes, but for this one: the agent's session, and whatever left it and still has the mark.
-/// It runs in the pod's folder.
+/// Kills the pod's processes, except this one: the agent's Unix session, and any process that left it but still has
+/// [`MARK_VARIABLE`]. It must run in the pod's folder.
 pub fn end_processes(id: &str) {
     let has = |pid: i32, file: &str, wanted: &str| {
         std::fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|content| {
             content.split(|&byte| byte == 0).any(|entry| entry == wanted.as_bytes())
         })
     };
-    // Once the agent is gone, its number may be another session's.
+    // Once the agent is gone, its process id may be reused by another session.
     let agent = std::fs::read_to_string("pid")
         .ok()
         .and_then(|pid| pid.trim().parse().ok())
@@ -30,19 +30,18 @@ pub fn end_processes(id: &str) {
             agent.is_some_and(|agent| [living.session, living.pid.as_raw_pid()].contains(&agent))
                 || has(living.pid.as_raw_pid(), "environ", &mark)
         };
-        if os::living()
-            .filter(|living| living.pid != getpid() && is_ours(living))
-            .filter(|living| kill_process(living.pid, Signal::KILL).is_ok())
-            .count()
-            == 0
-        {
+        let mut killed_any = false;
+        for process in os::living().filter(|living| living.pid != getpid() && is_ours(living)) {
+            killed_any |= kill_process(process.pid, Signal::KILL).is_ok();
+        }
+        if !killed_any {
             return;
         }
         std::thread::sleep(Duration::from_millis(20));
     }
 }
 
-/// Holds the pod's id.
+/// The [`SelfTerminator`] for the user's own machines. It holds the pod's id.
 pub struct ProcessTerminator(pub String);
 
 #[async_trait]

@@ -15,12 +15,14 @@ use crate::inspect::loader::{Loader, Object};
 use crate::protocol::ProgramPath;
 use crate::util::text;
 
-/// Compiling all the PTX of a large program takes minutes.
+/// The time allowed for loading modules. Compiling all the PTX of a large program would take minutes.
 pub const LOAD_BUDGET: Duration = Duration::from_secs(10);
 
+/// Inspects the job's programs and the libraries that they load.
 pub fn survey(paths: &[ProgramPath]) -> Program {
     let toolkits = &Catalog::built_in().toolkits;
-    let (mut program, mut seen) = (Program::default(), BTreeSet::new());
+    let mut program = Program::default();
+    let mut seen = BTreeSet::new();
     // Each file, with the program that loads it.
     let mut queue: VecDeque<(PathBuf, Option<Rc<Object>>)> = VecDeque::new();
     let mut digest = blake3::Hasher::new();
@@ -39,8 +41,8 @@ pub fn survey(paths: &[ProgramPath]) -> Program {
         }
     }
     let loader = Loader::new(Loader::own_library_path());
-    while let Some((path, user)) = queue.pop_front() {
-        let is_named = user.is_none();
+    while let Some((path, dependent)) = queue.pop_front() {
+        let is_named = dependent.is_none();
         if !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
             continue;
         }
@@ -51,22 +53,22 @@ pub fn survey(paths: &[ProgramPath]) -> Program {
                 continue;
             }
         };
-        let object = Object::new(binary.clone(), &path, None, user.as_deref(), Path::new("."));
+        let object = Object::new(binary.clone(), &path, None, dependent.as_deref(), Path::new("."));
         let object = Rc::new(object);
         let is_native = binary.cpu.as_deref() == Some(std::env::consts::ARCH);
         if is_named && is_native && !binary.needs.is_empty() {
-            let found = note_libraries(&binary, &mut program);
+            let found = record_libraries(&binary, &mut program);
             queue.extend(found.into_iter().map(|library| (library, Some(object.clone()))));
         }
-        let is_nvidias = toolkits.is_nvidia_library(binary.name());
-        if !is_nvidias {
+        let is_from_nvidia = toolkits.is_nvidia_library(binary.name());
+        if !is_from_nvidia {
             program.loads.extend(modules_to_load(&binary));
         }
-        let is_the_jobs = is_named || !is_nvidias && binary.with_kernels().next().is_some();
-        if is_native && (is_the_jobs || toolkits.nvrtc_release(&binary).is_some()) {
-            try_opened(&object, &loader, &mut program);
+        let belongs_to_job = is_named || !is_from_nvidia && binary.with_kernels().next().is_some();
+        if is_native && (belongs_to_job || toolkits.nvrtc_release(&binary).is_some()) {
+            check_runtime_libraries(&object, &loader, &mut program);
         }
-        if is_the_jobs {
+        if belongs_to_job {
             program.binaries.push(binary);
         }
     }
@@ -91,7 +93,7 @@ pub(super) fn locate(path: &str) -> Option<PathBuf> {
         .find(|candidate| candidate.is_file())
 }
 
-/// What the image's own loader says of one file.
+/// The libraries of one file, as the image's own `ldd` reports them.
 #[derive(Default)]
 struct Listed {
     found: Vec<PathBuf>,
@@ -121,7 +123,7 @@ fn list_libraries(path: &Path) -> Option<Listed> {
 }
 
 /// Notes what is wrong with a file's libraries, and returns those that were found.
-fn note_libraries(binary: &Binary, program: &mut Program) -> Vec<PathBuf> {
+fn record_libraries(binary: &Binary, program: &mut Program) -> Vec<PathBuf> {
     // `ldd` uses the standard loader, whichever the file names.
     let absent_loader = binary.interpreter.clone().filter(|loader| !Path::new(loader).exists());
     program.missing_libraries.extend(absent_loader.map(|loader| (binary.path.clone(), loader)));
@@ -142,8 +144,9 @@ fn note_libraries(binary: &Binary, program: &mut Program) -> Vec<PathBuf> {
 
 /// Looks for each library that a file may open at run time, and for what that one needs in turn.
 /// They are not really opened, since that would run their code.
-fn try_opened(user: &Object, loader: &Loader, program: &mut Program) {
-    let (catalog, binary) = (Catalog::built_in(), &user.binary);
+fn check_runtime_libraries(dependent: &Object, loader: &Loader, program: &mut Program) {
+    let catalog = Catalog::built_in();
+    let binary = &dependent.binary;
     // A program usually tries several names for one library.
     let mut names: BTreeMap<&str, Vec<&String>> = BTreeMap::new();
     for name in &binary.opens {
@@ -156,9 +159,10 @@ fn try_opened(user: &Object, loader: &Loader, program: &mut Program) {
     }
     for (stem, names) in names {
         // A program may also give the path of a file beside it.
-        let beside =
-            |name: &&String| Some(user.source.with_file_name(name)).filter(|path| path.is_file());
-        let searched = names.iter().find_map(|name| Some(loader.find(name, user)?.path));
+        let beside = |name: &&String| {
+            Some(dependent.source.with_file_name(name)).filter(|path| path.is_file())
+        };
+        let searched = names.iter().find_map(|name| Some(loader.find(name, dependent)?.path));
         let Some(path) = searched.or_else(|| names.iter().find_map(beside)) else {
             let name = if let [only] = names[..] { only } else { stem };
             program.unopenable.push((binary.path.clone(), name.into()));
@@ -166,7 +170,7 @@ fn try_opened(user: &Object, loader: &Loader, program: &mut Program) {
         };
         let Some(mut listed) = list_libraries(&path) else { continue };
         // `ldd` does not know the run path of the program that opens it.
-        listed.missing.retain(|name| loader.find(name, user).is_none());
+        listed.missing.retain(|name| loader.find(name, dependent).is_none());
         let opened = path.file_name().unwrap_or_default().to_string_lossy();
         let needs = listed.missing.iter().map(|name| format!("{name} (for {opened})"));
         let newer = listed.too_old.first().map(|_| format!("a newer library for {opened}"));
@@ -174,7 +178,7 @@ fn try_opened(user: &Object, loader: &Loader, program: &mut Program) {
     }
 }
 
-/// The smallest module of each set of targets stands for the rest.
+/// Picks the modules to test: the smallest one for each set of GPU targets.
 fn modules_to_load(binary: &Binary) -> Vec<Load> {
     let is_loadable = |module: &&Module| {
         matches!(module.place, Place::Linked | Place::Text)

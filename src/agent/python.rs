@@ -1,4 +1,4 @@
-//! The `program` stage of a Python job: what is installed, and whether each framework can calculate.
+//! The program stage of a Python job: finds what is installed, and tests that each framework can compute.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,6 +15,7 @@ const SCRIPT: &str = include_str!("python.py");
 const CPU_ONLY: i32 = 3;
 const KEPT_OUTPUT: usize = 16 << 10;
 
+/// The Python packages on the pod, as `python.py list` reports them.
 #[derive(Deserialize)]
 pub(super) struct Installed {
     files: Vec<String>,
@@ -44,7 +45,7 @@ pub(super) async fn observe(
     if !files.is_empty() {
         program.binaries.extend(probe::packaged(files, environment).await?);
     }
-    // CuPy has no CPU to rehearse on.
+    // CuPy cannot run on a CPU, so a rehearsal skips it.
     for (name, version) in frameworks.into_iter().filter(|(name, _)| on_gpu || name != "cupy") {
         let result = match run(&name, on_gpu, environment, folder).await {
             None => Operated::Slow,

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use super::job::wind_down;
+use super::job::stop_process;
 use super::life::{Agent, Exec, Memory, Task};
 use super::state::State;
 use crate::protocol::{
@@ -22,6 +22,7 @@ use crate::util::http::header;
 use crate::util::time::secs;
 use crate::util::{Time, debug_log, http as net, lock, server, sha256_hex};
 
+/// The body of a reply with its checksum, or the reason for refusing the request.
 type Answer = Result<(Bytes, String), String>;
 
 fn answer(message: &impl Serialize) -> Answer {
@@ -116,7 +117,7 @@ impl Agent {
                 answer(&())
             }
             Request::End => answer(&self.terminator.terminate_pod().await),
-            Request::EndBy(way) => answer(&self.terminator.terminate_pod_by(way).await),
+            Request::EndBy(method) => answer(&self.terminator.terminate_pod_by(method).await),
             Request::Prune(kept) => self.prune(&kept),
             Request::Setup(step) => answer(&self.machine.record_setup(step)),
             Request::List(patterns) => answer(&files().list(&patterns).await),
@@ -177,7 +178,7 @@ impl Agent {
     async fn stop_exec(&self, id: &str) -> Answer {
         let exec = lock(&self.memory).execs.remove(id);
         if let Some(exec) = exec {
-            wind_down(&*exec.process, secs(2)).await;
+            stop_process(&*exec.process, secs(2)).await;
         }
         answer(&())
     }
@@ -188,7 +189,8 @@ impl Agent {
         log_offset: Option<u64>,
         debug_from: Option<u64>,
     ) -> Answer {
-        let (log, mut revisions) = (lock(&self.memory).log.clone(), self.revision.subscribe());
+        let log = lock(&self.memory).log.clone();
+        let mut revisions = self.revision.subscribe();
         let news = async {
             tokio::select! {
                 biased;
@@ -257,13 +259,13 @@ impl Agent {
         answer(&timeout(LONG_POLL, self.until(result)).await.ok())
     }
 
-    /// The marker is on disk before the command starts, so that no restart can run it twice.
+    /// Starts the trial or the job. That is saved to disk first, so that no restart can run it twice.
     fn start_once(&self, task: Task, progress: fn(&mut State) -> &mut Progress) -> Answer {
         let mut memory = lock(&self.memory);
         let mut state = memory.state.clone();
         if *progress(&mut state) == Progress::NotStarted {
             if memory.secrets.is_none() || state.limits.is_none() {
-                return Err("the container was restarted before the job began".into());
+                return Err("the container was restarted before the job started".into());
             }
             *progress(&mut state) = Progress::Running;
             self.machine
@@ -298,7 +300,7 @@ impl Agent {
             tokio::select! {
                 biased;
                 () = exec.output.grown_past(offset) => None,
-                code = exec.process.exited() => wind_down(&*exec.process, secs(1)).await.or(Some(code)),
+                code = exec.process.exited() => stop_process(&*exec.process, secs(1)).await.or(Some(code)),
             }
         };
         let exit_code = timeout(LONG_POLL, news).await.ok().flatten();

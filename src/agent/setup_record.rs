@@ -7,12 +7,14 @@ use std::time::SystemTime;
 /// A file's size and time. A folder has neither, since it changes with its files.
 type Stamp = Option<(u64, SystemTime)>;
 
+/// A record of the files that the last setup created or changed.
 #[derive(Default)]
 pub struct Record {
     before: BTreeMap<PathBuf, Stamp>,
-    /// The setup that ran, and what it created or changed.
+    /// The digest of the setup that ran.
     digest: Option<String>,
-    left: BTreeMap<PathBuf, Stamp>,
+    /// The files that it created or changed.
+    created: BTreeMap<PathBuf, Stamp>,
 }
 
 fn stamp(path: &Path) -> Option<Stamp> {
@@ -22,9 +24,9 @@ fn stamp(path: &Path) -> Option<Stamp> {
 
 fn scan(folder: &Path) -> BTreeMap<PathBuf, Stamp> {
     let entries = ignore::WalkBuilder::new(folder).standard_filters(false).build().flatten();
-    // Python rewrites its cache when it likes.
+    // Python may rewrite its cache files at any time.
     let is_kept = |entry: &ignore::DirEntry| {
-        entry.depth() > 0 && entry.path().extension().is_none_or(|ending| ending != "pyc")
+        entry.depth() > 0 && entry.path().extension().is_none_or(|extension| extension != "pyc")
     };
     entries
         .filter(is_kept)
@@ -40,23 +42,27 @@ impl Record {
     }
 
     pub fn end(&mut self, digest: String, folder: &Path) {
-        self.left = scan(folder);
-        self.left.retain(|path, stamp| self.before.get(path) != Some(stamp));
+        self.created = scan(folder);
+        self.created.retain(|path, stamp| self.before.get(path) != Some(stamp));
         self.digest = Some(digest);
     }
 
-    /// The uploads that the setup changed. `None`, and it is forgotten, if another one ran or a job has changed its files.
+    /// Returns the uploads that the setup changed. If another setup ran, or a job has changed its files, it clears the
+    /// record and returns `None`.
     pub fn recall(&mut self, digest: &str, folder: &Path) -> Option<Vec<String>> {
-        let is_intact = self.left.iter().all(|(path, was)| stamp(&folder.join(path)) == Some(*was));
+        let is_intact = self
+            .created
+            .iter()
+            .all(|(path, recorded)| stamp(&folder.join(path)) == Some(*recorded));
         if self.digest.as_deref() != Some(digest) || !is_intact {
             *self = Self::default();
             return None;
         }
-        let changed = self.left.keys().filter(|path| self.before.contains_key(*path));
+        let changed = self.created.keys().filter(|path| self.before.contains_key(*path));
         Some(changed.map(|path| path.to_string_lossy().into_owned()).collect())
     }
 
-    pub fn left(&self) -> impl Iterator<Item = &Path> {
-        self.left.keys().map(PathBuf::as_path)
+    pub fn created(&self) -> impl Iterator<Item = &Path> {
+        self.created.keys().map(PathBuf::as_path)
     }
 }

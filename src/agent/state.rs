@@ -1,4 +1,4 @@
-//! What the agent must remember across a restart, and the rule for when its pod ends.
+//! The state that the agent keeps across a restart, and the rule for when its pod is terminated.
 
 use std::time::Duration;
 
@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::{Ending, Job, Limits, Progress, Saving};
 use crate::util::Time;
 
-/// Before the job is released, a pod whose client has gone quiet is of no use to anyone.
-const LEASE: Duration = Duration::from_secs(300);
-/// With the results safe in the store, the pod only waits for a client that is about to ask.
+/// Before the job starts, the pod is terminated if no client has called for this long.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(300);
+/// Once the results are in the store, the pod waits only this long for a client that is about to call.
 pub const AFTER_SAVING: Duration = Duration::from_secs(30);
 
+/// The part of the agent's state that is saved to disk.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct State {
@@ -31,7 +32,7 @@ impl State {
     pub fn log_changes(&self, before: &Self) {
         if let Some(limits) = self.limits.filter(|limits| before.limits != Some(*limits)) {
             tracing::info!(
-                "the job stops at {}, and the pod ends at {}",
+                "the job stops at {}, and the pod is terminated at {}",
                 limits.stop_at,
                 limits.deadline
             );
@@ -50,11 +51,12 @@ impl State {
         }
     }
 
-    pub fn ends_at(&self, boot_deadline: Time, last_contact: Time) -> Time {
+    /// When the pod must be terminated, unless something changes before then.
+    pub fn terminates_at(&self, boot_deadline: Time, last_contact: Time) -> Time {
         let Some(limits) = self.limits else { return boot_deadline };
         let wanted_until = match (self.job, &self.saving) {
             _ if limits.held => limits.deadline,
-            (Progress::NotStarted, _) => last_contact + LEASE,
+            (Progress::NotStarted, _) => last_contact + CLIENT_TIMEOUT,
             (Progress::Running, _) | (_, Saving::Pending | Saving::Failed(_)) => limits.deadline,
             (Progress::Ended(end), saving) => {
                 let wait = if *saving == Saving::Done { AFTER_SAVING } else { self.spec.linger };
@@ -74,7 +76,7 @@ mod tests {
     use crate::util::time::secs;
 
     #[test]
-    fn the_pod_ends_as_soon_as_nobody_needs_it_and_never_after_its_deadline() {
+    fn the_pod_is_terminated_as_soon_as_nobody_needs_it_and_never_after_its_deadline() {
         let at = Time::from_secs;
         let ended = |exit_code| {
             Progress::Ended(End {
@@ -85,7 +87,7 @@ mod tests {
             })
         };
         let cases = [
-            ("client gone before release", Progress::NotStarted, Saving::Nowhere, 400),
+            ("client gone before the job starts", Progress::NotStarted, Saving::Nowhere, 400),
             ("running", Progress::Running, Saving::Nowhere, 5000),
             ("results wait for a client", ended(0), Saving::Nowhere, 800),
             ("results saved", ended(0), Saving::Done, 230),
@@ -96,10 +98,10 @@ mod tests {
             let spec =
                 Job { linger: secs(600), keep_on_failure: Some(secs(900)), ..Job::default() };
             let mut state = State { spec, job, saving, ..State::default() };
-            assert_eq!(state.ends_at(at(50), at(100)), at(50), "{case}, never armed");
+            assert_eq!(state.terminates_at(at(50), at(100)), at(50), "{case}, never armed");
             for (deadline, expected) in [(5000, expected), (210, 210)] {
                 state.limits = Some(Limits { deadline: at(deadline), ..Limits::default() });
-                assert_eq!(state.ends_at(at(50), at(100)), at(expected), "{case}");
+                assert_eq!(state.terminates_at(at(50), at(100)), at(expected), "{case}");
             }
         }
     }

@@ -1,5 +1,6 @@
 //! The real machine under the agent: its disk, its processes and its GPUs.
 
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -31,19 +32,20 @@ use crate::util::os::FileExt;
 use crate::util::redact::Redactor;
 use crate::util::{env_var, lock};
 
-/// The bootstrap's timer backs up the agent, a little later.
+/// The bootstrap's timer is the agent's backup, so it fires this many seconds after the deadline.
 const TIMER_DELAY_S: i64 = 3;
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// Runpod's images set this, and Hugging Face downloads then fail wherever hf_transfer is not installed.
 const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
 
+/// The real [`Machine`].
 pub struct System {
     root: PathBuf,
     work: PathBuf,
-    /// The pod's id, where it shares its machine.
+    /// The pod's id, on the user's own machines. `None` on a rented pod.
     pub mark: Option<String>,
     /// The environment in which CUDA started, and the UUIDs of the GPUs that it showed.
-    settled: Mutex<Option<(Environment, Vec<String>)>>,
+    working_environment: Mutex<Option<(Environment, Vec<String>)>>,
     setup: Mutex<setup_record::Record>,
 }
 
@@ -58,7 +60,7 @@ impl System {
             root: root.to_owned(),
             work,
             mark: None,
-            settled: Mutex::default(),
+            working_environment: Mutex::default(),
             setup: Mutex::default(),
         })
     }
@@ -67,7 +69,7 @@ impl System {
         self.root.join("python")
     }
 
-    /// For checks of the whole pod, whichever GPUs the job chooses to see.
+    /// The environment and GPU UUIDs for checks of the whole pod, whichever GPUs the job chooses to see.
     fn pod_environment(&self, job: &Job) -> (Environment, Vec<String>) {
         let (mut environment, gpus) = self.base_environment(job);
         if job.has_python_environment() {
@@ -77,7 +79,7 @@ impl System {
     }
 
     fn base_environment(&self, job: &Job) -> (Environment, Vec<String>) {
-        lock(&self.settled).clone().unwrap_or_else(|| {
+        lock(&self.working_environment).clone().unwrap_or_else(|| {
             let variables = job
                 .env
                 .iter()
@@ -103,32 +105,32 @@ impl System {
     }
 
     async fn observe_host(&self, job: &Job) -> Value {
-        lock(&self.settled).take();
+        lock(&self.working_environment).take();
         let mut environment = environment::through_entrypoint(self.base_environment(job).0).await;
-        let seen = if job.force_cpu {
+        let observed = if job.force_cpu {
             environment.insert(VISIBLE_GPUS.into(), "".into());
             Ok(Host::default())
         } else {
-            environment::settle(&mut environment, &self.root).await
+            environment::check_host_with_repair(&mut environment, &self.root).await
         };
         if job.install.brings_cuda_libraries {
             self.prefer_wheel_libraries(&mut environment, job);
         }
         if job.install.setup.is_some() {
-            let gpus = seen.iter().flat_map(|host| &host.gpus);
+            let gpus = observed.iter().flat_map(|host| &host.gpus);
             let variables = build_variables(gpus.map(|gpu| gpu.capability)).into_iter();
             let ours = variables.filter(|(name, _)| !job.env.contains_key(name));
             environment.extend(ours.map(|(name, value)| (name.into(), value.into())));
         }
-        *lock(&self.settled) = Some((
+        *lock(&self.working_environment) = Some((
             environment,
-            seen.iter().flat_map(|host| &host.gpus).map(|gpu| gpu.uuid.clone()).collect(),
+            observed.iter().flat_map(|host| &host.gpus).map(|gpu| gpu.uuid.clone()).collect(),
         ));
         let write_test = || {
             let mut file = tempfile::tempfile_in(&self.work)?;
             file.write_all(&[1; 1 << 16]).and_then(|()| file.sync_all())
         };
-        json!(seen.map(|host| {
+        json!(observed.map(|host| {
             Host {
                 disk_free_bytes: rustix::fs::statvfs(&self.work)
                     .ok()
@@ -147,7 +149,7 @@ impl System {
             return Ok(());
         };
         if installed.has_cuda_libraries
-            && let Some((environment, _)) = &mut *lock(&self.settled)
+            && let Some((environment, _)) = &mut *lock(&self.working_environment)
         {
             self.prefer_wheel_libraries(environment, job);
         }
@@ -163,20 +165,20 @@ impl System {
 
     async fn observe_program(&self, job: &Job) -> Value {
         libraries::choose(&self.pod_environment(job).0, job, &self.root, &self.work).await;
-        let mut seen =
+        let mut observed =
             probe::program(&job.programs, &self.pod_environment(job).0, &self.work).await;
-        if let Ok(program) = &mut seen
+        if let Ok(program) = &mut observed
             && job.uses_python
             && let Err(failure) = self.observe_python(program, job).await
         {
-            seen = Err(failure);
+            observed = Err(failure);
         }
-        if let Ok(program) = &mut seen
+        if let Ok(program) = &mut observed
             && job.command.as_deref().is_some_and(may_bring_libraries)
         {
             program.unlisted.extend(program.missing_libraries.drain(..).map(|(file, _)| file));
         }
-        json!(seen)
+        json!(observed)
     }
 }
 
@@ -223,17 +225,17 @@ impl Machine for System {
     }
 
     fn prune(&self, kept: &[String]) -> io::Result<()> {
-        let kept: std::collections::HashSet<&Path> =
+        let kept: HashSet<&Path> =
             kept.iter().flat_map(|path| Path::new(path).ancestors()).collect();
         let setup = lock(&self.setup);
-        let from_setup: std::collections::HashSet<&Path> =
-            setup.left().flat_map(Path::ancestors).collect();
+        let from_setup: HashSet<&Path> = setup.created().flat_map(Path::ancestors).collect();
         let mut folders = vec![PathBuf::new()];
         while let Some(folder) = folders.pop() {
             for entry in std::fs::read_dir(self.work.join(&folder))? {
                 let entry = entry?;
                 // A link is removed and never followed, since it may lead into a volume.
-                let (name, kind) = (folder.join(entry.file_name()), entry.file_type()?);
+                let name = folder.join(entry.file_name());
+                let kind = entry.file_type()?;
                 let is_kept =
                     kept.contains(&*name) && !kind.is_symlink() || from_setup.contains(&*name);
                 match (is_kept, kind.is_dir()) {
@@ -306,20 +308,20 @@ impl Machine for System {
 
     fn tune(&self, job: &Job, tuning: Tuning) -> io::Result<()> {
         let (mut environment, gpus) = self.base_environment(job);
-        // Another order would make a list of visible GPUs mean others than those that were proven.
+        // With another order, the list of visible GPUs would mean other GPUs than those that were checked.
         let has_chosen = environment.contains_key(std::ffi::OsStr::new(VISIBLE_GPUS));
         let wanted =
             tuning.env.into_iter().filter(|(name, _)| !has_chosen || name != "CUDA_DEVICE_ORDER");
-        let settle = |(name, usual): (String, String)| {
+        let set_if_unset = |(name, default): (String, String)| {
             let value = environment
                 .entry(name.as_str().into())
-                .or_insert_with(|| usual.into())
+                .or_insert_with(|| default.into())
                 .to_string_lossy()
                 .into_owned();
             (name, value)
         };
-        let script = tune::script(&wanted.map(settle).collect());
-        *lock(&self.settled) = Some((environment, gpus));
+        let script = tune::script(&wanted.map(set_if_unset).collect());
+        *lock(&self.working_environment) = Some((environment, gpus));
         let files = [(tune::CONFIG_FILE, tuning.config), (tune::SCRIPT_FILE, script)];
         let mut ours =
             files.into_iter().filter(|(name, _)| !tuning.uploaded.iter().any(|own| own == name));

@@ -18,26 +18,29 @@ use crate::protocol::{LONG_POLL, TunnelOp};
 use crate::util::lock;
 use crate::util::time::secs;
 
-const MOST_OPEN: usize = 1024;
-/// A live client polls far more often.
-const FORGOTTEN_AFTER: Duration = secs(120);
+const MAX_CONNECTIONS: usize = 1024;
+/// A connection that is unused for this long is dropped. A live client polls far more often.
+const IDLE_TIMEOUT: Duration = secs(120);
 const LARGEST_READ: usize = 256 << 10;
 
-struct Ends {
-    /// With how much has been written.
+/// The two halves of one connection to the job.
+struct Connection {
+    /// The writing half, and the number of bytes written.
     writer: tokio::sync::Mutex<(OwnedWriteHalf, u64)>,
-    /// With the last bytes read and their offset, which stay until the client asks for what follows them.
+    /// The reading half, and the offset and bytes of the last read. They are kept until the client asks for what
+    /// follows.
     reader: tokio::sync::Mutex<(OwnedReadHalf, u64, Bytes)>,
 }
 
-/// `None` once it is closed, so that a call that arrives late cannot open it again.
-type Slot = (Instant, Option<Arc<OnceCell<Ends>>>);
+/// A connection and the time of its last use. It is `None` once closed, so that a late call cannot open it again.
+type Slot = (Instant, Option<Arc<OnceCell<Connection>>>);
 
+/// The open connections to the job's port, by their id.
 #[derive(Default)]
 pub(super) struct Tunnels(Mutex<HashMap<String, Slot>>);
 
 impl Tunnels {
-    /// Gives whether the job has closed its side, and any bytes from it.
+    /// Performs one step. Returns whether the job has closed its side, and any bytes from it.
     pub async fn perform(
         &self,
         step: TunnelOp,
@@ -52,9 +55,9 @@ impl Tunnels {
             }
         };
         let slot = self.find(id, offset)?;
-        let ends = slot.get_or_try_init(|| connect(port)).await?;
+        let connection = slot.get_or_try_init(|| connect(port)).await?;
         if let TunnelOp::Send { .. } = step {
-            let (writer, written) = &mut *ends.writer.lock().await;
+            let (writer, written) = &mut *connection.writer.lock().await;
             while let Some(rest @ [_, ..]) =
                 written.checked_sub(offset).and_then(|known| payload.get(known as usize..))
             {
@@ -65,41 +68,44 @@ impl Tunnels {
             }
             return Ok((false, Bytes::new()));
         }
-        let (reader, at, last) = &mut *ends.reader.lock().await;
+        let (reader, at, last) = &mut *connection.reader.lock().await;
         if offset == *at + last.len() as u64 {
             let mut data = Vec::with_capacity(LARGEST_READ);
             let read = timeout(LONG_POLL, reader.read_buf(&mut data)).await.ok().transpose()?;
-            (*at, *last) = (offset, data.into());
+            *at = offset;
+            *last = data.into();
             return Ok((read == Some(0), last.clone()));
         }
         Ok((false, if offset == *at { last.clone() } else { Bytes::new() }))
     }
 
-    fn find(&self, id: &str, offset: u64) -> io::Result<Arc<OnceCell<Ends>>> {
+    fn find(&self, id: &str, offset: u64) -> io::Result<Arc<OnceCell<Connection>>> {
         let mut slots = lock(&self.0);
         if !slots.contains_key(id) && offset == 0 {
-            slots.retain(|_, (used, _)| used.elapsed() < FORGOTTEN_AFTER);
-            if slots.values().filter(|(_, ends)| ends.is_some()).count() >= MOST_OPEN {
+            slots.retain(|_, (used, _)| used.elapsed() < IDLE_TIMEOUT);
+            if slots.values().filter(|(_, connection)| connection.is_some()).count()
+                >= MAX_CONNECTIONS
+            {
                 return Err(io::Error::other(format!(
-                    "the limit of {MOST_OPEN} connections is reached"
+                    "the limit of {MAX_CONNECTIONS} connections is reached"
                 )));
             }
             slots.insert(id.into(), (Instant::now(), Some(Arc::default())));
         }
-        let slot = slots.get_mut(id).and_then(|(used, ends)| {
+        let slot = slots.get_mut(id).and_then(|(used, connection)| {
             *used = Instant::now();
-            ends.clone()
+            connection.clone()
         });
         slot.ok_or_else(|| io::Error::other("the connection is closed"))
     }
 }
 
-async fn connect(port: u16) -> io::Result<Ends> {
+async fn connect(port: u16) -> io::Result<Connection> {
     let stream = match TcpStream::connect(("127.0.0.1", port)).await {
         Err(refused) => TcpStream::connect(("::1", port)).await.map_err(|_| refused)?,
         Ok(stream) => stream,
     };
     stream.set_nodelay(true)?;
     let (reader, writer) = stream.into_split();
-    Ok(Ends { writer: (writer, 0).into(), reader: (reader, 0, Bytes::new()).into() })
+    Ok(Connection { writer: (writer, 0).into(), reader: (reader, 0, Bytes::new()).into() })
 }

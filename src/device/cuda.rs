@@ -101,10 +101,11 @@ impl Api {
 struct Context {
     handle: Handle,
     module: Handle,
-    /// One word for `verify` to count in.
-    tally: u64,
+    /// The address of one word of GPU memory, in which `verify` counts.
+    counter: u64,
 }
 
+/// The real GPUs, through the CUDA driver API.
 pub struct Cuda {
     api: Api,
     devices: Vec<c_int>,
@@ -115,7 +116,8 @@ impl Cuda {
     pub fn open() -> Probed<Self> {
         let api =
             Api::load().map_err(|error| ProbeFailure::NoDriver { detail: error.to_string() })?;
-        let (mut count, mut devices) = (0, Vec::new());
+        let mut count = 0;
+        let mut devices = Vec::new();
         // SAFETY: these calls only write the integers given.
         unsafe {
             api.cuInit(0)?;
@@ -135,7 +137,7 @@ impl Cuda {
         let mut context = self.contexts[gpu].unwrap_or(Context {
             handle: null_mut(),
             module: null_mut(),
-            tally: 0,
+            counter: 0,
         });
         // SAFETY: the device came from the driver, and the image is aligned and ends in NUL.
         unsafe {
@@ -146,20 +148,20 @@ impl Cuda {
             if is_new {
                 self.api
                     .cuModuleLoadData(&mut context.module, aligned(kernel::PTX).as_ptr().cast())?;
-                self.api.cuMemAlloc_v2(&mut context.tally, 4)?;
+                self.api.cuMemAlloc_v2(&mut context.counter, 4)?;
             }
         }
         Ok(*self.contexts[gpu].insert(context))
     }
 
-    /// Every smoke kernel takes the buffer, its length and the seed; `verify` also takes the tally.
+    /// Runs a smoke kernel. Each takes the buffer, its length and the seed; `verify` also takes the counter.
     fn launch(&mut self, name: &CStr, mut buffer: Buffer, mut seed: u32) -> Probed<()> {
         let mut context = self.enter(buffer.gpu)?;
         let mut arguments: [Handle; 4] = [
             (&raw mut buffer.address).cast(),
             (&raw mut buffer.words).cast(),
             (&raw mut seed).cast(),
-            (&raw mut context.tally).cast(),
+            (&raw mut context.counter).cast(),
         ];
         let mut function = null_mut();
         // SAFETY: the arguments match kernel.cu and outlive the launch, and the buffer holds that many words.
@@ -183,7 +185,11 @@ impl Cuda {
     }
 
     fn describe(&self, device: c_int) -> Probed<Gpu> {
-        let (mut name, mut uuid, mut bytes, mut major, mut minor) = ([0; 256], [0; 16], 0, 0, 0);
+        let mut name = [0; 256];
+        let mut uuid = [0; 16];
+        let mut bytes = 0;
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: each call writes within the value given, and the name's last byte stays NUL.
         unsafe {
             self.api.cuDeviceGetName(name.as_mut_ptr(), 255, device)?;
@@ -230,7 +236,8 @@ impl Gpus for Cuda {
 
     fn free_words(&mut self, gpu: usize) -> Probed<u64> {
         self.enter(gpu)?;
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: a context is current.
         unsafe { self.api.cuMemGetInfo_v2(&mut free, &mut total)? };
         Ok(free as u64 / 4)
@@ -249,11 +256,11 @@ impl Gpus for Cuda {
     }
 
     fn verify(&mut self, buffer: Buffer, seed: u32) -> Probed<u64> {
-        let tally = Buffer { address: self.enter(buffer.gpu)?.tally, words: 1, ..buffer };
-        // SAFETY: the tally is one word of the current context.
-        unsafe { self.api.cuMemsetD32_v2(tally.address, 0, 1)? };
+        let counter = Buffer { address: self.enter(buffer.gpu)?.counter, words: 1, ..buffer };
+        // SAFETY: the counter is one word of the current context.
+        unsafe { self.api.cuMemsetD32_v2(counter.address, 0, 1)? };
         self.launch(c"verify", buffer, seed)?;
-        Ok(self.read(tally)?[0].into())
+        Ok(self.read(counter)?[0].into())
     }
 
     fn read(&mut self, buffer: Buffer) -> Probed<Vec<u32>> {
@@ -265,10 +272,13 @@ impl Gpus for Cuda {
     }
 
     fn copy(&mut self, from: Buffer, to: Buffer, repeats: u32) -> Probed<Option<f64>> {
-        let (target, source) = (self.enter(to.gpu)?.handle, self.enter(from.gpu)?.handle);
+        let target = self.enter(to.gpu)?.handle;
+        let source = self.enter(from.gpu)?.handle;
         let bytes = from.words.min(to.words) as usize * 4;
-        let (mut start, mut end, mut milliseconds, mut is_direct) =
-            (null_mut(), null_mut(), 0.0, 0);
+        let mut start = null_mut();
+        let mut end = null_mut();
+        let mut milliseconds = 0.0;
+        let mut is_direct = 0;
         // SAFETY: the contexts and events came from the driver, and both buffers hold `bytes`.
         unsafe {
             if from.gpu != to.gpu {
@@ -279,7 +289,8 @@ impl Gpus for Cuda {
                 )?;
             }
             if is_direct != 0 {
-                // The direct path is the one that breaks. Without it the driver copies through the host, which is fine.
+                // Test the direct path, since that is the one that breaks. Without it the driver copies through the
+                // host.
                 let _ = self.api.cuCtxEnablePeerAccess(target, 0);
             }
             self.api.cuEventCreate(&mut start, 0)?;

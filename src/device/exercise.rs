@@ -1,4 +1,4 @@
-//! What the `smoke` stage does to each GPU.
+//! The smoke stage: tests the arithmetic, the memory and the copies of each GPU.
 
 use super::{Buffer, Gpus, Kernel};
 use crate::checks::observed::{Exercise, PeerCopy, ProbeFailure, Probed, Smoke};
@@ -12,7 +12,8 @@ const OUT_OF_MEMORY: i32 = 2;
 
 pub fn smoke(gpus: &mut dyn Gpus) -> Probed<Smoke> {
     let seed = fastrand::u32(..);
-    let (mut smoke, mut pairs) = (Smoke::default(), Vec::new());
+    let mut smoke = Smoke::default();
+    let mut pairs = Vec::new();
     for gpu in 0..gpus.count() {
         let (exercise, pair) = exercise(gpus, gpu, seed)?;
         smoke.gpus.push(exercise);
@@ -22,7 +23,8 @@ pub fn smoke(gpus: &mut dyn Gpus) -> Probed<Smoke> {
     for from in (0..pairs.len()).filter(|_| pairs.len() > 1) {
         let to = (from + 1) % pairs.len();
         let words = pairs[from].0.words.min(pairs[to].1.words).min(BLOCK_WORDS / 8);
-        let (source, target) = (Buffer { words, ..pairs[from].0 }, Buffer { words, ..pairs[to].1 });
+        let source = Buffer { words, ..pairs[from].0 };
+        let target = Buffer { words, ..pairs[to].1 };
         let seed = seed.wrapping_sub(1 + from as u32);
         gpus.run(Kernel::Fill, source, seed)?;
         let bandwidth = gpus.copy(source, target, 1)?.map(|seconds| gigabytes(words) / seconds);
@@ -68,7 +70,7 @@ fn exercise(gpus: &mut dyn Gpus, gpu: usize, seed: u32) -> Probed<(Exercise, (Bu
         wrong_words += words.abs_diff(gpus.verify(block, seed)?);
     }
 
-    // The first round brings the clocks up.
+    // The first copy is not timed: it only raises the GPU's clock speed.
     gpus.copy(blocks[0], blocks[1], TIMED_COPIES)?;
     let bandwidth = gpus
         .copy(blocks[0], blocks[1], TIMED_COPIES)?

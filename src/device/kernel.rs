@@ -1,10 +1,14 @@
-//! The smoke kernels, and the host's own way to their answers. `validations/smoke/kernel.cu` is the source.
+//! The smoke kernels, and the same calculations on the CPU to check their results. The source is
+//! `validations/smoke/kernel.cu`.
 
 pub const PTX: &[u8] = include_bytes!("../../validations/smoke/kernel.ptx");
 
+/// A smoke kernel that writes to a buffer.
 #[derive(Clone, Copy, Debug)]
 pub enum Kernel {
+    /// Writes the results of integer and floating-point arithmetic.
     Answer,
+    /// Writes a pattern, to test the memory.
     Fill,
 }
 

@@ -26,10 +26,11 @@ pub struct Buffer {
     words: u64,
 }
 
-/// Any call can hang with a sick driver, so these are only ever used in a child process with a time limit.
+/// The GPUs of one machine. Any call can hang with a faulty driver, so use this only in a child process with a time
+/// limit.
 pub trait Gpus {
     fn count(&self) -> usize;
-    /// Makes no context, so that the memory in use is someone else's.
+    /// Describes the host. It creates no CUDA context, so any memory in use belongs to another process.
     fn observe(&self) -> Probed<Host>;
     fn free_words(&mut self, gpu: usize) -> Probed<u64>;
     fn allocate(&mut self, gpu: usize, words: u64) -> Probed<Buffer>;
@@ -37,9 +38,9 @@ pub trait Gpus {
     /// How many words hold the pattern of `seed`.
     fn verify(&mut self, buffer: Buffer, seed: u32) -> Probed<u64>;
     fn read(&mut self, buffer: Buffer) -> Probed<Vec<u32>>;
-    /// Copies, also between GPUs, and gives the seconds that one copy took; `None` when simulated.
+    /// Copies within or between GPUs, and returns the seconds that one copy took. `None` when simulated.
     fn copy(&mut self, from: Buffer, to: Buffer, repeats: u32) -> Probed<Option<f64>>;
-    /// Hands one module of the user's to the driver, on the first GPU.
+    /// Loads one of the user's modules on the first GPU.
     fn load(&mut self, image: &[u8]) -> Probed<()>;
 }
 

@@ -32,9 +32,9 @@ fn counters(nvml: &Nvml, device: &Device) -> Counters {
     }
 }
 
-/// Used, and in all.
+/// The used and the total memory.
 pub fn memory_bytes(nvml: &Nvml, device: &Device) -> Option<(u64, u64)> {
-    // The wrapper's call came with driver 510.
+    // The wrapper's call needs driver 510, so older drivers get the older call.
     device.memory_info().ok().map(|memory| (memory.used, memory.total)).or_else(|| {
         let query = nvml.lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
         // SAFETY: the handle is live, and the call fills a plain struct of integers.
@@ -47,7 +47,10 @@ pub fn memory_bytes(nvml: &Nvml, device: &Device) -> Option<(u64, u64)> {
 
 fn remap_pending_or_failed(nvml: &Nvml, device: &Device) -> Option<bool> {
     let query = nvml.lib().nvmlDeviceGetRemappedRows.as_ref().ok()?;
-    let (mut corrected, mut uncorrected, mut pending, mut failed) = (0, 0, 0, 0);
+    let mut corrected = 0;
+    let mut uncorrected = 0;
+    let mut pending = 0;
+    let mut failed = 0;
     // SAFETY: the handle is live, and the call writes the four integers.
     let status = unsafe {
         query(device.handle(), &mut corrected, &mut uncorrected, &mut pending, &mut failed)

@@ -1,38 +1,37 @@
-//! Reads every GPU's counters through NVML, again and again, with no CUDA context.
+//! Samples every GPU's counters through NVML, with no CUDA context.
 
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
 
 use super::nvml::memory_bytes;
-use crate::checks::observed::{ProbeFailure, Probed};
+use crate::checks::observed::{Gpu, ProbeFailure, Probed};
 use crate::cuda::Version;
 use crate::monitor::{Process, Reading};
 use crate::size::tune::{Card, Hardware};
-use crate::util::env_var;
+use crate::util::{env_var, failure, text};
 
 fn open_nvml() -> Probed<Nvml> {
-    Nvml::init()
-        .map_err(|error| ProbeFailure::NoDriver { detail: crate::util::failure::chain(&error) })
+    Nvml::init().map_err(|error| ProbeFailure::NoDriver { detail: failure::chain(&error) })
 }
 
-/// A GPU that has fallen off the bus keeps its place, with nothing to read.
+/// Each GPU with its index. One that has fallen off the bus keeps its index, and is `None`.
 fn devices(nvml: &Nvml) -> impl Iterator<Item = (u32, Option<Device<'_>>)> {
     (0..nvml.device_count().unwrap_or(0)).map(|index| (index, nvml.device_by_index(index).ok()))
 }
 
-/// Hands over one sample after another, for as long as `take` returns true. It does the waiting.
-pub fn sample(mut take: impl FnMut(&[Reading]) -> bool) -> Probed<()> {
+/// Calls `on_sample` with one sample after another, until it returns false. It must do the waiting between samples.
+pub fn sample(mut on_sample: impl FnMut(&[Reading]) -> bool) -> Probed<()> {
     if env_var(super::SIMULATED_GPU).is_some() {
         let gpus = super::open()?.observe()?.gpus;
-        let reading = |(index, gpu): (u32, &crate::checks::observed::Gpu)| Reading {
+        let reading = |(index, gpu): (u32, &Gpu)| Reading {
             index,
             name: Some(gpu.name.clone()),
             memory_total_mib: Some(gpu.memory_mib as f64),
             ..Reading::default()
         };
         let readings: Vec<Reading> = (0..).zip(&gpus).map(reading).collect();
-        while take(&readings) {}
+        while on_sample(&readings) {}
         return Ok(());
     }
     let nvml = open_nvml()?;
@@ -48,23 +47,23 @@ pub fn sample(mut take: impl FnMut(&[Reading]) -> bool) -> Probed<()> {
             ..Reading::default()
         }
     };
-    let (handles, mut readings): (Vec<_>, Vec<_>) = (
-        devices(&nvml).map(|(_, device)| device).collect(),
-        devices(&nvml).map(describe).collect(),
-    );
+    let handles: Vec<_> = devices(&nvml).map(|(_, device)| device).collect();
+    let mut readings: Vec<_> = devices(&nvml).map(describe).collect();
     loop {
         for (device, reading) in handles.iter().zip(&mut readings) {
-            device.as_ref().inspect(|device| read(&nvml, device, reading));
+            if let Some(device) = device {
+                read(&nvml, device, reading);
+            }
         }
-        if !take(&readings) {
+        if !on_sample(&readings) {
             return Ok(());
         }
     }
 }
 
 fn read(nvml: &Nvml, device: &Device, reading: &mut Reading) {
-    let (memory, watts) =
-        (memory_bytes(nvml, device), |milliwatts: u32| f64::from(milliwatts) / 1000.0);
+    let memory = memory_bytes(nvml, device);
+    let watts = |milliwatts: u32| f64::from(milliwatts) / 1000.0;
     reading.utilization_pct = device.utilization_rates().ok().map(|rates| rates.gpu.into());
     reading.memory_used_mib = memory.map(|(used, _)| (used >> 20) as f64);
     reading.memory_total_mib = memory.map(|(_, total)| (total >> 20) as f64);
@@ -78,7 +77,7 @@ fn read(nvml: &Nvml, device: &Device, reading: &mut Reading) {
         pid: info.pid,
         name: std::fs::read_to_string(format!("/proc/{}/comm", info.pid))
             .ok()
-            .map(|name| crate::util::text::excerpt(&name)),
+            .map(|name| text::excerpt(&name)),
         memory_mib: if let UsedGpuMemory::Used(bytes) = info.used_gpu_memory {
             Some(bytes >> 20)
         } else {
@@ -120,7 +119,7 @@ pub fn hardware() -> Probed<Hardware> {
     })
 }
 
-/// Of the system's cuDNN. One that came in a wheel is not on the loader's path.
+/// The version of the system's cuDNN. One that came in a wheel is not on the loader's path.
 pub fn cudnn_version() -> Option<u64> {
     ["libcudnn.so.9", "libcudnn.so.8"].into_iter().find_map(|name| {
         // SAFETY: this is NVIDIA's library, whose call takes nothing and returns a size_t.

@@ -1,4 +1,4 @@
-//! A GPU played by the CPU, for rehearsals. It measures nothing.
+//! A GPU that the CPU simulates, for rehearsals. It measures nothing.
 
 use super::{Buffer, Gpus, Kernel};
 use crate::catalog::Catalog;
@@ -7,14 +7,15 @@ use crate::cuda::Version;
 use crate::util::{env_var, sha256_hex};
 
 const FREE_WORDS: u64 = 5 << 16;
-const USUAL_CUDA: Version = Version::new(13, 0);
+const DEFAULT_CUDA: Version = Version::new(13, 0);
 
+/// Simulated GPUs, whose memory is ordinary vectors.
 pub struct Simulated {
     host: Host,
     memory: Vec<Vec<u32>>,
 }
 
-/// What a healthy host with this model would show. `machine` makes its UUIDs its own.
+/// What a healthy host with this model would report. Its UUIDs are derived from `machine`.
 pub fn observe_model(
     model: &str,
     count: usize,
@@ -34,7 +35,7 @@ pub fn observe_model(
         memory_mib: u64::from(card.vram_gb) * 960,
         ..Gpu::default()
     };
-    let cuda = cuda.unwrap_or(USUAL_CUDA);
+    let cuda = cuda.unwrap_or(DEFAULT_CUDA);
     let driver = catalog.toolkits.release(cuda).map(|toolkit| toolkit.native);
     Ok(Host {
         simulated: true,
@@ -50,7 +51,7 @@ impl Simulated {
         let version = |name| env_var(name).and_then(|cuda| cuda.parse().ok());
         // Unless the simulator says otherwise, the host is as new as was ordered.
         let cuda = version("GPUDEPLOY_SIMULATED_CUDA")
-            .or(version("GPUDEPLOY_MIN_CUDA").max(Some(USUAL_CUDA)));
+            .or(version("GPUDEPLOY_MIN_CUDA").max(Some(DEFAULT_CUDA)));
         let machine =
             env_var("RUNPOD_POD_HOSTNAME").or(env_var("RUNPOD_POD_ID")).unwrap_or_default();
         Ok(Self { host: observe_model(model, count, cuda, &machine)?, memory: Vec::new() })
@@ -80,9 +81,9 @@ impl Gpus for Simulated {
     }
 
     fn run(&mut self, kernel: Kernel, buffer: Buffer, seed: u32) -> Probed<()> {
-        (0..)
-            .zip(self.words(buffer))
-            .for_each(|(index, word)| *word = kernel.expected(index, seed));
+        for (index, word) in (0..).zip(self.words(buffer)) {
+            *word = kernel.expected(index, seed);
+        }
         Ok(())
     }
 

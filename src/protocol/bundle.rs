@@ -1,4 +1,4 @@
-//! Packs the Linux build of this program for its trip to the pod.
+//! Packs the Linux build of this program, which is uploaded to the pod as its agent.
 
 use std::fs::File;
 use std::io;
@@ -14,9 +14,10 @@ use crate::util::home::write_private;
 use crate::util::os::IS_LIKE_A_POD;
 use crate::util::{Failure, Home, OrFail, Result, sha256_hex};
 
-/// Every image has at least this, so a build that needs no more travels alone.
+/// Every image has at least this glibc, so a build that needs no newer one is packed without libraries.
 const OLDEST_GLIBC: Version = Version::new(2, 17);
-const BESIDE_US: &str = "gpudeploy-linux-x86_64";
+/// The name of the Linux build, which on other systems is installed next to this program.
+const LINUX_BUILD_NAME: &str = "gpudeploy-linux-x86_64";
 /// What we link against, and the parts of glibc that NVIDIA's libraries and name lookups load, which must match it.
 const LIBRARIES: [&str; 10] = [
     "ld-linux-x86-64.so.2",
@@ -31,7 +32,7 @@ const LIBRARIES: [&str; 10] = [
     "libnss_files.so.2",
 ];
 
-/// A gzipped tar of `gpudeploy` and, where needed, `lib/`.
+/// The agent, ready to upload: a gzipped tar of `gpudeploy` and, where needed, `lib/`.
 #[derive(Clone)]
 pub struct Bundle {
     pub data: Bytes,
@@ -70,7 +71,8 @@ impl Bundle {
                 (path, path.metadata().ok().map(|file| (file.len(), file.modified().ok())))
             })
             .collect();
-        let (cache, key) = (home.cache.join("agent"), sha256_hex(format!("{stamps:?}")));
+        let cache = home.cache.join("agent");
+        let key = sha256_hex(format!("{stamps:?}"));
         // The cache holds the key and then the bundle of the last build used.
         if let Some(data) = std::fs::read(&cache)
             .ok()
@@ -96,13 +98,13 @@ fn find_build() -> Result<PathBuf> {
         return Ok(own);
     }
     // An installer may have put only a link on the PATH.
-    let beside = own.canonicalize().unwrap_or(own).with_file_name(BESIDE_US);
+    let beside = own.canonicalize().unwrap_or(own).with_file_name(LINUX_BUILD_NAME);
     let next = format!(
         "put the Linux x86-64 build, which every release archive and wheel has, at {}, or name it in GPUDEPLOY_AGENT",
         beside.display()
     );
     beside.exists().then_some(beside).ok_or_else(|| {
-        Failure::input("there is no Linux build of gpudeploy to send to the pod", next)
+        Failure::input("there is no Linux build of gpudeploy to upload to the pod", next)
     })
 }
 
@@ -127,8 +129,9 @@ fn libraries_for(binary: &Binary) -> Vec<(String, PathBuf)> {
 fn pack(files: &[(String, PathBuf)]) -> io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for (name, path) in files {
-        // A header of our own, since the file may have lost its mode in a zip, or never have had one.
-        let (file, mut header) = (File::open(path)?, tar::Header::new_gnu());
+        // We write the header, since the file may have lost its mode in a zip, or never have had one.
+        let file = File::open(path)?;
+        let mut header = tar::Header::new_gnu();
         header.set_size(file.metadata()?.len());
         header.set_mode(0o755);
         header.set_uid(0);

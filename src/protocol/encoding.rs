@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A body is the length of its JSON, the JSON, and then any raw bytes. Returns it with its checksum.
+/// Returns the body for a message and its payload, and the body's checksum.
 pub fn encode(message: &impl Serialize, payload: &[u8]) -> (Bytes, String) {
     let json = serde_json::to_vec(message).expect("messages are plain data");
     let body = [&(json.len() as u32).to_le_bytes()[..], &json, payload].concat();
@@ -12,11 +12,12 @@ pub fn encode(message: &impl Serialize, payload: &[u8]) -> (Bytes, String) {
     (body.into(), checksum)
 }
 
+/// The reason why a body could not be decoded.
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     #[error("the message was damaged on its way")]
     Checksum,
-    /// Without the parser's words, which could quote a secret.
+    /// The parser's own error is left out, since it could quote a secret.
     #[error("the message is not one that this release knows")]
     Unknown,
 }

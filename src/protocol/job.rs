@@ -10,6 +10,7 @@ use crate::cuda::Version;
 use crate::transfer::{Bucket, place_of};
 use crate::util::{debug_log, text};
 
+/// The part of a job that the agent needs. It holds no secrets, and is stored on both sides.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Job {
@@ -20,7 +21,7 @@ pub struct Job {
     pub env: BTreeMap<String, String>,
     pub programs: Vec<ProgramPath>,
     pub libraries: Libraries,
-    /// The place of the list of Python packages to install.
+    /// The path on the pod of the list of Python packages to install.
     pub requirements: Option<String>,
     pub install: Install,
     /// The command runs the Python on the pod's `PATH`, so its packages are part of the program.
@@ -30,26 +31,26 @@ pub struct Job {
     pub checkpoint_every: Duration,
     pub store: Option<StoreKind>,
     pub idle_limit: Option<Duration>,
-    /// How long results with nowhere to go wait for a client.
+    /// How long the pod waits for a client to download the results, when there is no store.
     pub linger: Duration,
     pub keep_on_failure: Option<Duration>,
     /// The one port of the pod that a client may reach through the agent.
     pub port: Option<u16>,
-    /// Of Slurm; 0 anywhere else.
+    /// The number of Slurm nodes. Zero on other providers.
     pub nodes: u32,
     pub force_cpu: bool,
-    /// `None` for a job whose GPUs are not watched.
+    /// The thresholds for warnings about the GPUs. `None` for a job whose GPUs are not watched.
     pub health: Option<Health>,
 }
 
-/// What is installed on the pod before the job starts, besides its list of requirements.
+/// The software to install on the pod before the job starts, besides its list of requirements.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Install {
     pub apt: Vec<String>,
     pub packages: Vec<String>,
     pub setup: Option<String>,
-    /// The versions of Python that will do, the preferred one first. Empty for whichever is there.
+    /// The acceptable versions of Python, the preferred one first. Empty accepts the one that is installed.
     pub pythons: Vec<Version>,
     pub project: Option<OwnProject>,
     /// `None` where we do not know what the image's Python has.
@@ -66,16 +67,17 @@ pub struct OwnProject {
     pub is_needed: bool,
 }
 
-/// What a rehearsal may take from this machine's Python, since the image has it too.
+/// The modules that the image's Python has. A rehearsal may take these from this machine's Python.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ImagePython {
     pub modules: Vec<String>,
-    /// Those that the job imports, each with what to install if this machine lacks it.
+    /// The modules that the job imports, each with the package to install if this machine lacks it.
     pub needed: BTreeMap<String, String>,
 }
 
 impl Install {
-    /// For `sh -c`. It stops at its first error, and runs in bash where there is one, since people write `source`.
+    /// The setup, as a script for `sh -c`. It stops at its first error, and runs in bash if possible, since people
+    /// write `source`.
     pub fn setup_script(&self) -> Option<String> {
         let setup = text::quote(self.setup.as_ref()?);
         Some(format!(
@@ -99,7 +101,7 @@ impl Job {
         self.installs_python() || self.install.image.is_some()
     }
 
-    /// The outputs by the names that they travel under.
+    /// The names under which the outputs and checkpoints are transferred.
     pub fn output_names(&self) -> Vec<String> {
         self.outputs.iter().chain(&self.checkpoints).map(|path| place_of(path)).collect()
     }
@@ -109,14 +111,16 @@ impl Job {
     }
 }
 
+/// A program of the job that the program stage inspects.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProgramPath {
-    /// As the job's shell would look it up.
+    /// A path, or a name to look up on `PATH` as the job's shell would.
     pub path: String,
-    /// False where the command itself may yet create it.
+    /// False if the command itself may still create the program.
     pub required: bool,
 }
 
+/// The kind of store in which the pod saves its results.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum StoreKind {
@@ -125,7 +129,7 @@ pub enum StoreKind {
     Bucket,
 }
 
-/// Kept in memory only, on both sides.
+/// A job's secret variables and its bucket's key. Client and agent keep them only in memory.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Secrets {
     pub env: BTreeMap<String, String>,
@@ -137,15 +141,17 @@ impl Secrets {
         let of_bucket = self.bucket.iter().flat_map(|bucket| {
             [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token)
         });
-        self.env.values().chain(of_bucket).for_each(|secret| debug_log::mask(secret));
+        for secret in self.env.values().chain(of_bucket) {
+            debug_log::mask(secret);
+        }
     }
 }
 
-/// What the agent is told about a job's shared libraries. Paths start from the job's folder.
+/// The shared libraries of a job, as the agent needs to know them. Paths are relative to the job's folder.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Libraries {
-    /// The programs and libraries whose needs are followed.
+    /// The programs and libraries whose dependencies are followed.
     pub programs: Vec<String>,
     /// The path of each library that we supply, by the name that it is looked up by.
     pub copies: BTreeMap<String, String>,

@@ -1,4 +1,4 @@
-//! The client's line to one pod's agent.
+//! The link: the client's connection to one pod's agent.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -13,22 +13,22 @@ use tokio::time::Instant;
 use super::log::{Decoder, Stream};
 use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Request, Status};
 use crate::transfer::{Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree};
-use crate::util::backoff;
 use crate::util::http::{Http, TransportError, header};
 use crate::util::time::secs;
-use crate::util::{Clock, Time, http as net, lock, text};
+use crate::util::{Clock, Time, backoff, http as net, lock, text};
 
-const SHORT_CALL: Duration = secs(10);
-const TRANSFER: Duration = secs(90);
+const SHORT_TIMEOUT: Duration = secs(10);
+const TRANSFER_TIMEOUT: Duration = secs(90);
 
+/// A failed call to an agent.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum LinkError {
-    /// The network or the proxy; worth another try.
+    /// The network or the proxy failed. A retry may work.
     #[error("{0}")]
     Unreachable(String),
-    #[error("the call was too large or too slow for the route")]
+    #[error("the call was too large or too slow for the connection")]
     TooLarge,
-    /// The bootstrap's receiver answered, so the container has no agent, or no longer has one.
+    /// The bootstrap's receiver answered, so the container has no agent yet, or has lost it in a restart.
     #[error("the pod has no agent")]
     NoAgent,
     #[error("the agent refused: {0}")]
@@ -48,12 +48,14 @@ impl LinkError {
     }
 }
 
+/// The client's connection to one agent. It also tracks whether that agent still answers.
 pub struct Link {
     http: Arc<dyn Http>,
     url: String,
     token: String,
     failing_since: Mutex<Option<Instant>>,
-    met_receiver: AtomicBool,
+    /// The receiver has answered since the agent last did.
+    receiver_answered: AtomicBool,
     clock: Clock,
     last_heard: Mutex<Option<Time>>,
     /// The next line of the agent's debug log to fetch. `None` if this link does not fetch it.
@@ -68,7 +70,7 @@ impl Link {
             url,
             token: token.into(),
             failing_since: Mutex::default(),
-            met_receiver: AtomicBool::default(),
+            receiver_answered: AtomicBool::default(),
             clock,
             last_heard: Mutex::default(),
             debug_from: Mutex::default(),
@@ -86,10 +88,10 @@ impl Link {
 
     /// Whether the receiver has answered since the agent last did.
     pub fn has_lost_agent(&self) -> bool {
-        self.met_receiver.load(Ordering::Relaxed)
+        self.receiver_answered.load(Ordering::Relaxed)
     }
 
-    /// Always a POST to one path with no extension, which no cache would keep.
+    /// Sends raw bytes. It is always a POST to one path with no extension, so that no cache keeps the reply.
     pub async fn post(
         &self,
         headers: &[(&'static str, &str)],
@@ -127,7 +129,7 @@ impl Link {
         }
     }
 
-    /// One try.
+    /// Sends one request, with no retry.
     pub async fn call<T: DeserializeOwned>(
         &self,
         request: &Request,
@@ -141,12 +143,12 @@ impl Link {
             | Request::Gpus
             | Request::Stop
             | Request::End
-            | Request::EndBy(_) => SHORT_CALL,
+            | Request::EndBy(_) => SHORT_TIMEOUT,
             Request::Status { .. }
             | Request::Check(_)
             | Request::Exec { .. }
-            | Request::Tunnel(_) => LONG_POLL + SHORT_CALL * 2,
-            _ => TRANSFER,
+            | Request::Tunnel(_) => LONG_POLL + SHORT_TIMEOUT * 2,
+            _ => TRANSFER_TIMEOUT,
         };
         let (body, checksum) = super::encode(request, payload);
         let outcome = self
@@ -169,17 +171,17 @@ impl Link {
             Ok(_) | Err(LinkError::Refused(_) | LinkError::NotListening(_)) => {
                 *failing_since = None;
                 *lock(&self.last_heard) = Some(self.clock.now());
-                self.met_receiver.store(false, Ordering::Relaxed);
+                self.receiver_answered.store(false, Ordering::Relaxed);
             }
             Err(error) => {
                 failing_since.get_or_insert_with(Instant::now);
-                self.met_receiver.fetch_or(*error == LinkError::NoAgent, Ordering::Relaxed);
+                self.receiver_answered.fetch_or(*error == LinkError::NoAgent, Ordering::Relaxed);
             }
         }
         outcome
     }
 
-    /// Tries for as long as the fault may be the network's, so the caller sets the time limit.
+    /// Retries for as long as the error may come from the network, so the caller must set a time limit.
     pub async fn call_with_retry<T: DeserializeOwned>(
         &self,
         request: impl Fn() -> Request,
@@ -203,10 +205,12 @@ impl Link {
         lock(&self.debug_from).get_or_insert(0);
     }
 
+    /// Sends a request that has no result, with retries.
     pub async fn tell(&self, request: Request) -> Result<(), LinkError> {
         self.ask(request).await
     }
 
+    /// Sends a request and returns its result, with retries.
     pub async fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, LinkError> {
         self.call_with_retry(|| request.clone()).await.map(|(answer, _)| answer)
     }
@@ -216,7 +220,7 @@ impl Link {
         seen: Option<u64>,
         log_offset: Option<u64>,
     ) -> Result<(Status, Bytes), LinkError> {
-        // After a failure, ask for an answer at once, so that the line is known to be back.
+        // After a failure, ask for an answer at once, to learn that the link works again.
         let request = || Request::Status {
             seen: seen.filter(|_| self.failing_for().is_none()),
             log_offset,
@@ -224,12 +228,15 @@ impl Link {
         };
         let (mut status, log) = self.call_with_retry::<Status>(request).await?;
         if let Some((lines, next)) = status.debug.take() {
-            lines.iter().for_each(|line| tracing::debug!("agent: {line}"));
+            for line in lines {
+                tracing::debug!("agent: {line}");
+            }
             *lock(&self.debug_from) = Some(next);
         }
         Ok((status, log))
     }
 
+    /// Sends the pod's time limits to the agent.
     pub async fn arm(&self, limits: Limits) -> Result<(), LinkError> {
         self.call_with_retry::<()>(|| Request::Arm {
             now: self.clock.is_checked().then(|| self.clock.now()),
@@ -300,19 +307,19 @@ fn read_reply<T: DeserializeOwned>(reply: &net::Response) -> Result<(T, Bytes), 
     if !semver::Version::parse(version).is_ok_and(|version| version.major == super::VERSION.major) {
         let ours = super::VERSION;
         return Err(LinkError::Refused(format!(
-            "it speaks protocol {}, and this release {ours}",
+            "it uses protocol {}, but this release uses {ours}",
             text::excerpt(version)
         )));
     }
-    let words = || text::excerpt(&String::from_utf8_lossy(reply.body()));
+    let message = || text::excerpt(&String::from_utf8_lossy(reply.body()));
     match reply.status().as_u16() {
         200 => super::decode(reply.body(), header(reply.headers(), super::CHECKSUM_HEADER))
             .map_err(|error| match error {
                 DecodeError::Checksum => LinkError::Unreachable(error.to_string()),
                 DecodeError::Unknown => LinkError::Refused(error.to_string()),
             }),
-        503 => Err(LinkError::Unreachable(words())),
-        _ => Err(LinkError::from_refusal(&words())),
+        503 => Err(LinkError::Unreachable(message())),
+        _ => Err(LinkError::from_refusal(&message())),
     }
 }
 
@@ -332,7 +339,7 @@ impl Tree for Link {
     }
 }
 
-/// The places on the pod where the job keeps its checkpoint.
+/// A [`Tree`] that writes to the paths on the pod where the job keeps its checkpoint.
 pub struct CheckpointPlaces<'a>(pub &'a Link);
 
 #[async_trait]

@@ -13,10 +13,11 @@ use crate::util::os::{self, FileExt};
 
 /// The most that one read returns.
 pub const CHUNK: u64 = 1 << 20;
-/// What is kept in memory once the disk takes no more, so that the line saying so still arrives.
-const OVERFLOW: usize = 64 << 20;
+/// The most bytes to keep in memory once the disk is full, so that the job's error about that still arrives.
+const MAX_IN_MEMORY: usize = 64 << 20;
 const RECORD_HEADER: usize = 5;
 
+/// The stream that output came from: stdout or stderr.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stream {
     Out = 1,
@@ -30,6 +31,7 @@ struct Backing {
     overflow: Vec<u8>,
 }
 
+/// The output of a job or command. It is kept in a file, or in memory if that cannot be written.
 #[derive(Default)]
 pub struct Log {
     backing: Mutex<Backing>,
@@ -71,7 +73,7 @@ impl Log {
         let file = backing.file.as_ref().filter(|_| backing.overflow.is_empty());
         if file.is_some_and(|file| file.write_all_at(records, backing.on_disk).is_ok()) {
             backing.on_disk += records.len() as u64;
-        } else if backing.overflow.len() < OVERFLOW {
+        } else if backing.overflow.len() < MAX_IN_MEMORY {
             backing.overflow.extend_from_slice(records);
         }
         self.size.send_replace(backing.on_disk + backing.overflow.len() as u64);
@@ -93,10 +95,11 @@ impl Log {
     }
 }
 
-/// Turns records back into output, wherever the reads cut them.
+/// A parser that turns records back into output, wherever the reads cut them.
 #[derive(Default)]
 pub struct Decoder {
     header: Vec<u8>,
+    /// The bytes of the current record that have not arrived yet.
     left: usize,
     /// How much of the log it has been fed.
     pub offset: u64,
@@ -116,7 +119,8 @@ impl Decoder {
             }
             let (data, rest) = records.split_at(records.len().min(self.left));
             emit(if self.header[0] == Stream::Err as u8 { Stream::Err } else { Stream::Out }, data);
-            (self.left, records) = (self.left - data.len(), rest);
+            self.left = self.left - data.len();
+            records = rest;
             if self.left == 0 {
                 self.header.clear();
             }

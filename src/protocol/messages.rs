@@ -1,4 +1,4 @@
-//! What client and agent say to each other. Every call is short and safe to repeat.
+//! The client's requests to the agent. Every call is short and safe to repeat.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,20 +21,21 @@ pub const TOKEN_HASH_VARIABLE: &str = "GPUDEPLOY_TOKEN_SHA256";
 pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
 /// The port that a rented pod's agent listens on.
 pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
-/// On every reply of the agent, with its protocol version. A reply without it is the proxy's.
+/// The header on every reply of the agent, with its protocol version. A reply without it is not the agent's.
 pub const AGENT_HEADER: &str = "x-gpudeploy-agent";
-/// On every reply of the bootstrap's receiver.
+/// The header on every reply of the bootstrap's receiver.
 pub const RECEIVER_HEADER: &str = "x-gpudeploy-receiver";
 pub const CHECKSUM_HEADER: &str = "x-gpudeploy-blake3";
-/// Well inside the 100 s after which the proxy cuts a call.
+/// The longest that the agent holds a request while it waits for news. Runpod's proxy cuts a call after 100 s.
 pub const LONG_POLL: Duration = Duration::from_secs(20);
-/// How long the client lets an `Arm` travel, and so how old the time in it can be.
+/// The client's timeout for `Arm`, and therefore the greatest age of the time in that request.
 pub const ARM_LIMIT: Duration = Duration::from_secs(5);
 
+/// A request from the client to the agent.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Request {
-    /// Gives a [`Status`] and the log from `log_offset`. Waits for news if `seen` is the current revision.
+    /// Returns a [`Status`], and the log from `log_offset`. If `seen` is the current revision, it waits for a change.
     Status {
         seen: Option<u64>,
         log_offset: Option<u64>,
@@ -42,44 +43,48 @@ pub enum Request {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         debug_from: Option<u64>,
     },
-    /// `now` serves a pod that has had no reply from the provider to set its clock by.
+    /// Sets the time limits. `now` sets the clock of a pod that has had no reply from the provider.
     Arm {
         now: Option<Time>,
         limits: Limits,
     },
-    /// For another run than the last, this also forgets the last one.
+    /// Sends the job and its secrets. If the run is a new one, the agent forgets the previous run.
     Configure {
         job: Box<Job>,
         secrets: Box<Secrets>,
     },
-    /// Starts the check unless it has been started, and gives its result once there is one.
+    /// Starts the check unless it has been started, and returns its result once there is one.
     Check(Check),
     /// Writes the job's GPU settings, and sets its variables where they are not set.
     Tune(Tuning),
-    /// Gives the latest readings of the GPUs.
+    /// Returns the latest readings of the GPUs.
     Gpus,
     Tunnel(TunnelOp),
+    /// Starts the trial, unless it has been started.
     Trial,
+    /// Starts the job of this run, unless it has been started.
     Release {
         run: String,
     },
+    /// Stops the job.
     Stop,
-    /// Ends the pod with its own key, and says whether that was accepted.
+    /// Terminates the pod with its own key, and returns whether the provider accepted that.
     End,
-    /// As `End`, in this one way, and says why it was refused.
+    /// Like `End`, but tries only this method, and returns the error if it fails.
     EndBy(TerminateMethod),
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
     Setup(SetupRecord),
+    /// Lists the files that match these patterns. This and the next four are the calls of `Folder` and `Tree`.
     List(Vec<String>),
     Holds(Vec<Entry>),
     Read(Vec<Piece>),
     Write(Vec<Piece>),
     Commit(Vec<Entry>),
-    /// As `Write` and `Commit`, to where the job keeps its checkpoint.
+    /// Like `Write` and `Commit`, but to the paths where the job keeps its checkpoint.
     WriteBack(Vec<Piece>),
     CommitBack(Vec<Entry>),
-    /// Starts the command unless `id` is known. Gives its exit code, if any, and its output from `offset`.
+    /// Starts the command unless `id` is known. Returns its exit code, if any, and its output from `offset`.
     Exec {
         id: String,
         argv: Vec<String>,
@@ -88,22 +93,23 @@ pub enum Request {
         #[serde(default)]
         is_logged: bool,
     },
+    /// Stops that command.
     EndExec {
         id: String,
     },
 }
 
-/// The pod's record of the files that a setup left, which `Prune` keeps. The setup is named by a digest.
+/// An operation on the pod's record of the files that a setup created, which `Prune` keeps. A digest names the setup.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SetupRecord {
     Begin,
     End(String),
-    /// If this setup has run and its files are intact, gives the uploads that it changed.
+    /// If this setup has run and its files are intact, returns the uploads that it changed.
     Recall(String),
 }
 
-/// Of ending a pod through the provider's API.
+/// A way to terminate a pod through the provider's API.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum TerminateMethod {
@@ -111,24 +117,26 @@ pub enum TerminateMethod {
     Stop,
 }
 
+/// The GPU settings for a job: the content of its config file, and its environment variables.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Tuning {
     pub config: String,
     pub env: BTreeMap<String, String>,
-    /// Files of these names are the user's own.
+    /// The names of files that the user uploaded, which must not be overwritten.
     pub uploaded: Vec<String>,
 }
 
-/// One step of a connection to the job's port, which the first step of an `id` opens. Bytes go by offset, as logs do.
+/// One step of a connection to the job's port. The first step with a new `id` opens it. Each step has an offset, so it
+/// is safe to repeat.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum TunnelOp {
-    /// No bytes mean that no more will come.
+    /// Sends the payload. An empty one closes the sending side.
     Send {
         id: String,
         offset: u64,
     },
-    /// Waits for bytes, and gives whether the job has closed its side.
+    /// Waits for bytes, and also returns whether the job has closed its side.
     Receive {
         id: String,
         offset: u64,
@@ -142,30 +150,32 @@ impl Request {
     pub const PING: Self = Self::Status { seen: None, log_offset: None, debug_from: None };
 }
 
+/// A check or preparation that the agent performs before the job starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Check {
     Host,
     Smoke,
     Program,
-    /// Those three, on every other node.
+    /// The host, smoke and program checks, on every other Slurm node.
     Nodes,
+    /// Tests that the store can be written and read.
     Store,
-    /// Brings the last checkpoint back from the store.
+    /// Restores the last checkpoint from the store.
     Restore,
-    /// Puts the sent libraries on the path. `Program` does so again, for what `setup` has changed.
+    /// Puts the uploaded libraries on the search path. `Program` does so again, since `setup` may have changed things.
     Libraries,
 }
 
-/// In the provider's time.
+/// The time limits of a pod, in the provider's time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
-    /// The job gets SIGTERM.
+    /// When the job gets SIGTERM.
     pub stop_at: Time,
     /// How long it then has before SIGKILL.
     pub grace: Duration,
-    /// The pod ends, whatever else is going on.
+    /// When the pod is terminated, whatever else is going on.
     pub deadline: Time,
-    /// The pod is wanted until the deadline even with no job and no client.
+    /// Keep the pod until the deadline, even with no job and no client.
     pub held: bool,
 }

@@ -1,5 +1,8 @@
 //! A finished job in the store: `outputs/`, its log, and last of all `result.json`.
 
+use std::collections::HashSet;
+
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::log::Log;
@@ -12,12 +15,13 @@ use crate::transfer::{
 pub const OUTPUTS: &str = "outputs";
 const INDEX: &str = "result.json";
 
+/// The content of `result.json`: how a job ended, and which of its files are in the store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Saved {
     pub attempt: u32,
     pub end: End,
     pub outputs: Listing,
-    /// What the store would not take.
+    /// The files that could not be saved.
     #[serde(default)]
     pub failed: Vec<Unsaved>,
     /// The offset at which each part of the log starts.
@@ -28,7 +32,8 @@ fn log_part(attempt: u32, offset: u64) -> String {
     format!("log/{attempt}-{offset}")
 }
 
-/// The index names what arrived even if some files did not, so that one bad file does not lose the rest.
+/// Saves the outputs and the log. The index is written even if some files failed, so that one bad file does not lose
+/// the rest.
 pub async fn save(
     job: &Job,
     end: End,
@@ -38,8 +43,7 @@ pub async fn save(
 ) -> TransferResult<()> {
     let mut outputs = files.list(&job.output_names()).await?;
     let unsaved = copy(&outputs.entries, files, &*store.folder(OUTPUTS), &|_| {}).await;
-    let failed: std::collections::HashSet<&String> =
-        unsaved.iter().map(|unsaved| &unsaved.path).collect();
+    let failed: HashSet<&String> = unsaved.iter().map(|unsaved| &unsaved.path).collect();
     outputs.entries.retain(|entry| !failed.contains(&entry.path));
     let mut saved = Saved {
         attempt: job.attempt,
@@ -48,11 +52,12 @@ pub async fn save(
         failed: unsaved.clone(),
         log_parts: Vec::new(),
     };
-    // Indexed before the log too, since a long log could use up the time that is left.
+    // The index is also written before the log, since a long log could use up the time that is left.
     store::put_json(store, INDEX, &saved).await?;
     let mut offset = 0;
     while offset < log.size() {
-        let (name, part) = (log_part(job.attempt, offset), bytes::Bytes::from(log.read(offset)));
+        let name = log_part(job.attempt, offset);
+        let part = Bytes::from(log.read(offset));
         if part.is_empty() {
             return Err(TransferError::Failed("the log cannot be read".into()));
         }
@@ -64,10 +69,12 @@ pub async fn save(
     store::all_or_error(unsaved)
 }
 
+/// The result of restoring a run from its store.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Restored {
+    /// This many checkpoint files were restored.
     Files(usize),
-    /// The last pod was not lost at all: it ended itself, with the job done.
+    /// The previous pod was not lost: it finished the job and terminated itself.
     AlreadyOver(End),
 }
 

@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 use crate::monitor::{Finding, Usage};
 use crate::util::Time;
 
+/// The agent's reply to a status request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
+    /// A number that grows whenever something changes.
     pub revision: u64,
     pub simulated: bool,
     /// False after a restart, which loses the secrets.
@@ -31,6 +33,7 @@ pub struct Status {
     pub debug: Option<(Vec<String>, u64)>,
 }
 
+/// The state of the job or of the trial.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Progress {
@@ -40,35 +43,41 @@ pub enum Progress {
     Ended(End),
 }
 
+/// The outcome of a command that is no longer running.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct End {
     pub why: Ending,
     pub exit_code: Option<i32>,
     pub at: Time,
-    /// From its start to its exit, by the pod's own timer.
+    /// The time from its start to its exit, by the pod's own timer.
     #[serde(default)]
     pub took: Duration,
 }
 
+/// The reason why a command is no longer running.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ending {
     Exited,
+    /// It reached the time or cost cap.
     Capped,
+    /// It was idle for too long.
     Idle,
+    /// A client asked to stop it.
     Stopped,
-    /// The container was restarted under it.
+    /// The container was restarted while it ran.
     Restarted,
 }
 
-/// Of the results, to the store.
+/// The progress of saving the results to the store.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Saving {
+    /// The job has no store.
     #[default]
     Nowhere,
     Pending,
     Done,
-    /// And still being tried.
+    /// The last try failed with this error. The agent keeps retrying.
     Failed(String),
 }

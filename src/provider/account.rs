@@ -22,7 +22,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// Tells two keys apart in the ledger, and is far too short to recover either.
+    /// A short hash that tells two keys apart in the ledger. It is far too short to recover a key from.
     pub fn fingerprint(&self) -> String {
         sha256_hex(format!("gpudeploy {}", self.key.expose_secret()))[..8].to_owned()
     }

@@ -41,7 +41,7 @@ pub struct CloudInfo {
 /// The ways in which providers differ. Code outside a provider's folder decides by these, and never by a name.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
-    /// Pods are billed to an account, have the GPU that was ordered, and lose their disk when they end.
+    /// Pods are billed to an account, have the GPU that was ordered, and lose their disk when terminated.
     pub is_rented: bool,
     /// Jobs run in a container image. Otherwise they run on the machine itself.
     pub runs_image: bool,
@@ -57,7 +57,7 @@ pub struct Capabilities {
     pub has_own_gpu_names: bool,
     /// Jobs see this machine's home folders, and run this machine's build as their agent.
     pub shares_disk: bool,
-    /// Jobs run on this very machine, with its ports and its system libraries.
+    /// Jobs run on this same machine, with its ports and its system libraries.
     pub is_this_machine: bool,
 }
 
@@ -100,7 +100,7 @@ pub trait Backend: Sync {
         text.eq_ignore_ascii_case(name).then(|| name.into())
     }
 
-    /// The addresses that this shell's environment asks for.
+    /// The provider's addresses, with any overrides from environment variables.
     fn endpoint(&self, site: &Site) -> Result<Endpoint> {
         Ok(Endpoint { api: site.to_string(), proxy: String::new() })
     }
@@ -110,7 +110,7 @@ pub trait Backend: Sync {
         Ok(Some(SecretString::default()))
     }
 
-    /// Runs on a rented pod, and returns the agent's way to terminate that pod.
+    /// Called by the agent on a rented pod. Returns the code with which it terminates that pod.
     fn self_terminator(&self, _clock: Clock) -> Result<Arc<dyn SelfTerminator>> {
         Err(Failure::input("this provider does not rent pods", "name one that does"))
     }

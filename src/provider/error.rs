@@ -39,7 +39,7 @@ impl From<ProviderError> for Failure {
 #[error("{error}")]
 pub struct CreateError {
     pub error: ProviderError,
-    /// `None` if no other GPU or image would do better.
+    /// The part of the order that was refused. `None` if no other GPU or image would do better.
     pub refusal: Option<Refusal>,
 }
 

@@ -6,7 +6,7 @@ use super::OnMessage;
 use super::self_hosted::Shell;
 use crate::cluster::{self, NodeGpus};
 
-/// Returns the GPUs of each node, or what `kubectl` complained of.
+/// Returns the GPUs of each node, or the error that `kubectl` printed.
 pub async fn node_gpus(warn: OnMessage<'_>) -> Result<Vec<NodeGpus>, String> {
     let get = async |what: &str| {
         let listed = Shell::Here
@@ -21,7 +21,9 @@ pub async fn node_gpus(warn: OnMessage<'_>) -> Result<Vec<NodeGpus>, String> {
     );
     let nodes = nodes?;
     if let Err(why) = &pods {
-        warn(&format!("the pods cannot be listed, so it is unknown what is free: {why}"));
+        warn(&format!(
+            "could not list the cluster's pods, so the number of free GPUs is unknown: {why}"
+        ));
     }
     Ok(cluster::kubernetes::node_gpus(&nodes, pods.ok().as_ref()))
 }

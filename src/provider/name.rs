@@ -1,12 +1,12 @@
-//! A pod's name holds our mark and its deadline, so that any machine can tell that it is overdue.
+//! Pod names. A name marks the pod as gpudeploy's and holds its deadline, so any machine can tell that it is overdue.
 
 use std::fmt;
 
-use crate::util::Time;
+use crate::util::{Time, random_hex};
 
 pub const RUN_ID_LENGTH: usize = 10;
 
-/// `gpudeploy-RUN-ATTEMPT-DEADLINE`, with the deadline in seconds since 1970.
+/// The name of a pod: `gpudeploy-RUN-ATTEMPT-DEADLINE`, with the deadline in seconds since 1970.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodName {
     pub run: String,
@@ -16,15 +16,15 @@ pub struct PodName {
 
 impl PodName {
     pub fn new(run: &str, attempt: u32, deadline: Time) -> Self {
-        // Rounded up, so that a reader of the name is never early.
+        // Rounded up, so that a reader of the name never terminates the pod early.
         Self { run: run.into(), attempt, deadline: Time::from_secs(Time(deadline.0 + 999).secs()) }
     }
 
     pub fn new_run_id() -> String {
-        crate::util::random_hex(RUN_ID_LENGTH / 2)
+        random_hex(RUN_ID_LENGTH / 2)
     }
 
-    /// `None` for a pod that is not ours.
+    /// Returns `None` for a name that gpudeploy did not make.
     pub fn parse(name: &str) -> Option<Self> {
         let ["gpudeploy", run, attempt, seconds] = *name.split('-').collect::<Vec<_>>() else {
             return None;
@@ -54,7 +54,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_exact_name_is_ours() {
+    fn only_a_name_in_the_exact_format_is_parsed() {
         let name = PodName::new("00ff00ff00", 2, Time(1_800_000_000_001));
         assert_eq!(name.to_string(), "gpudeploy-00ff00ff00-2-1800000001");
         assert_eq!(PodName::parse(&name.to_string()), Some(name));

@@ -18,20 +18,24 @@ pub struct Mount {
 pub struct PodSpec<'a> {
     pub name: &'a PodName,
     pub candidate: &'a Candidate,
-    /// Empty leaves the choice to the provider.
+    /// The data centers that may be used. Empty leaves the choice to the provider.
     pub data_centers: &'a [String],
     pub disk_gb: u32,
     pub mount: Option<&'a Mount>,
+    /// The id of a stored login for a container registry.
     pub registry: Option<&'a str>,
+    /// The port that the agent will listen on.
     pub port: u16,
+    /// The secret that the client sends with each request. The pod gets only its hash.
     pub token: &'a str,
     pub agent: &'a Bundle,
+    /// When the pod terminates itself if no client has reached its agent.
     pub boot_deadline: Time,
-    /// The longest that it may run, once it has started.
+    /// The longest time that the pod may run, once it has started.
     pub span: std::time::Duration,
-    /// Hosts that have failed this run, by name.
+    /// The names of hosts that failed earlier in this run.
     pub excluded: &'a [String],
-    /// Told when the provider had to settle for less than it wanted.
+    /// Called with a warning when the provider had to accept less than it asked for.
     pub warn: OnMessage<'a>,
 }
 
@@ -40,11 +44,11 @@ pub struct PodSpec<'a> {
 pub struct Pod {
     pub id: String,
     pub name: String,
-    /// Stopped or broken for good. Its disk is gone, and it only waits to be deleted.
+    /// The pod is stopped or permanently broken. Its disk is gone, and it only waits to be terminated.
     pub is_stopped: bool,
     /// Whether the provider reports a live container.
     pub has_container: bool,
-    /// `None` while it is not billed, which says nothing of the run's rate.
+    /// The price that is billed now. `None` while nothing is billed; the pod may have been billed earlier.
     pub usd_per_hour: Option<Usd>,
     pub data_center: Option<String>,
     pub created_at: Option<Time>,

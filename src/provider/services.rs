@@ -17,6 +17,7 @@ pub struct Charge {
 pub trait Billing: Send + Sync {
     /// The credit of a prepaid account. `None` if it is unknown: the key may not be allowed to read it.
     async fn balance(&self) -> Option<Usd>;
+    /// The provider's own bill, for each pod and day. It may be an hour or more behind.
     async fn charges(&self, since: Time) -> Result<Vec<Charge>, ProviderError>;
 }
 

@@ -1,4 +1,4 @@
-//! Where a job runs.
+//! Sites and targets: where a job runs, as chosen with `--on`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -12,7 +12,7 @@ use super::logged::Logged;
 use super::registry::PROVIDERS;
 use super::{Account, Backend, Capabilities, CloudInfo, Connection, Endpoint, Provider};
 use crate::catalog::Cloud;
-use crate::resolve::{Candidate, Outcome};
+use crate::resolve::{Candidate, Outcome, Plan};
 use crate::util::{Cause, Exit, Failure, Result, Usd, debug_log, serde_as_text, text};
 
 /// A value of `--on`: a provider and, for SSH, the host.
@@ -55,7 +55,7 @@ impl Site {
         self.backend.info().title.unwrap_or(&self.address)
     }
 
-    /// False for an endpoint that stands in for a cloud's real API.
+    /// False if the endpoint is not the cloud's real API, for example a simulator.
     pub fn is_real(&self, endpoint: &Endpoint) -> bool {
         self.cloud().is_none_or(|cloud| cloud.api == endpoint.api)
     }
@@ -78,7 +78,7 @@ impl Site {
         })
     }
 
-    /// Every call through the result is written to the debug log.
+    /// Connects to the provider. Every call through the connection is written to the debug log.
     pub fn connect(&self, connection: Connection<'_>) -> Result<Arc<dyn Provider>> {
         debug_log::mask(connection.account.key.expose_secret());
         Ok(Arc::new(Logged { site: self.to_string(), inner: self.backend.connect(connection)? }))
@@ -108,7 +108,7 @@ impl FromStr for Site {
         PROVIDERS.iter().find_map(parse).ok_or_else(|| {
             if ["kubernetes", "docker"].contains(&text.to_lowercase().as_str()) {
                 return format!(
-                    "gpudeploy does not run jobs there itself; `gpudeploy export {text}` writes one"
+                    "gpudeploy does not run jobs there itself; `gpudeploy export {text}` writes a file that runs the job there"
                 );
             }
             format!("`{}` is not one of {}", text::excerpt(text), text::join(Self::all(), ", "))
@@ -138,7 +138,9 @@ pub struct Target {
     pub usd_per_hour: Usd,
     pub force_cpu: bool,
     pub nodes: u32,
+    /// The Slurm partitions from `--partition`, separated by commas.
     pub partition: Option<String>,
+    /// More options for `sbatch`, from `--sbatch`.
     pub sbatch: Vec<String>,
     /// How long a pod may wait in a queue. That time does not count against the caps.
     pub queue_time: Duration,
@@ -172,7 +174,7 @@ impl Target {
         Ok(Option::deserialize(deserializer)?.unwrap_or_default())
     }
 
-    /// The one candidate of a machine whose GPUs are not known before the job starts.
+    /// The only candidate of a machine whose GPUs are not known before the job starts.
     pub(super) fn candidate(&self, gpu: &str, count: u32) -> Candidate {
         Candidate {
             gpu: gpu.into(),
@@ -184,7 +186,7 @@ impl Target {
             price_date: None,
             min_cuda: None,
             verdict: Outcome::Unknown,
-            reason: "the stages judge it there".into(),
+            reason: "it is checked on that machine before the job starts".into(),
             image: String::new(),
             data_centers: Vec::new(),
             measured_seconds: None,
@@ -193,9 +195,9 @@ impl Target {
     }
 
     /// The plan for a site that offers no choice of GPU.
-    pub(super) fn plan_without_choice(&self, count: u32) -> crate::resolve::Plan {
+    pub(super) fn plan_without_choice(&self, count: u32) -> Plan {
         let gpu = if self.force_cpu { "CPU" } else { "GPU" };
-        crate::resolve::Plan { candidates: vec![self.candidate(gpu, count)], ..Default::default() }
+        Plan { candidates: vec![self.candidate(gpu, count)], ..Default::default() }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Copies listed files from one tree to another, through a route that may cut or refuse large pieces.
+//! Copies listed files from one tree to another, over a connection that may drop or refuse large pieces.
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Mutex;
@@ -15,23 +15,26 @@ use crate::util::{Backoff, lock};
 const WORKERS: usize = 4;
 pub const FIRST_BATCH: u64 = 4 << 20;
 const SMALLEST_BATCH: u64 = 32 << 10;
-/// What a piece's description adds to a batch, beside its name.
+/// The bytes that a piece's description adds to a batch, besides its name.
 const PIECE_OVERHEAD: u64 = 1024;
-/// Past this many, the fault is not in single files.
-const MOST_FAILURES: usize = 50;
+/// After this many files have failed, the problem is not with single files, and the rest are not tried.
+const MAX_FAILURES: usize = 50;
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_millis(3200);
 
+/// A file that was not copied, and the reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Unsaved {
     pub path: String,
     pub why: String,
 }
 
+/// The queue that the workers of one copy share.
 struct Work<'a> {
-    fresh: std::slice::Iter<'a, Entry>,
-    /// Pieces that were cut off or handed back, each with whether it must travel alone.
+    not_started: std::slice::Iter<'a, Entry>,
+    /// Pieces that were split off or must be retried, each with whether it must be sent alone.
     pending: VecDeque<(Piece, bool)>,
+    /// The largest batch, in bytes. It shrinks when a batch is too large, unless `is_fixed`.
     limit: u64,
     is_fixed: bool,
     in_pieces: HashSet<Entry>,
@@ -40,13 +43,14 @@ struct Work<'a> {
 
 impl Work<'_> {
     fn next_batch(&mut self) -> Vec<Piece> {
-        let (mut batch, mut used) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut used = 0;
         let whole =
             |entry: &Entry| (Piece { entry: entry.clone(), offset: 0, len: entry.size }, false);
         while let Some((mut piece, alone)) =
-            self.pending.pop_front().or_else(|| self.fresh.next().map(whole))
+            self.pending.pop_front().or_else(|| self.not_started.next().map(whole))
         {
-            if self.failed.len() >= MOST_FAILURES {
+            if self.failed.len() >= MAX_FAILURES {
                 self.failed
                     .entry(piece.entry.path.clone())
                     .or_insert_with(|| "too many other files had failed".into());
@@ -77,24 +81,27 @@ impl Work<'_> {
         batch
     }
 
-    fn hand_back(&mut self, batch: Vec<Piece>, error: TransferError, limit_then: u64) {
+    fn requeue(&mut self, batch: Vec<Piece>, error: TransferError, limit_when_sent: u64) {
         match (error, batch.as_slice()) {
             (TransferError::Failed(why), [piece]) => {
-                drop(self.failed.insert(piece.entry.path.clone(), why))
+                self.failed.insert(piece.entry.path.clone(), why);
             }
-            // One bad file must not take its neighbours with it.
+            // Retry each piece alone after a failure, so that one bad file does not fail the others.
             (error, _) => {
                 if error == TransferError::TooLarge && !self.is_fixed {
-                    self.limit = self.limit.min(limit_then / 2).max(SMALLEST_BATCH);
+                    self.limit = self.limit.min(limit_when_sent / 2).max(SMALLEST_BATCH);
                 }
                 let alone = matches!(error, TransferError::Failed(_));
-                batch.into_iter().rev().for_each(|piece| self.pending.push_front((piece, alone)));
+                for piece in batch.into_iter().rev() {
+                    self.pending.push_front((piece, alone));
+                }
             }
         }
     }
 }
 
-/// Returns the files that could not be copied. A broken route is tried for ever, so the caller sets the time limit.
+/// Copies the files, and returns those that failed. Network errors are retried for ever, so the caller must set a time
+/// limit.
 pub async fn copy(
     entries: &[Entry],
     from: &dyn Tree,
@@ -102,7 +109,7 @@ pub async fn copy(
     on_bytes: &(dyn Fn(u64) + Sync),
 ) -> Vec<Unsaved> {
     let work = Mutex::new(Work {
-        fresh: entries.iter(),
+        not_started: entries.iter(),
         pending: VecDeque::new(),
         limit: to.fixed_piece().unwrap_or(FIRST_BATCH),
         is_fixed: to.fixed_piece().is_some(),
@@ -128,7 +135,7 @@ pub async fn copy(
                     if !matches!(error, TransferError::Failed(_)) {
                         backoff.wait().await;
                     }
-                    lock(&work).hand_back(batch, error, limit);
+                    lock(&work).requeue(batch, error, limit);
                 }
             }
         }
@@ -152,7 +159,7 @@ pub async fn copy(
     failed.into_iter().map(|(path, why)| Unsaved { path, why }).collect()
 }
 
-/// As [`copy`], but leaves out what `to` already holds. Also returns how many files it sent.
+/// Like [`copy`], but skips files that `to` already has. Also returns how many files it sent.
 pub async fn copy_changed(
     entries: &[Entry],
     from: &dyn Tree,
@@ -173,7 +180,7 @@ pub async fn copy_changed(
     (changed.iter().filter(|entry| !entry.is_dir).count(), copy(&changed, from, to, on_bytes).await)
 }
 
-/// Repeats a call until it succeeds or fails for good.
+/// Retries a call until it succeeds or fails permanently.
 pub async fn retry_transfer<T, F: Future<Output = TransferResult<T>>>(
     call: impl Fn() -> F,
 ) -> TransferResult<T> {

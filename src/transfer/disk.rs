@@ -15,6 +15,7 @@ use super::store::Store;
 use super::{
     Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, listing, names, split,
 };
+use crate::util::Clock;
 use crate::util::http::LARGEST_BODY;
 use crate::util::os::{self, FileExt};
 
@@ -22,24 +23,26 @@ pub const PART_PREFIX: &str = ".gpudeploy-part-";
 /// Above this many files at once, one sync of the file system is much faster than one each.
 const MANY_FILES: usize = 16;
 
+/// The point at which written files are synced to the disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Durability {
-    /// The pod's own disk, which does not outlive a crash anyway.
+    /// Never. For the pod's own disk, which does not outlive a crash anyway.
     None,
-    /// On disk by the end of `commit`.
+    /// By the end of `commit`.
     AtCommit,
-    /// A network volume reports its quota only when each file is synced.
+    /// After each file. A network volume reports an exceeded quota only then.
     EachFile,
 }
 
+/// A folder on this machine's disk, usable as a [`Folder`] or a [`Store`].
 #[derive(Clone)]
 pub struct Disk {
     root: Arc<Path>,
     /// Names that are read from somewhere else than under `root`.
     sources: Arc<Sources>,
-    /// They are written there too.
+    /// Whether those names are also written there.
     writes_in_place: bool,
-    /// A store may not keep times, and nothing changes a file in one.
+    /// Whether to compare modification times. False in a store, which may not keep them, and whose files never change.
     trusts_times: bool,
     obey_gitignore: bool,
     durability: Durability,
@@ -77,7 +80,7 @@ impl Disk {
         Ok(source.iter().chain(rest).collect())
     }
 
-    /// A folder that may be reached through links, and the path below it, which may not.
+    /// Where a name is written: a folder whose path may contain links, and the path below it, which must not.
     fn target_of(&self, name: &str) -> TransferResult<(PathBuf, PathBuf)> {
         let path = names::to_path(name)?;
         Ok(match self.sources.find(&path).filter(|_| self.writes_in_place) {
@@ -144,7 +147,7 @@ impl Disk {
         let defers_sync = self.durability == Durability::AtCommit
             && pieces.len() > MANY_FILES
             && cfg!(target_os = "linux");
-        let mut made = None;
+        let mut last_folder = None;
         for (piece, data) in split(pieces, data)? {
             let (root, relative) = self.target_of(&piece.entry.path)?;
             let folder = if piece.entry.is_dir {
@@ -152,14 +155,16 @@ impl Disk {
             } else {
                 relative.parent().unwrap_or(Path::new(""))
             };
-            if made.replace(root.join(folder)) != made {
+            let full_folder = Some(root.join(folder));
+            if full_folder != last_folder {
                 make_folders(&root, folder)?;
+                last_folder = full_folder;
             }
             if piece.entry.is_dir {
                 continue;
             }
             let target = root.join(&relative);
-            let part = part_of(&target);
+            let part = temporary_path_of(&target);
             let file = open_part(&part, true)?;
             file.write_all_at(&data, piece.offset)?;
             if piece.is_whole() {
@@ -198,12 +203,12 @@ impl Disk {
     fn commit_now(&self, entries: &[Entry]) -> TransferResult<()> {
         for entry in entries {
             let target = self.target_of(&entry.path).map(|(root, relative)| root.join(relative))?;
-            let part = part_of(&target);
+            let part = temporary_path_of(&target);
             match open_part(&part, false) {
                 Ok(file) if file.metadata()?.len() >= entry.size => {
                     self.finish(&file, entry, &part, &target, false)?
                 }
-                // The call is being repeated.
+                // An earlier try of this call has already finished the file.
                 _ if self.holds_now(entry) => {}
                 _ => {
                     return Err(TransferError::Failed(format!(
@@ -256,8 +261,9 @@ fn make_folders(root: &Path, relative: &Path) -> TransferResult<()> {
     Ok(())
 }
 
-/// Named by a hash, since the target's own name may already be as long as names get.
-fn part_of(target: &Path) -> PathBuf {
+/// The temporary file for `target`. It is named by a hash, since the target's own name may already have the maximum
+/// length.
+fn temporary_path_of(target: &Path) -> PathBuf {
     let hash = blake3::hash(target.file_name().unwrap_or_default().as_encoded_bytes());
     target.with_file_name(format!("{PART_PREFIX}{}", &hash.to_hex()[..24]))
 }
@@ -317,7 +323,7 @@ impl Store for Disk {
 
     async fn put(&self, name: &str, data: Bytes) -> TransferResult<()> {
         let size = data.len() as u64;
-        let modified_ns = crate::util::Clock::system().now().0 * 1_000_000;
+        let modified_ns = Clock::system().now().0 * 1_000_000;
         let entry = Entry { path: name.into(), size, mode: 0o644, modified_ns, is_dir: false };
         self.write(&[Piece { entry, offset: 0, len: size }], data).await
     }

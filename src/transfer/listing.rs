@@ -10,8 +10,8 @@ use super::{Entry, Listing, TransferError, TransferResult, Unsaved, names};
 use crate::cuda::COPIES_FOLDER;
 use crate::util::os;
 
-/// Their listing must fit in one reply.
-const MOST_FILES: usize = 500_000;
+/// The most files in one listing, which must fit in one reply.
+const MAX_FILES: usize = 500_000;
 pub const LINKED_FOLDER: &str = "it is a link to a folder; name it to include it";
 
 pub fn entry(path: String, metadata: &Metadata) -> Entry {
@@ -31,14 +31,15 @@ pub fn entry(path: String, metadata: &Metadata) -> Entry {
     }
 }
 
-/// Adds what lies at `source` under the name `name`, and says whether anything did.
+/// Adds the file or folder at `source` under the name `name`. Returns false if it does not exist.
 pub fn add(
     source: &Path,
     name: &str,
     obey_gitignore: bool,
     listing: &mut Listing,
 ) -> TransferResult<bool> {
-    let (entries, skipped) = (listing.entries.len(), listing.skipped.len());
+    let entries = listing.entries.len();
+    let skipped = listing.skipped.len();
     if source.symlink_metadata().is_err() {
         return Ok(false);
     }
@@ -55,7 +56,7 @@ pub fn add(
     Ok(true)
 }
 
-/// Adds what a glob matches. `source` is where the name `name` would lie if it were literal.
+/// Adds what a glob matches. `source` is the path that `name` would have if it were not a glob.
 pub fn add_matches(source: &Path, name: &str, listing: &mut Listing) -> TransferResult<bool> {
     let Some(Glob { matcher, folder: above, depth }) = Glob::of(name) else { return Ok(false) };
 
@@ -125,9 +126,9 @@ fn walk(
             Ok(_) => skip(path, "it is not a regular file".into()),
             Err(error) => skip(path, error.to_string()),
         }
-        if listing.entries.len() > MOST_FILES {
+        if listing.entries.len() > MAX_FILES {
             return Err(TransferError::Failed(format!(
-                "there are more files than the limit of {MOST_FILES}; pack them with tar"
+                "there are more files than the limit of {MAX_FILES}; pack them with tar"
             )));
         }
     }

@@ -17,6 +17,7 @@ struct Files {
     writes: i64,
 }
 
+/// A [`Folder`] and [`Store`] that keeps its files in memory.
 #[derive(Clone, Default)]
 pub struct Memory {
     prefix: String,

@@ -21,6 +21,7 @@ pub use disk::{Disk, Durability};
 pub use names::{is_glob, place_of, take_case_clashes};
 pub use s3::{Bucket, S3};
 
+/// A file or folder in a listing.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Entry {
     /// Relative, with `/` between its parts.
@@ -32,6 +33,7 @@ pub struct Entry {
     pub is_dir: bool,
 }
 
+/// A range of bytes of one file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Piece {
     pub entry: Entry,
@@ -45,6 +47,7 @@ impl Piece {
     }
 }
 
+/// The files and folders that some patterns matched.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Listing {
     pub entries: Vec<Entry>,
@@ -60,12 +63,13 @@ impl Listing {
     }
 }
 
+/// A failed transfer call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 pub enum TransferError {
-    /// Worth another try with smaller pieces.
-    #[error("the piece was too large for the route")]
+    /// A retry with smaller pieces may work.
+    #[error("the piece was too large for the connection")]
     TooLarge,
-    /// Worth another try as it is.
+    /// The same call may work when it is retried.
     #[error("{0}")]
     Unreachable(String),
     #[error("{0}")]
@@ -78,9 +82,10 @@ impl From<std::io::Error> for TransferError {
     }
 }
 
+/// The result of a transfer call.
 pub type TransferResult<T> = Result<T, TransferError>;
 
-/// Somewhere that holds files.
+/// A place that holds files, such as a disk, a pod or a bucket.
 #[async_trait]
 pub trait Tree: Send + Sync {
     /// The size that pieces of a large file must have, for a tree that cannot take any other.
@@ -98,7 +103,7 @@ pub trait Tree: Send + Sync {
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()>;
 }
 
-/// A tree that can also say what it holds.
+/// A tree that can also list its files.
 #[async_trait]
 pub trait Folder: Tree {
     /// Each pattern is a file, a folder or a glob.

@@ -1,4 +1,4 @@
-//! Names that travel: relative, and never able to leave the folder that they land in.
+//! The names under which files are transferred. They are relative, and can never point outside the target folder.
 
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use super::{Entry, TransferError, TransferResult, Unsaved};
 use crate::util::{os, text};
 
-/// Bytes that are not UTF-8 travel as private-use characters from here up, so that such a file is not lost.
+/// Bytes that are not UTF-8 are sent as private-use characters from this one up, so that such a file is not lost.
 const ESCAPES: u32 = 0xF700;
 
 fn escaped_byte(c: char) -> Option<u8> {
@@ -58,7 +58,7 @@ pub fn to_path(name: &str) -> TransferResult<PathBuf> {
 /// What Windows forbids in a name is stored as the private-use character that WSL and Cygwin have for it.
 const WINDOWS_ESCAPES: u32 = 0xF000;
 
-/// One part of a name. Left as it is, `a\..\..\b`, `c:b` or `nul` would not be a file in its folder.
+/// Escapes one part of a name. Unescaped, `a\..\..\b`, `c:b` or `nul` would not be a file in its folder.
 fn for_windows(part: &str) -> String {
     let stem = part.split('.').next().unwrap_or_default().trim_end().to_uppercase();
     let is_device = ["CON", "PRN", "AUX", "NUL", "CONIN$", "CONOUT$"].contains(&stem.as_str())
@@ -66,14 +66,14 @@ fn for_windows(part: &str) -> String {
             && ["COM", "LPT"].iter().any(|port| {
                 stem.strip_prefix(port).is_some_and(|rest| rest.starts_with(char::is_numeric))
             });
-    let spell = |(at, c): (usize, char)| {
+    let escape = |(at, c): (usize, char)| {
         let is_forbidden = c < ' '
             || r#"\<>:"|?*"#.contains(c)
             || at == 0 && is_device
             || at + 1 == part.len() && ". ".contains(c);
         char::from_u32(WINDOWS_ESCAPES + u32::from(c)).filter(|_| is_forbidden).unwrap_or(c)
     };
-    part.char_indices().map(spell).collect()
+    part.char_indices().map(escape).collect()
 }
 
 fn from_windows(name: &str) -> String {
@@ -84,28 +84,30 @@ fn from_windows(name: &str) -> String {
     name.chars().map(|c| plain(c).unwrap_or(c)).collect()
 }
 
-/// Takes out the files that a disk which ignores case would write over earlier ones.
+/// Removes and returns the files that would overwrite earlier ones on a disk that ignores case.
 pub fn take_case_clashes(entries: &mut Vec<Entry>) -> Vec<Unsaved> {
-    let (mut first, mut clashes) = (HashMap::new(), Vec::new());
+    let mut first = HashMap::new();
+    let mut clashes = Vec::new();
     entries.retain(|entry| {
         let (earlier, is_dir) =
             first.entry(entry.path.to_lowercase()).or_insert((entry.path.clone(), entry.is_dir));
-        let is_clear = *earlier == entry.path || *is_dir && entry.is_dir;
-        if !is_clear {
+        let is_distinct = *earlier == entry.path || *is_dir && entry.is_dir;
+        if !is_distinct {
             clashes.push(Unsaved {
                 path: entry.path.clone(),
                 why: format!(
-                    "this disk cannot tell it from {earlier}; rename it with `gpudeploy exec`"
+                    "this disk ignores case, so it would overwrite {earlier}; rename it with `gpudeploy exec`"
                 ),
             });
         }
-        is_clear
+        is_distinct
     });
     clashes
 }
 
-/// Where a path that the user gave lands on the other side: a relative one keeps its place, and
-/// any other goes by its last part, or a glob from its last plain one. The folder itself is the empty name.
+/// The name on the other side for a path that the user gave. A path inside the current folder keeps its name. Any other
+/// path keeps only its last part or, for a glob, starts at the part before its first wildcard. The current folder
+/// itself has the empty name.
 pub fn place_of(path: &str) -> String {
     let path = Path::new(path);
     let stays_inside =
@@ -132,16 +134,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_that_windows_forbids_is_respelled_and_comes_back() {
+    fn a_name_that_windows_forbids_is_escaped_and_restored() {
         for part in
             [r"a\..\..\b", "12:30:00", "c:x", "nul", "Con.txt", "com1", ".. ", "end.", "why?\n"]
         {
-            let spelled = for_windows(part);
+            let escaped = for_windows(part);
             assert!(
-                spelled != part && !spelled.contains(['\\', ':']) && !spelled.ends_with(['.', ' ']),
+                escaped != part && !escaped.contains(['\\', ':']) && !escaped.ends_with(['.', ' ']),
                 "{part}"
             );
-            assert_eq!(from_windows(&spelled), part);
+            assert_eq!(from_windows(&escaped), part);
         }
         for part in ["model.pt", ".hidden", "console", "comb", "é [1]"] {
             assert_eq!(for_windows(part), part);

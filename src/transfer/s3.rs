@@ -19,15 +19,15 @@ use super::store::Store;
 use super::{Entry, Piece, TransferError, TransferResult, Tree, split};
 use crate::util::http::Network;
 use crate::util::redact::Redactor;
-use crate::util::text;
+use crate::util::{Failure, Result, text};
 
 /// S3 allows 10,000 parts, so a file may be 156 GiB.
-const PART: u64 = 16 << 20;
-const MOST_PARTS: u64 = 10_000;
-const AT_ONCE: usize = 8;
+const PART_SIZE: u64 = 16 << 20;
+const MAX_PARTS: u64 = 10_000;
+const PARALLEL_REQUESTS: usize = 8;
 const REQUEST_LIMIT: Duration = Duration::from_secs(180);
 
-/// Holds a secret, so it has no `Debug` and is never stored.
+/// The address and key of a prefix in a bucket. It holds a secret, so it has no `Debug` and is never stored.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Bucket {
     pub name: String,
@@ -40,16 +40,18 @@ pub struct Bucket {
 }
 
 #[derive(Debug)]
-struct OurClient(reqwest::Client);
+struct SharedHttpClient(reqwest::Client);
 
-impl HttpConnector for OurClient {
+impl HttpConnector for SharedHttpClient {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(self.0.clone()))
     }
 }
 
+/// A multipart upload: its id, and the parts so far by their offset.
 type Upload = (String, BTreeMap<u64, PartId>);
 
+/// A [`Store`] under one prefix of an S3 bucket.
 pub struct S3 {
     client: AmazonS3,
     prefix: Path,
@@ -73,7 +75,7 @@ impl S3 {
                 retry_timeout: Duration::from_secs(20),
                 ..RetryConfig::default()
             })
-            .with_http_connector(OurClient(network.0));
+            .with_http_connector(SharedHttpClient(network.0));
         if let Some(endpoint) = &bucket.endpoint {
             builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
         }
@@ -95,7 +97,7 @@ impl S3 {
         })
     }
 
-    /// The client has already retried what is worth retrying. `None` when there is no such object.
+    /// Runs a request, which the S3 client retries by itself. `None` when there is no such object.
     async fn call<T>(
         &self,
         request: impl Future<Output = object_store::Result<T>>,
@@ -114,7 +116,7 @@ impl S3 {
         }
     }
 
-    async fn must<T>(
+    async fn call_existing<T>(
         &self,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> TransferResult<T> {
@@ -127,7 +129,7 @@ impl S3 {
         if piece.len == 0 {
             return Ok(Bytes::new());
         }
-        self.must(self.client.get_range(
+        self.call_existing(self.client.get_range(
             &key(&self.prefix, &piece.entry.path),
             piece.offset..piece.offset + piece.len,
         ))
@@ -135,12 +137,13 @@ impl S3 {
     }
 
     async fn write_piece(&self, piece: &Piece, data: Bytes) -> TransferResult<()> {
-        let (name, path) = (&piece.entry.path, key(&self.prefix, &piece.entry.path));
+        let name = &piece.entry.path;
+        let path = key(&self.prefix, &piece.entry.path);
         if piece.entry.is_dir {
             return Ok(());
         } else if piece.is_whole() {
-            return self.must(self.client.put(&path, data.into())).await.map(drop);
-        } else if piece.entry.size > PART * MOST_PARTS {
+            return self.call_existing(self.client.put(&path, data.into())).await.map(drop);
+        } else if piece.entry.size > PART_SIZE * MAX_PARTS {
             return Err(TransferError::Failed(
                 "it is over the limit of 156 GiB for one file in a bucket".into(),
             ));
@@ -150,19 +153,25 @@ impl S3 {
             if !uploads.contains_key(name) {
                 uploads.insert(
                     name.clone(),
-                    (self.must(self.client.create_multipart(&path)).await?, BTreeMap::new()),
+                    (
+                        self.call_existing(self.client.create_multipart(&path)).await?,
+                        BTreeMap::new(),
+                    ),
                 );
             }
             uploads[name].0.clone()
         };
         let part = self
-            .must(self.client.put_part(&path, &id, (piece.offset / PART) as usize, data.into()))
+            .call_existing(self.client.put_part(
+                &path,
+                &id,
+                (piece.offset / PART_SIZE) as usize,
+                data.into(),
+            ))
             .await?;
-        self.uploads
-            .lock()
-            .await
-            .entry(name.clone())
-            .and_modify(|(_, parts)| drop(parts.insert(piece.offset, part)));
+        if let Some((_, parts)) = self.uploads.lock().await.get_mut(name) {
+            parts.insert(piece.offset, part);
+        }
         Ok(())
     }
 }
@@ -178,12 +187,13 @@ fn key(prefix: &Path, name: &str) -> Path {
 #[async_trait]
 impl Tree for S3 {
     fn fixed_piece(&self) -> Option<u64> {
-        Some(PART)
+        Some(PART_SIZE)
     }
 
     async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let reads: Vec<_> = pieces.iter().map(|piece| self.read_piece(piece)).collect();
-        let parts: Vec<Bytes> = stream::iter(reads).buffered(AT_ONCE).try_collect().await?;
+        let parts: Vec<Bytes> =
+            stream::iter(reads).buffered(PARALLEL_REQUESTS).try_collect().await?;
         Ok(parts.concat().into())
     }
 
@@ -192,7 +202,7 @@ impl Tree for S3 {
             .into_iter()
             .map(|(piece, data)| self.write_piece(piece, data))
             .collect();
-        stream::iter(writes).buffer_unordered(AT_ONCE).try_collect().await
+        stream::iter(writes).buffer_unordered(PARALLEL_REQUESTS).try_collect().await
     }
 
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
@@ -201,7 +211,7 @@ impl Tree for S3 {
             let (id, parts) = upload.ok_or_else(|| {
                 TransferError::Failed(format!("pieces of {} are missing", entry.path))
             })?;
-            self.must(self.client.complete_multipart(
+            self.call_existing(self.client.complete_multipart(
                 &key(&self.prefix, &entry.path),
                 &id,
                 parts.into_values().collect(),
@@ -225,7 +235,7 @@ impl Store for S3 {
     }
 
     async fn put(&self, name: &str, data: Bytes) -> TransferResult<()> {
-        self.must(self.client.put(&key(&self.prefix, name), data.into())).await.map(drop)
+        self.call_existing(self.client.put(&key(&self.prefix, name), data.into())).await.map(drop)
     }
 
     async fn get(&self, name: &str) -> TransferResult<Option<Bytes>> {
@@ -239,12 +249,12 @@ impl Store for S3 {
 
 impl Bucket {
     /// Splits `s3://BUCKET/PREFIX` into the bucket's name and the prefix.
-    pub fn parse_url(url: &str) -> crate::util::Result<(&str, &str)> {
+    pub fn parse_url(url: &str) -> Result<(&str, &str)> {
         let path = url.trim().strip_prefix("s3://").unwrap_or_default();
         let (name, prefix) = path.split_once('/').unwrap_or((path, ""));
         if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         {
-            return Err(crate::util::Failure::input(
+            return Err(Failure::input(
                 "--store is not an S3 bucket",
                 "write it as s3://BUCKET/PREFIX; for another S3-compatible service, also set AWS_ENDPOINT_URL",
             ));

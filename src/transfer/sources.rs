@@ -1,4 +1,4 @@
-//! Which file a travelling name stands for, where that is not the one under the root.
+//! Maps the names of transferred files to their real paths, for files that are not under the root folder.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -7,10 +7,12 @@ use globset::{GlobBuilder, GlobMatcher};
 
 use super::names::is_glob;
 
+/// A compiled pattern with wildcards.
 pub struct Glob {
     pub matcher: GlobMatcher,
-    /// The plain parts before it, and how many parts follow them.
+    /// The parts of the pattern before the first one with a wildcard.
     pub folder: String,
+    /// The number of parts after `folder`.
     pub depth: usize,
 }
 
@@ -24,7 +26,7 @@ impl Glob {
     }
 }
 
-/// Each place, with where it really is.
+/// A map from transfer names to real paths.
 #[derive(Default)]
 pub struct Sources {
     places: HashMap<PathBuf, PathBuf>,

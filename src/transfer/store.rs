@@ -1,4 +1,4 @@
-//! Where a run's results outlive its pod, and how they are laid out there.
+//! The store, where a run's results outlive its pod, and the layout of checkpoints in it.
 //!
 //! An index is written after the files that it names, so a reader never trusts half a save.
 
@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 use super::{Entry, Folder, TransferError, TransferResult, Tree, Unsaved, copy, retry_transfer};
 
 const CHECKPOINT_INDEX: &str = "checkpoint.json";
-/// Files must rest this long to count as written.
-const QUIET: Duration = Duration::from_secs(2);
-/// A checkpoint that changes for longer than this, and than its interval, is worth a word.
+/// Files must be unchanged for this long to count as completely written.
+const UNCHANGED_FOR: Duration = Duration::from_secs(2);
+/// The user is warned of a checkpoint that keeps changing for longer than both this and its interval.
 const LONGEST_WRITE: Duration = Duration::from_secs(60);
 
-/// One run's place on a volume, in a bucket or on this machine.
+/// Storage for one run's results: on a volume, in a bucket or on this machine.
 #[async_trait]
 pub trait Store: Send + Sync {
     fn folder(&self, name: &str) -> Arc<dyn Tree>;
@@ -56,12 +56,13 @@ pub async fn check_access(store: &dyn Store) -> TransferResult<()> {
     const NAME: &str = "write-test";
     store.put(NAME, Bytes::from_static(NAME.as_bytes())).await?;
     if store.get(NAME).await?.as_deref() != Some(NAME.as_bytes()) {
-        return Err(TransferError::Failed("what was written did not come back".into()));
+        return Err(TransferError::Failed("a test file could not be read back".into()));
     }
     store.remove(NAME).await
 }
 
-/// Saves alternate between two slots, so that a host lost half-way leaves the last one whole.
+/// The index of checkpoints. Saves alternate between two slots, so that a host lost during a save leaves the previous
+/// one whole.
 #[derive(Default, Serialize, Deserialize)]
 struct Checkpoints {
     current: Option<usize>,
@@ -78,20 +79,23 @@ pub async fn keep_checkpoints(
     patterns: &[String],
     store: &dyn Store,
     every: Duration,
-    complain: impl Fn(String),
+    warn: impl Fn(String),
 ) -> Infallible {
-    let (mut pause, mut busy_for) = (every, Duration::ZERO);
+    let mut pause = every;
+    let mut busy_for = Duration::ZERO;
     loop {
         tokio::time::sleep(pause).await;
         let saved = save_checkpoint(from, patterns, store).await;
         (pause, busy_for) = match saved {
-            Ok(Some(_)) => (every.min(QUIET), busy_for + pause.min(QUIET) + QUIET),
+            Ok(Some(_)) => {
+                (every.min(UNCHANGED_FOR), busy_for + pause.min(UNCHANGED_FOR) + UNCHANGED_FOR)
+            }
             _ => (every, Duration::ZERO),
         };
         match saved {
-            Err(error) => complain(format!("the checkpoint was not saved: {error}")),
+            Err(error) => warn(format!("the checkpoint was not saved: {error}")),
             Ok(Some(busy)) if busy_for > every.max(LONGEST_WRITE) => {
-                complain(format!(
+                warn(format!(
                     "the checkpoint is not being saved, since {busy} never stops changing; keep such files out of --checkpoint"
                 ));
                 busy_for = Duration::ZERO;
@@ -101,7 +105,7 @@ pub async fn keep_checkpoints(
     }
 }
 
-/// If the job is in the middle of writing one, keeps the last checkpoint and returns a file that is changing.
+/// Saves a checkpoint. If the job is still writing it, keeps the previous one and returns a file that is changing.
 pub(super) async fn save_checkpoint(
     from: &dyn Folder,
     patterns: &[String],
@@ -116,7 +120,7 @@ pub(super) async fn save_checkpoint(
     {
         return Ok(None);
     }
-    tokio::time::sleep(QUIET).await;
+    tokio::time::sleep(UNCHANGED_FOR).await;
     if let Some(busy) = first_change(&entries, &list().await?) {
         return Ok(Some(busy));
     }
@@ -139,7 +143,8 @@ pub(super) async fn save_checkpoint(
         return Ok(Some(busy));
     }
     all_or_error(unsaved)?;
-    (index.current, index.slots[slot]) = (Some(slot), entries);
+    index.current = Some(slot);
+    index.slots[slot] = entries;
     put_json(store, CHECKPOINT_INDEX, &index).await.map(|()| None)
 }
 

@@ -14,7 +14,7 @@ use proptest::test_runner::{Config, RngSeed};
 use super::memory::Memory;
 use super::store::{restore_checkpoint, save_checkpoint};
 use super::*;
-use crate::util::lock;
+use crate::util::{lock, text};
 
 fn write(root: &Path, files: &[(&str, &str)]) {
     for (name, content) in files {
@@ -27,10 +27,7 @@ fn listed(disk: &Disk, patterns: &[&str]) -> String {
     let listing = disk
         .list_now(&patterns.iter().map(|pattern| pattern.to_string()).collect::<Vec<_>>())
         .unwrap();
-    crate::util::text::join(
-        listing.entries.iter().filter(|entry| !entry.is_dir).map(|entry| &entry.path),
-        " ",
-    )
+    text::join(listing.entries.iter().filter(|entry| !entry.is_dir).map(|entry| &entry.path), " ")
 }
 
 /// What happens to one write on a bad connection.
@@ -106,7 +103,8 @@ proptest! {
 #[tokio::test]
 async fn no_name_writes_outside_the_folder() {
     let scratch = tempfile::tempdir().unwrap();
-    let (into, outside) = (scratch.path().join("into"), scratch.path().join("outside"));
+    let into = scratch.path().join("into");
+    let outside = scratch.path().join("outside");
     write(&outside, &[("kept", "mine")]);
     write(&into, &[("x", "")]);
     symlink(&outside, into.join("folder-link")).unwrap();
@@ -131,15 +129,16 @@ async fn no_name_writes_outside_the_folder() {
 
 #[tokio::test]
 async fn odd_names_modes_and_links_survive_and_only_changes_are_sent_again() {
-    let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let from = tempfile::tempdir().unwrap();
+    let to = tempfile::tempdir().unwrap();
     let long = "n".repeat(255);
     write(from.path(), &[("a b/$(x)\n'q'", "1"), (&long, "2"), ("\u{f7ff}", "3"), ("empty", "")]);
     let not_utf8 = Path::new(std::ffi::OsStr::from_bytes(b"caf\xe9"));
     fs::write(from.path().join(not_utf8), "4").unwrap();
     symlink("a b", from.path().join("folder-link")).unwrap();
     symlink(&long, from.path().join("latest")).unwrap();
-    let (source, target) =
-        (Disk::new(from.path(), Durability::None), Disk::new(to.path(), Durability::AtCommit));
+    let source = Disk::new(from.path(), Durability::None);
+    let target = Disk::new(to.path(), Durability::AtCommit);
     let send = async || {
         copy_changed(&source.list_now(&["".into()]).unwrap().entries, &source, &target, &|_| {})
             .await
@@ -179,8 +178,9 @@ fn uploads_obey_gitignore_unless_named_and_globs_match() {
 
 #[tokio::test(start_paused = true)]
 async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() {
-    let (pod, store, patterns) =
-        (Memory::default(), Memory::default(), ["weights".to_owned(), "step".to_owned()]);
+    let pod = Memory::default();
+    let store = Memory::default();
+    let patterns = ["weights".to_owned(), "step".to_owned()];
     let restored = async || {
         let fresh = Memory::default();
         restore_checkpoint(&store, &fresh).await.unwrap();
@@ -205,27 +205,31 @@ async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_checkpoint_that_never_rests_is_complained_of_by_its_busy_file() {
-    let (pod, store, complaints) = (Memory::default(), Memory::default(), Mutex::new(Vec::new()));
+async fn a_checkpoint_that_keeps_changing_gives_a_warning_that_names_the_file() {
+    let pod = Memory::default();
+    let store = Memory::default();
+    let warnings = Mutex::new(Vec::new());
     let append = async {
         for second in 0..100 {
             pod.set("train.log", "x".repeat(second));
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         }
     };
-    let (patterns, every) = (["train.log".to_owned()], std::time::Duration::from_secs(10));
+    let patterns = ["train.log".to_owned()];
+    let every = std::time::Duration::from_secs(10);
     tokio::select! {
         () = append => {}
-        never = store::keep_checkpoints(&pod, &patterns, &store, every, |words| lock(&complaints).push(words)) => match never {},
+        never = store::keep_checkpoints(&pod, &patterns, &store, every, |warning| lock(&warnings).push(warning)) => match never {},
     }
     assert!(
-        matches!(&lock(&complaints)[..], [only] if only.contains("train.log never stops changing"))
+        matches!(&lock(&warnings)[..], [only] if only.contains("train.log never stops changing"))
     );
 }
 
 #[tokio::test]
 async fn a_store_that_rounds_times_still_gives_its_files_back() {
-    let (root, back) = (tempfile::tempdir().unwrap(), Memory::default());
+    let root = tempfile::tempdir().unwrap();
+    let back = Memory::default();
     write(root.path(), &[("outputs/model", "1")]);
     let entry = Entry { path: "model".into(), size: 1, mode: 0o644, modified_ns: 7, is_dir: false };
     let folder = store::Store::folder(&Disk::new(root.path(), Durability::None), "outputs");

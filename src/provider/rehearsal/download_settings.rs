@@ -9,7 +9,7 @@ const FOLDER: &str = "/run/gpudeploy-host";
 const APT_FILE: &str = "/etc/apt/apt.conf.d/99gpudeploy-rehearsal";
 const LOOPBACK: &str = "127.0.0.1,localhost";
 
-/// A `*` at the end matches any ending.
+/// The variables to pass on, separated by spaces. A `*` at the end matches any ending.
 const NAMES: [&str; 7] = [
     "HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY http_proxy https_proxy all_proxy no_proxy",
     "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE GIT_SSL_CAINFO AWS_CA_BUNDLE",
@@ -22,12 +22,13 @@ const NAMES: [&str; 7] = [
     "CARGO_HTTP_* CARGO_NET_* CARGO_REGISTRY_DEFAULT RUSTUP_DIST_SERVER RUSTUP_UPDATE_ROOT APT_CONFIG",
 ];
 
+/// The variables that control downloads on this machine, and the files that they name.
 #[derive(Debug, Default, PartialEq)]
 pub struct DownloadSettings {
     pub variables: BTreeMap<String, String>,
-    /// Files and folders of this machine to show read-only, by their path in the pod.
+    /// Files and folders of this machine to mount read-only, by their path in the pod.
     pub mounts: BTreeMap<String, PathBuf>,
-    /// The same for certificate folders, which are full of links and so must be copied.
+    /// Certificate folders, by their path in the pod. They are full of links, so they must be copied.
     pub copies: BTreeMap<String, PathBuf>,
 }
 
@@ -36,10 +37,10 @@ impl DownloadSettings {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         };
-        Self::among(std::env::vars_os().filter_map(text))
+        Self::from_variables(std::env::vars_os().filter_map(text))
     }
 
-    fn among(all: impl IntoIterator<Item = (String, String)>) -> Self {
+    fn from_variables(all: impl IntoIterator<Item = (String, String)>) -> Self {
         let is_wanted = |(name, value): &(String, String)| !value.is_empty() && is_passed(name);
         let mut variables: BTreeMap<_, _> = all.into_iter().filter(is_wanted).collect();
         // The simulator is on loopback, where a proxy cannot reach it.
@@ -127,7 +128,7 @@ mod tests {
     use super::*;
 
     fn settings(variables: &[(&str, &str)]) -> DownloadSettings {
-        DownloadSettings::among(
+        DownloadSettings::from_variables(
             variables.iter().map(|(name, value)| ((*name).into(), (*value).into())),
         )
     }

@@ -11,18 +11,17 @@ use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
-use crate::util::{Exit, Failure, Result, env_var, text};
+use crate::util::{Cause, Exit, Failure, Result, env_var, text};
 
-/// Names the engine's program, in place of the first of `ENGINES` that answers.
+/// The variable that names the engine's program. Without it, the first of `ENGINES` that answers is used.
 const ENGINE_VARIABLE: &str = "GPUDEPLOY_CONTAINER_ENGINE";
 const ENGINES: [&str; 2] = ["podman", "docker"];
-const ANSWER_TIME: Duration = secs(30);
+const ANSWER_TIMEOUT: Duration = secs(30);
 /// Some storage drivers copy the whole image for each container.
-const START_TIME: Duration = secs(600);
+const START_TIMEOUT: Duration = secs(600);
 
-/// How a simulated host starts its container.
+/// The settings with which a simulated host starts a real container.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct ContainerPlan {
@@ -48,12 +47,14 @@ pub struct Engine {
 impl Engine {
     /// The first engine that answers. podman and Docker keep their images apart, so one that has `image` is preferred.
     pub async fn find(image: Option<&str>) -> Result<Self> {
-        let programs = env_var(ENGINE_VARIABLE)
-            .map_or_else(|| ENGINES.map(String::from).into(), |named| vec![anchored(named)]);
+        let programs = env_var(ENGINE_VARIABLE).map_or_else(
+            || ENGINES.map(String::from).into(),
+            |named| vec![absolute_if_path(named)],
+        );
         let mut first = None;
-        let mut complaints = Vec::new();
+        let mut errors = Vec::new();
         for program in &programs {
-            match ask(program, &["info"], ANSWER_TIME).await {
+            match run_engine(program, &["info"], ANSWER_TIMEOUT).await {
                 Ok(info) => {
                     let engine =
                         Self { program: program.clone(), shares_network: shares_network(&info) };
@@ -63,10 +64,10 @@ impl Engine {
                     }
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                Err(error) => complaints.push(format!("`{program} info` failed: {error}")),
+                Err(error) => errors.push(format!("`{program} info` failed: {error}")),
             }
         }
-        first.ok_or_else(|| no_engine(&programs, &complaints))
+        first.ok_or_else(|| no_engine(&programs, &errors))
     }
 
     pub fn name(&self) -> String {
@@ -74,13 +75,14 @@ impl Engine {
     }
 
     pub async fn has(&self, image: &str) -> bool {
-        let question = ["image", "inspect", "--format", "{{.Id}}", image];
-        ask(&self.program, &question, ANSWER_TIME).await.is_ok()
+        let arguments = ["image", "inspect", "--format", "{{.Id}}", image];
+        run_engine(&self.program, &arguments, ANSWER_TIMEOUT).await.is_ok()
     }
 
     /// Pulls with no time limit, and shows the engine's own progress on stderr.
     pub async fn pull(&self, image: &str) -> Result<()> {
-        let (name, full_name) = (self.name(), full_name(image));
+        let name = self.name();
+        let full_name = full_name(image);
         let mut command = Command::new(&self.program);
         command.args(["pull", &full_name]).stdin(Stdio::null()).stdout(io::stderr());
         let code =
@@ -103,7 +105,7 @@ impl Engine {
     pub async fn try_image(&self, image: &str) -> Result<()> {
         let run = ["run", "--rm", "--pull=never", "--network=host", "--entrypoint=/bin/sh"];
         let args = [&run[..], &[image, "-c", "exit 0"]].concat();
-        ask(&self.program, &args, START_TIME).await.map(drop).map_err(|error| {
+        run_engine(&self.program, &args, START_TIMEOUT).await.map(drop).map_err(|error| {
             let name = self.name();
             Failure::new(
                 Exit::BadInput,
@@ -119,7 +121,7 @@ impl Engine {
 }
 
 /// A relative path is made absolute, since the simulator runs the engine from another folder.
-fn anchored(program: String) -> String {
+fn absolute_if_path(program: String) -> String {
     match std::path::absolute(&program) {
         Ok(path) if program.contains('/') => path.to_string_lossy().into_owned(),
         _ => program,
@@ -127,22 +129,22 @@ fn anchored(program: String) -> String {
 }
 
 /// The command's stdout, or an error that holds its stderr.
-async fn ask(program: &str, args: &[&str], limit: Duration) -> io::Result<String> {
+async fn run_engine(program: &str, args: &[&str], limit: Duration) -> io::Result<String> {
     let mut command = Command::new(program);
     command.args(args).stdin(Stdio::null()).kill_on_drop(true);
     let too_slow = |_| io::Error::other(format!("no answer in {}", show_duration(limit)));
     let Output { status, stdout, stderr } =
         timeout(limit, command.output()).await.map_err(too_slow)??;
-    let complaint = text::excerpt(&String::from_utf8_lossy(&stderr));
+    let error_output = text::excerpt(&String::from_utf8_lossy(&stderr));
     match status.success() {
         true => Ok(String::from_utf8_lossy(&stdout).into_owned()),
-        false if complaint.is_empty() => Err(io::Error::other(status.to_string())),
-        false => Err(io::Error::other(complaint)),
+        false if error_output.is_empty() => Err(io::Error::other(status.to_string())),
+        false => Err(io::Error::other(error_output)),
     }
 }
 
-fn no_engine(tried: &[String], complaints: &[String]) -> Failure {
-    let (message, next) = if complaints.is_empty() {
+fn no_engine(tried: &[String], errors: &[String]) -> Failure {
+    let (message, next) = if errors.is_empty() {
         (
             format!(
                 "--rehearse-image needs a container engine, and {} was not found",
@@ -152,7 +154,7 @@ fn no_engine(tried: &[String], complaints: &[String]) -> Failure {
         )
     } else {
         (
-            format!("no container engine answers: {}", complaints.join("; ")),
+            format!("no container engine answers: {}", errors.join("; ")),
             "start the engine, and check that your user may use it".into(),
         )
     };
@@ -172,7 +174,7 @@ pub fn full_name(image: &str) -> String {
     image.parse::<Reference>().map_or_else(|_| image.into(), |reference| reference.whole())
 }
 
-/// podman's name for an image that was built on this machine. No registry has it.
+/// Whether this is podman's name for an image that was built on this machine. No registry has such an image.
 pub fn is_local_name(image: &str) -> bool {
     image.starts_with("localhost/")
 }

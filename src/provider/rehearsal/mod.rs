@@ -24,12 +24,12 @@ use crate::util::Result;
 pub trait Simulator: Sync {
     /// Starts that process.
     fn start(&self, spec: RehearsalSpec) -> Result<Rehearsal>;
-    /// The body of that process.
+    /// The main function of that process.
     #[cfg(unix)]
     async fn serve(&self) -> std::io::Result<()>;
 }
 
-/// What a simulator must offer for one rehearsal.
+/// The pod and volume that a simulator must provide for one rehearsal.
 pub struct RehearsalSpec {
     /// The folder for the pods' disks.
     pub scratch: PathBuf,
@@ -55,10 +55,11 @@ pub struct Volume {
     pub folder: PathBuf,
 }
 
-/// How one simulated host behaves.
+/// The behaviour of one simulated host.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HostPlan {
+    /// How long the image takes to pull.
     pub pull_ms: u64,
     /// How long the proxy takes to find a started container.
     pub route_ms: u64,
@@ -66,14 +67,16 @@ pub struct HostPlan {
     pub is_stuck: bool,
     /// The provider reports no container, though one runs.
     pub hides_runtime: bool,
+    /// Lines that the host adds to the pod's log.
     pub system_log: Vec<String>,
-    /// Replaces the oldest CUDA version that would satisfy the order.
+    /// The host's CUDA version. `None` gives the oldest version that satisfies the order.
     pub cuda: Option<Version>,
-    /// Load whatever `libcuda` the environment leads to, and not the simulated GPU.
+    /// Load the `libcuda` that the environment points to, instead of simulating a GPU.
     pub uses_driver: bool,
     pub env: BTreeMap<String, String>,
-    /// In a sandbox: the root to use in place of this machine's, and more to show read-only, by its path inside.
+    /// For a sandbox: the root folder to use instead of this machine's.
     pub root: Option<PathBuf>,
+    /// More files and folders to mount read-only, by their path in the pod.
     pub mounts: BTreeMap<String, PathBuf>,
     /// Start the pod in a real container.
     pub container: Option<ContainerPlan>,

@@ -6,13 +6,14 @@ use std::process::{Command, Stdio};
 
 use super::HostPlan;
 
-const REPLACED: [&str; 3] = ["dev", "proc", "tmp"];
-/// Ends the walk along a loop of links.
-const MOST_LINKS: usize = 16;
+/// The top-level folders of which the sandbox has its own.
+const REPLACED_FOLDERS: [&str; 3] = ["dev", "proc", "tmp"];
+/// The most symbolic links to follow, in case they form a loop.
+const MAX_LINKS: usize = 16;
 
 pub fn works() -> bool {
-    let mut trial = Command::new("bwrap");
-    trial.args([
+    let mut command = Command::new("bwrap");
+    command.args([
         "--ro-bind",
         "/",
         "/",
@@ -23,7 +24,7 @@ pub fn works() -> bool {
         "--unshare-pid",
         "true",
     ]);
-    trial
+    command
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null())
@@ -35,11 +36,11 @@ pub fn works() -> bool {
 pub fn command(host: &HostPlan, disk: &Path, volume: Option<(&Path, &str)>) -> Command {
     let mut command = Command::new("bwrap");
     command.args(["--unshare-pid", "--die-with-parent"]);
-    // Entry by entry onto an empty root, so that the volume's mount point can be added.
+    // Each entry is mounted separately onto an empty root, so that the volume's mount point can be added.
     let entries = |folder: &Path| std::fs::read_dir(folder).into_iter().flatten().flatten();
     for entry in entries(host.root.as_deref().unwrap_or(Path::new("/"))) {
         let inside = Path::new("/").join(entry.file_name());
-        if REPLACED.iter().any(|name| entry.file_name() == *name)
+        if REPLACED_FOLDERS.iter().any(|name| entry.file_name() == *name)
             || host.mounts.keys().any(|mount| inside == Path::new(mount))
         {
             continue;
@@ -68,12 +69,12 @@ pub fn command(host: &HostPlan, disk: &Path, volume: Option<(&Path, &str)>) -> C
     command
 }
 
-/// What this machine's `PATH` finds and a sandboxed pod would not, since it has its own /tmp and working folder.
+/// The programs on this machine's `PATH` that a sandboxed pod cannot see, since it has its own /tmp and working folder.
 #[derive(Debug, Default, PartialEq)]
 pub struct Hidden {
-    /// Folders and files to show read-only, each at its own path.
+    /// Folders and files to mount read-only, each at its own path.
     pub mounts: BTreeMap<String, PathBuf>,
-    /// Programs that cannot be shown, so that another of the same name may run.
+    /// Programs that cannot be mounted. The pod may run another program of the same name instead.
     pub lost: Vec<PathBuf>,
 }
 
@@ -90,7 +91,7 @@ impl Hidden {
             let links = std::iter::successors(Some(python), |link| {
                 Some(link.parent()?.join(std::fs::read_link(link).ok()?))
             });
-            for program in links.take(MOST_LINKS) {
+            for program in links.take(MAX_LINKS) {
                 let Some(folder) = program.parent() else { continue };
                 hidden.show(installation_of(folder));
                 if let Ok(real) = folder.canonicalize() {
@@ -101,7 +102,7 @@ impl Hidden {
         hidden
     }
 
-    /// Does nothing for a path that the sandbox shows anyway, or that does not exist.
+    /// Mounts this path, unless the sandbox already sees it or it does not exist.
     pub fn show(&mut self, path: &Path) {
         let is_below = |folder: &str| path.starts_with(folder) && path != Path::new(folder);
         let is_plain = !path.components().any(|part| part == std::path::Component::ParentDir);

@@ -1,4 +1,4 @@
-//! Which Runpod to talk to, and with which key.
+//! Finds the addresses of Runpod's API and the user's key.
 
 use std::path::Path;
 
@@ -14,15 +14,15 @@ const PROXY: &str = "https://{pod}-{port}.proxy.runpod.net";
 
 /// Runpod's addresses, unless this shell's environment overrides them.
 pub fn endpoint() -> Result<Endpoint> {
-    let read = |variable: &str, usual: &str| {
+    let read = |variable: &str, default: &str| {
         let url =
-            env_var(variable).unwrap_or_else(|| usual.into()).trim_end_matches('/').to_owned();
+            env_var(variable).unwrap_or_else(|| default.into()).trim_end_matches('/').to_owned();
         let uri = url.replace("{pod}", "pod").replace("{port}", "1").parse::<http::Uri>();
         match uri.is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
             true => Ok(url),
             false => Err(Failure::input(
                 format!("{variable} is not an http or https address"),
-                format!("unset it to use {usual}"),
+                format!("unset it to use {default}"),
             )),
         }
     };
@@ -33,19 +33,19 @@ pub fn endpoint() -> Result<Endpoint> {
 pub fn find_key() -> Result<Option<SecretString>> {
     let key = match (env_var(KEY_VARIABLE), dirs::home_dir()) {
         (Some(key), _) => Some(key),
-        (None, Some(home)) => key_in(&home.join(".runpod/config.toml"))?,
+        (None, Some(home)) => key_from_file(&home.join(".runpod/config.toml"))?,
         (None, None) => None,
     };
     if key.as_ref().is_some_and(|key| !key.bytes().all(|byte| byte.is_ascii_graphic())) {
         return Err(Failure::input(
-            "the Runpod key holds a space or an unusual character",
+            "the Runpod key contains a space or an unusual character",
             "copy it again from Runpod's console",
         ));
     }
     Ok(key.map(Into::into))
 }
 
-fn key_in(path: &Path) -> Result<Option<String>> {
+fn key_from_file(path: &Path) -> Result<Option<String>> {
     if !path.exists() {
         return Ok(None);
     }
@@ -57,12 +57,12 @@ fn key_in(path: &Path) -> Result<Option<String>> {
         )
     };
     let settings: toml::Table = text::read(path)?.parse().map_err(unreadable)?;
-    Ok(key_among(&settings))
+    Ok(key_from_settings(&settings))
 }
 
 /// runpodctl writes the key at the top of the file, and the Python SDK under `[default]`.
-/// Other profiles may be of other accounts, so they are never guessed at.
-fn key_among(settings: &toml::Table) -> Option<String> {
+/// Other profiles may belong to other accounts, so they are never used.
+fn key_from_settings(settings: &toml::Table) -> Option<String> {
     let default_profile = settings.get("default").and_then(toml::Value::as_table);
     [Some(settings), default_profile]
         .into_iter()
@@ -89,7 +89,7 @@ mod tests {
             ("default = 1", None),
         ];
         for (file, expected) in cases {
-            assert_eq!(key_among(&file.parse().unwrap()).as_deref(), expected, "{file}");
+            assert_eq!(key_from_settings(&file.parse().unwrap()).as_deref(), expected, "{file}");
         }
     }
 }

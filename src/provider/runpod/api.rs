@@ -1,4 +1,4 @@
-//! One call to Runpod's REST API: its key, its rate limits, and when it may be repeated.
+//! Calls to Runpod's REST API: authentication, rate limits and retries.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,20 +19,21 @@ use crate::util::time::secs;
 use crate::util::{Clock, http as net, lock, text};
 
 const RETRIES: usize = 4;
-/// A longer wait is reported instead, so that the caller can decide.
+/// The longest wait for the rate limit. A longer one is returned as an error, so that the caller can decide.
 const LONGEST_WAIT: Duration = secs(75);
-/// Calls of each window that only the ending of a pod may use.
-const KEPT_FOR_ENDING: u64 = 2;
-/// Ends the words of an error that came from something in between.
+/// The number of calls in each rate limit window that are reserved for terminating pods.
+const RESERVED_FOR_TERMINATE: u64 = 2;
+/// The end of the message for an error page that came from a proxy or gateway.
 pub const NOT_FROM_API: &str = "with a page that is not the API's";
 
+/// The policy for retrying a failed call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retry {
-    /// Safe to repeat.
+    /// The call is safe to repeat.
     Freely,
-    /// Only while it is certain that nothing happened: a create costs money.
+    /// Retry only when it is certain that nothing happened, since a create costs money.
     IfNotSent,
-    /// One quick try that waits for no limit, by a caller that has its own loop.
+    /// Try once, briefly, without waiting for the rate limit. For a caller that has its own retry loop.
     Urgent,
 }
 
@@ -51,12 +52,13 @@ pub struct Api {
     pub http: Arc<dyn Http>,
     pub account: Account,
     pub clock: Clock,
-    quiet_until: Mutex<Instant>,
+    /// Calls wait until this time, because of the rate limit.
+    paused_until: Mutex<Instant>,
 }
 
 impl Api {
     pub fn new(http: Arc<dyn Http>, account: Account, clock: Clock) -> Self {
-        Self { http, account, clock, quiet_until: Mutex::new(Instant::now()) }
+        Self { http, account, clock, paused_until: Mutex::new(Instant::now()) }
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, ApiError> {
@@ -81,7 +83,7 @@ impl Api {
             {
                 return Ok(Err(too_long));
             }
-            match self.once(method, path, body, limit).await {
+            match self.call_once(method, path, body, limit).await {
                 Err(error) if retry.allows_after(&error) => Err(error),
                 last => Ok(last),
             }
@@ -108,7 +110,7 @@ impl Api {
     }
 
     pub async fn wait_for_quota(&self) -> Result<(), ApiError> {
-        let until = *lock(&self.quiet_until);
+        let until = *lock(&self.paused_until);
         let wait = until.saturating_duration_since(Instant::now());
         if wait > LONGEST_WAIT {
             return Err(ApiError::Refused {
@@ -122,7 +124,7 @@ impl Api {
         Ok(())
     }
 
-    async fn once<T: DeserializeOwned>(
+    async fn call_once<T: DeserializeOwned>(
         &self,
         method: &str,
         path: &str,
@@ -144,21 +146,21 @@ impl Api {
         let date =
             header(reply.headers(), "date").and_then(|date| httpdate::parse_http_date(date).ok());
         self.clock.correct(date.map_or(self.clock.now(), Into::into), sent.elapsed() + secs(1));
-        if let Some(pause) = pause_asked_for(status, reply.headers()) {
-            let mut until = lock(&self.quiet_until);
+        if let Some(pause) = requested_pause(status, reply.headers()) {
+            let mut until = lock(&self.paused_until);
             *until = (*until).max(Instant::now() + pause);
         }
         if reply.status().is_success() {
             let json = if reply.body().is_empty() { b"null" } else { &reply.body()[..] };
             return serde_json::from_slice(json).map_err(|error| {
-                ApiError::Unclear(self.safe(&format!("its reply could not be read: {error}")))
+                ApiError::Unclear(self.sanitize(&format!("its reply could not be read: {error}")))
             });
         }
-        // A page from something in between says nothing about the request: its 404 is not a pod that is gone.
+        // An error page from a proxy says nothing about the request: its 404 does not mean that a pod is gone.
         match (
             status,
             serde_json::from_slice::<Problem>(reply.body())
-                .map(|problem| self.safe(&problem.words())),
+                .map(|problem| self.sanitize(&problem.message())),
         ) {
             (400..500, Ok(detail)) if status != 408 => Err(ApiError::Refused { status, detail }),
             (401 | 413 | 429, Err(_)) => Err(ApiError::Refused {
@@ -170,19 +172,20 @@ impl Api {
         }
     }
 
-    pub fn safe(&self, words: &str) -> String {
-        text::excerpt(&Redactor::new([self.account.key.expose_secret()]).mask_text(words))
+    /// Makes text from Runpod safe to show: one short line, with the key masked.
+    pub fn sanitize(&self, message: &str) -> String {
+        text::excerpt(&Redactor::new([self.account.key.expose_secret()]).mask_text(message))
     }
 }
 
-/// From `Retry-After`, or from a `RateLimit` such as `"minute";r=0;t=12, "hour";r=2800;t=1812`.
-fn pause_asked_for(status: u16, headers: &http::HeaderMap) -> Option<Duration> {
+/// How long to wait, from `Retry-After` or from a `RateLimit` such as `"minute";r=0;t=12, "hour";r=2800;t=1812`.
+fn requested_pause(status: u16, headers: &http::HeaderMap) -> Option<Duration> {
     let number = |window: &str, key: &str| {
         window.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse::<u64>().ok())
     };
     let windows = header(headers, "ratelimit").unwrap_or_default().split(',');
-    let spent =
-        windows.filter(|window| number(window, "r=").is_some_and(|left| left <= KEPT_FOR_ENDING));
+    let spent = windows
+        .filter(|window| number(window, "r=").is_some_and(|left| left <= RESERVED_FOR_TERMINATE));
     let reset = spent.filter_map(|window| number(window, "t=")).max();
     let asked = header(headers, "retry-after").and_then(|seconds| seconds.trim().parse().ok());
     let seconds = if status == 429 { asked.or(reset).or(Some(5)) } else { reset };
@@ -196,7 +199,7 @@ mod tests {
     #[test]
     fn a_pause_comes_from_the_window_that_is_nearly_spent() {
         let pause = |status, headers: &[(&'static str, &str)]| {
-            pause_asked_for(status, net::response(200, headers, "").headers())
+            requested_pause(status, net::response(200, headers, "").headers())
                 .map(|pause| pause.as_secs())
         };
         assert_eq!(

@@ -95,6 +95,6 @@ impl Backend for Runpod {
     }
 
     async fn wait_for_rate_limit(&self, shared_rate_limit: &Path) {
-        SharedRateLimiter(shared_rate_limit.into()).room_for_a_pod().await;
+        SharedRateLimiter(shared_rate_limit.into()).wait_for_room_for_pod().await;
     }
 }

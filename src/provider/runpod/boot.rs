@@ -1,4 +1,4 @@
-//! Gets the agent into a new pod, by the receiver or else by exec, while watching for a container that cannot start.
+//! Uploads the agent to a new pod, while watching the pod's log for a container that cannot start.
 
 use std::future::pending;
 use std::ops::ControlFlow;
@@ -17,33 +17,36 @@ use crate::catalog::{Catalog, FaultOf};
 use crate::protocol::bundle::Bundle;
 use crate::protocol::{AGENT_HEADER, Link, LinkError, Request, Status};
 use crate::provider::{BootFailure, OnMessage};
-use crate::util::Backoff;
-use crate::util::Cause;
 use crate::util::time::secs;
+use crate::util::{Backoff, Cause};
 
 const FIRST_PART: usize = 4 << 20;
 const SMALLEST_PART: usize = 32 << 10;
-const DELIVERIES: u32 = 3;
-/// How long a started container's receiver may stay out of reach before exec is tried too.
-const RECEIVER_PATIENCE: Duration = secs(20);
+/// How often the whole agent is uploaded to the receiver before that route is given up.
+const MAX_UPLOADS: u32 = 3;
+/// How long the receiver of a started container may be unreachable before exec is tried too.
+const RECEIVER_TIMEOUT: Duration = secs(20);
 /// How many refusals in a row show that exec will not work on this pod.
 const EXEC_REFUSALS: u32 = 3;
-/// How long a 404 from exec may only mean that the pod is new.
-const NEW_POD: Duration = secs(90);
+/// For this long, a 404 from exec may only mean that the pod is new.
+const NEW_POD_TIME: Duration = secs(90);
 const INSUFFICIENT_STORAGE: u16 = 507;
-/// Exec takes 1 MiB in all, in values of 16,384 characters.
+/// The bytes that fit in one variable of an exec call as base64. Exec takes 16,384 characters in each, and 1 MiB in
+/// all.
 const EXEC_VALUE: usize = 16_384 / 4 * 3;
 const EXEC_VALUES: usize = 56;
 pub const EXEC_PART: usize = EXEC_VALUES * EXEC_VALUE;
 
-/// What the two routes and the log have found out about the pod's receiver.
+/// The state of the pod's receiver, shared by the two upload routes and the log watcher.
 #[derive(Default)]
 struct Receiver {
     is_receiving: AtomicBool,
-    /// The bootstrap has said that it cannot start one.
+    /// The bootstrap has reported that it cannot start a receiver.
     is_absent: AtomicBool,
 }
 
+/// Returns once the agent answers. There are two routes: the receiver, which is a small HTTP server that the bootstrap
+/// starts, and Runpod's exec call.
 pub async fn boot(
     api: &Api,
     id: &str,
@@ -61,33 +64,36 @@ pub async fn boot(
     }
 }
 
-/// Also notices when the agent answers, whichever route brought it.
+/// Uploads through the receiver. It also notices when the agent answers, whichever route uploaded it.
 async fn through_receiver(
     link: &Link,
     agent: &Bundle,
     is_receiving: &AtomicBool,
     on_step: OnMessage<'_>,
 ) -> Result<(), BootFailure> {
-    let (mut since, mut deliveries) = (Instant::now(), 0);
+    let mut since = Instant::now();
+    let mut uploads = 0;
     loop {
         match link.call::<Status>(&Request::PING, &[]).await {
             Ok(_) => return Ok(()),
             Err(LinkError::Refused(why)) => {
-                let next = "check that GPUDEPLOY_AGENT, if set, is of this release";
+                let next =
+                    "check that GPUDEPLOY_AGENT, if set, is the same release as this gpudeploy";
                 return Err(failed(
                     Cause::AgentRefused,
-                    format!("the pod's agent refused us: {why}"),
+                    format!("the pod's agent refused the connection: {why}"),
                     next,
                     false,
                 ));
             }
-            Err(LinkError::NoAgent) if deliveries < DELIVERIES => {
+            Err(LinkError::NoAgent) if uploads < MAX_UPLOADS => {
                 on_step("sending the agent");
                 is_receiving.store(true, Ordering::Relaxed);
                 send_parts(link, agent).await?;
-                (since, deliveries) = (Instant::now(), deliveries + 1);
+                since = Instant::now();
+                uploads = uploads + 1;
             }
-            // Something on the way damages or refuses the parts, which leaves exec.
+            // Something in between damages or refuses the parts, so let exec try.
             Err(LinkError::NoAgent) => is_receiving.store(false, Ordering::Relaxed),
             Err(_) => {}
         }
@@ -96,8 +102,11 @@ async fn through_receiver(
 }
 
 async fn send_parts(link: &Link, agent: &Bundle) -> Result<(), BootFailure> {
-    let (size, mut offset, mut part, mut setbacks) = (agent.data.len(), 0, FIRST_PART, 0);
-    while offset < size && setbacks < 12 {
+    let size = agent.data.len();
+    let mut offset = 0;
+    let mut part = FIRST_PART;
+    let mut failures = 0;
+    while offset < size && failures < 12 {
         let end = size.min(offset + part);
         let headers = [("x-gpudeploy-offset", &*offset.to_string())];
         match link.post(&headers, agent.data.slice(offset..end), secs(60)).await {
@@ -105,22 +114,26 @@ async fn send_parts(link: &Link, agent: &Bundle) -> Result<(), BootFailure> {
             Ok(reply) if reply.status() == INSUFFICIENT_STORAGE => {
                 return Err(boot_failure::disk_full("there is no room for the agent's files"));
             }
-            Ok(reply) if reply.status().is_success() => (offset, setbacks) = (end, 0),
+            Ok(reply) if reply.status().is_success() => {
+                offset = end;
+                failures = 0;
+            }
             // The last part may have arrived though its reply did not, and then the receiver is gone.
-            Err(LinkError::Unreachable(_)) if end == size && setbacks > 1 => break,
+            Err(LinkError::Unreachable(_)) if end == size && failures > 1 => break,
             other => {
-                if matches!(other, Err(LinkError::TooLarge)) || setbacks > 0 {
+                if matches!(other, Err(LinkError::TooLarge)) || failures > 0 {
                     part = (part / 2).max(SMALLEST_PART);
                 }
-                setbacks += 1;
-                sleep(Duration::from_millis(50) * setbacks).await;
+                failures += 1;
+                sleep(Duration::from_millis(50) * failures).await;
             }
         }
     }
     Ok(())
 }
 
-/// Restricted keys, teams and some hosts have no exec. Returns only when the agent can never arrive.
+/// Uploads through exec, which restricted keys, teams and some hosts lack. Returns only when the agent can never
+/// arrive.
 async fn through_exec(
     api: &Api,
     id: &str,
@@ -142,34 +155,34 @@ async fn through_exec(
             continue;
         }
         let is_only_route = receiver.is_absent.load(Ordering::Relaxed);
-        let survey = exec(api, id, bootstrap::EXEC_SURVEY, Map::new()).await;
-        let no_exec = survey.as_ref().err().and_then(NoExec::of).filter(|_| is_only_route);
+        let reply = exec(api, id, bootstrap::EXEC_SURVEY, Map::new()).await;
+        let no_exec = reply.as_ref().err().and_then(NoExec::of).filter(|_| is_only_route);
         refusals = if no_exec.is_some() { refusals + 1 } else { 0 };
         if let Some(no_exec) = no_exec {
             let refused_for = first_refusal.get_or_insert_with(Instant::now).elapsed();
-            let may_be_new = no_exec == NoExec::PodNotFound && refused_for < NEW_POD;
+            let may_be_new = no_exec == NoExec::PodNotFound && refused_for < NEW_POD_TIME;
             if refusals >= EXEC_REFUSALS && !may_be_new {
                 return no_exec.failure();
             }
         }
-        let has_receiver = match survey {
-            Ok(survey) if survey.exit_code == Some(0) => {
-                survey.stdout.contains("receiver") && !is_only_route
+        let has_receiver = match reply {
+            Ok(reply) if reply.exit_code == Some(0) => {
+                reply.stdout.contains("receiver") && !is_only_route
             }
             _ => continue,
         };
-        if has_receiver && up_since.get_or_insert_with(Instant::now).elapsed() < RECEIVER_PATIENCE {
+        if has_receiver && up_since.get_or_insert_with(Instant::now).elapsed() < RECEIVER_TIMEOUT {
             continue;
         }
         on_step("sending the agent through exec");
         match exec_parts(api, id, agent).await {
             Ok(()) => return pending().await,
-            Err(words) if boot_failure::says_disk_is_full(&words) => {
-                return boot_failure::disk_full(&words);
+            Err(message) if boot_failure::says_disk_is_full(&message) => {
+                return boot_failure::disk_full(&message);
             }
-            Err(words) if words.contains("not found") && !has_receiver => {
+            Err(message) if message.contains("not found") && !has_receiver => {
                 return boot_failure::of_bootstrap(&format!(
-                    "it has no perl or python3, and lacks a program that exec needs: {words}"
+                    "it has no perl or python3, and lacks a program that exec needs: {message}"
                 ));
             }
             Err(_) => {}
@@ -181,10 +194,11 @@ async fn through_exec(
 async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Result<(), String> {
     let check = |outcome: Result<wire::Executed, ApiError>| match outcome {
         Ok(done) if done.exit_code == Some(0) => Ok(()),
-        Ok(done) => Err(api.safe(&done.stderr)),
+        Ok(done) => Err(api.sanitize(&done.stderr)),
         Err(_) => Err(String::new()),
     };
-    let (mut offset, mut values) = (0, EXEC_VALUES);
+    let mut offset = 0;
+    let mut values = EXEC_VALUES;
     check(exec(api, id, bootstrap::EXEC_BEGIN, Map::new()).await)?;
     while offset < agent.data.len() {
         let part = &agent.data[offset..agent.data.len().min(offset + values * EXEC_VALUE)];
@@ -204,6 +218,7 @@ async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Result<(), String> {
     check(exec(api, id, bootstrap::EXEC_FINISH, Map::new()).await)
 }
 
+/// Encodes a part of the agent as the variables `P0`, `P1`, … of an exec call.
 pub fn as_values(part: &[u8]) -> Map<String, Value> {
     let encoded = part
         .chunks(EXEC_VALUE)
@@ -230,7 +245,7 @@ async fn watch_log(
     on_step: OnMessage<'_>,
 ) -> BootFailure {
     let watch = |event: &wire::LogLine| {
-        let line = api.safe(&event.line);
+        let line = api.sanitize(&event.line);
         tracing::debug!("pod {id}, {} log: {line}", event.source);
         if let Some(problem) = line.strip_prefix(bootstrap::FATAL_PREFIX) {
             return ControlFlow::Break(boot_failure::of_bootstrap(problem));

@@ -2,8 +2,7 @@
 
 use super::error::ApiError;
 use crate::provider::BootFailure;
-use crate::util::Cause;
-use crate::util::{Exit, Failure};
+use crate::util::{Cause, Exit, Failure};
 
 /// How `sh`, `mkdir`, `base64` and `tar` each report a write that did not fit.
 const DISK_FULL: [&str; 4] = ["no space left", "quota exceeded", "wrote only", "i/o error"];
@@ -17,9 +16,9 @@ pub fn failed(cause: Cause, message: String, next: &str, is_hosts_fault: bool) -
     }
 }
 
-pub fn says_disk_is_full(words: &str) -> bool {
-    let words = words.to_lowercase();
-    DISK_FULL.iter().any(|phrase| words.contains(phrase))
+pub fn says_disk_is_full(message: &str) -> bool {
+    let message = message.to_lowercase();
+    DISK_FULL.iter().any(|phrase| message.contains(phrase))
 }
 
 pub fn disk_full(detail: &str) -> BootFailure {
@@ -31,7 +30,7 @@ pub fn disk_full(detail: &str) -> BootFailure {
     )
 }
 
-/// For a problem that the bootstrap script reported in the container's log.
+/// The failure for a problem that the bootstrap script reported in the container's log.
 pub fn of_bootstrap(problem: &str) -> BootFailure {
     if says_disk_is_full(problem) {
         return disk_full(problem);
@@ -51,30 +50,30 @@ pub fn of_bootstrap(problem: &str) -> BootFailure {
     )
 }
 
-/// Why Runpod will not run commands in a pod whose container is up.
+/// The reason why Runpod will not run commands in a pod whose container is running.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NoExec {
     OnThisHost,
     ForThisKey,
-    /// Runpod also says so for about 30 seconds after a create.
+    /// Runpod also answers this for about 30 seconds after a create.
     PodNotFound,
 }
 
 impl NoExec {
-    /// `None` for an error that may pass.
+    /// Returns `None` for an error that may be temporary.
     pub fn of(error: &ApiError) -> Option<Self> {
         match error {
             ApiError::Refused { status: 401 | 403, .. } => Some(Self::ForThisKey),
             ApiError::Refused { status: 404, .. } => Some(Self::PodNotFound),
             // A 503 from a gateway in between says nothing about the host.
-            ApiError::Unclear(words) if words.starts_with("503") => {
-                (!words.ends_with(super::api::NOT_FROM_API)).then_some(Self::OnThisHost)
+            ApiError::Unclear(message) if message.starts_with("503") => {
+                (!message.ends_with(super::api::NOT_FROM_API)).then_some(Self::OnThisHost)
             }
             _ => None,
         }
     }
 
-    /// For an image that cannot receive the agent by itself either.
+    /// The failure for a pod that has no exec, and whose image cannot run a receiver either.
     pub fn failure(self) -> BootFailure {
         let (why, next) = match self {
             Self::OnThisHost => {

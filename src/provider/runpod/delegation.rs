@@ -46,7 +46,7 @@ impl RunpodProvider {
 
 /// Whether Runpod may be able to pull this image through a delegation. It is asked only about images in ECR.
 ///
-/// Where that cannot be told, the answer is yes with a warning: a pull that fails is noticed, and its pod is terminated.
+/// If that cannot be checked, it warns and returns true: a failed pull is noticed later, and its pod is terminated.
 pub async fn may_be_delegated(image: &str, warn: OnMessage<'_>) -> bool {
     let Some(ecr) = EcrImage::parse(image) else { return false };
     let ask = async {

@@ -43,7 +43,7 @@ impl From<ApiError> for Failure {
             Some(404) => (
                 Exit::BadInput,
                 Cause::NotFound,
-                "check the id, and that the key is of the right account",
+                "check the id, and that the key belongs to the right account",
             ),
             Some(413 | 422) => (
                 Exit::Provider,

@@ -44,7 +44,7 @@ fn lines(
     })
 }
 
-/// Hands each line to `watch` until it breaks.
+/// Passes each line to `watch` until that returns `Break`. It reconnects as often as needed.
 pub async fn follow<T>(
     api: &Api,
     id: &str,
@@ -75,11 +75,11 @@ pub async fn follow<T>(
     }
 }
 
-/// How long one source of a log is waited for, once the other has answered.
-const QUIET: Duration = secs(3);
-const PATIENCE: Duration = secs(15);
+/// How long to wait for the container's log, after the system log has been tried.
+const SECOND_SOURCE_TIMEOUT: Duration = secs(3);
+const LOG_TIMEOUT: Duration = secs(15);
 
-/// Whether this source has a line. Runpod sends not even headers until it has one, so the caller sets the time limit.
+/// Whether this source has a line. Runpod sends no headers until it has one, so the caller must set a time limit.
 async fn has_line(api: &Api, id: &str, source: &str) -> Result<bool, ApiError> {
     let stream = open(api, id, &format!("source={source}&tail=1"), None).await;
     let stream = stream.ok_or_else(|| ApiError::Unclear("the log did not open".into()))?;
@@ -91,14 +91,18 @@ async fn has_line(api: &Api, id: &str, source: &str) -> Result<bool, ApiError> {
 }
 
 pub async fn has_container_line(api: &Api, id: &str) -> Result<bool, ApiError> {
-    timeout(PATIENCE, has_line(api, id, "container")).await.unwrap_or(Ok(false))
+    timeout(LOG_TIMEOUT, has_line(api, id, "container")).await.unwrap_or(Ok(false))
 }
 
-/// Our bootstrap prints a line as it starts. Silence says that it never did only beside a system log that does answer.
-pub async fn container_has_spoken(api: &Api, id: &str) -> Result<bool, ApiError> {
+/// Whether the container ever started, judged by the line that the bootstrap prints first. An empty log proves that it
+/// did not only if the system log does answer.
+pub async fn container_has_started(api: &Api, id: &str) -> Result<bool, ApiError> {
     api.wait_for_quota().await?;
-    let system = timeout(PATIENCE, has_line(api, id, "system")).await;
-    match (timeout(QUIET, has_line(api, id, "container")).await.unwrap_or(Ok(false)), system) {
+    let system = timeout(LOG_TIMEOUT, has_line(api, id, "system")).await;
+    match (
+        timeout(SECOND_SOURCE_TIMEOUT, has_line(api, id, "container")).await.unwrap_or(Ok(false)),
+        system,
+    ) {
         (Ok(false), Ok(Ok(true))) => Ok(false),
         (Ok(false), Ok(Err(error))) => Err(error),
         (Ok(false), _) => Err(ApiError::Unclear("the log does not answer".into())),

@@ -40,8 +40,9 @@ use crate::util::Clock;
 use crate::util::http::Http;
 use crate::util::time::secs;
 
-const MOST_PAGES: usize = 1000;
-/// Each pod comes with its whole bootstrap, and Runpod refuses a page that grows too large.
+const MAX_PAGES: usize = 1000;
+/// The path of one page of pods. Each pod comes with its whole bootstrap, and Runpod refuses a page that grows too
+/// large.
 const PAGE: &str = "/pods?limit=100";
 
 /// A connection to one Runpod account.
@@ -128,7 +129,7 @@ impl Provider for RunpodProvider {
         let reply = self.api.call("POST", "/pods", Some(&request), Retry::IfNotSent).await;
         let terminated = || ApiError::Unclear("the new pod is already terminated".into());
         reply
-            .and_then(|pod: wire::Pod| pod.living().ok_or_else(terminated))
+            .and_then(|pod: wire::Pod| pod.into_live_pod().ok_or_else(terminated))
             .map_err(|error| refusal::explain(error, &spec.candidate.image))
     }
 
@@ -138,15 +139,16 @@ impl Provider for RunpodProvider {
             Err(error) if error.status() == Some(404) => {
                 Ok(self.list().await?.into_iter().find(|pod| pod.id == id))
             }
-            other => Ok(other?.living()),
+            other => Ok(other?.into_live_pod()),
         }
     }
 
     async fn list(&self) -> Result<Vec<Pod>, ProviderError> {
-        let (mut pods, mut path) = (Vec::new(), PAGE.to_owned());
-        for _ in 0..MOST_PAGES {
+        let mut pods = Vec::new();
+        let mut path = PAGE.to_owned();
+        for _ in 0..MAX_PAGES {
             let page: wire::Pods = self.api.get(&path).await?;
-            pods.extend(page.pods.into_iter().filter_map(wire::Pod::living));
+            pods.extend(page.pods.into_iter().filter_map(wire::Pod::into_live_pod));
             match page
                 .pagination
                 .filter(|pagination| pagination.has_next_page)
@@ -171,10 +173,10 @@ impl Provider for RunpodProvider {
                 Retry::Freely,
             )
             .await?;
-        let read_back = self.get(id).await?.is_some_and(|pod| pod.name == name);
-        read_back
+        let is_renamed = self.get(id).await?.is_some_and(|pod| pod.name == name);
+        is_renamed
             .then_some(())
-            .ok_or_else(|| ApiError::Unclear("the pod did not take its new name".into()).into())
+            .ok_or_else(|| ApiError::Unclear("the pod still has its old name".into()).into())
     }
 
     async fn terminate(&self, id: &str) -> Result<(), ProviderError> {
@@ -185,7 +187,7 @@ impl Provider for RunpodProvider {
     }
 
     async fn ever_started(&self, id: &str) -> Option<bool> {
-        match logs::container_has_spoken(&self.api, id).await {
+        match logs::container_has_started(&self.api, id).await {
             Ok(true) => return Some(true),
             // A restricted key has no log to read.
             Ok(false) | Err(ApiError::Refused { status: 403 | 404, .. }) => {}

@@ -11,12 +11,13 @@ use crate::util::http::{Http, Request, Response, Stream, TransportError};
 use crate::util::time::secs;
 use crate::util::{Time, text};
 
-/// The limit is 60 a minute. The rest is for deletes, which never wait, and are sent again while their confirmation does.
+/// Runpod allows 60 calls a minute. The rest are left for deletes, which never wait, and are repeated while the call
+/// that confirms them does wait.
 const CALLS_PER_MINUTE: usize = 40;
 /// A little over a minute, since a call arrives later than it is counted.
 const WINDOW: Duration = secs(63);
 
-/// A file with the time of each recent call.
+/// A rate limiter that processes share through a file, which holds the time of each recent call.
 #[derive(Clone)]
 pub struct SharedRateLimiter(pub PathBuf);
 
@@ -30,11 +31,12 @@ impl SharedRateLimiter {
             .truncate(false)
             .open(&self.0)?;
         file.lock()?;
-        let (mut written, now) = (String::new(), Time::from(SystemTime::now()));
-        file.read_to_string(&mut written)?;
+        let mut content = String::new();
+        let now = Time::from(SystemTime::now());
+        file.read_to_string(&mut content)?;
         let is_recent = |at: &i64| *at <= now.0 && Time(*at) + WINDOW > now;
         let mut calls: Vec<i64> =
-            written.lines().filter_map(|line| line.parse().ok()).filter(is_recent).collect();
+            content.lines().filter_map(|line| line.parse().ok()).filter(is_recent).collect();
         if needed > 0 && calls.len() + needed > CALLS_PER_MINUTE {
             return Ok(Some(
                 (Time(calls[calls.len() + needed - CALLS_PER_MINUTE - 1]) + WINDOW).since(now),
@@ -45,19 +47,19 @@ impl SharedRateLimiter {
         file.write_all(text::join(calls, "\n").as_bytes()).map(|()| None)
     }
 
-    /// A file that cannot be written holds nothing up, since Runpod's own headers are obeyed as well.
+    /// Waits for room. If the file cannot be written it does not wait, since Runpod's own headers are obeyed as well.
     async fn take(&self, needed: usize, spent: usize) {
         while let Ok(Some(wait)) = self.try_take(needed, spent) {
             tokio::time::sleep(wait).await;
         }
     }
 
-    /// Returns once a new pod would not have to wait, and bill, for the calls that start it.
-    pub async fn room_for_a_pod(&self) {
+    /// Returns once there is room for all the calls that start a pod, so that no pod is billed while it waits for them.
+    pub async fn wait_for_room_for_pod(&self) {
         self.take(8, 0).await;
     }
 
-    async fn admit(&self, request: &Request) {
+    async fn wait_for_turn(&self, request: &Request) {
         match (request.method().as_str(), request.uri().path()) {
             (_, path) if !path.contains("/v2/") => {}
             ("DELETE", _) => self.take(0, 1).await,
@@ -68,17 +70,18 @@ impl SharedRateLimiter {
     }
 }
 
+/// An HTTP transport whose calls to Runpod's API wait for a [`SharedRateLimiter`].
 pub struct RateLimited(pub Arc<dyn Http>, pub SharedRateLimiter);
 
 #[async_trait]
 impl Http for RateLimited {
     async fn send(&self, request: Request, limit: Duration) -> Result<Response, TransportError> {
-        self.1.admit(&request).await;
+        self.1.wait_for_turn(&request).await;
         self.0.send(request, limit).await
     }
 
     async fn stream(&self, request: Request, limit: Duration) -> Result<Stream, TransportError> {
-        self.1.admit(&request).await;
+        self.1.wait_for_turn(&request).await;
         self.0.stream(request, limit).await
     }
 }

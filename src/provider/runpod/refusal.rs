@@ -1,9 +1,9 @@
-//! Why Runpod refuse super::error::ApiError;
+//! Finds out why Runpod refused to create a pod. Only the text of its reply says why, under more than one HTTP status.
 use super::error::ApiError;
 use crate::provider::{CreateError, ProviderError, Refusal};
 use crate::util::Cause;
 
-/// Wordings that Runpod's users have reported. They are exact enough to trust in a 500.
+/// Phrases that Runpod's users have reported. They are exact enough to trust even in a 500.
 const NO_STOCK: [&str; 9] = [
     "any instances available",
     "no instances",
@@ -22,14 +22,14 @@ const NOT_FOUND: [&str; 5] =
 
 /// Reads the reply to a create that asked for `image`. `None` if it names neither reason.
 fn classify(error: &ApiError, image: &str) -> Option<Refusal> {
-    let (words, is_bad_request) = match error {
+    let (message, is_bad_request) = match error {
         ApiError::Refused { status: status @ (400 | 404 | 409 | 422), detail } => {
             (detail.to_lowercase(), *status == 400)
         }
-        ApiError::Unclear(words) => (words.to_lowercase(), false),
+        ApiError::Unclear(message) => (message.to_lowercase(), false),
         _ => return None,
     };
-    let says = |phrases: &[&str]| phrases.iter().any(|phrase| words.contains(phrase));
+    let says = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
     let names_image = says(&["image", "manifest"])
         || image.contains([':', '/']) && says(&[&image.to_lowercase()]);
     if says(&NO_STOCK) {
@@ -47,8 +47,8 @@ pub fn explain(reply: ApiError, image: &str) -> CreateError {
     let mut error = ProviderError::from(reply.clone());
     match &reply {
         // A 500 that gives its reason is not described as unclear.
-        ApiError::Unclear(words) if reason.is_some() => {
-            error.failure.message = format!("Runpod answered {words}");
+        ApiError::Unclear(message) if reason.is_some() => {
+            error.failure.message = format!("Runpod answered {message}");
         }
         ApiError::Refused { status: 400, .. } => {
             error.failure.cause = Cause::RequestRejected;
@@ -65,8 +65,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_refusal_is_read_by_its_words_and_a_server_in_trouble_is_not_one() {
-        let (no_stock, image) = (Some(Refusal::NoStock), Some(Refusal::Image));
+    fn a_refusal_is_classified_by_its_text_and_a_server_error_is_not_a_refusal() {
+        let no_stock = Some(Refusal::NoStock);
+        let image = Some(Refusal::Image);
         let cases = [
             // The words, then their meaning in a 400 and in a 500.
             (
@@ -85,11 +86,11 @@ mod tests {
             ("network volume not found", None, None),
             ("internal error", None, None),
         ];
-        for (words, in_400, in_500) in cases {
-            let refused = ApiError::Refused { status: 400, detail: words.into() };
-            assert_eq!(classify(&refused, "me/x:1"), in_400, "400: {words}");
-            let unclear = ApiError::Unclear(format!("500, {words}"));
-            assert_eq!(classify(&unclear, "me/x:1"), in_500, "500: {words}");
+        for (message, in_400, in_500) in cases {
+            let refused = ApiError::Refused { status: 400, detail: message.into() };
+            assert_eq!(classify(&refused, "me/x:1"), in_400, "400: {message}");
+            let unclear = ApiError::Unclear(format!("500, {message}"));
+            assert_eq!(classify(&unclear, "me/x:1"), in_500, "500: {message}");
         }
         assert_eq!(classify(&ApiError::Unclear("503, Service Unavailable".into()), "x"), None);
     }

@@ -83,7 +83,7 @@ pub fn volume_as_bucket(
 ) -> Result<Bucket> {
     if !catalog.prices.s3_data_centers.iter().any(|center| center == data_center) {
         let message = format!(
-            "{data_center} has no S3 API, so with the pod gone the volume cannot be read from here"
+            "{data_center} has no S3 API, so the volume cannot be read from here without a pod"
         );
         return Err(Failure::input(
             message,
@@ -94,7 +94,7 @@ pub fn volume_as_bucket(
         let next = format!(
             "make an S3 API key in Runpod's console, and set {VOLUME_KEY_ID} and {VOLUME_SECRET}"
         );
-        Failure::input("with the pod gone, reading the volume takes Runpod's separate S3 key", next)
+        Failure::input("reading the volume without a pod needs Runpod's separate S3 key", next)
     })?;
     debug_log::mask(&secret);
     let endpoint = env_var("GPUDEPLOY_RUNPOD_S3_URL")

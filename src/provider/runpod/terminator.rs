@@ -1,4 +1,4 @@
-//! The pod as its own key reaches it. Runpod promises nothing about what that key may do.
+//! Lets a pod terminate itself with its own API key. Runpod promises nothing about what that key may do.
 
 use std::process::Stdio;
 
@@ -12,21 +12,26 @@ use crate::agent::SelfTerminator;
 use crate::protocol::TerminateMethod;
 use crate::util::time::secs;
 
+/// The agent's way to terminate its Runpod pod: delete it, else stop it, else try `runpodctl`.
 pub struct RunpodTerminator {
     pub runpod: RunpodProvider,
     pub id: String,
-    /// The command of last resort, where there is a real machine to run it on.
+    /// The program to try last. `None` in simulations, which have no machine to run it on.
     pub runpodctl: Option<&'static str>,
 }
 
 impl RunpodTerminator {
-    /// Pods have an old version of it, so both generations of its syntax are tried.
+    /// Pods have an old version of `runpodctl`, so both its old and its new syntax are tried.
     async fn through_runpodctl(&self) -> bool {
         let Some(program) = self.runpodctl else { return false };
-        for words in [["pod", "delete"], ["remove", "pod"], ["pod", "stop"], ["stop", "pod"]] {
+        for arguments in [["pod", "delete"], ["remove", "pod"], ["pod", "stop"], ["stop", "pod"]] {
             let mut command = tokio::process::Command::new(program);
-            let status =
-                command.args(words).arg(&self.id).stdin(Stdio::null()).kill_on_drop(true).status();
+            let status = command
+                .args(arguments)
+                .arg(&self.id)
+                .stdin(Stdio::null())
+                .kill_on_drop(true)
+                .status();
             if matches!(tokio::time::timeout(secs(10), status).await, Ok(Ok(status)) if status.success())
             {
                 return true;
@@ -48,8 +53,8 @@ impl SelfTerminator for RunpodTerminator {
             || self.through_runpodctl().await
     }
 
-    async fn terminate_pod_by(&self, way: TerminateMethod) -> Result<(), String> {
-        let (method, path, body) = match way {
+    async fn terminate_pod_by(&self, how: TerminateMethod) -> Result<(), String> {
+        let (method, path, body) = match how {
             TerminateMethod::Delete => ("DELETE", pod_path(&self.id), None),
             TerminateMethod::Stop => {
                 ("POST", pod_path(&self.id) + "/action", Some(json!({ "action": "stop" })))

@@ -1,4 +1,4 @@
-//! The parts of Runpod's replies that we read. Unknown fields and words are ignored.
+//! The parts of Runpod's replies that we read. Unknown fields and values are ignored.
 
 use std::collections::BTreeMap;
 
@@ -9,6 +9,7 @@ use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
 use crate::provider;
 use crate::util::{Time, Usd};
 
+/// The body of an error reply.
 #[derive(Deserialize)]
 pub struct Problem {
     #[serde(alias = "error", alias = "message")]
@@ -18,11 +19,12 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn words(&self) -> String {
+    pub fn message(&self) -> String {
         [std::slice::from_ref(&self.detail), &self.errors].concat().join("; ")
     }
 }
 
+/// A pod, as Runpod describes it.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Pod {
@@ -41,8 +43,8 @@ impl Pod {
         self.env.as_ref()?.get(PORT_VARIABLE)?.parse().ok()
     }
 
-    /// `None` for one that is already terminated.
-    pub fn living(self) -> Option<provider::Pod> {
+    /// Converts it. Returns `None` for a pod that is already terminated.
+    pub fn into_live_pod(self) -> Option<provider::Pod> {
         let boot_deadline =
             self.env.as_ref().and_then(|env| env.get(BOOT_DEADLINE_VARIABLE)?.parse().ok());
         (self.status != "TERMINATED").then(|| provider::Pod {
@@ -58,12 +60,14 @@ impl Pod {
     }
 }
 
+/// One page of the list of pods.
 #[derive(Deserialize)]
 pub struct Pods {
     pub pods: Vec<Pod>,
     pub pagination: Option<Pagination>,
 }
 
+/// The link from one page of a list to the next.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Pagination {
@@ -71,6 +75,7 @@ pub struct Pagination {
     pub has_next_page: bool,
 }
 
+/// The reply to `GET /catalog/gpus`.
 #[derive(Deserialize)]
 pub struct GpuTypes {
     pub gpus: Vec<GpuType>,
@@ -82,6 +87,7 @@ struct PerCloud<T> {
     community: Option<T>,
 }
 
+/// One GPU model, with its prices and stock.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuType {
@@ -143,23 +149,27 @@ impl GpuType {
     }
 }
 
+/// A network volume.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Volume {
     pub data_center: String,
 }
 
+/// The reply to `GET /registries`.
 #[derive(Deserialize)]
 pub struct Registries {
     pub registries: Vec<Registry>,
 }
 
+/// A stored login for a container registry.
 #[derive(Deserialize)]
 pub struct Registry {
     pub id: String,
     pub name: String,
 }
 
+/// The reply to `GET /registries/delegations`.
 #[derive(Deserialize)]
 pub struct Delegations {
     pub delegations: Vec<Delegation>,
@@ -180,6 +190,7 @@ pub struct Delegation {
     pub tag: String,
 }
 
+/// The account's credit, and whether it is prepaid.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Balance {
@@ -188,11 +199,13 @@ pub struct Balance {
     pub billing_mode: String,
 }
 
+/// The reply to `GET /billing/pods`.
 #[derive(Deserialize)]
 pub struct Bill {
     pub records: Vec<Charge>,
 }
 
+/// The amount billed for one pod on one day.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Charge {
@@ -201,6 +214,7 @@ pub struct Charge {
     pub total_amount: Usd,
 }
 
+/// The result of a command that was run through the exec call.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Executed {
@@ -210,6 +224,7 @@ pub struct Executed {
     pub exit_code: Option<i32>,
 }
 
+/// One line of a pod's log. Its `source` is `system` or `container`.
 #[derive(Deserialize)]
 pub struct LogLine {
     pub source: String,

@@ -1,6 +1,6 @@
-//! What the providers for the user's own machines share.
+//! Code shared by the providers for the user's own machines: local, SSH and Slurm.
 //!
-//! A "pod" there is an agent with a folder of its own. Terminating it ends its processes, and never the machine.
+//! A pod there is an agent with a folder of its own. Terminating it kills its processes, and never stops the machine.
 
 mod relay;
 pub(super) mod shell;
@@ -22,7 +22,7 @@ use crate::util::text::{self, quote};
 use crate::util::time::secs;
 use crate::util::{Cause, Clock, Failure, Home, Time, lock, sha256_hex};
 
-/// Starts the agent that lies beside it, through its own loader if the machine's cannot.
+/// A script that starts the agent in the same folder, with the bundled loader if the machine's is too old.
 pub const LAUNCHER: &str = include_str!("launcher.sh");
 
 /// The folder that holds the pods' folders, on a disk that this machine sees.
@@ -33,7 +33,7 @@ pub(super) fn folder_here(home: &Home) -> PathBuf {
 /// The pods' folders on one machine, and the shell that reaches them.
 pub(super) struct PodFolders {
     shell: Shell,
-    /// Sets `$pods` to the folder that holds them all.
+    /// The start of every script. It sets `$pods` to the folder that holds the pods' folders.
     prelude: String,
     pub clock: Clock,
     relays: Mutex<HashMap<String, Arc<Relay>>>,
@@ -48,9 +48,9 @@ pub(super) struct NewPod {
 }
 
 impl PodFolders {
-    /// `folder` is a shell expression for the folder that holds them all.
+    /// `folder` is a shell expression for the folder that holds the pods' folders.
     pub fn new(shell: Shell, folder: &str) -> Self {
-        // With no provider to ask, this machine's time is the run's.
+        // There is no provider with a clock, so the run uses this machine's time.
         let clock = Clock::system();
         clock.trust(0);
         Self { shell, prelude: format!("set -e; pods={folder}\n"), clock, relays: Mutex::default() }
@@ -71,8 +71,10 @@ impl PodFolders {
 
     /// Puts the agent on the machine. No process is started, so an error never leaves a pod.
     pub async fn prepare(&self, spec: &PodSpec<'_>) -> Result<NewPod, ProviderError> {
-        let agent =
-            self.deliver(spec.agent).await.map_err(|error| shell::rejected(error.to_string()))?;
+        let agent = self
+            .upload_agent(spec.agent)
+            .await
+            .map_err(|error| shell::rejected(error.to_string()))?;
         let prepare = format!(
             r#"mkdir "$pods/$id"; cd "$pods/$id"; ln -s ../{agent} agent; export {TOKEN_HASH_VARIABLE}={}"#,
             sha256_hex(spec.token)
@@ -80,11 +82,11 @@ impl PodFolders {
         Ok(NewPod { id: format!("{}-{}", spec.name.run, spec.name.attempt), prepare })
     }
 
-    /// One copy of each build serves all pods.
-    async fn deliver(&self, agent: &Bundle) -> Result<String, ProviderError> {
+    /// Uploads the agent unless this build is already there, and returns its folder's name. All pods share it.
+    async fn upload_agent(&self, agent: &Bundle) -> Result<String, ProviderError> {
         let id = format!("agent-{}", &agent.sha256[..16]);
-        let look = r#"mkdir -p "$pods"; chmod 700 "$pods"; echo; uname -sm; test ! -d "$pods/$id" || echo present"#;
-        let found = self.run(&id, look).await?;
+        let inspect = r#"mkdir -p "$pods"; chmod 700 "$pods"; echo; uname -sm; test ! -d "$pods/$id" || echo present"#;
+        let found = self.run(&id, inspect).await?;
         if !found.contains("\nLinux x86_64") {
             return Err(shell::rejected(format!(
                 "the agent needs Linux on x86-64, and that machine is {}",
@@ -104,7 +106,7 @@ impl PodFolders {
         let _ = self.run(id, r#"rm -rf "${pods:?}/${id:?}""#).await;
     }
 
-    /// The link to a pod's agent. `launcher` is the shell text that runs a command beside that agent.
+    /// The link to a pod's agent. `launcher` is a prefix that runs a command on that agent's machine.
     pub fn link(&self, id: &str, token: &str, launcher: &str) -> Arc<Link> {
         let open = || {
             let relay = format!(r#"cd "$pods/$id"; {launcher} sh agent/run internal pod relay"#);
@@ -114,7 +116,7 @@ impl PodFolders {
         Arc::new(Link::new(relay, "http://agent", token, self.clock.clone()))
     }
 
-    /// Returns once the agent of a started pod answers, or fails with its last words if it has exited.
+    /// Returns once the agent of a started pod answers. If it has exited, the error holds the end of its log.
     pub async fn wait_for_agent(
         &self,
         provider: &dyn Provider,
@@ -140,7 +142,7 @@ impl PodFolders {
         };
         let failure = Failure::provider(
             Cause::AgentFailed,
-            format!("the agent did not come up: {why}"),
+            format!("the agent did not start: {why}"),
             "check that its folder can run programs; on Slurm, GPUDEPLOY_HOME must be on a disk that the nodes share",
         );
         Err(BootFailure { failure, is_hosts_fault: false, needs_cuda: None })

@@ -1,6 +1,7 @@
-//! Carries the agent's calls over a child's standard streams, so that the agent needs no port but loopback.
+//! Carries calls to the agent over the stdin and stdout of a child process, so that the agent listens only on loopback.
 //!
-//! Each call and each reply is one line, which `ssh` and `srun` both pass on whole. Other lines are a login's noise.
+//! Each call and each reply is one line, which `ssh` and `srun` both pass on whole. Other lines, such as a login
+//! banner, are ignored.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -16,16 +17,17 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::Shell;
-use crate::util::http::{Http, Network, Request, Response, TransportError};
+use crate::util::http::{Http, Network, Request, Response, TransportError, response};
 use crate::util::time::secs;
-use crate::util::{lock, text};
+use crate::util::{self, lock, text};
 
-/// In the pod's folder: the loopback port that its agent listens on.
+/// The file in a pod's folder that holds the loopback port of its agent.
 pub const PORT_FILE: &str = "port";
-const MARK: &[u8] = b"gpudeploy-call ";
-/// A line that has broken is not opened again sooner, since each try is a login or a job step.
-const REST: Duration = secs(2);
+const LINE_PREFIX: &[u8] = b"gpudeploy-call ";
+/// The wait before a broken connection is opened again, since each try costs an SSH login or a Slurm job step.
+const RECONNECT_DELAY: Duration = secs(2);
 
+/// The start of a line: the call's number, which pairs it with its reply, and its HTTP status and headers.
 #[derive(Serialize, Deserialize)]
 struct Head {
     number: u64,
@@ -39,11 +41,11 @@ fn pack(number: u64, status: u16, headers: &http::HeaderMap, body: &[u8]) -> Vec
         .filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.to_owned())))
         .collect();
     let head = serde_json::to_vec(&Head { number, status, headers }).unwrap_or_default();
-    [b"\n", MARK, &head, b" ", STANDARD.encode(body).as_bytes(), b"\n"].concat()
+    [b"\n", LINE_PREFIX, &head, b" ", STANDARD.encode(body).as_bytes(), b"\n"].concat()
 }
 
 fn unpack(line: &[u8]) -> Option<(u64, Response)> {
-    let line = line.strip_prefix(MARK)?.trim_ascii_end();
+    let line = line.strip_prefix(LINE_PREFIX)?.trim_ascii_end();
     let (head, body) = if line.ends_with(b"}") {
         (line, &[][..])
     } else {
@@ -62,15 +64,18 @@ fn unpack(line: &[u8]) -> Option<(u64, Response)> {
     ))
 }
 
-async fn read_all(source: impl AsyncRead + Unpin, mut take: impl FnMut(u64, Response)) {
-    let (mut source, mut line) = (BufReader::with_capacity(1 << 20, source), Vec::new());
+async fn read_all(source: impl AsyncRead + Unpin, mut on_message: impl FnMut(u64, Response)) {
+    let mut source = BufReader::with_capacity(1 << 20, source);
+    let mut line = Vec::new();
     while source.read_until(b'\n', &mut line).await.is_ok_and(|size| size > 0) {
-        unpack(&line).into_iter().for_each(|(number, message)| take(number, message));
+        if let Some((number, message)) = unpack(&line) {
+            on_message(number, message);
+        }
         line.clear();
     }
 }
 
-/// One writer, so that a caller who gives up cannot leave half a line.
+/// The only writer, so that a cancelled call cannot leave half a line.
 async fn write_all(mut sink: impl AsyncWrite + Unpin, mut lines: mpsc::Receiver<Vec<u8>>) {
     while let Some(line) = lines.recv().await {
         if sink.write_all(&line).await.and(sink.flush().await).is_err() {
@@ -79,11 +84,13 @@ async fn write_all(mut sink: impl AsyncWrite + Unpin, mut lines: mpsc::Receiver<
     }
 }
 
-/// The far end, which runs in the pod's folder until its input closes.
-pub async fn serve() -> crate::util::Result<()> {
-    let (network, (replies, lines)) = (Arc::new(Network::loopback()?), mpsc::channel(4));
+/// The relay's end on the pod. It runs in the pod's folder until its input closes.
+pub async fn serve() -> util::Result<()> {
+    let network = Arc::new(Network::loopback()?);
+    let (replies, lines) = mpsc::channel(4);
     let answer = |number, call: Response| {
-        let (network, replies) = (network.clone(), replies.clone());
+        let network = network.clone();
+        let replies = replies.clone();
         tokio::spawn(async move {
             let port = std::fs::read_to_string(PORT_FILE).unwrap_or_default();
             let (head, body) = call.into_parts();
@@ -94,10 +101,8 @@ pub async fn serve() -> crate::util::Result<()> {
             .body(body);
             let Ok(mut request) = request else { return };
             *request.headers_mut() = head.headers;
-            let reply = network
-                .send(request, secs(120))
-                .await
-                .unwrap_or_else(|_| crate::util::http::response(502, &[], ""));
+            let reply =
+                network.send(request, secs(120)).await.unwrap_or_else(|_| response(502, &[], ""));
             let _ = replies
                 .send(pack(number, reply.status().as_u16(), reply.headers(), reply.body()))
                 .await;
@@ -110,25 +115,27 @@ pub async fn serve() -> crate::util::Result<()> {
     Ok(())
 }
 
-/// What one line's calls wait on.
+/// The calls of one connection that wait for their replies.
 #[derive(Default)]
 struct Calls {
     waiting: HashMap<u64, oneshot::Sender<Response>>,
-    last: u64,
-    /// When the line broke, and what its child said.
+    last_number: u64,
+    /// When the connection broke, and what the child process printed on stderr.
     broken: Option<(Instant, String)>,
 }
 
+/// One running child process, and the calls that go through it.
 #[derive(Clone)]
-struct Line {
+struct Connection {
     lines: mpsc::Sender<Vec<u8>>,
     calls: Arc<Mutex<Calls>>,
 }
 
+/// The client's end of the relay: an HTTP transport that starts its child process when it is needed.
 pub struct Relay {
     shell: Shell,
     script: String,
-    line: Mutex<Option<Line>>,
+    line: Mutex<Option<Connection>>,
 }
 
 impl Relay {
@@ -136,10 +143,10 @@ impl Relay {
         Self { shell, script, line: Mutex::default() }
     }
 
-    fn line(&self) -> std::io::Result<Line> {
+    fn line(&self) -> std::io::Result<Connection> {
         let mut current = lock(&self.line);
         if let Some(line) = current.as_ref().filter(|line| {
-            lock(&line.calls).broken.as_ref().is_none_or(|(at, _)| at.elapsed() < REST)
+            lock(&line.calls).broken.as_ref().is_none_or(|(at, _)| at.elapsed() < RECONNECT_DELAY)
         }) {
             return Ok(line.clone());
         }
@@ -150,24 +157,26 @@ impl Relay {
             return Err(std::io::Error::other("it has no pipes"));
         };
         let (lines, queue) = mpsc::channel(4);
-        let line = current.insert(Line { lines, calls: Arc::default() }).clone();
+        let line = current.insert(Connection { lines, calls: Arc::default() }).clone();
         let calls = line.calls.clone();
         tokio::spawn(async move {
             let deliver = |number, reply| {
-                drop(lock(&calls).waiting.remove(&number).map(|caller| caller.send(reply)))
+                if let Some(caller) = lock(&calls).waiting.remove(&number) {
+                    let _ = caller.send(reply);
+                }
             };
             tokio::select! {
                 () = read_all(stdout, deliver) => {}
                 () = write_all(stdin, queue) => {}
             }
-            // With its input closed it exits by itself, which lets `srun` end its step.
-            let mut complaint = String::new();
+            // The child exits once its input is closed, which lets `srun` finish its job step.
+            let mut error_output = String::new();
             let _ = timeout(secs(1), async {
-                tokio::join!(stderr.read_to_string(&mut complaint), child.wait())
+                tokio::join!(stderr.read_to_string(&mut error_output), child.wait())
             })
             .await;
             let mut calls = lock(&calls);
-            calls.broken = Some((Instant::now(), text::excerpt(&complaint)));
+            calls.broken = Some((Instant::now(), text::excerpt(&error_output)));
             calls.waiting.clear();
         });
         Ok(line)
@@ -181,11 +190,11 @@ impl Http for Relay {
         let (caller, reply) = oneshot::channel();
         let number = {
             let mut calls = lock(&line.calls);
-            if let Some((_, complaint)) = &calls.broken {
-                return Err(TransportError::NotSent(complaint.clone()));
+            if let Some((_, error_output)) = &calls.broken {
+                return Err(TransportError::NotSent(error_output.clone()));
             }
-            calls.last += 1;
-            let number = calls.last;
+            calls.last_number += 1;
+            let number = calls.last_number;
             calls.waiting.retain(|_, caller| !caller.is_closed());
             calls.waiting.insert(number, caller);
             number
@@ -194,11 +203,16 @@ impl Http for Relay {
             line.lines.send(pack(number, 200, request.headers(), request.body())).await.ok()?;
             reply.await.ok()
         };
-        let complaint =
-            || lock(&line.calls).broken.clone().map(|(_, complaint)| complaint).unwrap_or_default();
+        let error_output = || {
+            lock(&line.calls)
+                .broken
+                .clone()
+                .map(|(_, error_output)| error_output)
+                .unwrap_or_default()
+        };
         timeout(limit, exchange)
             .await
             .map_err(|_| TransportError::TimedOut)?
-            .ok_or_else(|| TransportError::Broken(complaint()))
+            .ok_or_else(|| TransportError::Broken(error_output()))
     }
 }

@@ -9,7 +9,7 @@ use crate::provider::{ErrorKind, ProviderError, Site};
 use crate::util::time::secs;
 use crate::util::{Cause, Failure, debug_log, os, text};
 
-/// No prompt can be answered, a dead line is noticed, and nothing of an interactive login gets in the way.
+/// These make `ssh` never prompt, notice a dead connection, and ignore settings meant for interactive logins.
 const SSH_OPTIONS: [&str; 6] = [
     "-T",
     "-oBatchMode=yes",
@@ -20,7 +20,7 @@ const SSH_OPTIONS: [&str; 6] = [
 ];
 const SSH_FAILED: i32 = 255;
 
-/// The error for a command that ran and refused.
+/// The error for a command that ran and failed.
 pub fn rejected(message: String) -> ProviderError {
     let next = "fix the error above, then try again; over ssh, the login must need no prompt";
     ProviderError {
@@ -42,15 +42,16 @@ pub enum Shell {
 }
 
 impl Shell {
-    /// In a session of its own, so that Ctrl-C does not cut the line over which results are then saved.
+    /// Starts the script in a new Unix session, so that Ctrl-C does not break the connection that must still download
+    /// the results.
     pub fn spawn(&self, script: &str) -> std::io::Result<tokio::process::Child> {
         let mut command =
             std::process::Command::new(if matches!(self, Self::Here) { "/bin/sh" } else { "ssh" });
         match self {
             Self::Here => command.args(["-c", script]),
-            // The remote login shell may be any, and every one of them passes this on unchanged.
+            // The remote login shell is unknown, and every shell passes base64 on unchanged.
             Self::Ssh(address) => {
-                let packed = base64::engine::general_purpose::STANDARD.encode(script);
+                let encoded = base64::engine::general_purpose::STANDARD.encode(script);
                 command.args(SSH_OPTIONS).args([
                     "--",
                     address,
@@ -58,18 +59,17 @@ impl Shell {
                 ])
             }
         };
-        // Those of a job that we run inside would be taken for the new job's.
-        let is_outer_jobs = |name: &std::ffi::OsString| {
+        // If we run inside a Slurm job, its variables would be mistaken for the new job's.
+        let is_from_outer_job = |name: &std::ffi::OsString| {
             name.to_str().is_some_and(|name| {
                 name.starts_with("SLURM_")
                     && !name.starts_with("SLURM_CONF")
                     && !["SLURM_JWT", "SLURM_CLUSTERS"].contains(&name)
             })
         };
-        std::env::vars_os()
-            .map(|(name, _)| name)
-            .filter(is_outer_jobs)
-            .for_each(|name| _ = command.env_remove(name));
+        for name in std::env::vars_os().map(|(name, _)| name).filter(is_from_outer_job) {
+            command.env_remove(name);
+        }
         for variable in Site::key_variables() {
             command.env_remove(variable);
         }
@@ -79,7 +79,7 @@ impl Shell {
         tokio::process::Command::from(command).kill_on_drop(true).spawn()
     }
 
-    /// Returns what it printed, after whatever a login script did.
+    /// Runs the script and returns its stdout, which may start with the output of a login script.
     pub async fn run(&self, script: &str, input: &[u8]) -> Result<String, ProviderError> {
         let started = tokio::time::Instant::now();
         let result = self.run_unlogged(script, input).await;
@@ -106,13 +106,13 @@ impl Shell {
             .ok()
             .and_then(Result::ok)
             .ok_or_else(|| interrupted("the machine did not answer in time".into()))?;
-        let complaint = || text::excerpt(&String::from_utf8_lossy(&output.stderr));
+        let error_output = || text::excerpt(&String::from_utf8_lossy(&output.stderr));
         match output.status.code() {
             Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
-            Some(SSH_FAILED) | None => Err(interrupted(complaint())),
-            // Slurm may have done what it did not answer to.
-            Some(_) if complaint().contains("timed out") => Err(interrupted(complaint())),
-            Some(_) => Err(rejected(complaint())),
+            Some(SSH_FAILED) | None => Err(interrupted(error_output())),
+            // Slurm may have carried out a command that it did not answer in time.
+            Some(_) if error_output().contains("timed out") => Err(interrupted(error_output())),
+            Some(_) => Err(rejected(error_output())),
         }
     }
 }

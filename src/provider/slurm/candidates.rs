@@ -11,8 +11,9 @@ use crate::provider::Target;
 use crate::resolve::{Candidate, Outcome, Plan, PodRequirements, Rejected};
 use crate::util::{Cause, text};
 
-/// A candidate's `provider_id` is its `--gres`, and its data centres are its preferred partitions.
-/// Those that will not be preempted come first, then those with room, and then the smallest.
+/// Lists the candidates, best first. Among GPUs that suit the program equally well, those that will not be preempted
+/// come first, then those that are free now, and then the smallest. A candidate's `provider_id` is its `--gres`, and
+/// its `data_centers` are its preferred partitions.
 pub fn plan(
     holdings: &[NodeGpus],
     rules: &Rules,
@@ -21,7 +22,8 @@ pub fn plan(
     program: &[Binary],
     catalog: &Catalog,
 ) -> Plan {
-    let (mut plan, mut found) = (Plan::default(), Vec::new());
+    let mut plan = Plan::default();
+    let mut found = Vec::new();
     let is_named = |pool: &Pool, name: &String| {
         name.eq_ignore_ascii_case(pool.label) || pool.gpus.iter().any(|gpu| gpu.name == *name)
     };
@@ -29,7 +31,7 @@ pub fn plan(
     for pool in pools.iter().filter(|pool| {
         wanted.gpus.is_empty() || wanted.gpus.iter().any(|name| is_named(pool, name))
     }) {
-        match consider(pool, rules, target, wanted, program, catalog) {
+        match evaluate_pool(pool, rules, target, wanted, program, catalog) {
             Ok(candidate) => found.push(candidate),
             Err((cause, reason, fix)) => {
                 plan.rejected.push(Rejected { gpu: pool.name(), cloud: None, cause, reason, fix })
@@ -61,8 +63,8 @@ pub fn plan(
     plan
 }
 
-/// Also says whether it could start now.
-fn consider(
+/// Returns the candidate for one GPU type and whether it could start now, or else a cause, a reason and a fix.
+fn evaluate_pool(
     pool: &Pool,
     rules: &Rules,
     target: &Target,
@@ -70,7 +72,8 @@ fn consider(
     program: &[Binary],
     catalog: &Catalog,
 ) -> Result<(Candidate, bool), (Cause, String, String)> {
-    let (name, mut candidate) = (pool.name(), target.candidate(&pool.name(), wanted.count));
+    let name = pool.name();
+    let mut candidate = target.candidate(&pool.name(), wanted.count);
     if let Some(verdict) = pool.judge(program, None, catalog) {
         if verdict.outcome >= Outcome::Partly && !wanted.force {
             return Err((
@@ -79,14 +82,15 @@ fn consider(
                 verdict.fix.unwrap_or_default(),
             ));
         }
-        (candidate.verdict, candidate.reason) = (verdict.outcome, verdict.reason);
+        candidate.verdict = verdict.outcome;
+        candidate.reason = verdict.reason;
     }
-    let least_gb =
+    let needed_gb =
         wanted.min_vram_gb.max(wanted.workload.as_ref().map_or(0, |workload| workload.min_vram_gb));
-    if let Some(has) = pool.vram_gb().filter(|has| *has < least_gb) {
+    if let Some(has) = pool.vram_gb().filter(|has| *has < needed_gb) {
         return Err((
             Cause::TooLittleMemory,
-            format!("{name} has {has} GB, under the {least_gb} GB asked for"),
+            format!("{name} has {has} GB, under the {needed_gb} GB asked for"),
             "lower --min-vram".into(),
         ));
     }
@@ -104,8 +108,8 @@ fn consider(
         ));
     }
     if target.partition.is_none() {
-        let safest = partitions.keys().map(|name| rules.preemption(name)).min();
-        partitions.retain(|name, _| Some(rules.preemption(name)) == safest);
+        let least_preemption = partitions.keys().map(|name| rules.preemption(name)).min();
+        partitions.retain(|name, _| Some(rules.preemption(name)) == least_preemption);
     }
     let has_room = partitions.values().any(|has_room| *has_room);
     let kind = if pool.label.is_empty() { String::new() } else { format!("{}:", pool.label) };
@@ -148,7 +152,7 @@ fn usable_partitions<'a>(
         .collect()
 }
 
-/// The site's name for a candidate's GPU type; empty where it has none.
+/// The cluster's name for a candidate's GPU type. Empty if it has no name there.
 pub fn label_of(candidate: &Candidate) -> &str {
     let typed = candidate.provider_id.strip_prefix("gpu:").and_then(|rest| rest.rsplit_once(':'));
     typed.map_or("", |(label, _)| label)

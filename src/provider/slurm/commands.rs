@@ -14,12 +14,13 @@ use crate::util::time::secs;
 use crate::util::{Cause, Exit, Failure};
 
 const JOB_PREFIX: &str = "gpudeploy-";
+/// A script that cancels the Slurm job of pod `$id`.
 pub const CANCEL: &str = r#"scancel --user="$(id -u)" --name="gpudeploy-$id""#;
-/// Goes before a command that is to run beside the agent.
+/// A prefix for a command, which runs it on the node where the agent of pod `$id` runs.
 pub const ON_FIRST_NODE: &str = r#"set -- $(squeue -h --user="$(id -u)" --name="gpudeploy-$id" --states=R -o '%i %B'); test $# = 2
     exec srun --quiet --jobid="$1" --nodelist="$2" --nodes=1 --ntasks=1 --overlap --job-name=gpudeploy-relay"#;
-/// Reasons for which a job would wait for ever.
-const NEVER: [&str; 10] = [
+/// Parts of Slurm's reasons for a pending job that mean that it will never start.
+const NEVER_STARTS: [&str; 10] = [
     "PartitionTimeLimit",
     "PartitionNodeLimit",
     "PartitionConfig",
@@ -31,12 +32,12 @@ const NEVER: [&str; 10] = [
     "not_permitted",
     "MaxMemPerLimit",
 ];
-/// Parts of the reasons for which a job waits on a quota that fewer CPUs or less memory may stay under.
+/// Parts of the reasons that mean a quota. A job with fewer CPUs or less memory may fit under it.
 const OVER_QUOTA: [&str; 4] = ["Cpu", "CPU", "Mem", "Billing"];
-/// A quota that shows later than this is waited out, since a new job would lose its place in the queue.
+/// If a quota is reported later than this, the job keeps waiting: a new one would lose its place in the queue.
 const QUOTA_SHOWS_WITHIN: Duration = secs(300);
 
-/// Empty where Slurm does not say, which changes nothing about a request.
+/// The cluster's rules. They are empty if Slurm does not report them, and then have no effect on a request.
 pub async fn rules() -> Rules {
     Rules::parse(&Shell::Here.run(site::SURVEY, &[]).await.unwrap_or_default())
 }
@@ -45,19 +46,19 @@ pub async fn node_gpus() -> Result<Vec<NodeGpus>, ProviderError> {
     Ok(cluster::slurm::node_gpus(&Shell::Here.run(cluster::slurm::SINFO, &[]).await?))
 }
 
-fn minutes(span: Duration) -> u64 {
-    span.as_secs().div_ceil(60).max(1)
+fn minutes(time_limit: Duration) -> u64 {
+    time_limit.as_secs().div_ceil(60).max(1)
 }
 
-/// What `sbatch` is asked for, the user's own options last.
-pub fn options(target: &Target, candidate: &Candidate, span: Duration) -> Vec<String> {
+/// The options for `sbatch`. The user's own come last, so that they override ours.
+pub fn options(target: &Target, candidate: &Candidate, time_limit: Duration) -> Vec<String> {
     let partitions = Some(candidate.data_centers.join(","))
         .filter(|found| !found.is_empty())
         .or(target.partition.clone());
     let mut options = vec![
         format!("--nodes={}", target.nodes),
         "--ntasks-per-node=1".into(),
-        format!("--time={}", minutes(span)),
+        format!("--time={}", minutes(time_limit)),
         "--no-requeue".into(),
     ];
     options.extend((!target.force_cpu).then(|| format!("--gres={}", candidate.provider_id)));
@@ -66,13 +67,13 @@ pub fn options(target: &Target, candidate: &Candidate, span: Duration) -> Vec<St
     options
 }
 
-/// Runs in the pod's folder, and prints the job's number.
+/// A script that submits the agent's job and prints its number. It must run in the pod's folder.
 pub fn sbatch(id: &str, target: &Target, spec: &PodSpec, mut options: Vec<String>) -> String {
-    let users_own = target.sbatch.iter().filter_map(|option| option.strip_prefix("--exclude="));
+    let user_excluded = target.sbatch.iter().filter_map(|option| option.strip_prefix("--exclude="));
     options.extend((!spec.excluded.is_empty()).then(|| {
         format!(
             "--exclude={}",
-            text::join(users_own.chain(spec.excluded.iter().map(String::as_str)), ",")
+            text::join(user_excluded.chain(spec.excluded.iter().map(String::as_str)), ",")
         )
     }));
     options.extend([
@@ -85,19 +86,23 @@ pub fn sbatch(id: &str, target: &Target, spec: &PodSpec, mut options: Vec<String
     format!("sbatch --parsable {}", text::join(options.iter().map(|option| quote(option)), " "))
 }
 
-pub fn place(number: &str) -> String {
+/// Describes a job to the user, from the number that `sbatch --parsable` or `squeue` printed.
+pub fn describe_job(number: &str) -> String {
     format!("Slurm job {}", number.trim().split(';').next().unwrap_or_default())
 }
 
+/// One of gpudeploy's jobs in Slurm's queue.
 pub struct Job {
     pub number: String,
     pub pod: String,
     is_running: bool,
+    /// The time until its time limit.
     left: Option<Duration>,
+    /// Slurm's reason why it has not started.
     reason: String,
 }
 
-/// Ours, less those that are already on their way out.
+/// Lists this user's gpudeploy jobs, except those that are already finishing.
 pub async fn jobs() -> Result<Vec<Job>, ProviderError> {
     let listed = Shell::Here
         .run(r#"squeue -h --user="$(id -u)" --states=PD,CF,R,S,ST -o '%i|%T|%L|%j|%r'"#, &[])
@@ -119,16 +124,20 @@ pub async fn jobs() -> Result<Vec<Job>, ProviderError> {
 }
 
 /// Raises a running job's time limit where it would end before the deadline. Most sites let only operators do that.
-pub async fn make_room(id: &str, needed: Duration) -> Result<(), ProviderError> {
-    let short = jobs()
+pub async fn extend_time_limit(id: &str, needed: Duration) -> Result<(), ProviderError> {
+    let too_short = jobs()
         .await?
         .into_iter()
         .filter(|job| job.pod == id && job.is_running)
         .find_map(|job| Some((needed.checked_sub(job.left? + secs(5))?, job.number)));
-    let Some((lacking, number)) = short else { return Ok(()) };
+    let Some((missing_time, number)) = too_short else { return Ok(()) };
     Shell::Here
         .run(
-            &format!("scontrol update JobId={} TimeLimit=+{}", quote(&number), minutes(lacking)),
+            &format!(
+                "scontrol update JobId={} TimeLimit=+{}",
+                quote(&number),
+                minutes(missing_time)
+            ),
             &[],
         )
         .await
@@ -144,6 +153,7 @@ pub fn may_be_too_large(reason: &str) -> bool {
     has_any(reason, &OVER_QUOTA) || reason.contains("PartitionConfig")
 }
 
+/// The failure for a job that Slurm will not start for this reason.
 pub fn blocked(reason: &str, can_retry: bool) -> Failure {
     // `PartitionConfig` does not say which limit was passed, and it is most often the time.
     let next = if has_any(reason, &["Invalid", "NotAllowed", "permitted"]) {
@@ -159,8 +169,8 @@ pub fn blocked(reason: &str, can_retry: bool) -> Failure {
     )
 }
 
-/// Also returns if the job has gone, which the caller then finds out. An error is Slurm's reason for never starting it.
-/// With `can_ask_for_less`, a quota of CPUs or memory counts as such a reason.
+/// Waits until the job starts or leaves the queue; the caller finds out which. An error is Slurm's reason for never
+/// starting it. With `can_ask_for_less`, a quota of CPUs or memory counts as such a reason.
 pub async fn wait_for_start(
     id: &str,
     can_ask_for_less: bool,
@@ -169,7 +179,8 @@ pub async fn wait_for_start(
     let started = Instant::now();
     let is_blocked = |reason: &str| {
         let is_early = started.elapsed() < QUOTA_SHOWS_WITHIN;
-        has_any(reason, &NEVER) || can_ask_for_less && is_early && has_any(reason, &OVER_QUOTA)
+        has_any(reason, &NEVER_STARTS)
+            || can_ask_for_less && is_early && has_any(reason, &OVER_QUOTA)
     };
     loop {
         match jobs().await.map(|jobs| jobs.into_iter().find(|job| job.pod == id && !job.is_running))

@@ -82,7 +82,7 @@ impl Cluster for Slurm {
             Ok(plan) => plan.candidates.first().cloned().ok_or_else(|| plan.refusal())?,
             Err(why) => {
                 warn(&format!(
-                    "Slurm cannot be asked what it calls its GPUs, so --gres names no type: {why}"
+                    "could not ask Slurm for its GPU names, so --gres names no type: {why}"
                 ));
                 Candidate {
                     provider_id: format!("gpu:{}", wanted.count),
@@ -124,8 +124,8 @@ impl SlurmProvider {
         spec: &PodSpec<'_>,
     ) -> Result<String, ProviderError> {
         let submission = Submission::new(&self.target, spec.candidate, spec.span).await;
-        let due = lock(&self.fallbacks).due_for(spec.candidate);
-        let mut requests = match due {
+        let fallbacks = lock(&self.fallbacks).active_for(spec.candidate);
+        let mut requests = match fallbacks {
             Some(requests) => requests,
             None => submission.requests().await,
         }
@@ -137,10 +137,12 @@ impl SlurmProvider {
             let sbatch = commands::sbatch(id, &self.target, spec, options);
             match self.pods.run(id, &format!("{prepare}\n{sbatch}")).await {
                 Ok(number) => {
-                    warnings.iter().for_each(|warning| (spec.warn)(warning));
+                    for warning in &warnings {
+                        (spec.warn)(warning);
+                    }
                     *lock(&self.fallbacks) =
                         Fallbacks::new(spec.candidate, request, requests.collect());
-                    return Ok(commands::place(&number));
+                    return Ok(commands::describe_job(&number));
                 }
                 // Only a clear refusal shows that there is no job, and so allows another try.
                 Err(error) if error.kind == ErrorKind::Rejected => {
@@ -150,7 +152,7 @@ impl SlurmProvider {
                 Err(error) => return Err(error),
             }
         }
-        // A list may have been refused only for being a list.
+        // A list of partitions may be refused just for being a list, so the error for the fewest says the most.
         let reason = refusals.into_iter().min_by_key(|(partitions, _)| *partitions);
         Err(shell::rejected(reason.map(|(_, why)| why).unwrap_or_default()))
     }
@@ -200,11 +202,14 @@ impl Provider for SlurmProvider {
 
     async fn list(&self) -> Result<Vec<Pod>, ProviderError> {
         let jobs = commands::jobs().await?;
-        Ok(jobs.iter().filter_map(|job| pod_of(&job.pod, commands::place(&job.number))).collect())
+        Ok(jobs
+            .iter()
+            .filter_map(|job| pod_of(&job.pod, commands::describe_job(&job.number)))
+            .collect())
     }
 
     async fn set_deadline(&self, id: &str, name: &PodName) -> Result<(), ProviderError> {
-        commands::make_room(id, name.deadline.since(self.clock().now())).await
+        commands::extend_time_limit(id, name.deadline.since(self.clock().now())).await
     }
 
     async fn terminate(&self, id: &str) -> Result<(), ProviderError> {

@@ -1,4 +1,4 @@
-//! What to ask Slurm for: which partitions in which order, and how many CPUs and how much memory. Pure.
+//! Decides what to ask Slurm for: which partitions in which order, how many CPUs, and how much memory. It does no I/O.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::cluster::site::{Preemption, Rules, Share};
 
 /// Enough for a data loader. More would only add to the bill at sites that charge for it.
-const MOST_PER_GPU: Share = Share { cpus: 8, memory_mib: 128 << 10 };
+const MAX_PER_GPU: Share = Share { cpus: 8, memory_mib: 128 << 10 };
 /// A job that asks for nothing gets one core, which may count as this many CPUs.
 const ONE_CORE: u64 = 2;
 
@@ -30,32 +30,32 @@ const MEMORY_OPTIONS: [&str; 5] =
 pub struct Request {
     /// Empty for the site's default partition.
     pub partitions: Vec<String>,
-    /// False leaves CPUs and memory to the site's defaults.
+    /// Whether to ask for CPUs and memory in proportion to the GPUs. False uses the cluster's defaults.
     pub asks_for_share: bool,
 }
 
 /// The partitions in groups, best first: those that allow the job's time, and then those that do not preempt it.
 /// Each group keeps the order of `partitions`.
-pub fn rank(partitions: &[String], rules: &Rules, span: Duration) -> Vec<Vec<String>> {
+pub fn rank(partitions: &[String], rules: &Rules, job_time: Duration) -> Vec<Vec<String>> {
     let mut groups: BTreeMap<(bool, Preemption), Vec<String>> = BTreeMap::new();
     for partition in partitions {
-        let rank = (is_too_short(partition, rules, span), rules.preemption(partition));
+        let rank = (is_too_short(partition, rules, job_time), rules.preemption(partition));
         groups.entry(rank).or_default().push(partition.clone());
     }
     groups.into_values().collect()
 }
 
-fn is_too_short(partition: &str, rules: &Rules, span: Duration) -> bool {
-    rules.time_limit(partition).is_some_and(|limit| limit < span)
+fn is_too_short(partition: &str, rules: &Rules, job_time: Duration) -> bool {
+    rules.time_limit(partition).is_some_and(|limit| limit < job_time)
 }
 
-/// Every request worth trying, in order. A list starts soonest, but some sites accept only one partition.
-pub fn in_order(groups: &[Vec<String>], rules: &Rules, span: Duration) -> Vec<Request> {
+/// Every request worth trying, in order. A list of partitions starts soonest, but some clusters accept only one.
+pub fn in_order(groups: &[Vec<String>], rules: &Rules, job_time: Duration) -> Vec<Request> {
     let mut requests = Vec::new();
     for group in groups {
         let singles = group.chunks(1).filter(|_| group.len() > 1);
         for partitions in [&group[..]].into_iter().chain(singles) {
-            let has_time = !partitions.iter().any(|name| is_too_short(name, rules, span));
+            let has_time = !partitions.iter().any(|name| is_too_short(name, rules, job_time));
             let request =
                 |asks_for_share| Request { partitions: partitions.into(), asks_for_share };
             requests.extend(has_time.then(|| request(true)));
@@ -75,7 +75,7 @@ pub fn named_in(options: &[String]) -> Option<&str> {
     })
 }
 
-/// What decides the CPUs and memory to ask for on each node.
+/// The inputs that decide how many CPUs and how much memory to ask for on each node.
 pub struct Sizing<'a> {
     pub rules: &'a Rules,
     pub partitions: &'a [String],
@@ -83,13 +83,14 @@ pub struct Sizing<'a> {
     pub label: &'a str,
     pub gpus: u32,
     /// The user's options for `sbatch`, and the names of the variables that it would read.
-    pub users_own: &'a [String],
+    pub user_options: &'a [String],
     /// What Slurm would give on each node without being asked.
     pub default_cpus: u64,
 }
 
 impl Sizing<'_> {
-    /// Options for the GPUs' share of a node, and then for smaller parts of it. None gives less than the defaults do.
+    /// Sets of options to try: the GPUs' full share of a node, and then smaller parts of it. No set asks for less than
+    /// the defaults give.
     pub fn options(&self) -> Vec<Vec<String>> {
         let Some(share) = self.rules.share_of_node(self.partitions, self.label, self.gpus) else {
             return Vec::new();
@@ -97,9 +98,9 @@ impl Sizing<'_> {
         let gpus = u64::from(self.gpus);
         let mut all = Vec::new();
         for divisor in [1, 2, 4] {
-            let cpus = self.cpus(share.cpus.min(MOST_PER_GPU.cpus * gpus) / divisor);
+            let cpus = self.cpus(share.cpus.min(MAX_PER_GPU.cpus * gpus) / divisor);
             // A tenth is left for what the node reserves for itself.
-            let memory = (share.memory_mib / 10 * 9).min(MOST_PER_GPU.memory_mib * gpus) / divisor;
+            let memory = (share.memory_mib / 10 * 9).min(MAX_PER_GPU.memory_mib * gpus) / divisor;
             let memory = self.memory_mib(memory, cpus.unwrap_or(self.default_cpus));
             let cpus = cpus.map(|cpus| format!("--cpus-per-task={cpus}"));
             // Some sites refuse --mem, and give memory by the CPU.
@@ -114,7 +115,7 @@ impl Sizing<'_> {
     }
 
     fn user_gave(&self, names: &[&str]) -> bool {
-        self.users_own.iter().any(|option| {
+        self.user_options.iter().any(|option| {
             let option = option.replace(' ', "=") + "=";
             names.iter().any(|name| option.starts_with(name))
         })
@@ -164,9 +165,9 @@ node n1 b 8 100 gpu:1
 node n1 low 8 100 gpu:1
 node n2 debug 8 100 gpu:1",
         );
-        let order = |span| {
-            let groups = rank(&words("low b debug a gpu_preempt"), &rules, secs(span));
-            let requests = in_order(&groups, &rules, secs(span));
+        let order = |job_time| {
+            let groups = rank(&words("low b debug a gpu_preempt"), &rules, secs(job_time));
+            let requests = in_order(&groups, &rules, secs(job_time));
             let plain = requests.iter().filter(|request| !request.asks_for_share);
             plain.map(|request| request.partitions.join(",")).collect::<Vec<_>>().join(" ")
         };
@@ -197,20 +198,21 @@ node n2 debug 8 100 gpu:1",
                 "--cpus-per-task=4 --mem=8000M",
             ),
         ];
-        for (settings, users_own, default_cpus, expected) in cases {
+        for (settings, user_options, default_cpus, expected) in cases {
             let rules = Rules::parse(&format!(
                 "partition PartitionName=p {settings}
 node large p 64 800000 gpu:l40s:4(S:0-1)
 node small p 24 200000 gpu:l40s:2,gpu:a40:2
 node other p 2 1000 gpu:a40:2"
             ));
-            let (partitions, users_own) = (&words("p"), &words(users_own));
+            let partitions = &words("p");
+            let user_options = &words(user_options);
             let sizing = Sizing {
                 rules: &rules,
                 partitions,
                 label: "l40s",
                 gpus: 2,
-                users_own,
+                user_options,
                 default_cpus,
             };
             let first = sizing.options().first().map(|options| options.join(" "));

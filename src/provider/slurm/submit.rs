@@ -5,14 +5,13 @@ use std::time::Duration;
 use super::request::{self, Request, Sizing};
 use super::{candidates, commands};
 use crate::cluster::site::{Preemption, Rules};
-use crate::provider::ProviderError;
-use crate::provider::Target;
 use crate::provider::self_hosted::Shell;
+use crate::provider::{OnMessage, ProviderError, Target};
 use crate::resolve::Candidate;
 use crate::util::text::{self, quote};
 
 /// A job that would start within this many seconds counts as starting now.
-const SOON: u64 = 60;
+const SOON_SECONDS: u64 = 60;
 
 /// What Slurm says that it would do with a request.
 #[derive(Debug, PartialEq)]
@@ -31,7 +30,7 @@ impl Estimate {
         Self {
             starts_now: number_after(" to start at ")
                 .zip(now)
-                .is_none_or(|(at, now)| at <= now + SOON),
+                .is_none_or(|(at, now)| at <= now + SOON_SECONDS),
             cpus: number_after(" using ").unwrap_or(1),
         }
     }
@@ -41,13 +40,13 @@ impl Estimate {
 pub struct Submission<'a> {
     target: &'a Target,
     candidate: &'a Candidate,
-    span: Duration,
+    time_limit: Duration,
     rules: Rules,
 }
 
 impl<'a> Submission<'a> {
-    pub async fn new(target: &'a Target, candidate: &'a Candidate, span: Duration) -> Self {
-        Self { target, candidate, span, rules: commands::rules().await }
+    pub async fn new(target: &'a Target, candidate: &'a Candidate, time_limit: Duration) -> Self {
+        Self { target, candidate, time_limit, rules: commands::rules().await }
     }
 
     /// Every request worth trying, best first. There is at least one.
@@ -61,14 +60,15 @@ impl<'a> Submission<'a> {
             (None, Some(names)) if self.candidate.data_centers.is_empty() => vec![split(names)],
             (None, None) if !self.candidate.data_centers.is_empty() => {
                 let all = candidates::all_partitions(self.target, self.candidate).await;
-                request::rank(&all, &self.rules, self.span)
+                request::rank(&all, &self.rules, self.time_limit)
             }
             (None, _) => vec![self.candidate.data_centers.clone()],
         };
-        request::in_order(&groups, &self.rules, self.span)
+        request::in_order(&groups, &self.rules, self.time_limit)
     }
 
-    /// The options of `sbatch` for a request. `None` if it asks for a share, and none is needed or to be had.
+    /// The options of `sbatch` for a request. `None` if the request asks for a share of the node, and that is not
+    /// needed or not available.
     pub async fn options(&self, request: &Request) -> Option<Vec<String>> {
         let plain = self.options_with(request, &[]);
         if !request.asks_for_share {
@@ -83,12 +83,12 @@ impl<'a> Submission<'a> {
             partitions: &request.partitions,
             label: candidates::label_of(self.candidate),
             gpus: self.candidate.count,
-            users_own: &self.target.sbatch.iter().cloned().chain(variables).collect::<Vec<_>>(),
+            user_options: &self.target.sbatch.iter().cloned().chain(variables).collect::<Vec<_>>(),
             default_cpus: by_default.cpus / u64::from(self.target.nodes.max(1)),
         };
         for share in sizing.options() {
             let options = self.options_with(request, &share);
-            // A free GPU is not left waiting for CPUs that other jobs hold.
+            // Do not let a job that could start now wait for CPUs that other jobs hold.
             if estimate(&options).await.is_ok_and(|with| with.starts_now || !by_default.starts_now)
             {
                 return Some(options);
@@ -100,7 +100,7 @@ impl<'a> Submission<'a> {
     fn options_with(&self, request: &Request, share: &[String]) -> Vec<String> {
         let candidate =
             Candidate { data_centers: request.partitions.clone(), ..self.candidate.clone() };
-        let mut options = commands::options(self.target, &candidate, self.span);
+        let mut options = commands::options(self.target, &candidate, self.time_limit);
         options.splice(0..0, share.iter().cloned());
         options
     }
@@ -113,7 +113,7 @@ impl<'a> Submission<'a> {
         let preempts = |name: &String| self.rules.preemption(name) == Preemption::Expected;
         if !is_named && request.partitions.iter().any(preempts) {
             warnings.push(format!(
-                "the job can be preempted in {}, and no other partition would take it; with --checkpoint it goes on from where it was",
+                "the job can be preempted in {}, and no other partition would take it; with --checkpoint it resumes from its last checkpoint",
                 request.partitions.join(",")
             ));
         }
@@ -128,20 +128,23 @@ impl<'a> Submission<'a> {
     }
 
     /// The options for a batch script: those of the first request that Slurm would accept now.
-    pub async fn for_script(&self, warn: crate::provider::OnMessage<'_>) -> Vec<String> {
+    pub async fn for_script(&self, warn: OnMessage<'_>) -> Vec<String> {
         for request in self.requests().await {
             if let Some(options) = self.options(&request).await
                 && estimate(&options).await.is_ok()
             {
-                self.warnings(&request).await.iter().for_each(|warning| warn(warning));
+                for warning in self.warnings(&request).await {
+                    warn(&warning);
+                }
                 return options;
             }
         }
-        commands::options(self.target, self.candidate, self.span)
+        commands::options(self.target, self.candidate, self.time_limit)
     }
 }
 
-/// Submits nothing. Slurm does not check a partition's limits or accounts here, so a job can still be stuck in the queue.
+/// Asks Slurm what it would do, and submits nothing. Slurm does not check a partition's limits or accounts here, so a
+/// job can still be stuck in the queue.
 async fn estimate(options: &[String]) -> Result<Estimate, ProviderError> {
     let options = text::join(options.iter().map(|option| quote(option)), " ");
     let script = format!(
@@ -150,35 +153,35 @@ async fn estimate(options: &[String]) -> Result<Estimate, ProviderError> {
     Ok(Estimate::parse(&Shell::Here.run(&script, &[]).await?))
 }
 
-/// The requests that remain for a job, should the one that Slurm accepted be stuck in the queue.
+/// The requests to try next if the one that Slurm accepted gets stuck in the queue.
 #[derive(Default)]
 pub struct Fallbacks {
     /// The `--gres` that they are for.
     gres: String,
     accepted: Request,
     requests: Vec<Request>,
-    is_due: bool,
+    is_active: bool,
 }
 
 impl Fallbacks {
     pub fn new(candidate: &Candidate, accepted: Request, later: Vec<Request>) -> Self {
-        Self { gres: candidate.provider_id.clone(), accepted, requests: later, is_due: false }
+        Self { gres: candidate.provider_id.clone(), accepted, requests: later, is_active: false }
     }
 
     pub fn can_ask_for_less(&self) -> bool {
         self.accepted.asks_for_share
     }
 
-    /// Makes the next submission use those that could get past what blocks the job. False if there are none.
+    /// Makes the next submission use the requests that could avoid what blocks the job. False if there are none.
     pub fn activate(&mut self, may_be_too_large: bool) -> bool {
         self.requests
             .retain(|request| may_be_too_large || request.partitions != self.accepted.partitions);
-        self.is_due = !self.requests.is_empty();
-        self.is_due
+        self.is_active = !self.requests.is_empty();
+        self.is_active
     }
 
-    pub fn due_for(&self, candidate: &Candidate) -> Option<Vec<Request>> {
-        (self.is_due && self.gres == candidate.provider_id).then(|| self.requests.clone())
+    pub fn active_for(&self, candidate: &Candidate) -> Option<Vec<Request>> {
+        (self.is_active && self.gres == candidate.provider_id).then(|| self.requests.clone())
     }
 }
 

@@ -1,4 +1,4 @@
-//! One machine of the user's: this one, or one that `ssh` reaches.
+//! The providers for a single machine that belongs to the user: this one, or one that `ssh` reaches.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -106,7 +106,7 @@ impl Provider for Machine {
     }
 
     async fn list(&self) -> Result<Vec<Pod>, ProviderError> {
-        // A process id may have gone to another program, whose arguments do not name the pod.
+        // A process id may have been reused by another program, so its arguments must name the pod.
         let list = r#"for file in "$pods"/*/pid; do id=${file%/pid}; id=${id##*/}
             if grep -qsaF -e "$id" "/proc/$(cat "$file" 2>/dev/null)/cmdline"; then printf '\npod %s\n' "$id"; fi; done"#;
         let pod = |line: &str| pod_of(line.strip_prefix("pod ")?, self.target.site.to_string());
@@ -118,9 +118,9 @@ impl Provider for Machine {
     }
 
     async fn terminate(&self, id: &str) -> Result<(), ProviderError> {
-        let end =
+        let terminate =
             r#"cd "$pods/$id" 2>/dev/null || exit 0; exec sh agent/run internal pod end "$id""#;
-        self.pods.run(id, end).await.map(drop)
+        self.pods.run(id, terminate).await.map(drop)
     }
 
     fn link(&self, id: &str, _: u16, token: &str) -> Arc<Link> {

@@ -23,7 +23,8 @@ end_pod() {
     runpodctl pod stop "$RUNPOD_POD_ID" || runpodctl stop pod "$RUNPOD_POD_ID"
 }
 
-# Once the agent is armed it keeps the file `deadline`, and this only backs it up.
+# Terminates the pod at its deadline, as a backup for the agent. The agent writes the file `deadline` once a client
+# has sent it one.
 timer() {
   due=$GPUDEPLOY_BOOT_DEADLINE
   now=$(date +%s)
@@ -68,7 +69,7 @@ for tool in mkdir chmod tar gzip sha256sum; do has $tool || fatal "it has no $to
 # A failed redirection of `:` would exit the shell, and one of `true` does not.
 { [ -n "$dir" ] && cd "$dir" && true >chosen; } || fatal "no folder is both writable and executable:$errors"
 
-# Each receiver returns once the file `bundle` exists, which exec can bring about too.
+# Each receiver exits once the file `bundle` exists. An upload through exec also creates that file.
 told=
 until [ -e unpacked ]; do
   if ! { has perl && perl -e "$perl_receiver"; } && ! { has python3 && python3 -c "$python_receiver"; }; then
@@ -95,7 +96,7 @@ else
 fi
 while :; do
   "$@" internal agent
-  # The one exit, which `selftest` asks for to see what a restart does to the disk.
+  # The only exit. `selftest` asks for it, to see what a restart does to the disk.
   if [ -e exit-once ]; then rm exit-once && exit; fi
   sleep 1
 done

@@ -1,30 +1,34 @@
-//! The pod's first process, and the variables that it reads. Anyone who can list pods can read all of this.
+//! The bootstrap: the script that is a pod's first process, and the variables that it reads. Anyone who can list pods
+//! can read all of this, so it holds no secret.
 
 use std::collections::BTreeMap;
 
 use super::account::{API, URL_VARIABLE};
 use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE};
-use crate::provider::Endpoint;
-use crate::provider::PodSpec;
+use crate::provider::{Endpoint, PodSpec};
 use crate::util::sha256_hex;
 
 pub const DEADLINE_VARIABLE: &str = "GPUDEPLOY_DEADLINE";
 /// Starts a line of the container's log that says why the agent will never start.
 pub const FATAL_PREFIX: &str = "gpudeploy: fatal: ";
-/// A line of the container's log that says that only exec can bring the agent.
+/// The line of the container's log that says that the agent can be uploaded only through exec.
 pub const NO_RECEIVER: &str = "gpudeploy: no perl or python3 can receive the agent";
 
+/// A script that prints `receiver` if the image can run one.
 pub const EXEC_SURVEY: &str =
     "if command -v perl >/dev/null || command -v python3 >/dev/null; then echo receiver; fi";
 pub const EXEC_BEGIN: &str = "rm -f part-*";
 pub const EXEC_FINISH: &str = "cat part-* >joined && : >by-exec && mv joined bundle && rm part-*";
 
-/// For the agent to run in the job's folder: exits 0 if the receiver brought the agent, and exec did not.
+/// A script for the agent to run in the job's folder. It exits 0 if the agent came through the receiver, and not
+/// through exec.
 pub const CAME_BY_RECEIVER: &str = "[ ! -e ../by-exec ]";
-/// Likewise: makes the container exit. Run again by an agent on the same disk, it exits 0 if the container did.
+/// A script for the same folder that makes the container exit. Run again on the same disk, it exits 0 if the container
+/// did exit.
 pub const EXIT_ONCE: &str = r#"if [ -e asked ]; then [ ! -e ../exit-once ]; else : >asked; : >../exit-once; kill -KILL "$PPID"; fi"#;
 
-/// Where the agent may live, best first. The volume is not among them, since it outlives the pod.
+/// The folders in which the agent may be installed, best first. The volume is not among them, since it outlives the
+/// pod.
 const FOLDERS: &str = r#""${GPUDEPLOY_DIR:-}" /var/tmp /tmp "${HOME:-}" /dev/shm"#;
 
 /// The start command. Runpod's users report a limit of 4,000 characters, so the receivers travel in variables.
@@ -70,7 +74,7 @@ pub fn in_folder(script: &str) -> String {
     )
 }
 
-/// Decodes the values `P0`, `P1`, … into one numbered part.
+/// A script that decodes the variables `P0`, `P1`, … into one numbered part of the agent.
 pub fn exec_part(values: usize) -> String {
     let all: String = (0..values).map(|index| format!(" \"$P{index}\"")).collect();
     format!(r#"printf %s{all} | base64 -d >"new-$$" && mv "new-$$" "part-$OFFSET""#)

@@ -1,4 +1,4 @@
-# Takes the agent's bundle in parts, each with its offset. Only what perl-base has is used.
+# An HTTP server that receives the agent's bundle in parts, each with its offset. It uses only what perl-base has.
 use strict;
 use IO::Socket::INET;
 
@@ -41,7 +41,7 @@ sub serve {
   } else {
     take($peer, $header{"content-length"} || 0, \$body);
   }
-  # With the bundle complete, silence makes the client wait for the agent and not send it again.
+  # Once the bundle is complete, give no reply: the client then waits for the agent, and does not upload it again.
   exit if -e "bundle";
   my $offset = $header{"x-gpudeploy-offset"};
   return reply($peer, 200) unless defined $offset;

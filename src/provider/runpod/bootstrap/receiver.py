@@ -1,4 +1,4 @@
-# The twin of receiver.pl, for images without perl.
+# The same server as receiver.pl, for images without perl.
 import hashlib
 import os
 from http.server import BaseHTTPRequestHandler

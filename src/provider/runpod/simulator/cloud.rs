@@ -1,4 +1,4 @@
-//! The simulated account: its pods, their lives, and the faults that befall calls on the way.
+//! The simulated account: its pods, their states, and the faults that are injected into calls.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,10 +15,12 @@ use crate::provider::rehearsal::HostPlan;
 use crate::util::http::{Request, Response, header};
 use crate::util::{Clock, Time, Usd, lock};
 
+/// One pod of the simulated account.
 #[derive(Clone, Debug, Serialize)]
 pub struct SimPod {
     pub id: String,
     pub name: String,
+    /// The API key that the pod itself gets.
     #[serde(skip)]
     pub key: String,
     /// The create request.
@@ -32,7 +34,7 @@ pub struct SimPod {
     pub started_at: Option<Time>,
     /// When billing stopped, by a stop or a delete.
     pub ended_at: Option<Time>,
-    /// `account`, `pod` or `elsewhere`.
+    /// Who stopped or deleted it: `account`, `pod` or `elsewhere`.
     pub ended_by: Option<&'static str>,
     pub is_deleted: bool,
 }
@@ -55,27 +57,30 @@ impl SimPod {
     }
 }
 
-/// The machines under the pods.
+/// The simulated machines that run the pods' containers.
 #[async_trait]
 pub trait Hosts: Send + Sync {
     fn start(&self, pod: &SimPod);
     fn kill(&self, pod: &str, wipe_disk: bool);
     fn container_log(&self, pod: &str) -> Vec<String>;
-    /// Takes and gives the JSON of Runpod's exec call.
+    /// Takes the JSON of Runpod's exec request, and returns that of its reply.
     async fn exec(&self, pod: &SimPod, request: &Value) -> Value;
-    /// `None` when nothing in the pod answers.
+    /// Passes a request from the proxy to the pod. `None` when nothing in the pod answers.
     async fn forward(&self, pod: &str, request: Request) -> Option<Response>;
 }
 
+/// The state of the simulated account.
 #[derive(Default)]
 pub struct Account {
     pub scenario: Scenario,
     pub pods: Vec<SimPod>,
+    /// Every API call and its reply, if the scenario asks for them.
     pub journal: Vec<Value>,
     /// When the rate limit's window opened, and the calls made in it.
     pub(super) window: (Time, u32),
 }
 
+/// The simulated Runpod: its API, its proxy and its hosts.
 pub struct Cloud {
     pub clock: Clock,
     pub account: Mutex<Account>,
@@ -95,7 +100,7 @@ impl Cloud {
         lock(&self.account).pods.iter().find(|pod| pod.id == id && !pod.is_deleted).cloned()
     }
 
-    /// Answers a call to the API or the proxy. `None` is a cut connection.
+    /// Answers a call to the API or the proxy. `None` means that the connection is dropped.
     pub async fn handle(self: &Arc<Self>, request: Request) -> Option<Response> {
         let effect = lock(&self.account).scenario.effect_on(&format!(
             "{} {}",
@@ -130,7 +135,8 @@ impl Cloud {
                 match effect {
                     Effect::WorksButSays(status) => Some(problem(status, "a simulated fault")),
                     Effect::Slow(millis) => {
-                        Some((sleep(Duration::from_millis(millis)).await, reply).1)
+                        sleep(Duration::from_millis(millis)).await;
+                        Some(reply)
                     }
                     _ => None,
                 }
@@ -157,7 +163,9 @@ impl Cloud {
     }
 
     pub(super) fn add_pod(self: &Arc<Self>, pod: SimPod) {
-        let (cloud, id, host) = (self.clone(), pod.id.clone(), pod.host.clone());
+        let cloud = self.clone();
+        let id = pod.id.clone();
+        let host = pod.host.clone();
         lock(&self.account).pods.push(pod);
         if !host.is_stuck {
             tokio::spawn(async move {
@@ -179,7 +187,7 @@ impl Cloud {
         self.hosts.start(&pod);
     }
 
-    /// Whether a restart keeps the disk is not documented, so both happen here.
+    /// Restarts the container. Runpod does not document whether that keeps the disk, so both cases are simulated.
     pub fn restart(&self, id: &str, wipe_disk: bool) {
         if self.find(id).is_some_and(|pod| pod.is_running()) {
             self.hosts.kill(id, wipe_disk);
@@ -203,7 +211,8 @@ impl Cloud {
             [pulling].into_iter().chain(pod.host.system_log.clone()).map(|line| ("system", line));
         let container =
             self.hosts.container_log(&pod.id).into_iter().map(|line| ("container", line));
-        let (at, lines) = (pod.created_at.to_string(), system.chain(container));
+        let at = pod.created_at.to_string();
+        let lines = system.chain(container);
         let event = |(source, line)| {
             format!("id: {at}\ndata: {}\n\n", json!({ "source": source, "line": line, "ts": at }))
         };

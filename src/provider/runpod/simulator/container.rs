@@ -30,6 +30,7 @@ struct Container {
     port: u16,
 }
 
+/// The [`Hosts`] that run simulated pods on this machine.
 pub struct Containers {
     scenario: Scenario,
     pub is_sandboxed: bool,
@@ -37,7 +38,7 @@ pub struct Containers {
     network: Network,
     running: Arc<Mutex<HashMap<String, Container>>>,
     /// The pods that run in real containers, with their ports.
-    kept: Mutex<HashMap<String, (Keeper, u16)>>,
+    keepers: Mutex<HashMap<String, (Keeper, u16)>>,
 }
 
 impl Containers {
@@ -50,7 +51,7 @@ impl Containers {
             api_url: api_url.into(),
             network,
             running: Arc::default(),
-            kept: Mutex::default(),
+            keepers: Mutex::default(),
         })
     }
 
@@ -127,7 +128,7 @@ impl Containers {
         argv: &[&Value],
         variables: &BTreeMap<String, String>,
     ) -> io::Result<Command> {
-        if let Some((keeper, _)) = lock(&self.kept).get(&pod.id) {
+        if let Some((keeper, _)) = lock(&self.keepers).get(&pod.id) {
             let mut command = keeper.exec(variables);
             command.args(argv.iter().filter_map(|word| word.as_str()));
             return Ok(command);
@@ -138,12 +139,13 @@ impl Containers {
     }
 
     fn launch(&self, pod: &SimPod, log: &File) -> io::Result<()> {
-        let (disk, wipes) = (self.disk(&pod.id), self.scenario.wipes_on_restart);
-        lay_out(&disk)?;
+        let disk = self.disk(&pod.id);
+        let wipes = self.scenario.wipes_on_restart;
+        prepare_disk(&disk)?;
         let port = free_port()?;
         if let Some(plan) = &pod.host.container {
             // After a restart that keeps the disk, the keeper is still there.
-            if let Entry::Vacant(place) = lock(&self.kept).entry(pod.id.clone()) {
+            if let Entry::Vacant(place) = lock(&self.keepers).entry(pod.id.clone()) {
                 let variables = self.variables(pod, port);
                 let log = self.log_path(&pod.id);
                 let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), &log)?;
@@ -162,7 +164,8 @@ impl Containers {
         let mut child = command.spawn()?;
         let session_of = |child: &tokio::process::Child| child.id().unwrap_or_default() as i32;
         lock(&self.running).insert(pod.id.clone(), Container { session: session_of(&child), port });
-        let (running, id) = (self.running.clone(), pod.id.clone());
+        let running = self.running.clone();
+        let id = pod.id.clone();
         // Runpod starts an exited container again, and keeps billing.
         tokio::spawn(async move {
             loop {
@@ -177,18 +180,19 @@ impl Containers {
                 };
                 kill_session(session);
                 if wipes {
-                    let _ = fs::remove_dir_all(&disk).and_then(|()| lay_out(&disk));
+                    let _ = fs::remove_dir_all(&disk).and_then(|()| prepare_disk(&disk));
                 }
                 let Ok(again) = command.spawn() else { return };
-                (container.session, child) = (session_of(&again), again);
+                container.session = session_of(&again);
+                child = again;
             }
         });
         Ok(())
     }
 }
 
-/// What the image has on the disk.
-fn lay_out(disk: &Path) -> io::Result<()> {
+/// Creates the files that an image would have on the pod's disk.
+fn prepare_disk(disk: &Path) -> io::Result<()> {
     ["bin", "home", "tmp"].iter().try_for_each(|folder| fs::create_dir_all(disk.join(folder)))?;
     let runpodctl = disk.join("bin/runpodctl");
     fs::write(
@@ -198,7 +202,8 @@ fn lay_out(disk: &Path) -> io::Result<()> {
     fs::set_permissions(runpodctl, fs::Permissions::from_mode(0o755))
 }
 
-/// Below the range that the kernel hands out, so that no outgoing connection takes it before the pod binds it.
+/// A free port below the range that the kernel hands out, so that no outgoing connection takes it before the pod binds
+/// it.
 fn free_port() -> io::Result<u16> {
     let mut candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000)).take(100);
     candidates
@@ -206,14 +211,16 @@ fn free_port() -> io::Result<u16> {
         .ok_or_else(|| io::Error::other("no port is free"))
 }
 
-/// Everything in a container's session was started by it.
+/// Kills every process in a container's Unix session. The container started all of them.
 fn kill_session(session: i32) {
     for _ in 0..50 {
         let members: Vec<_> = os::living().filter(|process| process.session == session).collect();
         if members.is_empty() {
             return;
         }
-        members.iter().for_each(|member| _ = kill_process(member.pid, Signal::KILL));
+        for member in members {
+            let _ = kill_process(member.pid, Signal::KILL);
+        }
         std::thread::sleep(Duration::from_millis(2));
     }
 }
@@ -233,13 +240,15 @@ impl Hosts for Containers {
 
     fn kill(&self, pod: &str, wipe_disk: bool) {
         if wipe_disk {
-            lock(&self.kept).remove(pod);
-        } else if let Some((keeper, _)) = lock(&self.kept).get(pod) {
+            lock(&self.keepers).remove(pod);
+        } else if let Some((keeper, _)) = lock(&self.keepers).get(pod) {
             keeper.restart();
         }
         let container = lock(&self.running).remove(pod);
-        container.inspect(|container| kill_session(container.session));
-        // Moved aside at once and removed at leisure, since a large disk takes seconds.
+        if let Some(container) = container {
+            kill_session(container.session);
+        }
+        // Renamed now and removed in the background, since a large disk takes seconds.
         let aside = self.scenario.scratch.join(format!("wiped-{}", fastrand::u64(..)));
         if wipe_disk && fs::rename(self.disk(pod), &aside).is_ok() {
             std::thread::spawn(move || fs::remove_dir_all(aside));
@@ -278,7 +287,7 @@ impl Hosts for Containers {
 
     async fn forward(&self, pod: &str, mut request: Request) -> Option<Response> {
         let port = lock(&self.running).get(pod).map(|container| container.port);
-        let port = port.or_else(|| lock(&self.kept).get(pod).map(|(_, port)| *port))?;
+        let port = port.or_else(|| lock(&self.keepers).get(pod).map(|(_, port)| *port))?;
         *request.uri_mut() = format!(
             "http://127.0.0.1:{port}/{}",
             request.uri().path().splitn(5, '/').nth(4).unwrap_or_default()
@@ -286,9 +295,9 @@ impl Hosts for Containers {
         .parse()
         .ok()?;
         let mut reply = self.network.send(request, secs(200)).await.ok()?;
-        ["connection", "transfer-encoding"]
-            .iter()
-            .for_each(|name| drop(reply.headers_mut().remove(*name)));
+        for name in ["connection", "transfer-encoding"] {
+            reply.headers_mut().remove(name);
+        }
         Some(reply)
     }
 }

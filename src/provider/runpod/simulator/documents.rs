@@ -39,10 +39,11 @@ pub fn html_page(status: u16) -> Response {
     )
 }
 
-/// `RUNNING` from the first moment, as on Runpod, where it does not mean ready.
+/// Describes a pod. As on Runpod, it is `RUNNING` from the first moment, even before it is ready.
 pub fn pod(pod: &SimPod, now: Time) -> Value {
-    let (order, is_stopped) = (&pod.order, pod.ended_at.is_some());
-    let or = |key: &str, usual: Value| order.get(key).cloned().unwrap_or(usual);
+    let order = &pod.order;
+    let is_stopped = pod.ended_at.is_some();
+    let or = |key: &str, default: Value| order.get(key).cloned().unwrap_or(default);
     json!({
         "id": pod.id, "name": pod.name, "image": order["image"], "args": "", "template": null, "locked": false,
         "status": if is_stopped { "EXITED" } else { "RUNNING" },
@@ -74,7 +75,7 @@ pub fn gpu_types(scenario: &Scenario, cloud: &str) -> Value {
         let has_stock =
             price_in(listing, cloud).is_some() && !scenario.no_stock.contains(&listing.id);
         let level = if has_stock { "HIGH" } else { "NONE" };
-        let most = |cloud| price_in(listing, cloud).map_or(0, |price| price.max_count);
+        let max_count = |cloud| price_in(listing, cloud).map_or(0, |price| price.max_count);
         let centers: Vec<Value> = scenario
             .all_data_centers()
             .iter()
@@ -92,7 +93,7 @@ pub fn gpu_types(scenario: &Scenario, cloud: &str) -> Value {
             // The flag can be true where no machine is.
             "secure": listing.secure.is_some(), "community": true,
             "price": { "secure": listed_price(scenario, listing, "SECURE"), "community": listed_price(scenario, listing, "COMMUNITY") },
-            "maxCount": { "secure": most("SECURE"), "community": most("COMMUNITY") },
+            "maxCount": { "secure": max_count("SECURE"), "community": max_count("COMMUNITY") },
             "availability": level, "dataCenters": centers, "cudaVersions": hosts,
         })
     };
@@ -107,12 +108,11 @@ pub fn bill(pods: &[SimPod], now: Time) -> Value {
     let amounts = |cost: Usd, from: Time, more: Value| {
         let mut record =
             json!({ "totalAmount": cost, "gpuAmount": cost, "cpuAmount": 0, "diskAmount": 0 });
-        (record["startTime"], record["endTime"]) =
-            (json!(format!("{}T00:00:00Z", from.day())), json!(now.to_string()));
-        record
-            .as_object_mut()
-            .into_iter()
-            .for_each(|record| record.extend(more.as_object().cloned().unwrap_or_default()));
+        record["startTime"] = json!(format!("{}T00:00:00Z", from.day()));
+        record["endTime"] = json!(now.to_string());
+        for (name, value) in more.as_object().into_iter().flatten() {
+            record[name] = value.clone();
+        }
         record
     };
     let records: Vec<Value> = pods

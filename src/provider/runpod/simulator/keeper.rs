@@ -16,7 +16,7 @@ const SIMULATED_IMAGE: &str = "GPUDEPLOY_SIMULATED_IMAGE";
 /// An image may have the real runpodctl, which a rehearsal must never run.
 const RUNPODCTL_PATHS: [&str; 2] = ["/usr/bin/runpodctl", "/usr/local/bin/runpodctl"];
 
-/// Dropping it removes the container, and waits until that is done.
+/// A running `keeper.sh` with its container. Dropping it removes the container, and waits until that is done.
 pub struct Keeper {
     engine: String,
     name: String,
@@ -24,7 +24,7 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// `folder` is the pod's own on this machine. The pod's disk is the container's, as on Runpod.
+    /// `folder` is the pod's folder on this machine. The pod's disk is the container's own, as on Runpod.
     pub fn start(
         plan: &ContainerPlan,
         pod: &SimPod,

@@ -27,7 +27,7 @@ why=$("$engine" create --name "$name" "$@" 2>&1 >/dev/null </dev/null) || {
 # Runpod starts an exited container again.
 while :; do
   "$engine" start --attach "$name" </dev/null
-  # podman's own failure, put in the words that the client knows. Docker uses such words itself.
+  # 125 means that podman itself failed. Report it in the words that Docker uses, which the client knows.
   if [ $? = 125 ]; then echo "error starting container: $(tail -n 1 "$log")"; fi
   sleep 1
 done &

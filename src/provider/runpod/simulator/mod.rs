@@ -1,4 +1,4 @@
-//! A Runpod to rehearse and test against, as awkward as the real one is reported to be.
+//! A simulated Runpod for rehearsals and tests, with the faults that users of the real one report.
 //!
 //! Only the API, the proxy and the hosts are simulated. What runs in a pod is the real bootstrap and agent.
 

@@ -15,8 +15,8 @@ use super::server::answer;
 use crate::provider::Endpoint;
 use crate::util::{Clock, lock, server};
 
-/// How many looks, four a second, must find no pod before a simulator with no parent exits.
-const IDLE_LOOKS: u32 = 12;
+/// How many polls in a row, at four a second, must find no pod before a simulator whose parent is gone exits.
+const IDLE_POLLS: u32 = 12;
 
 /// Reads a scenario as one line of stdin. Runs until SIGTERM, or until stdin has closed and no pod is left.
 pub async fn run() -> io::Result<()> {
@@ -34,20 +34,21 @@ pub async fn run() -> io::Result<()> {
         endpoint: Endpoint { proxy: format!("{api}/proxy/{{pod}}/{{port}}"), api },
         is_sandboxed: containers.is_sandboxed,
     };
-    let (clock, scratch) = (Clock::system(), scenario.scratch.clone());
+    let clock = Clock::system();
+    let scratch = scenario.scratch.clone();
     clock.set_offset_ms(scenario.clock_skew_s * 1000);
     let cloud = Cloud::new(scenario, clock, containers);
     writeln!(io::stdout(), "{}", serde_json::to_string(&ready)?)?;
 
     let parent = std::thread::spawn(|| io::copy(&mut io::stdin(), &mut io::sink()));
     let abandoned = async {
-        let mut looks = 0;
-        while looks < IDLE_LOOKS {
+        let mut idle_polls = 0;
+        while idle_polls < IDLE_POLLS {
             tokio::time::sleep(Duration::from_millis(250)).await;
-            looks = if parent.is_finished()
+            idle_polls = if parent.is_finished()
                 && lock(&cloud.account).pods.iter().all(|pod| pod.ended_at.is_some())
             {
-                looks + 1
+                idle_polls + 1
             } else {
                 0
             };
@@ -60,6 +61,8 @@ pub async fn run() -> io::Result<()> {
         _ = terminate.recv() => {}
     }
     let pods: Vec<String> = lock(&cloud.account).pods.iter().map(|pod| pod.id.clone()).collect();
-    pods.iter().for_each(|pod| cloud.end(pod, "elsewhere", true));
+    for pod in &pods {
+        cloud.end(pod, "elsewhere", true);
+    }
     std::fs::remove_dir_all(scratch)
 }

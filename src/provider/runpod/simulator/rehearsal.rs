@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::documents::{json_reply, problem};
 use super::scenario::Scenario;
 use crate::provider::rehearsal::{Rehearsal, RehearsalSpec, Simulator, Volume};
+use crate::provider::runpod::KEY_VARIABLE;
 use crate::provider::{Account, Endpoint};
 use crate::util::http::{Http, Network, Request, Response, Stream, TransportError};
-use crate::util::random_hex;
-use crate::util::{OrFail, Result, os, process};
+use crate::util::{OrFail, Result, os, process, random_hex};
 
 /// The one line that the simulator prints, once it listens.
 #[derive(Serialize, Deserialize)]
@@ -50,12 +50,12 @@ impl Simulator for RunpodSimulator {
         let start = || {
             let mut command = process::internal("simulator", None)?;
             command
-                .env_remove(crate::provider::runpod::KEY_VARIABLE)
+                .env_remove(KEY_VARIABLE)
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null());
             let mut child = os::in_new_session(&mut command).spawn()?;
-            let (Some(input), Some(output)) = (child.stdin.as_mut(), child.stdout.take()) else {
+            let Some((input, output)) = child.stdin.as_mut().zip(child.stdout.take()) else {
                 return Err(io::Error::other("it has no pipes"));
             };
             writeln!(input, "{}", serde_json::to_string(scenario)?)?;
@@ -77,7 +77,7 @@ impl Simulator for RunpodSimulator {
     }
 }
 
-/// The network as a rehearsed run sees it. A simulator that has exited took its pods with it.
+/// The HTTP transport of a rehearsal. If the simulator has exited its pods are gone, so this reports them as gone.
 pub struct ToRehearsal(pub Network);
 
 #[async_trait::async_trait]

@@ -232,7 +232,7 @@ impl Cloud {
         json!({ "pods": page, "pagination": { "hasNextPage": next.is_some(), "nextCursor": next } })
     }
 
-    /// Public, buffering, and without `Authorization`.
+    /// Like Runpod's proxy, this is public, buffers each body, and drops `Authorization`.
     async fn proxy(&self, id: &str, port: &str, mut request: Request) -> Response {
         let (pod, limit) = {
             let account = lock(&self.account);

@@ -1,4 +1,4 @@
-//! How the simulated Runpod behaves. The defaults are a healthy one.
+//! The settings and faults of the simulated Runpod.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::provider::rehearsal::{HostPlan, Volume};
 use crate::util::Usd;
 
+/// The behaviour of the simulated Runpod. By default it has no faults.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Scenario {
@@ -22,7 +23,7 @@ pub struct Scenario {
     pub journal: bool,
     pub clock_skew_s: i64,
     pub page_size: Option<usize>,
-    /// Calls allowed, and the seconds in which they are.
+    /// The number of calls allowed in a window, and the window's length in seconds.
     pub rate_limit: Option<(u32, u64)>,
     pub balance: Option<Usd>,
     /// What a pod is billed, as a multiple of its listed price.
@@ -33,13 +34,13 @@ pub struct Scenario {
     pub no_stock: Vec<String>,
     /// GPU ids that the catalog shows in stock, and that a create is refused for.
     pub sold_out: Vec<String>,
-    /// Replaces the words with which a create is refused for lack of stock.
+    /// Replaces the message with which a create is refused for lack of stock.
     pub no_stock_words: Option<String>,
     /// Images that a create is refused for, by the start of their names.
     pub missing_images: Vec<String>,
-    /// Both of those refusals come as a 500, as they did from the first version of Runpod's API.
+    /// A refusal for stock or for an image comes as a 500, as it did from the first version of Runpod's API.
     pub refuses_with_500: bool,
-    /// Replaces the usual two.
+    /// The data centers. Empty gives two default ones.
     pub data_centers: Vec<String>,
     pub pod_key: PodKey,
     pub no_exec: bool,
@@ -53,12 +54,12 @@ pub struct Scenario {
     pub registries: Vec<String>,
     /// ECR delegations, as the API lists them.
     pub delegations: Vec<serde_json::Value>,
-    /// The host of the first pod, the second, and so on. The last serves for all later ones.
+    /// The host of the first pod, the second, and so on. The last is used for all later pods.
     pub hosts: Vec<HostPlan>,
     pub faults: Vec<Fault>,
 }
 
-/// What a pod's own key may do to its pod.
+/// The rights that a pod's own key has over its pod.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum PodKey {
@@ -68,17 +69,20 @@ pub enum PodKey {
     Refused,
 }
 
+/// A rule that injects a fault into matching calls.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fault {
     /// The start of `METHOD /path`, or all of it if this ends in `$`.
     pub on: String,
     pub effect: Effect,
+    /// The number of matching calls to let through first.
     #[serde(default)]
     pub skip: u32,
-    /// Of the calls after those skipped, every this many is hit.
+    /// After those, the fault hits one call in this many.
     #[serde(default = "one")]
     pub every: u32,
+    /// The number of calls to hit in all.
     #[serde(default = "one")]
     pub times: u32,
 }
@@ -87,12 +91,13 @@ fn one() -> u32 {
     1
 }
 
+/// The result of a fault on one call.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Effect {
     /// The call is refused with this status.
     Status(u16),
-    /// Something in between answers with a web page.
+    /// A proxy or gateway answers with an HTML page of this status.
     Html(u16),
     /// The call works, and the caller gets this status.
     WorksButSays(u16),
@@ -108,14 +113,15 @@ pub enum Effect {
 
 impl Scenario {
     pub(super) fn effect_on(&mut self, call: &str) -> Option<Effect> {
-        let concerns =
+        let matches =
             |fault: &&mut Fault| fault.times > 0 && format!("{call}$").starts_with(&fault.on);
-        let fault = self.faults.iter_mut().find(concerns)?;
+        let fault = self.faults.iter_mut().find(matches)?;
         if fault.skip > 0 {
             fault.skip -= 1;
             return None;
         }
-        (fault.times, fault.skip) = (fault.times - 1, fault.every.saturating_sub(1));
+        fault.times = fault.times - 1;
+        fault.skip = fault.every.saturating_sub(1);
         Some(fault.effect)
     }
 

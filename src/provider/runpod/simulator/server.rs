@@ -14,6 +14,7 @@ use super::routes::query;
 use crate::util::http::{Request, Response, header};
 use crate::util::{lock, server};
 
+/// A test's request to `/control`.
 #[derive(Deserialize)]
 #[serde(rename_all = "kebab-case")]
 enum Control {
@@ -24,7 +25,7 @@ enum Control {
         pod: String,
         wipe: bool,
     },
-    /// As a lost host, or someone in Runpod's console, would.
+    /// Removes a pod, as a lost host or someone in Runpod's console would.
     Remove(String),
 }
 
@@ -59,10 +60,12 @@ pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Re
     }
 }
 
-/// As on Runpod, not even the headers come before the first line. The stream stays open for as long as the pod exists.
+/// Streams a pod's log for as long as the pod exists. As on Runpod, no headers are sent before the first line.
 async fn follow_log(cloud: Arc<Cloud>, id: String, source: Option<String>) -> Body {
     let events = stream::unfold(0, move |sent: usize| {
-        let (cloud, id, source) = (cloud.clone(), id.clone(), source.clone());
+        let cloud = cloud.clone();
+        let id = id.clone();
+        let source = source.clone();
         async move {
             loop {
                 let events = cloud.log_events(&cloud.find(&id)?, source.as_deref());
@@ -91,7 +94,7 @@ fn control(cloud: &Cloud, request: &Request) -> Response {
             Control::Set(fields) => {
                 let mut account = lock(&cloud.account);
                 let mut scenario = json!(account.scenario);
-                fields.into_iter().for_each(|(name, value)| scenario[name] = value);
+                for (name, value) in fields { scenario[name] = value; }
                 account.scenario = serde_json::from_value(scenario)?;
             }
         }
