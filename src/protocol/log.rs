@@ -119,7 +119,7 @@ impl Decoder {
             }
             let (data, rest) = records.split_at(records.len().min(self.left));
             emit(if self.header[0] == Stream::Err as u8 { Stream::Err } else { Stream::Out }, data);
-            self.left = self.left - data.len();
+            self.left -= data.len();
             records = rest;
             if self.left == 0 {
                 self.header.clear();

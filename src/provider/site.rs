@@ -108,7 +108,7 @@ impl FromStr for Site {
         PROVIDERS.iter().find_map(parse).ok_or_else(|| {
             if ["kubernetes", "docker"].contains(&text.to_lowercase().as_str()) {
                 return format!(
-                    "gpudeploy does not run jobs there itself; `gpudeploy export {text}` writes a file that runs the job there"
+                    "gpudeploy does not run jobs there itself; `gpudeploy export {text}` writes a file that does"
                 );
             }
             format!("`{}` is not one of {}", text::excerpt(text), text::join(Self::all(), ", "))

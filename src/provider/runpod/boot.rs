@@ -91,7 +91,7 @@ async fn through_receiver(
                 is_receiving.store(true, Ordering::Relaxed);
                 send_parts(link, agent).await?;
                 since = Instant::now();
-                uploads = uploads + 1;
+                uploads += 1;
             }
             // Something in between damages or refuses the parts, so let exec try.
             Err(LinkError::NoAgent) => is_receiving.store(false, Ordering::Relaxed),

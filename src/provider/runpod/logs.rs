@@ -99,10 +99,8 @@ pub async fn has_container_line(api: &Api, id: &str) -> Result<bool, ApiError> {
 pub async fn container_has_started(api: &Api, id: &str) -> Result<bool, ApiError> {
     api.wait_for_quota().await?;
     let system = timeout(LOG_TIMEOUT, has_line(api, id, "system")).await;
-    match (
-        timeout(SECOND_SOURCE_TIMEOUT, has_line(api, id, "container")).await.unwrap_or(Ok(false)),
-        system,
-    ) {
+    let container = timeout(SECOND_SOURCE_TIMEOUT, has_line(api, id, "container")).await;
+    match (container.unwrap_or(Ok(false)), system) {
         (Ok(false), Ok(Ok(true))) => Ok(false),
         (Ok(false), Ok(Err(error))) => Err(error),
         (Ok(false), _) => Err(ApiError::Unclear("the log does not answer".into())),

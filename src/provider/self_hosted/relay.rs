@@ -135,20 +135,23 @@ struct Connection {
 pub struct Relay {
     shell: Shell,
     script: String,
-    line: Mutex<Option<Connection>>,
+    connection: Mutex<Option<Connection>>,
 }
 
 impl Relay {
     pub fn new(shell: Shell, script: String) -> Self {
-        Self { shell, script, line: Mutex::default() }
+        Self { shell, script, connection: Mutex::default() }
     }
 
-    fn line(&self) -> std::io::Result<Connection> {
-        let mut current = lock(&self.line);
-        if let Some(line) = current.as_ref().filter(|line| {
-            lock(&line.calls).broken.as_ref().is_none_or(|(at, _)| at.elapsed() < RECONNECT_DELAY)
+    fn connect(&self) -> std::io::Result<Connection> {
+        let mut current = lock(&self.connection);
+        if let Some(connection) = current.as_ref().filter(|connection| {
+            lock(&connection.calls)
+                .broken
+                .as_ref()
+                .is_none_or(|(at, _)| at.elapsed() < RECONNECT_DELAY)
         }) {
-            return Ok(line.clone());
+            return Ok(connection.clone());
         }
         let mut child = self.shell.spawn(&self.script)?;
         let (Some(stdin), Some(stdout), Some(mut stderr)) =
@@ -157,8 +160,8 @@ impl Relay {
             return Err(std::io::Error::other("it has no pipes"));
         };
         let (lines, queue) = mpsc::channel(4);
-        let line = current.insert(Connection { lines, calls: Arc::default() }).clone();
-        let calls = line.calls.clone();
+        let connection = current.insert(Connection { lines, calls: Arc::default() }).clone();
+        let calls = connection.calls.clone();
         tokio::spawn(async move {
             let deliver = |number, reply| {
                 if let Some(caller) = lock(&calls).waiting.remove(&number) {
@@ -179,17 +182,18 @@ impl Relay {
             calls.broken = Some((Instant::now(), text::excerpt(&error_output)));
             calls.waiting.clear();
         });
-        Ok(line)
+        Ok(connection)
     }
 }
 
 #[async_trait]
 impl Http for Relay {
     async fn send(&self, request: Request, limit: Duration) -> Result<Response, TransportError> {
-        let line = self.line().map_err(|error| TransportError::NotSent(error.to_string()))?;
+        let connection =
+            self.connect().map_err(|error| TransportError::NotSent(error.to_string()))?;
         let (caller, reply) = oneshot::channel();
         let number = {
-            let mut calls = lock(&line.calls);
+            let mut calls = lock(&connection.calls);
             if let Some((_, error_output)) = &calls.broken {
                 return Err(TransportError::NotSent(error_output.clone()));
             }
@@ -200,11 +204,15 @@ impl Http for Relay {
             number
         };
         let exchange = async {
-            line.lines.send(pack(number, 200, request.headers(), request.body())).await.ok()?;
+            connection
+                .lines
+                .send(pack(number, 200, request.headers(), request.body()))
+                .await
+                .ok()?;
             reply.await.ok()
         };
         let error_output = || {
-            lock(&line.calls)
+            lock(&connection.calls)
                 .broken
                 .clone()
                 .map(|(_, error_output)| error_output)

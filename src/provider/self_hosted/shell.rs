@@ -55,7 +55,7 @@ impl Shell {
                 command.args(SSH_OPTIONS).args([
                     "--",
                     address,
-                    &format!(r#"exec sh -c 'eval "$(echo {packed} | base64 -d)"'"#),
+                    &format!(r#"exec sh -c 'eval "$(echo {encoded} | base64 -d)"'"#),
                 ])
             }
         };

@@ -216,7 +216,7 @@ node other p 2 1000 gpu:a40:2"
                 default_cpus,
             };
             let first = sizing.options().first().map(|options| options.join(" "));
-            assert_eq!(first.unwrap_or_default(), expected, "{settings} {users_own:?}");
+            assert_eq!(first.unwrap_or_default(), expected, "{settings} {user_options:?}");
         }
     }
 

@@ -120,7 +120,7 @@ impl Scenario {
             fault.skip -= 1;
             return None;
         }
-        fault.times = fault.times - 1;
+        fault.times -= 1;
         fault.skip = fault.every.saturating_sub(1);
         Some(fault.effect)
     }

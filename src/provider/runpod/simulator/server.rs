@@ -94,7 +94,9 @@ fn control(cloud: &Cloud, request: &Request) -> Response {
             Control::Set(fields) => {
                 let mut account = lock(&cloud.account);
                 let mut scenario = json!(account.scenario);
-                for (name, value) in fields { scenario[name] = value; }
+                for (name, value) in fields {
+                    scenario[name] = value;
+                }
                 account.scenario = serde_json::from_value(scenario)?;
             }
         }
