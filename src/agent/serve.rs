@@ -1,5 +1,6 @@
 //! Answers the client's requests. The port is public, so nothing happens without the run's token.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::body::Body;
@@ -8,18 +9,20 @@ use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use super::job::wind_down;
+use super::job::stop_process;
 use super::life::{Agent, Exec, Memory, Task};
 use super::state::State;
 use crate::protocol::{
-    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Progress, Request, Saving, Secrets, Status,
+    self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Limits, LinkError, Progress, Request,
+    Saving, Secrets, Status, TunnelOp,
 };
 use crate::transfer::TransferError;
-use crate::util::debug_log;
+
 use crate::util::http::header;
 use crate::util::time::secs;
-use crate::util::{http as net, lock, server, sha256_hex};
+use crate::util::{Time, debug_log, http as net, lock, server, sha256_hex};
 
+/// The body of a reply with its checksum, or the reason for refusing the request.
 type Answer = Result<(Bytes, String), String>;
 
 fn answer(message: &impl Serialize) -> Answer {
@@ -74,7 +77,10 @@ impl Agent {
             Ok((request, payload)) => match self.perform(request, payload).await {
                 Ok((body, checksum)) => reply(200, &checksum, body),
                 Err(refusal) => {
-                    tracing::warn!("refused a request: {refusal}");
+                    // A port may be tried so often that those lines would push all others out of the log.
+                    if let LinkError::Refused(why) = LinkError::from_refusal(&refusal) {
+                        tracing::warn!("refused a request: {why}");
+                    }
                     reply(409, "", refusal)
                 }
             },
@@ -90,16 +96,7 @@ impl Agent {
             Request::Status { seen, log_offset, debug_from } => {
                 self.status(seen, log_offset, debug_from).await
             }
-            Request::Arm { now, limits } => {
-                now.filter(|_| !self.clock.is_checked())
-                    .inspect(|now| self.clock.correct(*now, ARM_LIMIT));
-                // The bootstrap's timer reads the deadline from the disk, so it must get there.
-                let _ = self.change(|memory| memory.state.limits = Some(limits));
-                self.machine
-                    .remember(&lock(&self.memory).state)
-                    .map_err(|error| format!("the deadline could not be written: {error}"))?;
-                answer(&())
-            }
+            Request::Arm { now, limits } => self.arm(now, limits),
             Request::Configure { job, secrets } => self.configure(*job, *secrets),
             Request::Check(check) => self.observe(check).await,
             Request::Tune(tuning) => {
@@ -109,37 +106,19 @@ impl Agent {
                 answer(&())
             }
             Request::Gpus => answer(&lock(&self.memory).watch.latest),
-            Request::Tunnel(step) => {
-                let port = self.state().spec.port.ok_or("the job has no port")?;
-                let (is_closed, data) = self
-                    .tunnels
-                    .carry(step, port, &payload)
-                    .await
-                    .map_err(|error| format!("port {port}: {error}"))?;
-                if !(data.is_empty() && payload.is_empty()) {
-                    lock(&self.memory).busy_at = self.clock.now();
-                }
-                Ok(protocol::encode(&is_closed, &data))
-            }
+            Request::Tunnel(step) => self.tunnel(step, &payload).await,
             Request::Trial => self.start_once(Task::Trial, |state| &mut state.trial),
             Request::Release { run } if run == self.state().spec.run => {
                 self.start_once(Task::Job, |state| &mut state.job)
             }
             Request::Release { .. } => Err("the pod belongs to another run".into()),
-            Request::Stop => answer(
-                &self.change(|memory| memory.state.stop_requested = true).unwrap_or_default(),
-            ),
-            Request::End => answer(&self.terminator.terminate_pod().await),
-            Request::EndBy(way) => answer(&self.terminator.terminate_pod_by(way).await),
-            Request::Prune(_) if self.state().job != Progress::NotStarted => {
-                Err("the job has begun".into())
-            }
-            Request::Prune(kept) => {
-                self.machine
-                    .prune(&kept)
-                    .map_err(|error| format!("the job's folder could not be cleared: {error}"))?;
+            Request::Stop => {
+                let _ = self.change(|memory| memory.state.stop_requested = true);
                 answer(&())
             }
+            Request::End => answer(&self.terminator.terminate_pod().await),
+            Request::EndBy(method) => answer(&self.terminator.terminate_pod_by(method).await),
+            Request::Prune(kept) => self.prune(&kept),
             Request::Setup(step) => answer(&self.machine.record_setup(step)),
             Request::List(patterns) => answer(&files().list(&patterns).await),
             Request::Holds(entries) => answer(&files().holds(&entries).await),
@@ -154,14 +133,54 @@ impl Agent {
             Request::Exec { id, argv, offset, is_logged } => {
                 self.exec(id, &argv, offset, is_logged).await
             }
-            Request::EndExec { id } => {
-                let exec = lock(&self.memory).execs.remove(&id);
-                if let Some(exec) = exec {
-                    wind_down(&*exec.process, secs(2)).await;
-                }
-                answer(&())
-            }
+            Request::EndExec { id } => self.stop_exec(&id).await,
         }
+    }
+
+    fn arm(&self, now: Option<Time>, limits: Limits) -> Answer {
+        if let Some(now) = now
+            && !self.clock.is_checked()
+        {
+            self.clock.correct(now, ARM_LIMIT);
+        }
+        // The bootstrap's timer reads the deadline from the disk, so the write must succeed.
+        let _ = self.change(|memory| memory.state.limits = Some(limits));
+        self.machine
+            .remember(&lock(&self.memory).state)
+            .map_err(|error| format!("the deadline could not be written: {error}"))?;
+        answer(&())
+    }
+
+    async fn tunnel(&self, step: TunnelOp, payload: &[u8]) -> Answer {
+        let port = self.state().spec.port.ok_or("the job has no port")?;
+        let describe = |error: io::Error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => LinkError::NotListening(port).to_string(),
+            _ => format!("port {port}: {error}"),
+        };
+        let (is_closed, data) =
+            self.tunnels.perform(step, port, payload).await.map_err(describe)?;
+        if !(data.is_empty() && payload.is_empty()) {
+            lock(&self.memory).busy_at = self.clock.now();
+        }
+        Ok(protocol::encode(&is_closed, &data))
+    }
+
+    fn prune(&self, kept: &[String]) -> Answer {
+        if self.state().job != Progress::NotStarted {
+            return Err("the job has already started".into());
+        }
+        self.machine
+            .prune(kept)
+            .map_err(|error| format!("the job's folder could not be cleared: {error}"))?;
+        answer(&())
+    }
+
+    async fn stop_exec(&self, id: &str) -> Answer {
+        let exec = lock(&self.memory).execs.remove(id);
+        if let Some(exec) = exec {
+            stop_process(&*exec.process, secs(2)).await;
+        }
+        answer(&())
     }
 
     async fn status(
@@ -170,7 +189,8 @@ impl Agent {
         log_offset: Option<u64>,
         debug_from: Option<u64>,
     ) -> Answer {
-        let (log, mut revisions) = (lock(&self.memory).log.clone(), self.revision.subscribe());
+        let log = lock(&self.memory).log.clone();
+        let mut revisions = self.revision.subscribe();
         let news = async {
             tokio::select! {
                 biased;
@@ -207,6 +227,11 @@ impl Agent {
             return Err("another run's job is still running".into());
         }
         secrets.mask_in_debug_log();
+        for (name, value) in &job.env {
+            if debug_log::looks_secret(name) {
+                debug_log::mask(value);
+            }
+        }
         if is_new_run && !state.spec.run.is_empty() {
             debug_log::clear();
         }
@@ -234,13 +259,13 @@ impl Agent {
         answer(&timeout(LONG_POLL, self.until(result)).await.ok())
     }
 
-    /// The marker is on disk before the command starts, so that no restart can run it twice.
+    /// Starts the trial or the job. That is saved to disk first, so that no restart can run it twice.
     fn start_once(&self, task: Task, progress: fn(&mut State) -> &mut Progress) -> Answer {
         let mut memory = lock(&self.memory);
         let mut state = memory.state.clone();
         if *progress(&mut state) == Progress::NotStarted {
             if memory.secrets.is_none() || state.limits.is_none() {
-                return Err("the container was restarted before the job began".into());
+                return Err("the container was restarted before the job started".into());
             }
             *progress(&mut state) = Progress::Running;
             self.machine
@@ -275,7 +300,7 @@ impl Agent {
             tokio::select! {
                 biased;
                 () = exec.output.grown_past(offset) => None,
-                code = exec.process.exited() => wind_down(&*exec.process, secs(1)).await.or(Some(code)),
+                code = exec.process.exited() => stop_process(&*exec.process, secs(1)).await.or(Some(code)),
             }
         };
         let exit_code = timeout(LONG_POLL, news).await.ok().flatten();

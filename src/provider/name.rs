@@ -1,12 +1,12 @@
-//! A pod's name holds our mark and its deadline, so that any machine can tell that it is overdue.
+//! Pod names. A name marks the pod as gpudeploy's and holds its deadline, so any machine can tell that it is overdue.
 
 use std::fmt;
 
-use crate::util::Time;
+use crate::util::{Time, random_hex};
 
 pub const RUN_ID_LENGTH: usize = 10;
 
-/// `gpudeploy-RUN-ATTEMPT-DEADLINE`, with the deadline in seconds since 1970.
+/// The name of a pod: `gpudeploy-RUN-ATTEMPT-DEADLINE`, with the deadline in seconds since 1970.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PodName {
     pub run: String,
@@ -16,15 +16,15 @@ pub struct PodName {
 
 impl PodName {
     pub fn new(run: &str, attempt: u32, deadline: Time) -> Self {
-        // Rounded up, so that a reader of the name is never early.
+        // Rounded up, so that a reader of the name never terminates the pod early.
         Self { run: run.into(), attempt, deadline: Time::from_secs(Time(deadline.0 + 999).secs()) }
     }
 
     pub fn new_run_id() -> String {
-        crate::util::random_hex(RUN_ID_LENGTH / 2)
+        random_hex(RUN_ID_LENGTH / 2)
     }
 
-    /// `None` for a pod that is not ours.
+    /// Returns `None` for a name that gpudeploy did not make.
     pub fn parse(name: &str) -> Option<Self> {
         let ["gpudeploy", run, attempt, seconds] = *name.split('-').collect::<Vec<_>>() else {
             return None;
@@ -48,10 +48,13 @@ impl fmt::Display for PodName {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
-    fn only_an_exact_name_is_ours() {
+    fn only_a_name_in_the_exact_format_is_parsed() {
         let name = PodName::new("00ff00ff00", 2, Time(1_800_000_000_001));
         assert_eq!(name.to_string(), "gpudeploy-00ff00ff00-2-1800000001");
         assert_eq!(PodName::parse(&name.to_string()), Some(name));
@@ -64,6 +67,26 @@ mod tests {
             "gpudeploy-00ff00ff00-+2-1800000001",
         ] {
             assert_eq!(PodName::parse(other), None, "{other}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn a_name_is_read_back_and_its_deadline_is_never_early(
+            run in "[0-9a-f]{10}",
+            attempt in any::<u32>(),
+            deadline_ms in 1_000_000_000_000_i64..9_999_999_999_000,
+        ) {
+            let name = PodName::new(&run, attempt, Time(deadline_ms));
+            prop_assert!((deadline_ms..deadline_ms + 1000).contains(&name.deadline.0));
+            prop_assert_eq!(PodName::parse(&name.to_string()), Some(name));
         }
     }
 }

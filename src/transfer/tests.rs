@@ -1,13 +1,20 @@
+//! Tests of copying, listing and checkpoints.
+
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::sync::Mutex;
 
+use proptest::collection::vec;
+use proptest::proptest;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
+
 use super::memory::Memory;
 use super::store::{restore_checkpoint, save_checkpoint};
 use super::*;
-use crate::util::lock;
+use crate::util::{lock, text};
 
 fn write(root: &Path, files: &[(&str, &str)]) {
     for (name, content) in files {
@@ -20,14 +27,19 @@ fn listed(disk: &Disk, patterns: &[&str]) -> String {
     let listing = disk
         .list_now(&patterns.iter().map(|pattern| pattern.to_string()).collect::<Vec<_>>())
         .unwrap();
-    crate::util::text::join(
-        listing.entries.iter().filter(|entry| !entry.is_dir).map(|entry| &entry.path),
-        " ",
-    )
+    text::join(listing.entries.iter().filter(|entry| !entry.is_dir).map(|entry| &entry.path), " ")
 }
 
-/// Refuses large pieces, and loses some requests and some replies.
-struct BadRoute(Memory, Mutex<fastrand::Rng>);
+/// What happens to one write on a bad connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    None,
+    LosesRequest,
+    LosesReply,
+}
+
+/// Refuses large pieces, and applies the next of its faults to each other write until they run out.
+struct BadRoute(Memory, Mutex<Vec<Fault>>);
 
 #[async_trait]
 impl Tree for BadRoute {
@@ -36,14 +48,14 @@ impl Tree for BadRoute {
     }
 
     async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
-        let luck = lock(&self.1).u8(..4);
         if data.len() > 100_000 {
             return Err(TransferError::TooLarge);
         }
-        if luck > 0 {
+        let fault = lock(&self.1).pop().unwrap_or(Fault::None);
+        if fault != Fault::LosesRequest {
             self.0.write(pieces, data).await?;
         }
-        if luck > 1 { Ok(()) } else { Err(TransferError::Unreachable("cut".into())) }
+        if fault == Fault::None { Ok(()) } else { Err(TransferError::Unreachable("cut".into())) }
     }
 
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
@@ -51,36 +63,48 @@ impl Tree for BadRoute {
     }
 }
 
-#[tokio::test(start_paused = true)]
-async fn every_file_arrives_whole_over_a_bad_route_and_a_changed_one_is_named() {
-    for seed in 0..20 {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let (from, names) =
-            (Memory::default(), (0..12).map(|index| index.to_string()).collect::<Vec<_>>());
-        for name in &names {
-            let mut data = vec![
-                0;
-                [0, 1, 65_536, 300_001, 5 << 20]
-                    [random.usize(..if name == "0" { 5 } else { 4 })]
-            ];
-            data.iter_mut().step_by(997).for_each(|byte| *byte = random.u8(..));
-            from.set(name, data);
-        }
-        let entries = from.list(&names).await.unwrap().entries;
-        from.set("5", "changed after the listing");
-        let to = BadRoute(Memory::default(), Mutex::new(random));
-        let unsaved = copy(&entries, &from, &to, &|_| {}).await;
-        assert_eq!(unsaved.iter().map(|unsaved| unsaved.path.as_str()).collect::<Vec<_>>(), ["5"]);
-        for name in names.iter().filter(|name| *name != "5") {
-            assert!(to.0.content(name) == from.content(name), "seed {seed}, file {name}");
-        }
+#[tokio::main(flavor = "current_thread", start_paused = true)]
+async fn check_copy_over_bad_route(sizes: Vec<usize>, faults: Vec<Fault>) {
+    let from = Memory::default();
+    let names: Vec<String> = (0..sizes.len()).map(|index| index.to_string()).collect();
+    for (name, size) in names.iter().zip(sizes) {
+        let mut data = vec![0; size];
+        blake3::Hasher::new().update(name.as_bytes()).finalize_xof().fill(&mut data);
+        from.set(name, data);
+    }
+    let entries = from.list(&names).await.unwrap().entries;
+    from.set("5", "changed after the listing");
+    let to = BadRoute(Memory::default(), Mutex::new(faults));
+    let unsaved = copy(&entries, &from, &to, &|_| {}).await;
+    assert_eq!(unsaved.iter().map(|unsaved| unsaved.path.as_str()).collect::<Vec<_>>(), ["5"]);
+    for name in names.iter().filter(|name| *name != "5") {
+        assert!(to.0.content(name) == from.content(name), "file {name}");
+    }
+}
+
+proptest! {
+    #![proptest_config(Config {
+        cases: 20,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn every_file_arrives_whole_over_a_bad_route_and_a_changed_one_is_reported(
+        first_size in select(vec![0_usize, 1, 65_536, 300_001, 5 << 20]),
+        other_sizes in vec(select(vec![0_usize, 1, 65_536, 300_001]), 11),
+        faults in vec(select(vec![Fault::None, Fault::LosesRequest, Fault::LosesReply]), 0..300),
+    ) {
+        check_copy_over_bad_route([vec![first_size], other_sizes].concat(), faults);
     }
 }
 
 #[tokio::test]
 async fn no_name_writes_outside_the_folder() {
     let scratch = tempfile::tempdir().unwrap();
-    let (into, outside) = (scratch.path().join("into"), scratch.path().join("outside"));
+    let into = scratch.path().join("into");
+    let outside = scratch.path().join("outside");
     write(&outside, &[("kept", "mine")]);
     write(&into, &[("x", "")]);
     symlink(&outside, into.join("folder-link")).unwrap();
@@ -105,15 +129,16 @@ async fn no_name_writes_outside_the_folder() {
 
 #[tokio::test]
 async fn odd_names_modes_and_links_survive_and_only_changes_are_sent_again() {
-    let (from, to) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let from = tempfile::tempdir().unwrap();
+    let to = tempfile::tempdir().unwrap();
     let long = "n".repeat(255);
     write(from.path(), &[("a b/$(x)\n'q'", "1"), (&long, "2"), ("\u{f7ff}", "3"), ("empty", "")]);
     let not_utf8 = Path::new(std::ffi::OsStr::from_bytes(b"caf\xe9"));
     fs::write(from.path().join(not_utf8), "4").unwrap();
     symlink("a b", from.path().join("folder-link")).unwrap();
     symlink(&long, from.path().join("latest")).unwrap();
-    let (source, target) =
-        (Disk::new(from.path(), Durability::None), Disk::new(to.path(), Durability::AtCommit));
+    let source = Disk::new(from.path(), Durability::None);
+    let target = Disk::new(to.path(), Durability::AtCommit);
     let send = async || {
         copy_changed(&source.list_now(&["".into()]).unwrap().entries, &source, &target, &|_| {})
             .await
@@ -153,8 +178,9 @@ fn uploads_obey_gitignore_unless_named_and_globs_match() {
 
 #[tokio::test(start_paused = true)]
 async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() {
-    let (pod, store, patterns) =
-        (Memory::default(), Memory::default(), ["weights".to_owned(), "step".to_owned()]);
+    let pod = Memory::default();
+    let store = Memory::default();
+    let patterns = ["weights".to_owned(), "step".to_owned()];
     let restored = async || {
         let fresh = Memory::default();
         restore_checkpoint(&store, &fresh).await.unwrap();
@@ -179,27 +205,31 @@ async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_checkpoint_that_never_rests_is_complained_of_by_its_busy_file() {
-    let (pod, store, complaints) = (Memory::default(), Memory::default(), Mutex::new(Vec::new()));
+async fn a_checkpoint_that_keeps_changing_gives_a_warning_that_names_the_file() {
+    let pod = Memory::default();
+    let store = Memory::default();
+    let warnings = Mutex::new(Vec::new());
     let append = async {
         for second in 0..100 {
             pod.set("train.log", "x".repeat(second));
             tokio::time::sleep(std::time::Duration::from_secs(1)).await;
         }
     };
-    let (patterns, every) = (["train.log".to_owned()], std::time::Duration::from_secs(10));
+    let patterns = ["train.log".to_owned()];
+    let every = std::time::Duration::from_secs(10);
     tokio::select! {
         () = append => {}
-        never = store::keep_checkpoints(&pod, &patterns, &store, every, |words| lock(&complaints).push(words)) => match never {},
+        never = store::keep_checkpoints(&pod, &patterns, &store, every, |warning| lock(&warnings).push(warning)) => match never {},
     }
     assert!(
-        matches!(&lock(&complaints)[..], [only] if only.contains("train.log never stops changing"))
+        matches!(&lock(&warnings)[..], [only] if only.contains("train.log never stops changing"))
     );
 }
 
 #[tokio::test]
 async fn a_store_that_rounds_times_still_gives_its_files_back() {
-    let (root, back) = (tempfile::tempdir().unwrap(), Memory::default());
+    let root = tempfile::tempdir().unwrap();
+    let back = Memory::default();
     write(root.path(), &[("outputs/model", "1")]);
     let entry = Entry { path: "model".into(), size: 1, mode: 0o644, modified_ns: 7, is_dir: false };
     let folder = store::Store::folder(&Disk::new(root.path(), Durability::None), "outputs");

@@ -1,0 +1,172 @@
+//! What the agent is told about the job that it will run.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Health;
+use crate::cuda::Version;
+use crate::transfer::{Bucket, place_of};
+use crate::util::{debug_log, text};
+
+/// The part of a job that the agent needs. It holds no secrets, and is stored on both sides.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    pub run: String,
+    pub attempt: u32,
+    pub command: Option<String>,
+    pub trial: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub programs: Vec<ProgramPath>,
+    pub libraries: Libraries,
+    /// The path on the pod of the list of Python packages to install.
+    pub requirements: Option<String>,
+    pub install: Install,
+    /// The command runs the Python on the pod's `PATH`, so its packages are part of the program.
+    pub uses_python: bool,
+    pub outputs: Vec<String>,
+    pub checkpoints: Vec<String>,
+    pub checkpoint_every: Duration,
+    pub store: Option<StoreKind>,
+    pub idle_limit: Option<Duration>,
+    /// How long the pod waits for a client to download the results, when there is no store.
+    pub linger: Duration,
+    pub keep_on_failure: Option<Duration>,
+    /// The one port of the pod that a client may reach through the agent.
+    pub port: Option<u16>,
+    /// The number of Slurm nodes. Zero on other providers.
+    pub nodes: u32,
+    pub force_cpu: bool,
+    /// The thresholds for warnings about the GPUs. `None` for a job whose GPUs are not watched.
+    pub health: Option<Health>,
+}
+
+/// The software to install on the pod before the job starts, besides its list of requirements.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Install {
+    pub apt: Vec<String>,
+    pub packages: Vec<String>,
+    pub setup: Option<String>,
+    /// The acceptable versions of Python, the preferred one first. Empty accepts the one that is installed.
+    pub pythons: Vec<Version>,
+    pub project: Option<OwnProject>,
+    /// `None` where we do not know what the image's Python has.
+    pub image: Option<ImagePython>,
+    /// The command installs torch by itself, with NVIDIA's libraries as wheels.
+    pub brings_cuda_libraries: bool,
+}
+
+/// The job's own Python project, which is installed as an editable package.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnProject {
+    pub folder: String,
+    /// The job cannot run without it.
+    pub is_needed: bool,
+}
+
+/// The modules that the image's Python has. A rehearsal may take these from this machine's Python.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ImagePython {
+    pub modules: Vec<String>,
+    /// The modules that the job imports, each with the package to install if this machine lacks it.
+    pub needed: BTreeMap<String, String>,
+}
+
+impl Install {
+    /// The setup, as a script for `sh -c`. It stops at its first error, and runs in bash if possible, since people
+    /// write `source`.
+    pub fn setup_script(&self) -> Option<String> {
+        let setup = text::quote(self.setup.as_ref()?);
+        Some(format!(
+            "command -v bash >/dev/null && exec bash -e -c {setup}; exec sh -e -c {setup}"
+        ))
+    }
+}
+
+impl Job {
+    /// Whether the image's own Python is not enough as it is.
+    pub fn installs_python(&self) -> bool {
+        let install = &self.install;
+        self.requirements.is_some()
+            || !install.packages.is_empty()
+            || !install.pythons.is_empty()
+            || install.project.is_some()
+    }
+
+    /// Whether the job may get a virtual or conda environment, as it does in a rehearsal even with nothing to install.
+    pub fn has_python_environment(&self) -> bool {
+        self.installs_python() || self.install.image.is_some()
+    }
+
+    /// The names under which the outputs and checkpoints are transferred.
+    pub fn output_names(&self) -> Vec<String> {
+        self.outputs.iter().chain(&self.checkpoints).map(|path| place_of(path)).collect()
+    }
+
+    pub fn checkpoint_names(&self) -> Vec<String> {
+        self.checkpoints.iter().map(|path| place_of(path)).collect()
+    }
+}
+
+/// A program of the job that the program stage inspects.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProgramPath {
+    /// A path, or a name to look up on `PATH` as the job's shell would.
+    pub path: String,
+    /// False if the command itself may still create the program.
+    pub required: bool,
+}
+
+/// The kind of store in which the pod saves its results.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StoreKind {
+    /// The run's folder on the mounted volume.
+    Volume(String),
+    Bucket,
+}
+
+/// A job's secret variables and its bucket's key. Client and agent keep them only in memory.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Secrets {
+    pub env: BTreeMap<String, String>,
+    pub bucket: Option<Bucket>,
+}
+
+impl Secrets {
+    pub fn mask_in_debug_log(&self) {
+        let of_bucket = self.bucket.iter().flat_map(|bucket| {
+            [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token)
+        });
+        for secret in self.env.values().chain(of_bucket) {
+            debug_log::mask(secret);
+        }
+    }
+}
+
+/// The shared libraries of a job, as the agent needs to know them. Paths are relative to the job's folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Libraries {
+    /// The programs and libraries whose dependencies are followed.
+    pub programs: Vec<String>,
+    /// The path of each library that we supply, by the name that it is looked up by.
+    pub copies: BTreeMap<String, String>,
+    /// For the name of a file, the names of the copies that it opens at run time.
+    pub opened: BTreeMap<String, Vec<String>>,
+    /// Programs that exist only on the pod: in the image, on a volume, or built there.
+    pub pod_programs: Vec<String>,
+    /// The path of each uploaded library, by name, for `pod_programs`.
+    pub uploads: BTreeMap<String, String>,
+    /// Folders that the job itself adds to the search path once it runs.
+    pub own_folders: Vec<String>,
+}
+
+impl Libraries {
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty() && self.uploads.is_empty()
+    }
+}
