@@ -3,12 +3,13 @@
 mod environment;
 mod files;
 mod nodes;
+mod stages;
 
 use std::time::Duration;
 
 use super::handle::Step;
-use super::supervisor::follow::Tail;
 use super::supervisor::outcome::AttemptError;
+use super::supervisor::tail::Tail;
 use super::{Event, RunHandle};
 use crate::checks::StageName;
 use crate::checks::observed::{Host, Probed, Program};
@@ -20,16 +21,6 @@ use crate::transfer::Listing;
 use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::{Exit, Failure};
-
-/// A GPU that failed is refused for this long, since some faults show only now and then.
-const BAD_GPU_MEMORY: Duration = secs(24 * 3600);
-const LASTING_FAULTS: [Cause; 5] = [
-    Cause::WrongAnswer,
-    Cause::HardwareFault,
-    Cause::SlowMemory,
-    Cause::PeerCopyFailed,
-    Cause::DriverHung,
-];
 
 #[derive(Clone, Copy)]
 pub struct PodSetup<'a> {
@@ -145,208 +136,5 @@ impl<'a> PodSetup<'a> {
     pub fn record(&self, step: &Step, stage: Stage) {
         step.show(&stage);
         self.handle.update_attempt(self.number, |attempt| attempt.stages.push(stage.clone()));
-    }
-
-    pub fn conclude(
-        &self,
-        step: &Step,
-        judgement: Judgement,
-        host: Option<&Host>,
-    ) -> Result<(), Fault> {
-        self.record(
-            step,
-            judgement.stage(
-                step.name.clone(),
-                step.seconds(),
-                host.is_some_and(|host| host.simulated),
-            ),
-        );
-        judgement.fault.map_or(Ok(()), Err)
-    }
-
-    pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> AttemptError {
-        let (handle, api) = (self.handle, &self.handle.run().endpoint.api);
-        let capabilities = handle.run().job.capabilities();
-        if !capabilities.is_rented {
-            let (exit, next) = match fault.cause {
-                Cause::NoGpuVisible if !capabilities.has_many_hosts => {
-                    (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
-                }
-                _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
-            };
-            let node = handle
-                .attempt(self.number)
-                .node
-                .map(|node| format!("on node {node}, "))
-                .unwrap_or_default();
-            return AttemptError::BadHost(Failure::new(
-                exit,
-                fault.cause,
-                node + &fault.message,
-                next,
-            ));
-        }
-        let real_gpus = host
-            .filter(|host| !host.simulated && LASTING_FAULTS.contains(&fault.cause))
-            .map(|host| &host.gpus);
-        for gpu in real_gpus.into_iter().flatten() {
-            let _ = handle.ledger.note(
-                api,
-                Evidence::BadGpu(&gpu.uuid),
-                fault.cause.as_str(),
-                handle.now(),
-            );
-        }
-        AttemptError::BadHost(Failure::provider(
-            fault.cause,
-            fault.message,
-            "try again, with more GPU types or another data centre",
-        ))
-    }
-
-    async fn host(&self, uploads: &Listing) -> Result<Host, AttemptError> {
-        let (handle, run) = (self.handle, self.handle.run());
-        let (step, candidate) =
-            (handle.begin(StageName::Host), &run.attempt(self.number).candidate);
-        let seen: Probed<Host> = self.link.check(Check::Host).await?;
-        let gpu = handle.catalog.gpu_of_offer(&candidate.provider_id);
-        let gpu = gpu.ok_or_else(|| {
-            Failure::input(
-                format!("{} is no longer in the catalog", candidate.gpu),
-                "restore gpus.toml",
-            )
-        })?;
-        let order = Order {
-            gpu: &gpu,
-            count: candidate.count,
-            min_cuda: candidate.min_cuda,
-            upload_bytes: uploads.bytes(),
-        };
-        let mut judgement = judge_host(&seen, Some(&order), &handle.catalog);
-        let failed_before = seen.iter().flat_map(|host| &host.gpus).find_map(|gpu| {
-            let (cause, at) =
-                handle.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
-            let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
-            (handle.now().since(at) < BAD_GPU_MEMORY)
-                .then(|| Fault::of_host(Cause::KnownBadHost, message))
-        });
-        judgement.fault = failed_before.or(judgement.fault);
-        self.conclude(&step, judgement, seen.as_ref().ok())
-            .map_err(|fault| self.blame_host(fault, seen.as_ref().ok()))?;
-        Ok(seen.unwrap_or_default())
-    }
-
-    async fn smoke(&self, host: &Host) -> Result<(), AttemptError> {
-        let step = self.handle.begin(StageName::Smoke);
-        if self.skips_for_cpu(&step) {
-            return Ok(());
-        }
-        let judgement =
-            judge_smoke(&self.link.check(Check::Smoke).await?, host, &self.handle.catalog);
-        self.conclude(&step, judgement, Some(host))
-            .map_err(|fault| self.blame_host(fault, Some(host)))
-    }
-
-    async fn program(&self, host: &Host) -> Result<(), AttemptError> {
-        let (handle, run) = (self.handle, self.handle.run());
-        let step = handle.begin(StageName::Program);
-        if self.skips_for_cpu(&step) {
-            return Ok(());
-        } else if run.job.on_pod.programs.is_empty() && !run.job.on_pod.uses_python {
-            self.record(
-                &step,
-                Stage::skipped(StageName::Program, "there is no compiled GPU code to check"),
-            );
-            return Ok(());
-        }
-        let seen: Probed<Program> = self.link.check(Check::Program).await?;
-        if let Some(digest) = seen.as_ref().ok().and_then(|program| program.digest.as_ref()) {
-            handle.update_attempt(self.number, |attempt| {
-                attempt.program_digest = Some(digest.clone())
-            });
-        }
-        if seen.as_ref().is_ok_and(|program| *program == Program::default()) {
-            self.record(
-                &step,
-                Stage::skipped(StageName::Program, "there is no compiled GPU code to check"),
-            );
-            return Ok(());
-        }
-        let Err(fault) =
-            self.conclude(&step, judge_program(&seen, host, &handle.catalog), Some(host))
-        else {
-            return Ok(());
-        };
-        if run.job.wanted.force {
-            handle.warn("going on past the failed program stage, as --force asks");
-            return Ok(());
-        }
-        let exit = match fault.cause {
-            Cause::ProgramUnreadable => Exit::BadInput,
-            Cause::NoKernelImage | Cause::DriverTooOld | Cause::PtxTooNew => Exit::NothingToRent,
-            _ => Exit::Failed,
-        };
-        let failure = Failure::new(exit, fault.cause.clone(), fault.message, fault.fix);
-        // A program that lives on the volume is seen here for the first time, and may call for another pod.
-        let (binaries, tried) = (
-            seen.map(|program| program.binaries).unwrap_or_default(),
-            &run.attempt(self.number).candidate,
-        );
-        let is_curable = exit == Exit::NothingToRent
-            || [Cause::MissingLibrary, Cause::GlibcTooOld].contains(&fault.cause);
-        let best = if is_curable {
-            handle
-                .supervisor()
-                .plan(&binaries)
-                .await
-                .ok()
-                .and_then(|plan| plan.candidates.into_iter().next())
-        } else {
-            None
-        };
-        let is_cure = best.filter(|_| run.job.attempts > 1).is_some_and(|best| match exit {
-            Exit::NothingToRent => {
-                best.provider_id != tried.provider_id || best.min_cuda > Some(host.cuda)
-            }
-            _ => best.image != tried.image && !host.simulated,
-        });
-        Err(if is_cure {
-            AttemptError::Unsuitable(failure, binaries)
-        } else {
-            AttemptError::UserFixable(failure)
-        })
-    }
-
-    async fn trial(&self) -> Result<(), AttemptError> {
-        let handle = self.handle;
-        let step = handle.begin(StageName::Trial);
-        if handle.run().job.on_pod.trial.is_none() {
-            self.record(&step, Stage::skipped(StageName::Trial, "no --trial command was given"));
-            return Ok(());
-        }
-        self.link.tell(Request::Trial).await?;
-        let mut tail = Tail::new(handle, self.number, self.link);
-        let end = tail.until_ended(|status| status.trial).await?;
-        tail.drain().await?;
-        let size = handle.local.log(self.number).size();
-        handle.update_attempt(self.number, |attempt| attempt.job_log_from = size);
-        let fault = match (end.why, end.exit_code) {
-            (Ending::Exited, Some(0)) => None,
-            (Ending::Exited, code) => {
-                Some(handle.supervisor().failure_of(self.number, "the trial", code))
-            }
-            _ => return Err(handle.supervisor().error_of(self.number, end)),
-        };
-        let status = if fault.is_some() {
-            crate::checks::Status::Failed
-        } else {
-            crate::checks::Status::Passed
-        };
-        let detail = fault.as_ref().map_or("it exited 0".into(), |failure| failure.message.clone());
-        self.record(
-            &step,
-            Stage { status, seconds: step.seconds(), ..Stage::skipped(StageName::Trial, &detail) },
-        );
-        fault.map_or(Ok(()), |failure| Err(AttemptError::UserFixable(failure)))
     }
 }

@@ -3,8 +3,8 @@
 use std::future::pending;
 
 use super::Supervisor;
-use super::follow::Tail;
 use super::outcome::AttemptError;
+use super::tail::Tail;
 use crate::agent::AFTER_SAVING;
 use crate::checks::StageName;
 use crate::checks::{Stage, Status};

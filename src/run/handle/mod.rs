@@ -1,10 +1,15 @@
 //! One process's handle on a run: its record, its provider, and this machine.
 
+mod changes;
+mod events;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
 
+use self::changes::log_changes;
+pub use self::events::{Event, Reporter, Step};
 use super::collector::Collector;
 use super::supervisor::Supervisor;
 use super::teardown::Teardown;
@@ -28,36 +33,6 @@ use crate::util::{Result, Time, Usd, lock};
 
 /// How often the ledger is read for what other processes did.
 pub const TICK: Duration = secs(5);
-
-pub enum Event<'a> {
-    /// Always shown.
-    Message(&'a str),
-    /// Shown unless many runs share the terminal.
-    Note(&'a str),
-    /// No step is running any more.
-    Idle,
-    Warning(&'a str),
-    /// A step starts, with what the run has cost so far and costs per hour.
-    Begin {
-        step: &'a StageName,
-        spent: Usd,
-        rate: Usd,
-    },
-    Detail(&'a str),
-    Bytes {
-        done: u64,
-        total: u64,
-    },
-    Done {
-        stage: &'a Stage,
-        spent: Usd,
-    },
-    Output(Stream, &'a [u8]),
-}
-
-pub trait Reporter: Send + Sync {
-    fn report(&self, event: Event);
-}
 
 /// What a run needs of the machine that supervises it.
 pub trait Local: Send + Sync {
@@ -334,82 +309,6 @@ impl RunHandle {
             spent: run.cost(self.now()),
             rate: run.usd_per_hour(),
         });
-        Step { handle: self, name: step, started: tokio::time::Instant::now() }
-    }
-}
-
-/// Writes every decision about a pod to the debug log, by comparing the record before and after it.
-fn log_changes(before: &Run, after: &Run) {
-    for attempt in &after.attempts {
-        let earlier = before.attempts.get(attempt.number as usize - 1);
-        let name = || {
-            attempt
-                .pod
-                .as_ref()
-                .map_or(format!("attempt {}", attempt.number), |id| format!("pod {id}"))
-        };
-        if let Some(fault) =
-            attempt.fault.as_ref().filter(|_| earlier.is_none_or(|earlier| earlier.fault.is_none()))
-        {
-            tracing::info!("{}: given up for {fault}", name());
-        }
-        if earlier.map(Attempt::state) != Some(attempt.state()) {
-            tracing::info!("{}: now {:?}", name(), attempt.state());
-        }
-        if earlier.map(|earlier| earlier.limits.deadline) != Some(attempt.limits.deadline) {
-            tracing::info!("{}: its deadline is {}", name(), attempt.limits.deadline);
-        }
-    }
-    if after.stop_requested && !before.stop_requested {
-        tracing::info!(by_down = after.stopped_by_down, "run {}: asked to stop", after.id);
-    }
-    if after.state != before.state {
-        let why = after.failure.as_ref().map(|failure| format!(" ({}): {failure}", failure.cause));
-        tracing::info!("run {}: {}{}", after.id, after.state.word(), why.unwrap_or_default());
-    }
-}
-
-/// A step that the user is watching.
-pub struct Step<'a> {
-    handle: &'a RunHandle,
-    pub name: StageName,
-    started: tokio::time::Instant,
-}
-
-impl Step<'_> {
-    pub fn seconds(&self) -> f64 {
-        self.started.elapsed().as_millis() as f64 / 1000.0
-    }
-
-    pub fn show(&self, stage: &Stage) {
-        tracing::info!(
-            seconds = stage.seconds,
-            "stage {} {}: {}",
-            stage.name,
-            stage.status.word(),
-            stage.detail
-        );
-        self.handle
-            .reporter
-            .report(Event::Done { stage, spent: self.handle.run().cost(self.handle.now()) });
-    }
-
-    pub fn done(self, summary: String) {
-        self.show(&crate::checks::Judgement { summary, ..Default::default() }.stage(
-            self.name.clone(),
-            self.seconds(),
-            false,
-        ));
-    }
-
-    /// A callback for a transfer of this many bytes.
-    pub fn counting(&self, total: u64) -> impl Fn(u64) + Sync {
-        let (done, reporter) = (std::sync::atomic::AtomicU64::new(0), self.handle.reporter.clone());
-        move |bytes| {
-            reporter.report(Event::Bytes {
-                done: done.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) + bytes,
-                total,
-            })
-        }
+        Step::start(self, step)
     }
 }

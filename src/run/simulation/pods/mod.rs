@@ -1,5 +1,7 @@
 //! Pods in memory. The agent is the real one; the bootstrap, the GPU and the job are modelled.
 
+mod machine;
+
 use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -9,6 +11,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use self::machine::Inside;
 use super::Layer;
 use super::schedule::{GPU, Schedule};
 use super::wire::{Wire, clock};
@@ -275,120 +278,5 @@ impl Hosts for Pods {
             _ = is_dead.wait_for(|dead| *dead) => None,
             reply = agent.handle(request) => Some(reply),
         }
-    }
-}
-
-struct Inside(Weak<Container>);
-
-impl Inside {
-    fn container(&self) -> Arc<Container> {
-        self.0.upgrade().unwrap()
-    }
-}
-
-#[async_trait]
-impl Machine for Inside {
-    fn is_simulated(&self) -> bool {
-        true
-    }
-
-    fn recall(&self) -> Option<State> {
-        lock(&self.container().disk.state).clone()
-    }
-
-    fn remember(&self, state: &State) -> io::Result<()> {
-        *lock(&self.container().disk.state) = Some(state.clone());
-        Ok(())
-    }
-
-    fn log(&self, _: &str) -> Arc<Log> {
-        self.container().disk.log.clone()
-    }
-
-    fn files(&self, _: &Job) -> Arc<dyn Folder> {
-        Arc::new(self.container().disk.files.clone())
-    }
-
-    fn prune(&self, _: &[String]) -> io::Result<()> {
-        Err(io::Error::other("no series is simulated"))
-    }
-
-    fn store(&self, _: &Job, _: &Secrets) -> TransferResult<Arc<dyn Store>> {
-        Ok(Arc::new(self.container().world.store.clone()))
-    }
-
-    async fn observe(&self, check: Check, job: &Job) -> Value {
-        let container = self.container();
-        sleep(secs(1)).await;
-        if check == Check::Host {
-            return json!(crate::device::observe_model(GPU, 1, None, &container.pod.id));
-        }
-        let wrong_answers = u64::from(job.attempt as usize <= container.world.schedule.bad_hosts);
-        json!(Probed::Ok(Smoke {
-            gpus: vec![Exercise { wrong_answers, ..Exercise::default() }],
-            peers: Vec::new()
-        }))
-    }
-
-    fn samples(
-        &self,
-        _: &Job,
-    ) -> futures_util::stream::BoxStream<'static, Vec<crate::monitor::Reading>> {
-        Box::pin(futures_util::stream::empty())
-    }
-
-    fn tune(&self, _: &Job, _: crate::protocol::Tuning) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn start(
-        &self,
-        _: &[String],
-        _: &Job,
-        _: &Secrets,
-        _: Arc<Log>,
-    ) -> io::Result<Box<dyn Process>> {
-        let container = self.container();
-        let mut executions = lock(&container.world.executions);
-        let execution = Execution {
-            pod: container.pod.id.clone(),
-            first_step: container
-                .disk
-                .files
-                .content(CHECKPOINT)
-                .map_or(0, |step| str::from_utf8(&step).unwrap().parse().unwrap()),
-            is_running: true,
-            exited_at: None,
-            followed_a_saved_end: container
-                .world
-                .store
-                .content("outputs/model")
-                .is_some_and(|model| model == "final"),
-            overlapped: executions.iter().any(|other| other.is_running),
-        };
-        executions.push(execution);
-        let ((signals, heard), (exit, exited)) = (watch::channel(None), watch::channel(None));
-        container.spawn(container.clone().job(executions.len() - 1, heard, exit));
-        Ok(Box::new(Modelled { signals, exited }))
-    }
-}
-
-struct Modelled {
-    signals: watch::Sender<Option<Signal>>,
-    exited: watch::Receiver<Option<i32>>,
-}
-
-#[async_trait]
-impl Process for Modelled {
-    async fn exited(&self) -> i32 {
-        self.exited.clone().wait_for(Option::is_some).await.map_or(-1, |code| code.unwrap())
-    }
-
-    async fn emptied(&self) {
-        self.exited().await;
-    }
-
-    fn signal(&self, signal: Signal) {
-        self.signals.send_replace(Some(signal));
     }
 }
