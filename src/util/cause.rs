@@ -134,7 +134,7 @@ pub enum FaultOf {
     Provider,
 }
 
-/// Tests spell causes as scripts see them.
+/// Lets tests compare a cause with the name that scripts see.
 #[cfg(test)]
 impl PartialEq<&str> for Cause {
     fn eq(&self, name: &&str) -> bool {

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
+/// The exit code of a gpudeploy command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Exit {
@@ -20,6 +21,7 @@ pub enum Exit {
     Interrupted = 130,
 }
 
+/// An error as the user sees it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
@@ -27,9 +29,11 @@ pub struct Failure {
     /// One hyphenated word for scripts to match on.
     pub cause: Cause,
     pub message: String,
+    /// What the user should do next.
     pub next: String,
 }
 
+/// A result whose error is a [`Failure`], unless another type is named.
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 impl Failure {
@@ -62,7 +66,7 @@ impl<T, E: Display> OrFail<T> for Result<T, E> {
     }
 }
 
-/// An error and its sources on one line.
+/// Formats an error and its sources on one line.
 pub fn chain(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     for source in std::iter::successors(error.source(), |error| error.source()) {

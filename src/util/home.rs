@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::os::create_private_dir;
 use super::{Failure, Result};
 
+/// The folders where gpudeploy keeps its own files on this machine.
 #[derive(Clone, Debug)]
 pub struct Home {
     pub data: PathBuf,

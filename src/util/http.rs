@@ -1,4 +1,4 @@
-//! How Runpod and the agent are called, so that the same logic also runs against an in-memory one.
+//! The HTTP client for providers and agents. It is a trait, so that tests can use an in-memory network.
 
 use std::time::Duration;
 
@@ -10,8 +10,11 @@ use futures_util::stream::BoxStream;
 use super::failure::chain;
 use super::{OrFail, Result};
 
+/// An HTTP request with its whole body.
 pub type Request = http::Request<Bytes>;
+/// An HTTP response with its whole body.
 pub type Response = http::Response<Bytes>;
+/// An HTTP response whose body arrives in pieces.
 pub type Stream = http::Response<BoxStream<'static, Bytes>>;
 
 /// Runpod's proxy refuses requests without a User-Agent.
@@ -19,6 +22,7 @@ pub const USER_AGENT: &str = concat!("gpudeploy/", env!("CARGO_PKG_VERSION"));
 /// The largest body that we read, as a client or a server.
 pub const LARGEST_BODY: usize = 96 << 20;
 
+/// Why a request got no response.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum TransportError {
     /// No connection was made, so the request had no effect.
@@ -30,6 +34,7 @@ pub enum TransportError {
     Broken(String),
 }
 
+/// Sends HTTP requests. `limit` is the timeout of the whole call.
 #[async_trait]
 pub trait Http: Send + Sync {
     async fn send(&self, request: Request, limit: Duration) -> Result<Response, TransportError>;
@@ -66,6 +71,7 @@ pub fn request(
     builder.body(body.into()).map_err(|error| TransportError::NotSent(error.to_string()))
 }
 
+/// The real network's implementation of [`Http`].
 pub struct Network(pub reqwest::Client);
 
 impl Network {
@@ -95,7 +101,7 @@ impl Network {
         )
     }
 
-    /// For plain HTTP to this machine, past any proxy that the shell names.
+    /// For plain HTTP to this machine. It ignores any proxy that is set in the environment.
     pub fn loopback() -> Result<Self> {
         Self::builder()
             .no_proxy()

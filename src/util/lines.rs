@@ -1,17 +1,18 @@
-//! Logs and tables of any size, a line at a time, however they were saved.
+//! Reads logs and tables of any size line by line, in any encoding and with any line ending.
 
 use std::io::{self, Read};
 
 /// A longer line is read in pieces.
 const LONGEST_LINE: usize = 1 << 20;
 
-/// Hands over a file's bytes as UTF-8, without its byte order mark.
+/// Passes a file's bytes to `feed` as UTF-8, without the byte order mark.
 pub fn stream(source: impl Read, mut feed: impl FnMut(&[u8])) -> io::Result<()> {
     let mut source = encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
         .build(source);
-    let (mut buffer, mut is_first) = (vec![0; 256 << 10], true);
+    let mut buffer = vec![0; 256 << 10];
+    let mut is_first = true;
     loop {
         let size = source.read(&mut buffer)?;
         match &buffer[..size] {
@@ -35,7 +36,7 @@ pub struct Lines {
 }
 
 impl Lines {
-    /// Lines come trimmed and without colours, and blank ones not at all.
+    /// Calls `line` for each complete line that is not blank, trimmed and without colours.
     pub fn feed(&mut self, mut data: &[u8], mut line: impl FnMut(&str)) {
         while let Some(end) = memchr::memchr2(b'\n', b'\r', data) {
             self.unfinished.extend_from_slice(&data[..end]);
@@ -77,7 +78,7 @@ pub fn cells(line: &str, delimiter: u8) -> Vec<String> {
     record.iter().map(|cell| cell.trim().trim_matches('"').to_owned()).collect()
 }
 
-/// Reads `0.5`, `0,5`, `1,234.5` and `1.234,5`. `comma_is_decimal` settles `1,234`.
+/// Reads `0.5`, `0,5`, `1,234.5` and `1.234,5`. `comma_is_decimal` decides what `1,234` means.
 pub fn number(text: &str, comma_is_decimal: bool) -> Option<f64> {
     let text = text.trim().replace('−', "-");
     let Some((whole, last)) = text.rsplit_once(',') else { return text.parse().ok() };

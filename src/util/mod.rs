@@ -47,7 +47,7 @@ macro_rules! serde_as_text {
 }
 pub(crate) use serde_as_text;
 
-/// Locks a mutex even after a panic elsewhere: ending a pod matters more than a clean state.
+/// Locks a mutex even after a panic elsewhere: terminating a pod matters more than a clean state.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
@@ -67,4 +67,16 @@ pub fn sha256_hex(data: impl AsRef<[u8]>) -> String {
 /// A variable's value without surrounding space; an empty one counts as unset.
 pub fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// The settings of every property test: few cases, and the same ones on each run.
+#[cfg(test)]
+pub fn property_config() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config {
+        cases: 128,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }

@@ -10,7 +10,7 @@ const MICROS: f64 = 1e6;
 const HOUR_MS: i128 = 3_600_000;
 const MOST_DOLLARS: f64 = 1e9;
 
-/// An amount, or a rate per hour.
+/// An amount of US dollars, or a rate per hour, in millionths of a dollar.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Usd(pub i64);
 
@@ -30,7 +30,7 @@ impl Usd {
         Self((i128::from(self.0) * span.as_millis() as i128 / HOUR_MS) as i64)
     }
 
-    /// How long this amount lasts at an hourly rate; `None` when the rate is nothing.
+    /// How long this amount lasts at an hourly rate; `None` when the rate is zero.
     pub fn lasts(self, rate: Self) -> Option<Duration> {
         let millis =
             (i128::from(self.0.max(0)) * HOUR_MS).checked_div(i128::from(rate.0.max(0)))?;

@@ -1,14 +1,18 @@
-//! Starting this binary again.
+//! Starts this binary again as a child process, and names the current process.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 use std::process::Command;
 
-/// Set by the bootstrap, to the bundle's folder, when this binary runs through the loader that came with it.
+/// The variable that names the agent bundle's folder. The bootstrap sets it when this binary runs
+/// through the bundled dynamic loader.
 const BUNDLE_DIR: &str = "GPUDEPLOY_OWN_LIBC";
 
-/// Runs one of our hidden commands. `library_path` is the child's `LD_LIBRARY_PATH`, which a loader's own option would hide.
+/// Builds a command that runs `gpudeploy internal NAME`.
+///
+/// `library_path` is the child's `LD_LIBRARY_PATH`. It is passed again because the loader's
+/// `--library-path` option replaces that variable.
 pub fn internal(name: &str, library_path: Option<&OsStr>) -> io::Result<Command> {
     let mut command = match std::env::var_os(BUNDLE_DIR) {
         Some(bundle) => {

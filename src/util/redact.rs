@@ -6,10 +6,12 @@ const MASK: &[u8] = b"***";
 /// Masking anything shorter would wreck ordinary output.
 pub const SHORTEST_SECRET: usize = 4;
 
+/// Replaces known secrets with `***`, in a stream or in a whole text.
 #[derive(Clone)]
 pub struct Redactor {
     secrets: Vec<Vec<u8>>,
     finder: AhoCorasick,
+    /// The end of the stream so far, which is held back because a secret may start in it.
     held: Vec<u8>,
 }
 
@@ -69,21 +71,37 @@ impl Redactor {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::util::property_config;
+
+    /// Some of these start with another, and the last is too short to mask.
+    const SECRETS: [&str; 4] = ["hf_abab", "hf_ababcd", "abab-x", "a"];
 
     #[test]
-    fn a_secret_is_masked_wherever_the_stream_is_cut() {
-        let text = b"a hf_abab and hf_ababcd, abab-hf_a";
-        for size in 1..text.len() {
-            let mut redactor = Redactor::new(["hf_abab", "hf_ababcd", "abab-x", "a"]);
-            let mut shown: Vec<u8> =
-                text.chunks(size).flat_map(|chunk| redactor.feed(chunk)).collect();
+    fn the_longest_secret_is_masked_and_a_short_one_is_not() {
+        let shown = Redactor::new(SECRETS).mask_text("a hf_abab and hf_ababcd, abab-hf_a");
+        assert_eq!(shown, "a *** and ***, abab-hf_a");
+    }
+
+    proptest! {
+        #![proptest_config(property_config())]
+
+        #[test]
+        fn a_secret_is_masked_wherever_the_stream_is_cut(
+            text in "(hf_abab|hf_ababcd|abab-x|hf_|ab|cd|-x|a| ){0,12}",
+            read_size in 1..20_usize,
+        ) {
+            let mut redactor = Redactor::new(SECRETS);
+            let mut shown = Vec::new();
+            for chunk in text.as_bytes().chunks(read_size) {
+                shown.extend(redactor.feed(chunk));
+            }
             shown.extend(redactor.finish());
-            assert_eq!(
-                String::from_utf8(shown).unwrap(),
-                "a *** and ***, abab-hf_a",
-                "reads of {size}"
-            );
+            let shown = String::from_utf8(shown).unwrap();
+            prop_assert!(SECRETS[..3].iter().all(|secret| !shown.contains(secret)));
+            prop_assert_eq!(shown, redactor.mask_text(&text));
         }
     }
 }

@@ -27,27 +27,19 @@ pub fn read(path: &Path) -> Result<String> {
     decode(&bytes).or_fail(path.display(), "save the file as UTF-8")
 }
 
+/// Decodes UTF-8, or UTF-16 that has a byte order mark. Every line ending becomes `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().map(|pair| unit(*pair)).collect();
-        String::from_utf16(&units).map_err(|_| "it is not valid UTF-16".to_owned())
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = 1 + bytes[..error.utf8_error().valid_up_to()]
-                .iter()
-                .filter(|&&byte| byte == b'\n')
-                .count();
-            format!("line {line} is not UTF-8")
-        })?,
-    };
-    Ok(text
+    let (text, encoding, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    let text = text
         .trim_start_matches('\u{feff}')
         .trim_end_matches('\u{1a}')
         .replace("\r\n", "\n")
-        .replace('\r', "\n"))
+        .replace('\r', "\n");
+    if has_errors {
+        let line = 1 + text.lines().take_while(|line| !line.contains('\u{fffd}')).count();
+        return Err(format!("line {line} is not {}", encoding.name()));
+    }
+    Ok(text)
 }
 
 /// Parses TOML. An error gives the line, and the nearest valid key for a mistyped one.
@@ -87,28 +79,28 @@ pub fn parse_toml<T: DeserializeOwned>(text: &str, origin: &Path) -> Result<T> {
 pub fn nearest<'a>(
     typed: &str,
     candidates: impl Iterator<Item = &'a str>,
-    most: usize,
+    limit: usize,
 ) -> Vec<&'a str> {
-    let bare = |text: &str| {
+    let normalize = |text: &str| {
         text.to_lowercase().chars().filter(|c| c.is_alphanumeric()).take(64).collect::<String>()
     };
-    let typed = bare(typed);
+    let typed = normalize(typed);
     let mut scored: Vec<_> =
-        candidates.map(|name| (strsim::jaro_winkler(&typed, &bare(name)), name)).collect();
+        candidates.map(|name| (strsim::jaro_winkler(&typed, &normalize(name)), name)).collect();
     scored.retain(|(score, _)| *score > 0.6);
     scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    scored.into_iter().take(most).map(|(_, name)| name).collect()
+    scored.into_iter().take(limit).map(|(_, name)| name).collect()
 }
 
-/// Someone else's text as one short line that cannot move the cursor.
+/// Shortens text that we did not write to one line, without control characters.
 pub fn excerpt(text: &str) -> String {
-    const MOST: usize = 400;
+    const MAX_CHARS: usize = 400;
     let plain: String = console::strip_ansi_codes(text)
         .chars()
         .map(|c| if c.is_control() { ' ' } else { c })
         .collect();
     let line = plain.split_whitespace().collect::<Vec<_>>().join(" ");
-    match line.char_indices().nth(MOST) {
+    match line.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{}…", &line[..end]),
         None => line,
     }
@@ -118,7 +110,7 @@ pub fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) ->
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
-/// One word for `sh`, whatever the text holds.
+/// Quotes any text as one word for `sh`.
 pub fn quote(text: &str) -> String {
     let is_plain =
         !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-+.,/:=@%".contains(c));
@@ -131,7 +123,7 @@ pub fn plural(count: usize, noun: &str) -> String {
 
 /// Rows as CSV. A spreadsheet would run a cell that starts like a formula, so such text gets a `'` before it.
 pub fn csv<Row: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = Row>) -> String {
-    let inert = |cell: String| {
+    let escape_formula = |cell: String| {
         let is_formula = cell.trim_start_matches(' ').starts_with(['=', '+', '-', '@', '\t', '\r']);
         if is_formula && !cell.parse::<f64>().is_ok_and(f64::is_finite) {
             format!("'{cell}")
@@ -141,15 +133,15 @@ pub fn csv<Row: IntoIterator<Item = String>>(rows: impl IntoIterator<Item = Row>
     };
     let mut writer = csv::WriterBuilder::new().flexible(true).from_writer(Vec::new());
     for row in rows {
-        writer.write_record(row.into_iter().map(inert)).expect("memory can be written");
+        writer.write_record(row.into_iter().map(escape_formula)).expect("memory can be written");
     }
     String::from_utf8_lossy(&writer.into_inner().unwrap_or_default()).into_owned()
 }
 
 /// Reads `5%`, `5 %` or `5`.
 pub fn parse_percent(text: &str) -> Result<f64, String> {
-    let (typed, has_sign) =
-        (text.trim().trim_end_matches('%').trim().replace(',', "."), text.contains('%'));
+    let typed = text.trim().trim_end_matches('%').trim().replace(',', ".");
+    let has_sign = text.contains('%');
     match typed.parse::<f64>() {
         Ok(share) if !has_sign && share > 0.0 && share < 1.0 => {
             Err(format!("`{text}` could mean {share}% or {}%; write the % sign", share * 100.0))
@@ -170,14 +162,17 @@ pub fn parse_gigabytes(text: &str) -> Result<u32, String> {
     }
 }
 
-/// Follows the name of whatever may be simulated.
+/// The suffix for the name of something that may be simulated.
 pub fn simulated_mark(is_simulated: bool) -> &'static str {
     if is_simulated { " (simulated)" } else { "" }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::util::property_config;
 
     #[test]
     fn saved_files_decode_to_the_same_text() {
@@ -186,7 +181,25 @@ mod tests {
         {
             assert_eq!(decode(bytes).as_deref(), Ok("é\nb"));
         }
+        assert_eq!(decode(b"\xfe\xff\0a").as_deref(), Ok("a"));
+    }
+
+    #[test]
+    fn invalid_text_is_reported_with_its_line() {
         assert_eq!(decode(b"a\nb\xe9"), Err("line 2 is not UTF-8".into()));
+        assert_eq!(decode(b"\xff\xfea\0\n\0\0\xdc"), Err("line 2 is not UTF-16LE".into()));
+    }
+
+    proptest! {
+        #![proptest_config(property_config())]
+
+        #[test]
+        fn quoted_words_are_split_back_into_the_same_words(
+            words in prop::collection::vec(r#"[ -~\t\né]{0,12}|['"\\$ a]{0,6}"#, 0..4),
+        ) {
+            let line = join(words.iter().map(|word| quote(word)), " ");
+            prop_assert_eq!(shlex::split(&line), Some(words));
+        }
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Moments, durations, and a clock that can be set by a more trusted one.
+//! Points in time, durations, and a clock that the provider's clock can correct.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 /// The longest duration accepted, and the furthest that a deadline may lie.
 pub const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 
-/// Milliseconds since 1970.
+/// A point in time, in milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub i64);
 
@@ -73,6 +73,8 @@ impl std::ops::Sub<Duration> for Time {
     }
 }
 
+/// This machine's clock, corrected to the provider's time.
+///
 /// Deadlines are in the provider's time, so that every machine that enforces one agrees on it.
 #[derive(Clone)]
 pub struct Clock {
@@ -105,18 +107,18 @@ impl Clock {
         self.offset_ms.store(offset_ms, Ordering::Relaxed);
     }
 
-    /// Takes over what another process has just found.
+    /// Accepts an offset that another process has just measured.
     pub fn trust(&self, offset_ms: i64) {
         self.set_offset_ms(offset_ms);
         self.is_checked.store(true, Ordering::Relaxed);
     }
 
-    /// Until then, this machine's own time may be wrong by any amount.
+    /// Whether the clock has been compared with a trusted one. If not, it may be wrong by any amount.
     pub fn is_checked(&self) -> bool {
         self.is_checked.load(Ordering::Relaxed)
     }
 
-    /// Takes a reading that a trusted clock made at some point in the last `age`.
+    /// Corrects the clock from a reading that a trusted clock made at most `age` ago.
     pub fn correct(&self, trusted: Time, age: Duration) {
         self.is_checked.store(true, Ordering::Relaxed);
         let now = self.now();
@@ -168,7 +170,10 @@ pub fn show_duration(span: Duration) -> String {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::util::property_config;
 
     #[test]
     fn durations_need_a_unit_and_print_as_they_read() {
@@ -184,6 +189,19 @@ mod tests {
         }
         for text in ["", "10", "0s", "-5m", "soon", "400d", "1mo"] {
             assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(property_config())]
+
+        /// From one hour on, the seconds are not shown.
+        #[test]
+        fn a_shown_duration_is_parsed_back(
+            seconds in prop_oneof![1..70_u64, 1..4000_u64, 1..=LONGEST.as_secs()],
+        ) {
+            let expected = if seconds < 3600 { seconds } else { seconds - seconds % 60 };
+            prop_assert_eq!(parse_duration(&show_duration(secs(seconds))), Ok(secs(expected)));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Values that a flag and a settings file spell alike.
+//! Values that are written the same way in a flag and in a settings file.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -11,7 +11,7 @@ use super::Usd;
 use super::text::{parse_gigabytes, parse_percent};
 use super::time::parse_duration;
 
-/// Reads a scalar of a settings file just as the flag of the same name is read.
+/// A serde visitor that parses a settings file's value in the same way as the flag of that name.
 pub struct AsTyped<T>(pub PhantomData<T>);
 
 impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for AsTyped<T> {
@@ -38,6 +38,7 @@ impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for AsTyped<T> {
     }
 }
 
+/// Defines a wrapper type that uses one parser for both `FromStr` and `Deserialize`.
 macro_rules! typed {
     ($($name:ident($inner:ty) = $parse:expr;)*) => {$(
         #[derive(Clone, Debug, PartialEq)]

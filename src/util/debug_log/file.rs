@@ -1,24 +1,26 @@
-//! A run's debug log on disk: its first part and its two latest, so that its size is bounded.
+//! A run's debug log on disk. Only its first part and its two latest parts are kept, to limit its size.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
+
+use crate::util::os;
 
 const PART_BYTES: u64 = 512 << 10;
 const FIRST: &str = "debug.log.0";
 const PREVIOUS: &str = "debug.log.1";
 const CURRENT: &str = "debug.log";
 
-/// Errors are ignored, because a full disk must never stop a run.
+/// Adds lines to the log. Errors are ignored, because a full disk must never stop a run.
 pub fn append(folder: &Path, text: &str) {
+    let current = folder.join(CURRENT);
     let write = || -> io::Result<()> {
-        let mut file = File::options().create(true).append(true).open(folder.join(CURRENT))?;
-        file.write_all(text.as_bytes())?;
-        if file.metadata()?.len() >= PART_BYTES {
+        // Rotate first: if that fails, nothing is written, and so the file cannot grow for ever.
+        if fs::metadata(&current).is_ok_and(|file| file.len() >= PART_BYTES) {
             let name = if folder.join(FIRST).exists() { PREVIOUS } else { FIRST };
-            fs::rename(folder.join(CURRENT), folder.join(name))?;
+            fs::rename(&current, folder.join(name))?;
         }
-        Ok(())
+        os::private().create(true).append(true).open(&current)?.write_all(text.as_bytes())
     };
     if !text.is_empty() {
         let _ = write();
@@ -48,5 +50,16 @@ mod tests {
         assert!(log.starts_with("line 0 ") && log.contains("line 4999 "));
         assert!(log.contains("dropped here") && !log.contains("line 2000 "));
         assert!(log.len() as u64 <= 3 * (PART_BYTES + 1100));
+    }
+
+    #[test]
+    fn a_log_that_cannot_be_rotated_stops_growing() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join(FIRST)).unwrap();
+        fs::create_dir(folder.path().join(PREVIOUS)).unwrap();
+        for _ in 0..3 {
+            append(folder.path(), &"x".repeat(PART_BYTES as usize));
+        }
+        assert_eq!(fs::metadata(folder.path().join(CURRENT)).unwrap().len(), PART_BYTES);
     }
 }

@@ -17,7 +17,7 @@ use crate::util::Time;
 /// Longer lines are cut.
 const LONGEST_LINE: usize = 2000;
 
-/// A second place for the lines up to a level, such as stderr.
+/// A second destination, such as stderr, for the lines up to a level.
 pub struct Echo {
     pub level: LevelFilter,
     pub write: fn(&str),

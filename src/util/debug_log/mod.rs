@@ -36,13 +36,13 @@ struct Log {
 #[derive(Default)]
 struct OpenRun {
     folder: Weak<PathBuf>,
-    /// The number of the first line that its file has not been offered.
+    /// The number of the first line that has not yet been considered for its file.
     next: u64,
 }
 
 static LOG: LazyLock<Mutex<Log>> = LazyLock::new(Mutex::default);
 
-/// While this exists, the log is also written to a run's folder.
+/// A guard: while it exists, the log is also written to a run's folder.
 pub struct Kept {
     _folder: Arc<PathBuf>,
 }

@@ -10,28 +10,52 @@ use crate::util::redact::Redactor;
 /// Values in the environment that are shorter than this are too common to mask everywhere.
 const SHORTEST_GUESS: usize = 8;
 
+/// The secrets that this process has been told of, or has found in its environment.
+#[derive(Default)]
 struct Known {
     values: Vec<String>,
     /// Built when it is first needed.
     redactor: Option<Redactor>,
 }
 
+impl Known {
+    /// Adds the secret in each form that it can take in a line of the log.
+    fn add(&mut self, secret: &str) {
+        let debug_quoted = format!("{secret:?}");
+        let whole_forms = [
+            secret,
+            &secret.replace(char::is_control, " "),
+            &secret.replace('\'', r"'\''"),
+            &debug_quoted[1..debug_quoted.len() - 1],
+        ];
+        let lines = secret.lines().filter(|line| line.len() >= SHORTEST_GUESS);
+        for form in whole_forms.into_iter().chain(lines) {
+            if !self.values.iter().any(|value| value == form) {
+                self.values.push(form.into());
+                self.redactor = None;
+            }
+        }
+    }
+}
+
 static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(|| {
-    let variables = std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    let values = variables
-        .filter(|(name, value)| looks_secret(name) && value.len() >= SHORTEST_GUESS)
-        .map(|(_, value)| value)
-        .collect();
-    Mutex::new(Known { values, redactor: None })
+    let mut known = Known::default();
+    for (name, value) in std::env::vars_os() {
+        if looks_secret(&name.to_string_lossy()) && value.len() >= SHORTEST_GUESS {
+            known.add(&value.to_string_lossy());
+        }
+    }
+    Mutex::new(known)
 });
 
-/// The login in a URL, a URL's query, and the value after a name such as `--api-key` or `TOKEN=`.
+/// The login in a URL, a URL's query, and the value after a name such as `--api-key`, `TOKEN=`
+/// or `Authorization:`.
 static BY_POSITION: LazyLock<Regex> = LazyLock::new(|| {
     const NAME: &str = "(?:token|secret|passw(?:or)?d|key|credentials?)";
-    let value = r#"(?:\\?"[^"]*"|'[^']*'|[^\s"'\\]+)"#;
+    const HEADER: &str = r#"(?:authorization|api[_-]?key)\\?["']?: *(?:(?:basic|bearer|token) +)?"#;
+    let value = r#"(?:\\?"[^"]*"|'[^']*'|["']?[^\s"'\\]+)"#;
     let pattern = format!(
-        r#"(?i)(://)[^/\s"]+(@)|(://[^\s?"']+\?)[^\s"'\\]+|(--[a-z_-]*{NAME}[= ]+|{NAME}=|bearer ){value}"#
+        r#"(?i)(://)[^/\s"]+(@)|(://[^\s?"']+\?)[^\s"'\\]+|(--[a-z_-]*{NAME}[= ]+|{NAME}=|{HEADER}|bearer ){value}"#
     );
     Regex::new(&pattern).expect("the pattern is valid")
 });
@@ -46,15 +70,7 @@ pub fn looks_secret(name: &str) -> bool {
 
 /// Hides this value from now on.
 pub fn mask(secret: &str) {
-    let mut known = lock(&KNOWN);
-    // A log line has its line breaks removed, so each line of a secret is masked by itself too.
-    let lines = secret.lines().filter(|line| line.len() >= SHORTEST_GUESS);
-    for value in [secret].into_iter().chain(lines) {
-        if !known.values.iter().any(|known| known == value) {
-            known.values.push(value.into());
-            known.redactor = None;
-        }
-    }
+    lock(&KNOWN).add(secret);
 }
 
 /// The text with `***` in place of every known secret, and of anything that stands where secrets usually do.
@@ -79,10 +95,23 @@ mod tests {
             ("train --hf-token hf_x --lr 1", "train --hf-token *** --lr 1"),
             ("train --api_key='a b' --max-tokens 5", "train --api_key=*** --max-tokens 5"),
             ("WANDB_API_KEY=abc python t.py", "WANDB_API_KEY=*** python t.py"),
+            ("curl -H 'Authorization: Basic abc' x", "curl -H 'Authorization: Basic ***' x"),
+            ("curl -H 'X-API-Key: abc' x", "curl -H 'X-API-Key: ***' x"),
+            (r#"{"api_key": "abc"}"#, r#"{"api_key": ***}"#),
+            ("train --token 'cut-sho", "train --token ***"),
             ("GET /pods?limit=100: 200", "GET /pods?limit=100: 200"),
         ];
         for (text, expected) in cases {
             assert_eq!(masked(text), expected);
         }
+    }
+
+    #[test]
+    fn a_secret_is_masked_after_it_is_quoted_or_put_on_one_line() {
+        let secret = "o'ne\n\"two\"\tsix";
+        mask(secret);
+        assert_eq!(masked(&secret.replace(char::is_control, " ")), "***");
+        assert_eq!(masked(&format!("{secret:?}")), "\"***\"");
+        assert_eq!(masked(&crate::util::text::quote(secret)), "'***'");
     }
 }

@@ -10,10 +10,10 @@ pub use unix::*;
 #[cfg(windows)]
 pub use windows::*;
 
-/// Whether this build is also the agent, so that a pod can be played on this machine.
+/// Whether this build can also run as the agent, so that this machine can act as a pod.
 pub const IS_LIKE_A_POD: bool = cfg!(all(target_os = "linux", target_arch = "x86_64"));
 
-/// With `/` between its parts, as a pod would write it.
+/// The path with `/` between its parts, as a pod would write it.
 pub fn slashed(path: &std::path::Path) -> String {
     path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")
 }

@@ -1,3 +1,5 @@
+//! The Unix versions of the calls that differ between systems.
+
 use std::ffi::OsString;
 use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions};
 use std::io;
@@ -11,7 +13,7 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// For a file that only its owner can read, and that is never reached through a link.
+/// Options for a file that only its owner can read, and that is never opened through a symbolic link.
 pub fn private() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.mode(0o600).custom_flags(rustix::fs::OFlags::NOFOLLOW.bits() as i32);
@@ -26,7 +28,7 @@ pub fn set_mode(file: &File, mode: u32) -> io::Result<()> {
     file.set_permissions(Permissions::from_mode(mode))
 }
 
-/// The same for every link to one file.
+/// An id that is the same for every hard link to one file.
 pub fn file_id(file: &Metadata) -> Option<(u64, u64)> {
     Some((file.dev(), file.ino()))
 }
@@ -41,7 +43,7 @@ pub fn in_new_session(command: &mut Command) -> &mut Command {
     unsafe { command.pre_exec(|| rustix::process::setsid().map(drop).map_err(Into::into)) }
 }
 
-/// For a child that must outlive this process.
+/// Starts a child that must outlive this process.
 pub fn spawn_apart(command: &mut Command) -> io::Result<Child> {
     in_new_session(command).spawn()
 }
@@ -51,13 +53,14 @@ pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
+/// A running process, with the ids of its process group and its session.
 pub struct Living {
     pub pid: rustix::process::Pid,
     pub group: i32,
     pub session: i32,
 }
 
-/// Every process but the zombies, which in a container may never be reaped. Empty without `/proc`.
+/// Every process except zombies, which in a container may never be reaped. Empty without `/proc`.
 pub fn living() -> impl Iterator<Item = Living> {
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
         let pid = rustix::process::Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;

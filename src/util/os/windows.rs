@@ -1,3 +1,5 @@
+//! The Windows versions of the calls that differ between systems.
+
 use std::ffi::OsString;
 use std::fs::{File, Metadata, OpenOptions};
 use std::io;
@@ -14,9 +16,10 @@ use windows_sys::Win32::System::Threading::{
     CREATE_BREAKAWAY_FROM_JOB, CREATE_NEW_PROCESS_GROUP, CREATE_NO_WINDOW,
 };
 
-/// A console of its own, which nobody sees, and so nobody can close.
+/// Gives the child a hidden console of its own, so that the user cannot close it.
 const APART: u32 = CREATE_NO_WINDOW | CREATE_NEW_PROCESS_GROUP;
 
+/// Reading and writing at an offset, under the same names as on Unix.
 pub trait FileExt {
     fn write_all_at(&self, data: &[u8], offset: u64) -> io::Result<()>;
     fn read_exact_at(&self, data: &mut [u8], offset: u64) -> io::Result<()>;
@@ -43,7 +46,7 @@ fn until_done(total: usize, mut step: impl FnMut(usize) -> io::Result<usize>) ->
     Ok(())
 }
 
-/// It inherits the rights of the user's profile, which are the user's alone.
+/// The folder inherits the permissions of the user's profile, which is private.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     std::fs::create_dir_all(path)
 }
@@ -82,7 +85,7 @@ pub fn spawn_apart(command: &mut Command) -> io::Result<Child> {
         // SAFETY: the call only clears a flag, and fails for a handle that is not valid.
         unsafe { SetHandleInformation(handle, HANDLE_FLAG_INHERIT, 0) };
     }
-    // A launcher's job object would take the child down with it, and not every job may be left.
+    // A launcher's job object would kill the child when it closes. Some job objects forbid leaving.
     command
         .creation_flags(APART | CREATE_BREAKAWAY_FROM_JOB)
         .spawn()
