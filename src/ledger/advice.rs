@@ -6,12 +6,12 @@ use crate::cuda::Binary;
 use crate::monitor::Kind;
 use crate::resolve::{self, PodRequirements};
 
-/// A peak between two samples is not seen.
+/// A safety factor on the peak memory, because a peak between two samples is not seen.
 const HEADROOM: f64 = 1.3;
-/// A shorter job may have ended before its memory was read at its fullest.
+/// With fewer samples, the job may have ended before its peak memory was measured.
 const LEAST_SAMPLES: u64 = 3;
 
-/// `program` is asked for only if there is another GPU to judge it on.
+/// Suggests fewer or cheaper GPUs. `program` is called only if a smaller GPU might be enough.
 pub fn advise(
     run: &Run,
     pod: &Attempt,
@@ -30,9 +30,9 @@ pub fn advise(
             && usage.samples >= LEAST_SAMPLES
             && usage.mean_utilization_pct > Some(0.0)
     });
-    let (has, peak_gb) =
-        (&pod.candidate, usage.and_then(|usage| usage.peak_memory_mib).map(|peak| peak / 1024.0));
-    if let Some(peak_gb) = peak_gb.filter(|peak| peak * HEADROOM < f64::from(has.vram_gb)) {
+    let rented = &pod.candidate;
+    let peak_gb = usage.and_then(|usage| usage.peak_memory_mib).map(|peak| peak / 1024.0);
+    if let Some(peak_gb) = peak_gb.filter(|peak| peak * HEADROOM < f64::from(rented.vram_gb)) {
         let min_vram_gb = (peak_gb * HEADROOM).ceil() as u32;
         let wanted = PodRequirements {
             gpus: Vec::new(),
@@ -46,18 +46,18 @@ pub fn advise(
         };
         let plan = resolve::plan(&wanted, &program(), &catalog.prices.offers(), catalog);
         // A MIG slice has the memory and a fraction of the cores.
-        let would_do = |other: &&resolve::Candidate| {
-            other.usd_per_hour * has.count < has.usd_per_hour * count
-                && other.vram_gb < has.vram_gb
+        let is_cheaper_and_enough = |other: &&resolve::Candidate| {
+            other.usd_per_hour * rented.count < rented.usd_per_hour * count
+                && other.vram_gb < rented.vram_gb
                 && !other.gpu.contains("MIG")
         };
-        if let Some(other) = plan.candidates.iter().find(would_do) {
+        if let Some(other) = plan.candidates.iter().find(is_cheaper_and_enough) {
             let date = other.price_date.as_deref().unwrap_or_default();
             let how_many = if count == 1 { "the".into() } else { format!("{count} x") };
             advice.push(format!(
                 "peak {peak_gb:.0} GB of {}: {how_many} {} would do, at {}/h on {date}; \
                  `gpudeploy validate` measures whether a run costs less there",
-                has.vram_gb, other.gpu, other.usd_per_hour
+                rented.vram_gb, other.gpu, other.usd_per_hour
             ));
         }
     }

@@ -57,54 +57,58 @@ pub struct Attempt {
     /// `None` until the provider has reported the pod.
     pub pod: Option<String>,
     pub data_center: Option<String>,
-    /// Per hour, disk included: as listed, and then as billed.
+    /// The price per hour, disk included: first the listed price, and later the billed one.
     pub rate: Usd,
     pub started_at: Time,
-    /// When billing began, for a create that landed late.
-    pub(super) landed_at: Option<Time>,
+    /// When billing began, for a pod that appeared late or waited in a queue.
+    #[serde(rename = "landed_at")]
+    pub(super) billing_began_at: Option<Time>,
     pub boot_deadline: Time,
     pub limits: Limits,
     /// The deadline that the pod's name is known to show.
     pub named_deadline: Time,
-    /// When its agent answered and took the deadline.
-    pub(super) armed_at: Option<Time>,
-    /// Written before the agent is told, so that a wiped pod cannot hide that the job may have run.
-    pub(super) released_at: Option<Time>,
+    /// When its agent answered and received the deadline.
+    #[serde(rename = "armed_at")]
+    pub(super) booted_at: Option<Time>,
+    /// Written before the agent is told to start the job, so that a wiped pod cannot hide that it may have run.
+    #[serde(rename = "released_at")]
+    pub(super) job_started_at: Option<Time>,
     pub end: Option<End>,
     /// All outputs are on this machine.
     pub collected: bool,
-    /// Held without a job: for `--reuse`, for a `pull`, or to keep its host taken.
+    /// Until when it is kept without a job: for `--reuse`, for a `pull`, or to occupy a bad host.
     pub(super) kept_until: Option<Time>,
     /// When it was marked for termination. Nothing else is done with it afterwards.
-    pub(super) condemned_at: Option<Time>,
-    /// Confirmed gone, given to another run, or never seen at all.
+    #[serde(rename = "condemned_at")]
+    pub(super) marked_for_termination_at: Option<Time>,
+    /// When it was confirmed gone, was given to another run, or could no longer appear.
     pub(super) closed_at: Option<Time>,
     /// The run that took the pod over.
     pub reused_by: Option<String>,
-    /// Why it was given up before or during the job.
+    /// Why the pod was abandoned, before or during the job.
     pub fault: Option<Cause>,
     pub stages: Vec<Stage>,
     /// Until then, it waits for the next run of its series.
-    #[serde(default)]
-    pub(super) spare_until: Option<Time>,
+    #[serde(default, rename = "spare_until")]
+    pub(super) kept_for_next_run_until: Option<Time>,
     /// The sizes and times of outputs that were there before the job began.
     #[serde(default)]
     pub stale_outputs: Vec<(u64, i64)>,
     /// Where the trial's output ends in the log, and the job's begins.
     #[serde(default)]
     pub job_log_from: u64,
-    /// What the job made of its GPUs, as last heard.
+    /// The job's use of its GPUs, as the agent last reported it.
     #[serde(default)]
     pub usage: Option<Usage>,
     #[serde(default)]
     pub findings: Vec<Finding>,
-    /// Its time in a queue, which no cap counts: as long as it may wait, until its agent is up.
+    /// Its time in a queue, which counts against no cap. Until its agent is up, the longest wait allowed.
     #[serde(default)]
     pub queued: Duration,
     /// The node of a cluster that its agent is on, or the one that failed a stage.
     #[serde(default)]
     pub node: Option<String>,
-    /// Of the programs that were on the pod and not uploaded.
+    /// The digest of the programs that were already on the pod, and so were not uploaded.
     #[serde(default)]
     pub program_digest: Option<String>,
 }
@@ -119,21 +123,21 @@ impl Attempt {
             data_center: None,
             rate,
             started_at: now,
-            landed_at: None,
+            billing_began_at: None,
             boot_deadline: now,
             limits: Limits::default(),
             named_deadline: now,
-            armed_at: None,
-            released_at: None,
+            booted_at: None,
+            job_started_at: None,
             end: None,
             collected: false,
             kept_until: None,
-            condemned_at: None,
+            marked_for_termination_at: None,
             closed_at: None,
             reused_by: None,
             fault: None,
             stages: Vec::new(),
-            spare_until: None,
+            kept_for_next_run_until: None,
             stale_outputs: Vec::new(),
             job_log_from: 0,
             queued: Duration::ZERO,
@@ -149,7 +153,7 @@ impl Attempt {
         match self {
             Self { closed_at: Some(_), .. } => PodState::Closed,
             Self { pod: None, .. } => PodState::Unconfirmed,
-            Self { condemned_at: Some(_), .. } => PodState::Terminating,
+            Self { marked_for_termination_at: Some(_), .. } => PodState::Terminating,
             Self { kept_until: Some(_), end: Some(_), collected: false, .. } => {
                 PodState::Kept(KeepReason::UnsavedOutputs)
             }
@@ -157,9 +161,9 @@ impl Attempt {
                 PodState::Kept(KeepReason::BlockingBadHost)
             }
             Self { kept_until: Some(_), .. } => PodState::Kept(KeepReason::Debugging),
-            Self { spare_until: Some(_), .. } => PodState::Kept(KeepReason::NextRun),
-            Self { released_at: Some(_), .. } => PodState::Running,
-            Self { armed_at: Some(_), .. } => PodState::Checking,
+            Self { kept_for_next_run_until: Some(_), .. } => PodState::Kept(KeepReason::NextRun),
+            Self { job_started_at: Some(_), .. } => PodState::Running,
+            Self { booted_at: Some(_), .. } => PodState::Checking,
             _ => PodState::Booting,
         }
     }
@@ -168,7 +172,7 @@ impl Attempt {
     pub fn observe(&mut self, pod: &Pod, disk_rate: Usd, now: Time) {
         let is_new = self.pod.replace(pod.id.clone()).is_none();
         if is_new && self.is_marked_for_termination() {
-            self.landed_at = pod.created_at.map(|at| at.min(now).max(self.started_at));
+            self.billing_began_at = pod.created_at.map(|at| at.min(now).max(self.started_at));
         }
         self.data_center = pod.data_center.clone().or(self.data_center.take());
         self.rate = pod.usd_per_hour.map_or(self.rate, |billed| billed + disk_rate);
@@ -176,16 +180,16 @@ impl Attempt {
 
     pub fn leave_queue(&mut self, now: Time) {
         self.queued = now.since(self.started_at);
-        self.landed_at = Some(now);
+        self.billing_began_at = Some(now);
     }
 
     /// The agent has answered and holds the deadline.
     pub fn mark_booted(&mut self, now: Time) {
-        self.armed_at = Some(now);
+        self.booted_at = Some(now);
     }
 
     pub fn mark_job_started(&mut self, now: Time) {
-        self.released_at = Some(now);
+        self.job_started_at = Some(now);
     }
 
     pub fn keep_until(&mut self, until: Time) {
@@ -193,11 +197,11 @@ impl Attempt {
     }
 
     pub fn keep_for_next_run(&mut self, until: Time) {
-        self.spare_until = Some(until);
+        self.kept_for_next_run_until = Some(until);
     }
 
     pub fn mark_for_termination(&mut self, now: Time) {
-        self.condemned_at.get_or_insert(now);
+        self.marked_for_termination_at.get_or_insert(now);
     }
 
     /// Gives up on a create that had no clear answer. If its pod appears, it is terminated.
@@ -227,11 +231,11 @@ impl Attempt {
     }
 
     pub fn booted_at(&self) -> Option<Time> {
-        self.armed_at
+        self.booted_at
     }
 
     pub fn job_started_at(&self) -> Option<Time> {
-        self.released_at
+        self.job_started_at
     }
 
     pub fn kept_until(&self) -> Option<Time> {
@@ -243,21 +247,26 @@ impl Attempt {
     }
 
     pub fn has_booted(&self) -> bool {
-        self.armed_at.is_some()
+        self.booted_at.is_some()
     }
 
     /// Whether the job may have run on this pod.
     pub fn has_started_job(&self) -> bool {
-        self.released_at.is_some()
+        self.job_started_at.is_some()
     }
 
     /// Also true for a create whose pod has not appeared.
     pub fn is_marked_for_termination(&self) -> bool {
-        self.condemned_at.is_some()
+        self.marked_for_termination_at.is_some()
     }
 
     pub fn is_kept(&self) -> bool {
         matches!(self.state(), PodState::Kept(_))
+    }
+
+    /// Whether the pod exists and was left for the next run of its series, even if it is now terminating.
+    pub fn is_spare(&self) -> bool {
+        self.is_live() && self.kept_for_next_run_until.is_some()
     }
 
     /// Whether a pod exists or may still appear.
@@ -265,15 +274,15 @@ impl Attempt {
         self.closed_at.is_none()
     }
 
-    /// A pod that exists, as far as we know.
+    /// Whether the pod exists, as far as we know.
     pub fn is_live(&self) -> bool {
         self.is_open() && self.pod.is_some()
     }
 
-    /// When the pod must end.
+    /// When the pod must be terminated.
     pub fn due(&self) -> Time {
-        let booting = self.armed_at.is_none().then_some(self.boot_deadline);
-        [self.condemned_at, booting, self.spare_until]
+        let booting = self.booted_at.is_none().then_some(self.boot_deadline);
+        [self.marked_for_termination_at, booting, self.kept_for_next_run_until]
             .into_iter()
             .flatten()
             .fold(self.limits.deadline, Time::min)
@@ -284,16 +293,17 @@ impl Attempt {
         !self.stale_outputs.contains(&(output.size, output.modified_ns))
     }
 
+    /// Whether a create that got no answer could still make a pod.
     pub fn may_still_land(&self, now: Time) -> bool {
         now < self.started_at + LATE_CREATE
     }
 
     pub fn billed_from(&self) -> Time {
-        self.landed_at.unwrap_or(self.started_at)
+        self.billing_began_at.unwrap_or(self.started_at)
     }
 
     pub fn billed_for(&self, now: Time) -> Duration {
-        let is_queued = !self.queued.is_zero() && self.armed_at.is_none();
+        let is_queued = !self.queued.is_zero() && self.booted_at.is_none();
         self.pod
             .as_ref()
             .filter(|_| !is_queued)
@@ -325,6 +335,14 @@ pub mod tests {
             measured_seconds: None,
             cost_per_run_usd: None,
             data_centers: data_centers.iter().map(|center| center.to_string()).collect(),
+        }
+    }
+
+    #[test]
+    fn timestamps_keep_their_stored_names() {
+        let stored = serde_json::json!(Attempt::new(1, candidate("L4", &[]), Usd(1), 1, Time(0)));
+        for name in ["landed_at", "armed_at", "released_at", "condemned_at", "spare_until"] {
+            assert!(stored.get(name).is_some(), "{name}");
         }
     }
 

@@ -1,19 +1,18 @@
-//! Turns a run's caps into the moments at which one pod's job is stopped and the pod is ended.
+//! Turns a run's caps into the times at which a pod's job is stopped and the pod is terminated.
 
 use std::time::Duration;
 
-use super::{Attempt, Run};
+use super::{Attempt, PodState, Run};
 use crate::protocol::Limits;
-use crate::util::Cause;
 use crate::util::time::{LONGEST, show_duration};
-use crate::util::{Exit, Failure, Time, Usd};
+use crate::util::{Cause, Exit, Failure, Time, Usd};
 
-/// What a pod has cost, or can still come to cost if nothing on this machine ends it sooner.
+/// What a pod has cost, or can still cost if nothing on this machine terminates it early.
 fn committed(attempt: &Attempt, now: Time) -> Usd {
-    match (attempt.is_open(), &attempt.pod) {
-        (false, _) => attempt.cost(now),
-        (true, Some(_)) => attempt.cost(attempt.due().max(now)),
-        (true, None) => attempt.rate.over(attempt.boot_deadline.since(attempt.started_at)),
+    match attempt.state() {
+        PodState::Closed => attempt.cost(now),
+        PodState::Unconfirmed => attempt.rate.over(attempt.boot_deadline.since(attempt.started_at)),
+        _ => attempt.cost(attempt.due().max(now)),
     }
 }
 
@@ -27,14 +26,17 @@ fn time_cap_at(run: &Run, attempt: &Attempt) -> Time {
     let others = run
         .attempts
         .iter()
-        .filter(|other| other.number != attempt.number && other.armed_at.is_some());
-    let queued = others.chain([attempt]).map(|attempt| attempt.queued).sum::<std::time::Duration>();
+        .filter(|other| other.number != attempt.number && other.booted_at.is_some());
+    let queued = others.chain([attempt]).map(|attempt| attempt.queued).sum::<Duration>();
     run.attempts.first().unwrap_or(attempt).started_at
         + queued
         + run.caps.max_time.unwrap_or(LONGEST)
 }
 
-/// The reserve goes half to the job after SIGTERM, three eighths to saving, and an eighth to a slow delete.
+/// When this pod's job must be stopped, and when the pod must be terminated.
+///
+/// Some time is reserved before the cap. Half of it is for the job after SIGTERM, three eighths for
+/// saving outputs, and one eighth for a provider that is slow to terminate.
 pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
     let cap_at =
         cost_cap_at(run, attempt, now).into_iter().fold(time_cap_at(run, attempt), Time::min);
@@ -54,7 +56,7 @@ pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
     }
 }
 
-/// Names the cap that comes first.
+/// The failure of a run that reached a cap. It names the cap that comes first.
 pub fn capped(run: &Run, attempt: &Attempt, now: Time) -> Failure {
     let (cause, cap) = match (run.caps.max_cost, cost_cap_at(run, attempt, now)) {
         (Some(cap), Some(at)) if at <= time_cap_at(run, attempt) => {
@@ -68,9 +70,12 @@ pub fn capped(run: &Run, attempt: &Attempt, now: Time) -> Failure {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::job::Caps;
     use crate::ledger::candidate;
+    use crate::util::property_config;
     use crate::util::time::secs;
 
     fn attempt(number: u32, dollars_per_hour: f64, start_s: i64) -> Attempt {
@@ -94,7 +99,7 @@ mod tests {
     }
 
     #[test]
-    fn the_first_cap_binds_and_at_most_a_quarter_is_kept() {
+    fn the_earlier_cap_applies_and_at_most_a_quarter_is_reserved() {
         let run = |cost: Option<f64>, time: Option<u64>| Run {
             caps: Caps {
                 max_cost: cost.map(Usd::from_dollars),
@@ -129,5 +134,37 @@ mod tests {
         assert_eq!(seconds(&run, &third).2, 4000 + 7200);
         run.caps.max_time = Some(secs(5000));
         assert_eq!(seconds(&run, &third).2, 5000);
+    }
+
+    proptest! {
+        #![proptest_config(property_config())]
+
+        /// Each pod is billed at its own rate, and lasts for some percentage of the time that it was given.
+        #[test]
+        fn no_deadline_lets_the_run_pass_a_cap(
+            max_cost in 10_000..100_000_000_i64,
+            max_time in prop::option::of(1..200_000_u64),
+            save_time in 0..600_u64,
+            pods in prop::collection::vec((0.05..40.0_f64, 0..=100_u32), 1..5),
+        ) {
+            let caps = Caps {
+                max_cost: Some(Usd(max_cost)),
+                max_time: max_time.map(secs),
+                save_time: secs(save_time),
+            };
+            let mut run = Run { caps, ..Run::default() };
+            let mut now = Time(0);
+            for (number, (rate, percent_used)) in (1..).zip(pods) {
+                let pod = Some("p".into());
+                let mut attempt = Attempt { pod, started_at: now, ..attempt(number, rate, 0) };
+                let Limits { stop_at, grace, deadline, .. } = limits(&run, &attempt, now);
+                prop_assert!(stop_at + grace <= deadline);
+                prop_assert!(run.cost(now) + attempt.cost(deadline) <= Usd(max_cost));
+                prop_assert!(deadline <= Time(0) + caps.max_time.unwrap_or(LONGEST));
+                now = now + deadline.since(now) * percent_used / 100;
+                attempt.close(now);
+                run.attempts.push(attempt);
+            }
+        }
     }
 }

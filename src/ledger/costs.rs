@@ -1,4 +1,4 @@
-//! Adds up what runs cost, and how much of that bought nothing.
+//! Adds up what runs cost, and how much of that was spent on booting and on bad hosts.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,6 +9,7 @@ use crate::util::{Time, Usd};
 
 const DAY_MS: i64 = 86_400_000;
 
+/// What the rows of a cost table are grouped by.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum By {
     Run,
@@ -16,6 +17,7 @@ pub enum By {
     Day,
 }
 
+/// The cost of one run, one GPU type or one day.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Row {
     pub key: String,
@@ -26,13 +28,14 @@ pub struct Row {
     pub cost_usd: Usd,
     /// Spent on good pods before their job began.
     pub boot_usd: Usd,
-    /// Spent on pods that were given up before their job began.
+    /// Spent on pods that were abandoned before their job began.
     pub bad_hosts_usd: Usd,
-    /// By Runpod's own bill, where it has one yet.
+    /// The amount on the provider's own bill, once the provider reports it.
     pub billed_usd: Option<Usd>,
 }
 
 impl Row {
+    /// The percentage of the cost that was spent on booting and on bad hosts.
     pub fn lost_pct(&self) -> f64 {
         if self.cost_usd > Usd::ZERO {
             (self.boot_usd + self.bad_hosts_usd).dollars() / self.cost_usd.dollars() * 100.0
@@ -54,21 +57,21 @@ impl Row {
 /// The provider's charges, by pod and UTC day.
 pub type Bill = HashMap<(String, String), Usd>;
 
-/// One pod's time, cut at midnight UTC.
+/// Splits one pod's time and cost at each midnight UTC.
 fn days(attempt: &Attempt, now: Time) -> Vec<(Time, Row)> {
     let end = attempt.billed_from() + attempt.billed_for(now);
-    let is_bad = attempt.fault.is_some() && attempt.released_at.is_none();
+    let is_bad = attempt.fault.is_some() && attempt.job_started_at.is_none();
     // A run with no command exists for its stages, so only the wait for its agent is lost.
-    let booted = attempt.released_at.or(attempt.armed_at).unwrap_or(end);
+    let booted = attempt.job_started_at.or(attempt.booted_at).unwrap_or(end);
     let starts = std::iter::successors(Some(attempt.billed_from()), |from| {
         Some(Time((from.0 / DAY_MS + 1) * DAY_MS))
     });
     let part = |from: Time| {
         let to = end.min(Time((from.0 / DAY_MS + 1) * DAY_MS));
-        let (cost_usd, waiting) =
-            (attempt.rate.over(to.since(from)), attempt.rate.over(to.min(booted).since(from)));
-        let (boot_usd, bad_hosts_usd) =
-            if is_bad { (Usd::ZERO, cost_usd) } else { (waiting, Usd::ZERO) };
+        let cost_usd = attempt.rate.over(to.since(from));
+        let boot_usd =
+            if is_bad { Usd::ZERO } else { attempt.rate.over(to.min(booted).since(from)) };
+        let bad_hosts_usd = if is_bad { cost_usd } else { Usd::ZERO };
         (
             from,
             Row {
@@ -90,9 +93,9 @@ pub fn rows(runs: &[Run], by: By, bill: &Bill, now: Time) -> Vec<Row> {
         .flat_map(|attempt| days(attempt, now).into_iter().map(move |part| (attempt, part)));
     let mut seconds_on: HashMap<(Option<String>, String), f64> = HashMap::new();
     let charge_key = |attempt: &Attempt, day: Time| (attempt.pod.clone(), day.day());
-    parts.for_each(|(attempt, (day, part))| {
-        *seconds_on.entry(charge_key(attempt, day)).or_default() += part.seconds
-    });
+    for (attempt, (day, part)) in parts {
+        *seconds_on.entry(charge_key(attempt, day)).or_default() += part.seconds;
+    }
 
     let mut rows: BTreeMap<(bool, Time, String), Row> = BTreeMap::new();
     for run in runs {
@@ -133,7 +136,7 @@ mod tests {
         };
         let bad =
             Attempt { fault: Some(crate::util::Cause::WrongAnswer), ..pod("a", "L4", 20, 21) };
-        let good = Attempt { released_at: Some(hour(23)), ..pod("b", "A40", 21, 26) };
+        let good = Attempt { job_started_at: Some(hour(23)), ..pod("b", "A40", 21, 26) };
         let runs = [
             Run { id: "real".into(), attempts: vec![bad, good], ..Run::default() },
             Run {

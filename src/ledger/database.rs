@@ -9,9 +9,8 @@ use serde::de::DeserializeOwned;
 
 use super::Run;
 use super::validation::Validation;
-use crate::util::Cause;
 use crate::util::os::create_private_dir;
-use crate::util::{Exit, Failure, Home, Result, Time, lock, text};
+use crate::util::{Cause, Exit, Failure, Home, Result, Time, lock, text};
 
 const FILE: &str = "ledger.sqlite";
 /// Step N takes the format from version N to N + 1. Released steps never change.
@@ -22,12 +21,14 @@ const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE validations (id TEXT PRIMARY KEY, record TEXT NOT NULL) STRICT;
 "];
 
-/// What earlier runs found out. It is filed under the API's address, so a simulator's says nothing of Runpod.
+/// A subject that earlier runs learned something about.
+///
+/// It is stored under the API's address, so that what a simulator showed says nothing about the real provider.
 #[derive(Clone, Copy)]
 pub enum Evidence<'a> {
-    /// By the GPU's UUID; the finding is the cause.
+    /// A GPU that failed, by its UUID. The finding is the cause of the failure.
     BadGpu(&'a str),
-    /// By the account key's fingerprint: whether a pod's own key ended its pod.
+    /// An account, by its key's fingerprint. The finding is whether a pod's own key could terminate the pod.
     PodKey(&'a str),
 }
 
@@ -43,8 +44,9 @@ impl Evidence<'_> {
     }
 }
 
-type Stored<T> = Result<T, Box<dyn std::error::Error>>;
+type DbResult<T> = Result<T, Box<dyn std::error::Error>>;
 
+/// An open connection to the ledger.
 pub struct Ledger {
     connection: Mutex<Connection>,
     path: PathBuf,
@@ -57,7 +59,7 @@ impl Ledger {
 
     pub fn open(home: &Home) -> Result<Self> {
         let path = home.data.join(FILE);
-        let open = || -> Stored<Connection> {
+        let open = || -> DbResult<Connection> {
             create_private_dir(&home.data)?;
             migrate(Connection::open(&path)?)
         };
@@ -72,11 +74,11 @@ impl Ledger {
         }
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> Stored<T>) -> Result<T> {
+    fn with<T>(&self, work: impl FnOnce(&mut Connection) -> DbResult<T>) -> Result<T> {
         work(&mut lock(&self.connection)).map_err(|error| unusable(&self.path, &*error))
     }
 
-    /// Fails if the file is damaged anywhere, so that nothing is rented on top of it.
+    /// Fails if the file is damaged anywhere, so that no pod is rented without a safe record.
     pub fn check(&self) -> Result<()> {
         self.with(|connection| {
             match connection
@@ -107,7 +109,7 @@ impl Ledger {
             let transaction =
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let mut runs =
-                ids.iter().map(|id| read(&transaction, id)).collect::<Stored<Vec<Run>>>()?;
+                ids.iter().map(|id| read(&transaction, id)).collect::<DbResult<Vec<Run>>>()?;
             change(&mut runs);
             runs.iter().try_for_each(|run| write(&transaction, run))?;
             transaction.commit()?;
@@ -120,7 +122,7 @@ impl Ledger {
         self.select("runs WHERE is_open OR NOT ?1", [only_open])
     }
 
-    /// Those with this value at a JSON path such as `$.series.id`, newest first.
+    /// The runs that have this value at a JSON path such as `$.series.id`, newest first.
     pub fn runs_where(&self, path: &str, value: &str) -> Result<Vec<Run>> {
         self.select("runs WHERE record ->> ?1 = ?2", [path, value])
     }
@@ -153,7 +155,7 @@ impl Ledger {
         })
     }
 
-    /// By id, unique prefix, name or `last`. A name means its newest run.
+    /// Finds a run by its id, a unique prefix, its name or `last`. A name means its newest run.
     pub fn find(&self, wanted: &str) -> Result<Run> {
         let known: Vec<(String, Option<String>)> = self.with(|connection| {
             let mut statement =
@@ -177,12 +179,13 @@ impl Ledger {
                 "`gpudeploy ps --all` lists them",
             )),
             (None, several) => Err(Failure::input(
-                format!("`{wanted}` starts several runs"),
+                format!("`{wanted}` is the start of several run ids"),
                 format!("use one of {}", text::join(several, ", ")),
             )),
         }
     }
 
+    /// Stores a finding, in place of any earlier one on the same subject.
     pub fn note(&self, api: &str, about: Evidence, finding: &str, at: Time) -> Result<()> {
         let values = params![api, about.subject(), finding, at.0];
         self.with(|connection| {
@@ -192,6 +195,7 @@ impl Ledger {
         })
     }
 
+    /// The stored finding on a subject, and when it was made.
     pub fn recall(&self, api: &str, about: Evidence) -> Option<(String, Time)> {
         let query = "SELECT finding, at FROM evidence WHERE api = ?1 AND subject = ?2";
         let row = |row: &rusqlite::Row| Ok((row.get(0)?, Time(row.get(1)?)));
@@ -203,7 +207,7 @@ impl Ledger {
     }
 }
 
-fn migrate(mut connection: Connection) -> Stored<Connection> {
+fn migrate(mut connection: Connection) -> DbResult<Connection> {
     connection.busy_timeout(Duration::from_secs(10))?;
     connection.pragma_update(None, "synchronous", "FULL")?;
     let version = |connection: &Connection| {
@@ -221,14 +225,14 @@ fn migrate(mut connection: Connection) -> Stored<Connection> {
     Ok(connection)
 }
 
-fn read(connection: &Connection, id: &str) -> Stored<Run> {
+fn read(connection: &Connection, id: &str) -> DbResult<Run> {
     let record: String = connection
         .prepare_cached("SELECT record FROM runs WHERE id = ?1")?
         .query_row([id], |row| row.get(0))?;
     Ok(serde_json::from_str(&record)?)
 }
 
-fn write(connection: &Connection, run: &Run) -> Stored<()> {
+fn write(connection: &Connection, run: &Run) -> DbResult<()> {
     let statement = "INSERT INTO runs VALUES (?1, ?2, ?3, ?4) ON CONFLICT (id) DO UPDATE SET is_open = ?3, record = ?4";
     connection.prepare_cached(statement)?.execute(params![
         run.id,

@@ -25,6 +25,7 @@ pub enum State {
     Stopped,
 }
 
+/// The record of one run: its job, its caps, its attempts and how it ended.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Run {
@@ -33,7 +34,7 @@ pub struct Run {
     pub created_at: Time,
     pub endpoint: Endpoint,
     pub key_fingerprint: String,
-    /// On a simulator of its own.
+    /// The run was started with `--rehearse`, and has its own simulator.
     pub is_rehearsal: bool,
     /// The folder that stands in for the volume in a rehearsal.
     pub rehearsal_volume: Option<PathBuf>,
@@ -42,14 +43,14 @@ pub struct Run {
     pub simulated: bool,
     pub job: Job,
     pub caps: Caps,
-    /// When the bucket's credentials stop working, if they say.
+    /// When the bucket's credentials expire, if that is known.
     pub store_expires: Option<Time>,
     pub outputs_dir: PathBuf,
     pub attempts: Vec<Attempt>,
     pub state: State,
     pub failure: Option<Failure>,
     pub fault_of: Option<FaultOf>,
-    /// What happened when a pod was replaced, for those who were not watching.
+    /// What happened when a pod was replaced, for `attach`, `logs` and `ps` to show later.
     pub events: Vec<PodEvent>,
     /// The user has left it running on purpose, so the guardian may rent for it.
     pub detached: bool,
@@ -57,7 +58,7 @@ pub struct Run {
     /// The request to stop came from `down`, and not from Ctrl-C.
     pub stopped_by_down: bool,
     pub unsaved: Vec<Unsaved>,
-    /// The folder on this machine that its checkpoint last reached whole.
+    /// The folder on this machine that last received a complete checkpoint.
     pub checkpoint_in: Option<PathBuf>,
     /// How far the provider's clock was ahead of this machine's when the run was made.
     pub clock_offset_ms: Option<i64>,
@@ -82,15 +83,17 @@ pub struct Series {
     pub id: String,
     /// A validation's phase.
     pub phase: Option<String>,
-    /// For a sweep: the digest of its job and grid, and this trial's number and values.
+    /// For a sweep: the digest of its job and grid.
     pub sweep: Option<String>,
+    /// For a sweep: the number of this run's combination.
     pub trial: usize,
+    /// For a sweep: the values of this run's combination.
     pub params: BTreeMap<String, String>,
-    /// It exited 0 and failed its phase's checks, so it is nobody's baseline.
+    /// The job exited 0 but failed its phase's checks, so it is never used as a baseline.
     pub failed_checks: bool,
     /// Another run may follow on its pod.
     pub hands_over: bool,
-    /// The limits that its pod already had. Keeping them spares the calls that would rename it.
+    /// The limits that its pod already had. Keeping them saves the calls that would rename the pod.
     pub inherited: Option<Limits>,
 }
 
@@ -122,21 +125,21 @@ impl Run {
         &mut self.attempts[number as usize - 1]
     }
 
-    /// The last attempt that got a pod and was not merely a late create.
+    /// The last attempt that got a pod. A good pod is preferred to a later one that only appeared late.
     pub fn last_pod(&self) -> Option<&Attempt> {
         let with_pod = || self.attempts.iter().rev().filter(|attempt| attempt.pod.is_some());
         with_pod()
-            .find(|attempt| attempt.armed_at.is_some())
-            .filter(|armed| armed.fault.is_none())
+            .find(|attempt| attempt.booted_at.is_some())
+            .filter(|booted| booted.fault.is_none())
             .or_else(|| with_pod().next())
     }
 
     /// The pod whose agent can be asked for logs and files.
     pub fn reachable_pod(&self) -> Option<&Attempt> {
-        self.last_pod().filter(|attempt| attempt.is_live() && attempt.armed_at.is_some())
+        self.last_pod().filter(|attempt| attempt.is_live() && attempt.booted_at.is_some())
     }
 
-    /// Findings on one of its pods, with what they cost there.
+    /// The findings on one of its pods, each with what it costs at that pod's price.
     pub fn priced(&self, number: u32, findings: &[Finding]) -> Vec<Finding> {
         findings
             .iter()
@@ -150,7 +153,7 @@ impl Run {
         self.series.as_ref().is_some_and(|series| series.sweep.is_some())
     }
 
-    /// The attempt whose job exited by itself, well or badly.
+    /// The attempt whose job exited by itself, with any exit code.
     pub fn finished(&self) -> Option<&Attempt> {
         self.attempts
             .iter()
@@ -165,9 +168,9 @@ impl Run {
         self.attempts.iter().map(|attempt| attempt.cost(now)).sum()
     }
 
-    /// Its cost, with that of any pod that may yet appear or is not confirmed gone.
+    /// The most that it can have cost, counting any pod that may still appear or is not confirmed gone.
     pub fn most_spent(&self, now: Time) -> Usd {
-        let most = |attempt: &Attempt| match (attempt.is_open(), attempt.spare_until) {
+        let most = |attempt: &Attempt| match (attempt.is_open(), attempt.kept_for_next_run_until) {
             (true, None) => {
                 attempt.rate.over(attempt.limits.deadline.max(now).since(attempt.started_at))
             }
@@ -180,12 +183,12 @@ impl Run {
         self.attempts.iter().filter(|attempt| attempt.is_live()).map(|attempt| attempt.rate).sum()
     }
 
-    /// Whether anything is left to watch.
+    /// Whether the run is still running, or has a pod that exists or may still appear.
     pub fn is_open(&self) -> bool {
         self.state == State::Running || self.attempts.iter().any(Attempt::is_open)
     }
 
-    /// Over, with every pod gone or kept on purpose.
+    /// Whether the run is over, and every pod is gone or kept on purpose.
     pub fn is_settled(&self) -> bool {
         self.state != State::Running && self.pod_in(PodState::Terminating).is_none()
     }

@@ -1,20 +1,18 @@
-//! A run as scripts and people read it.
+//! A run's report for scripts, and its summary line for people.
 
 use serde::Serialize;
 
-use super::{Attempt, Run, State};
-use crate::checks::Stage;
-use crate::checks::StageName;
+use super::{Attempt, PodState, Run, State};
+use crate::checks::{Stage, StageName};
 use crate::monitor::{Finding, Usage};
 use crate::transfer::Unsaved;
-use crate::util::Cause;
-use crate::util::FaultOf;
 use crate::util::time::show_duration;
-use crate::util::{Exit, Failure, Time, Usd, text};
+use crate::util::{Cause, Exit, Failure, FaultOf, Time, Usd, text};
 
 const STAGES: [StageName; 4] =
     [StageName::Host, StageName::Smoke, StageName::Program, StageName::Trial];
 
+/// A run as `--json` and `gpudeploy-run.json` show it.
 #[derive(Serialize)]
 pub struct Report {
     pub run: String,
@@ -32,7 +30,7 @@ pub struct Report {
     pub max_cost_usd: Option<Usd>,
     pub max_time_seconds: Option<u64>,
     pub started_at: String,
-    /// Of the pod that is still up.
+    /// The deadline of the run's pod, while that pod exists.
     pub deadline: Option<String>,
     pub outputs_dir: String,
     pub unsaved: Vec<Unsaved>,
@@ -48,6 +46,7 @@ pub struct Report {
     pub error: Option<Failure>,
 }
 
+/// One pod of a report.
 #[derive(Serialize)]
 pub struct PodReport {
     id: String,
@@ -71,6 +70,26 @@ pub struct EventReport {
     message: String,
 }
 
+impl PodReport {
+    /// `None` for an attempt that has no pod.
+    fn new(attempt: &Attempt, now: Time) -> Option<Self> {
+        Some(Self {
+            id: attempt.pod.clone()?,
+            terminated: !attempt.is_open() && attempt.reused_by.is_none(),
+            gpu: attempt.candidate.gpu.clone(),
+            count: attempt.candidate.count,
+            image: attempt.candidate.image.clone(),
+            data_center: attempt.data_center.clone(),
+            usd_per_hour: attempt.rate,
+            seconds: attempt.billed_for(now).as_secs_f64(),
+            cost_usd: attempt.cost(now),
+            fault: attempt.fault.clone(),
+            reused_by: attempt.reused_by.clone(),
+            stages: attempt.stages.clone(),
+        })
+    }
+}
+
 impl Run {
     pub fn report(&self, now: Time) -> Report {
         let last = self.last_pod();
@@ -78,22 +97,6 @@ impl Run {
             let reached =
                 last.and_then(|attempt| attempt.stages.iter().find(|stage| stage.name == name));
             reached.cloned().unwrap_or_else(|| Stage::skipped(name, "the run did not get this far"))
-        };
-        let pod = |attempt: &Attempt| {
-            Some(PodReport {
-                id: attempt.pod.clone()?,
-                terminated: !attempt.is_open() && attempt.reused_by.is_none(),
-                gpu: attempt.candidate.gpu.clone(),
-                count: attempt.candidate.count,
-                image: attempt.candidate.image.clone(),
-                data_center: attempt.data_center.clone(),
-                usd_per_hour: attempt.rate,
-                seconds: attempt.billed_for(now).as_secs_f64(),
-                cost_usd: attempt.cost(now),
-                fault: attempt.fault.clone(),
-                reused_by: attempt.reused_by.clone(),
-                stages: attempt.stages.clone(),
-            })
         };
         let error = self.outcome();
         Report {
@@ -132,17 +135,17 @@ impl Run {
             usage: last.and_then(|attempt| attempt.usage.clone()),
             findings: last.map(|attempt| attempt.findings.clone()).unwrap_or_default(),
             stages: STAGES.map(stage).into(),
-            pods: self.attempts.iter().filter_map(pod).collect(),
+            pods: self.attempts.iter().filter_map(|attempt| PodReport::new(attempt, now)).collect(),
             unconfirmed_creates: self
                 .attempts
                 .iter()
-                .filter(|attempt| attempt.is_open() && attempt.pod.is_none())
+                .filter(|attempt| attempt.state() == PodState::Unconfirmed)
                 .count(),
             error,
         }
     }
 
-    /// What went wrong, if anything. A pod that may still bill outweighs how the job did.
+    /// What went wrong, if anything. A pod that may still be billing is reported before the job's result.
     pub fn outcome(&self) -> Option<Failure> {
         if self.state == State::Running || self.is_settled() {
             return self.failure.clone();
@@ -171,8 +174,8 @@ impl Run {
             .iter()
             .filter(|attempt| attempt.is_open())
             .find_map(|attempt| Some((attempt.pod.as_ref()?, attempt)));
-        let fate = match open {
-            Some((id, attempt)) if attempt.is_marked_for_termination() => {
+        let pod_status = match open {
+            Some((id, attempt)) if attempt.state() == PodState::Terminating => {
                 format!("pod {id} is NOT confirmed gone")
             }
             Some((id, attempt)) => {
@@ -182,7 +185,7 @@ impl Run {
             None if self.attempts.is_empty() => "no pod was rented".into(),
             None if pods.is_empty() => "no pod has appeared".into(),
             None => match pods.iter().find_map(|attempt| attempt.reused_by.as_ref()) {
-                Some(heir) => format!("its pod went to run {heir}"),
+                Some(next_run) => format!("its pod went to run {next_run}"),
                 None => {
                     format!("pod{} {ids} confirmed gone", if pods.len() > 1 { "s" } else { "" })
                 }
@@ -191,7 +194,7 @@ impl Run {
         let (mark, total) =
             if self.simulated { ("SIMULATED run", "would have cost") } else { ("Run", "cost") };
         format!(
-            "{mark} {} {}: {total} {} for {}; {fate}.",
+            "{mark} {} {}: {total} {} for {}; {pod_status}.",
             self.id,
             self.state.word(),
             self.cost(now),

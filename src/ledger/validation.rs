@@ -1,4 +1,4 @@
-//! A migration's validation: its plan, its record in the ledger, and its report.
+//! The record of a validation, which tries moving a job to another GPU.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::compare::{Comparison, Side, Verdict};
 use crate::job::identity::Identity;
 use crate::util::{Time, Usd};
 
-/// Stored as JSON, so a field may be added but never renamed or removed.
+/// The record of one validation. Stored as JSON, so a field may be added but never renamed or removed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Validation {
@@ -31,6 +31,7 @@ pub struct Validation {
     pub adopted: Option<Adoption>,
 }
 
+/// One step of a validation on one GPU, and its result.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Phase {
     pub name: String,
@@ -42,11 +43,12 @@ pub struct Phase {
     pub runs: Vec<String>,
 }
 
+/// A candidate GPU, and how it compares with the baseline.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RankedGpu {
     pub gpu: String,
-    /// The job itself failed there, as against its pod or its cap.
+    /// The job itself failed on this GPU. False if the pod failed or a cap was reached.
     pub has_broken: bool,
     #[serde(flatten)]
     pub comparison: Comparison,
@@ -62,15 +64,17 @@ pub struct Adoption {
     pub at: Time,
 }
 
+/// What moving to the best GPU saves, compared with the cost of the validation.
 #[derive(Debug, Serialize)]
 pub struct Payback {
     pub runs_per_year: u32,
     pub yearly_saving_usd: Usd,
-    /// `None` where nothing is saved.
+    /// The number of runs that pays for the validation. `None` if nothing is saved.
     pub after_runs: Option<u64>,
 }
 
 impl Phase {
+    /// A phase that rented nothing.
     pub fn free(name: &str, gpu: &str, status: Status, detail: impl Into<String>) -> Self {
         Self {
             name: name.into(),
@@ -98,7 +102,7 @@ impl Validation {
     }
 
     pub fn passing(&self) -> impl Iterator<Item = &RankedGpu> {
-        self.ranking.iter().filter(|contender| contender.comparison.verdict == Verdict::Pass)
+        self.ranking.iter().filter(|ranked| ranked.comparison.verdict == Verdict::Pass)
     }
 
     pub fn payback(&self) -> Option<Payback> {
