@@ -1,5 +1,7 @@
 //! Puts together what a maintainer needs to understand a failed run, with no secret in it.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 
 use super::Client;
@@ -30,7 +32,9 @@ pub fn write(client: &Client, run: Option<&Run>, with_failed_start: bool) -> Str
     for account in Site::clouds().filter_map(|site| site.backend.find_key().ok().flatten()) {
         debug_log::mask(secrecy::ExposeSecret::expose_secret(&account));
     }
-    let read = |path: std::path::PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+    let read = |path: PathBuf| {
+        String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
+    };
     let mut sections = vec![("Versions".to_owned(), versions(client))];
     if let Some(run) = run {
         client.workspace(run).mask_secrets();
@@ -76,7 +80,14 @@ fn versions(client: &Client) -> String {
 /// The run's record without the values of its variables, since any of them may be a secret.
 fn record(run: &Run) -> Value {
     let mut run = run.clone();
-    run.job.on_pod.env.values_mut().for_each(|value| *value = "***".into());
+    for value in run.job.on_pod.env.values_mut() {
+        *value = "***".into();
+    }
+    for (name, value) in run.series.iter_mut().flat_map(|series| &mut series.params) {
+        if debug_log::looks_secret(name) {
+            *value = "***".into();
+        }
+    }
     let mut record = json!(run);
     mask_strings(&mut record);
     record

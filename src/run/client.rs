@@ -1,21 +1,21 @@
-//! This process's way to the ledger, the providers and the runs.
+//! The client: opens the ledger, connects to providers, and opens runs.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::teardown::gc;
-use super::{Event, Reporter, RunHandle, Workspace};
+use super::{Event, Reporter, Role, RunHandle, Workspace, supervise};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
 use crate::job::libraries;
 use crate::job::software::Survey;
-use crate::ledger::{KeepReason, Ledger, PodState, Run};
+use crate::ledger::{Attempt, Ledger, Run, State};
 use crate::provider::{Account, Connection, Pod, Provider, Site, Target};
 use crate::util::time::secs;
 use crate::util::{Failure, Home, Result};
 
-/// What every command and workflow starts from. It prints nothing itself: messages go to `reporter`.
+/// The starting point of every command and workflow. It prints nothing itself: messages go to `reporter`.
 #[derive(Clone)]
 pub struct Client {
     pub home: Home,
@@ -47,8 +47,8 @@ impl Client {
         self.reporter.report(Event::Warning(message));
     }
 
-    /// The files, and after them the libraries that would go to a pod with them.
-    pub fn inspect(&self, paths: &[std::path::PathBuf]) -> Result<Vec<Binary>> {
+    /// Inspects the files, and then the libraries that would be uploaded with them.
+    pub fn inspect(&self, paths: &[PathBuf]) -> Result<Vec<Binary>> {
         let files = paths.iter().map(|path| inspect::all(path, Some(&self.home.cache)));
         let mut files = files.collect::<Result<Vec<_>>>()?.concat();
         let (libraries, warnings) = libraries::of_files(&files, &self.catalog)?;
@@ -57,7 +57,7 @@ impl Client {
         Ok(files)
     }
 
-    /// Runs `work` with the means to look into images and package indexes.
+    /// Runs `work` with a [`Survey`], which can look into images and package indexes.
     pub async fn survey<T>(
         &self,
         deep: bool,
@@ -121,7 +121,7 @@ impl Client {
             let rate =
                 pod.usd_per_hour.map(|rate| format!(", billing {rate}/h")).unwrap_or_default();
             self.warn(&format!(
-                "pod {} is a stray{rate}: {}. `gpudeploy gc` ends it",
+                "pod {} is overdue{rate}: {}. `gpudeploy gc` terminates it",
                 pod.id,
                 overdue.words()
             ));
@@ -150,7 +150,7 @@ impl Client {
     /// Terminates a pod that waits for the next run of its series, when there will be none.
     pub async fn terminate_spare_pod(&self, run: &str) {
         if let Ok(opened) = self.find(run)
-            && opened.handle.run().pod_in(PodState::Kept(KeepReason::NextRun)).is_some()
+            && opened.handle.run().attempts.iter().any(Attempt::is_spare)
         {
             opened.handle.teardown().terminate_now().await;
         }
@@ -162,7 +162,7 @@ impl Client {
         let key = if run.is_rehearsal {
             Some(workspace.simulator_key().into())
         } else {
-            // The key goes only to the address that this shell names, whatever the ledger says.
+            // Never send the key to an address that only the ledger names, and this shell does not.
             let account = run.job.target.site.find_account()?;
             account
                 .filter(|account| account.endpoint.api == run.endpoint.api)
@@ -210,7 +210,7 @@ impl Opened {
         }
     }
 
-    /// Returns once the run is over, supervising it from here if no other process does, or once that one dies.
+    /// Returns once the run is over. If no other process supervises it, or that process dies, this one does.
     pub async fn wait_until_over(&self) {
         let handle = &self.handle;
         let _lock = tokio::select! {
@@ -220,9 +220,7 @@ impl Opened {
         };
         self.restart_guardian();
         match handle.refresh().state {
-            crate::ledger::State::Running => {
-                super::supervise(handle, super::Role::TakeOver { may_rent: true }).await
-            }
+            State::Running => supervise(handle, Role::TakeOver { may_rent: true }).await,
             _ => handle.teardown().finish(handle.run().failure.clone()).await,
         }
     }

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use super::RunHandle;
 use crate::ledger::{Caps, Run, State, budget};
-use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
-use crate::util::{Failure, Result, Usd};
+use crate::util::{Cause, Failure, Result, Usd};
 
-/// The new caps are totals. One can be raised only if the run has it.
+/// The new caps are totals. A cap can be raised only if the run already has it.
 fn raised(caps: Caps, max_cost: Option<Usd>, max_time: Option<Duration>) -> Result<Caps> {
     let refuse = |flag: &str, now: Option<String>| {
         let message = now.map_or(format!("the run has no --{flag} to raise"), |now| {
@@ -16,7 +15,7 @@ fn raised(caps: Caps, max_cost: Option<Usd>, max_time: Option<Duration>) -> Resu
         });
         Err(Failure::input(
             message,
-            "give the new total, which must be higher; `gpudeploy down` ends a run early",
+            "give the new total, which must be higher; `gpudeploy down` stops a run early",
         ))
     };
     if max_cost.is_some() && (caps.max_cost.is_none() || max_cost < caps.max_cost) {
@@ -33,7 +32,8 @@ pub async fn extend(
     max_cost: Option<Usd>,
     max_time: Option<Duration>,
 ) -> Result<()> {
-    let (run, now) = (handle.refresh(), handle.now());
+    let run = handle.refresh();
+    let now = handle.now();
     if run.state != State::Running {
         return Err(Failure::input(
             format!("run {} is over", run.id),
@@ -71,7 +71,8 @@ pub async fn extend(
     handle.commit(|run| {
         run.caps = caps;
         let attempt = run.attempt_mut(attempt.number);
-        (attempt.limits, attempt.named_deadline) = (limits, name.deadline);
+        attempt.limits = limits;
+        attempt.named_deadline = name.deadline;
     })?;
     if attempt.has_booted()
         && tokio::time::timeout(secs(45), pod.link.arm(limits)).await != Ok(Ok(()))

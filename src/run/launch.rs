@@ -30,13 +30,13 @@ pub struct LaunchOptions {
     pub rehearse_volume: Option<PathBuf>,
 }
 
-/// What a run has to do with those before it.
+/// What a new run inherits from earlier runs.
 #[derive(Default)]
 pub struct PreviousRun {
     /// The pod to take over, and the run that has it.
     pub kept: Option<(Run, Attempt)>,
     pub series: Option<Series>,
-    /// An earlier run of the series has checked the account, and said all that there is to say.
+    /// An earlier run of the series has already checked the account and shown the notes and warnings.
     pub is_later: bool,
 }
 
@@ -113,14 +113,11 @@ impl LaunchOptions {
             ..new_run(client, id, prepared, &*provider)?
         };
         let key = account.key;
-        let warnings = preflight::check(
-            &run,
-            &client.workspace(&run),
-            key.expose_secret(),
-            &plan.candidates,
-            balance,
-        )
-        .await?;
+        let workspace = client.workspace(&run);
+        workspace.mask_secrets();
+        let warnings =
+            preflight::check(&run, &workspace, key.expose_secret(), &plan.candidates, balance)
+                .await?;
         if !is_later {
             plan.notes.iter().for_each(|note| client.note(note));
             plan.warnings.iter().chain(&warnings).for_each(|warning| client.warn(warning));
@@ -141,6 +138,9 @@ impl LaunchOptions {
         previous: &PreviousRun,
     ) -> Result<ProviderConnection> {
         let job = &prepared.job;
+        if self.rehearse {
+            rehearsal::simulator_of(&job.target.site)?;
+        }
         let old = previous.kept.as_ref().map(|(old, _)| old);
         let mut rehearsal_volume = old.and_then(|old| old.rehearsal_volume.clone());
         let mut container = None;
@@ -186,11 +186,13 @@ impl LaunchOptions {
                 None,
             ));
         }
-        // The earlier run has asked all of this, and the series shares one rate limit.
+        // The earlier run has already asked the provider all of this, and the series shares one rate limit.
         if let Some((old, _)) = previous.kept.as_ref().filter(|_| previous.series.is_some()) {
             job.wanted.data_center.clone_from(&old.job.wanted.data_center);
             job.registry.clone_from(&old.job.registry);
-            old.clock_offset_ms.inspect(|offset| provider.clock().trust(*offset));
+            if let Some(offset) = old.clock_offset_ms {
+                provider.clock().trust(offset);
+            }
             return Ok((Plan::default(), None));
         }
         pin_to_volume(job, provider).await?;
@@ -278,7 +280,7 @@ fn new_run(
         (None, Some(mount)) => {
             Some(StoreKind::Volume(format!("{}/{}", mount.path, storage::folder_on_volume(&id))))
         }
-        // With its results on a disk that this machine sees, a finished job need not hold its node.
+        // With its results on a disk that this machine sees, a finished job can free its node at once.
         (None, None) if job.capabilities().has_queue && job.capabilities().shares_disk => {
             let pods = job.target.site.backend.pods_folder(&client.home).unwrap_or_default();
             Some(StoreKind::Volume(

@@ -8,9 +8,9 @@ use crate::ledger::{Run, State};
 use crate::util::home::write_private;
 
 const REPORT_FILE: &str = "gpudeploy-run.json";
-/// Where outputs land, unless `--into` says otherwise.
+/// Where outputs are downloaded to, unless `--into` says otherwise.
 pub const RUNS_FOLDER: &str = "gpudeploy-runs";
-/// Lies beside the outputs of a simulated run.
+/// The file that marks a folder of outputs as simulated.
 pub const SIMULATED_FILE: &str = "SIMULATED.txt";
 
 /// Puts the report beside the outputs, so that they say where they came from. False if there are none.
@@ -23,9 +23,10 @@ pub fn leave_report(run: &Run, report: &Report) -> bool {
             format!("{:#}\n", serde_json::json!(report)).as_bytes(),
         );
         mark_simulated(run, &run.outputs_dir);
-        if let Some(ours) = run.outputs_dir.ancestors().find(|folder| folder.ends_with(RUNS_FOLDER))
+        if let Some(runs_folder) =
+            run.outputs_dir.ancestors().find(|folder| folder.ends_with(RUNS_FOLDER))
         {
-            let _ = std::fs::File::create_new(ours.join(".gitignore"))
+            let _ = std::fs::File::create_new(runs_folder.join(".gitignore"))
                 .and_then(|mut file| file.write_all(b"*\n"));
         }
         return true;
@@ -33,14 +34,14 @@ pub fn leave_report(run: &Run, report: &Report) -> bool {
     false
 }
 
-/// A real run into the same folder takes the mark away again.
+/// Marks a simulated run's outputs. A real run into the same folder removes the mark.
 pub fn mark_simulated(run: &Run, folder: &Path) {
-    const WORDS: &str =
+    const NOTICE: &str =
         "These outputs are from a simulated pod. They are no evidence about real hardware.\n";
     let mark = folder.join(SIMULATED_FILE);
     if run.simulated {
-        let _ = write_private(&mark, WORDS.as_bytes());
-    } else if std::fs::read(&mark).is_ok_and(|words| words == WORDS.as_bytes()) {
+        let _ = write_private(&mark, NOTICE.as_bytes());
+    } else if std::fs::read(&mark).is_ok_and(|content| content == NOTICE.as_bytes()) {
         let _ = std::fs::remove_file(mark);
     }
 }

@@ -1,16 +1,16 @@
-//! The last free checks: whatever would otherwise show only once a pod is billing.
+//! The last free checks. They find problems that would otherwise appear only when a pod is billing.
 
 use super::Local;
 use crate::ledger::Run;
 use crate::resolve::Candidate;
 use crate::transfer::store;
-use crate::util::Cause;
 use crate::util::redact::SHORTEST_SECRET;
-use crate::util::{Exit, Failure, OrFail, Result, Usd};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd};
 
-/// A shorter secret may well occur in a command by chance.
-const TELLING_LENGTH: usize = 8;
+/// A shorter secret could appear in a command by chance.
+const SHORTEST_SEARCHED_SECRET: usize = 8;
 
+/// The most that the run can cost on this candidate.
 pub fn most_cost(run: &Run, candidate: &Candidate) -> Usd {
     let rate = candidate.usd_per_hour + run.job.disk_usd_per_hour;
     run.caps
@@ -22,7 +22,7 @@ pub fn most_cost(run: &Run, candidate: &Candidate) -> Usd {
         .unwrap_or_default()
 }
 
-/// Returns warnings.
+/// Runs the checks, and returns their warnings.
 pub async fn check(
     run: &Run,
     local: &dyn Local,
@@ -31,24 +31,11 @@ pub async fn check(
     balance: Option<Usd>,
 ) -> Result<Vec<String>> {
     let mut warnings = check_secrets(run, local, key)?;
-    let provider = run.job.target.site.title();
     if let Some((balance, first)) = balance.zip(candidates.first()) {
-        if balance < first.usd_per_hour {
-            let message = format!(
-                "the account has {balance}, and {provider} wants an hour's worth, {}, to rent {}",
-                first.usd_per_hour, first.gpu
-            );
-            return Err(Failure::new(
-                Exit::BadInput,
-                Cause::NoFunds,
-                message,
-                "add credit to the account",
-            ));
-        } else if balance < most_cost(run, first) {
-            warnings.push(format!("the account has {balance}, less than the {} that this run may cost; at zero {provider} wipes the pod", most_cost(run, first)));
-        }
+        warnings.extend(check_balance(run, balance, first)?);
     }
-    if !run.job.on_pod.output_names().is_empty() {
+    let has_outputs = !run.job.on_pod.output_names().is_empty();
+    if has_outputs {
         let nearest =
             run.outputs_dir.ancestors().find(|folder| folder.exists()).unwrap_or(&run.outputs_dir);
         tempfile::tempfile_in(nearest).or_fail(
@@ -57,41 +44,62 @@ pub async fn check(
         )?;
     }
     if run.job.bucket.is_some() {
-        let longest =
-            run.caps.span_at(candidates.first().map_or(Usd::ZERO, |first| first.usd_per_hour));
-        let deadline = run.created_at + longest + run.job.wait_for_stock.unwrap_or_default();
-        if let Some(expiry) = run.store_expires.filter(|expiry| *expiry < deadline) {
-            let message = format!(
-                "the bucket's credentials expire at {expiry}, and the run may last until {deadline}"
-            );
-            return Err(Failure::input(
-                message,
-                "use longer-lived credentials, or lower --max-time",
-            ));
-        }
-        if let Some(bucket) = local.store()? {
-            store::check_access(&*bucket).await.map_err(|error| {
-                Failure::new(
-                    Exit::BadInput,
-                    Cause::StoreUnusable,
-                    format!("the bucket cannot be written: {error}"),
-                    "check its name, credentials, region and endpoint",
-                )
-            })?;
-        }
-    } else if let Err(unreadable) = local.store().map(drop).or_else(|failure| {
-        if run.job.on_pod.output_names().is_empty() { Ok(()) } else { Err(failure) }
-    }) {
+        check_bucket(run, local, candidates.first()).await?;
+    } else if let Err(unreadable) = local.store()
+        && has_outputs
+    {
         warnings.push(format!("{}: {}", unreadable.message, unreadable.next));
     }
     local.agent()?;
     Ok(warnings)
 }
 
+/// Returns a warning if the credit may run out before the run's cap.
+fn check_balance(run: &Run, balance: Usd, candidate: &Candidate) -> Result<Option<String>> {
+    let provider = run.job.target.site.title();
+    if balance < candidate.usd_per_hour {
+        let message = format!(
+            "the account has {balance}, and {provider} wants an hour's worth, {}, to rent {}",
+            candidate.usd_per_hour, candidate.gpu
+        );
+        return Err(Failure::new(
+            Exit::BadInput,
+            Cause::NoFunds,
+            message,
+            "add credit to the account",
+        ));
+    }
+    let most = most_cost(run, candidate);
+    Ok((balance < most).then(|| {
+        format!("the account has {balance}, less than the {most} that this run may cost; at zero {provider} wipes the pod")
+    }))
+}
+
+async fn check_bucket(run: &Run, local: &dyn Local, candidate: Option<&Candidate>) -> Result<()> {
+    let longest = run.caps.span_at(candidate.map_or(Usd::ZERO, |candidate| candidate.usd_per_hour));
+    let deadline = run.created_at + longest + run.job.wait_for_stock.unwrap_or_default();
+    if let Some(expiry) = run.store_expires.filter(|expiry| *expiry < deadline) {
+        let message = format!(
+            "the bucket's credentials expire at {expiry}, and the run may last until {deadline}"
+        );
+        return Err(Failure::input(message, "use longer-lived credentials, or lower --max-time"));
+    }
+    let Some(bucket) = local.store()? else { return Ok(()) };
+    store::check_access(&*bucket).await.map_err(|error| {
+        Failure::new(
+            Exit::BadInput,
+            Cause::StoreUnusable,
+            format!("the bucket cannot be written: {error}"),
+            "check its name, credentials, region and endpoint",
+        )
+    })
+}
+
 fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>> {
-    let (secrets, job) = (local.secrets()?, &run.job.on_pod);
+    let secrets = local.secrets()?;
+    let job = &run.job.on_pod;
     let recorded = || job.env.values().chain(&job.command).chain(&job.trial).chain(&run.name);
-    if key.len() >= TELLING_LENGTH
+    if key.len() >= SHORTEST_SEARCHED_SECRET
         && recorded().chain(secrets.env.values()).any(|text| text.contains(key))
     {
         return Err(Failure::input(
@@ -101,7 +109,7 @@ fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>>
     }
     let mut warnings = Vec::new();
     for (name, value) in &secrets.env {
-        if value.len() >= TELLING_LENGTH && recorded().any(|text| text.contains(value)) {
+        if value.len() >= SHORTEST_SEARCHED_SECRET && recorded().any(|text| text.contains(value)) {
             let next = format!(
                 "write ${name} in single quotes, so that the pod's shell expands it and not this one"
             );

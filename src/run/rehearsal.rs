@@ -4,15 +4,15 @@ use std::path::{Path, PathBuf};
 
 use crate::job::Job;
 use crate::ledger::Run;
+use crate::provider::Site;
 use crate::provider::rehearsal::{
-    ContainerPlan, DownloadSettings, Engine, Hidden, HostPlan, Rehearsal, RehearsalSpec, full_name,
-    is_local_name,
+    ContainerPlan, DownloadSettings, Engine, Hidden, HostPlan, Rehearsal, RehearsalSpec, Simulator,
+    full_name, is_local_name,
 };
 use crate::resolve::Plan;
 use crate::run::Client;
-use crate::util::Cause;
 use crate::util::os::create_private_dir;
-use crate::util::{Exit, Failure, OrFail, Result};
+use crate::util::{Cause, Exit, Failure, OrFail, Result};
 
 /// The value of `--rehearse-image`: absent, given alone for the planned image, or the name of an image.
 #[derive(Clone, Default)]
@@ -25,7 +25,7 @@ impl RehearsalImage {
         Ok(Some(Container { engine: Engine::find(image.as_deref()).await?, image }))
     }
 
-    /// A kept pod stays what it is, so it must be what the flag asks for.
+    /// A kept pod's image cannot change, so it must already be the one that the flag asks for.
     pub fn check_kept_pod(&self, old: &Run) -> Result<()> {
         let problem = match (&self.0, &old.rehearsal_image) {
             (Some(_), None) => "is not a container".into(),
@@ -36,7 +36,7 @@ impl RehearsalImage {
         };
         Err(Failure::input(
             format!("the pod kept by run {} {problem}", old.id),
-            format!("end it with `gpudeploy down {}`, and run without --reuse", old.id),
+            format!("terminate it with `gpudeploy down {}`, and run without --reuse", old.id),
         ))
     }
 }
@@ -48,7 +48,7 @@ pub struct Container {
 }
 
 impl Container {
-    /// Pulls the image if need be, and returns its name. The run's clock has not started, so a slow pull meets no limit.
+    /// Pulls the image if necessary, and returns its name. The run has not started, so no cap counts this time.
     pub async fn prepare_image(
         &self,
         client: &Client,
@@ -107,6 +107,7 @@ impl Container {
     }
 }
 
+/// The folder that replaces the job's volume: the one that the user named, or a new empty one.
 pub fn stand_in_volume(client: &Client, run: &str, named: Option<PathBuf>) -> Result<PathBuf> {
     let empty = client.home.run_dir(run).join("volume");
     let folder = named.map_or_else(|| create_private_dir(&empty).map(|()| empty), Ok);
@@ -115,6 +116,17 @@ pub fn stand_in_volume(client: &Client, run: &str, named: Option<PathBuf>) -> Re
         .or_fail("the rehearsal's volume", "give --rehearse-volume a folder that exists")
 }
 
+/// Fails for a site that cannot be rehearsed.
+pub fn simulator_of(site: &Site) -> Result<&dyn Simulator> {
+    site.backend.simulator().ok_or_else(|| {
+        Failure::input(
+            format!("--rehearse simulates {}, and not {site}", Site::default().title()),
+            "leave it out; --force-cpu runs without a GPU",
+        )
+    })
+}
+
+/// Starts the simulator, and says what is simulated unless `is_quiet`.
 pub fn start(
     client: &Client,
     run: &str,
@@ -124,15 +136,7 @@ pub fn start(
     is_quiet: bool,
 ) -> Result<Rehearsal> {
     let site = &job.target.site;
-    let simulator = site.backend.simulator().ok_or_else(|| {
-        Failure::input(
-            format!(
-                "--rehearse simulates {}, and not {site}",
-                crate::provider::Site::default().title()
-            ),
-            "leave it out; --force-cpu runs without a GPU",
-        )
-    })?;
+    let simulator = simulator_of(site)?;
     let mounted = job.mount.as_ref().zip(volume_folder);
     let needs_sandbox =
         mounted.as_ref().is_some_and(|(mount, folder)| folder != Path::new(&mount.path));
@@ -162,11 +166,13 @@ pub fn start(
     Ok(simulator)
 }
 
-/// A host that has this machine's programs, and those of them that it cannot have.
+/// A simulated host that has this machine's programs, and the programs that it cannot have.
 fn plain_host() -> (HostPlan, Vec<PathBuf>) {
     let settings = DownloadSettings::of_this_process();
     let mut hidden = Hidden::on_path(&std::env::var_os("PATH").unwrap_or_default());
-    settings.paths().for_each(|path| hidden.show(path));
+    for path in settings.paths() {
+        hidden.show(path);
+    }
     let host = HostPlan { env: settings.variables, mounts: hidden.mounts, ..HostPlan::default() };
     (host, hidden.lost)
 }

@@ -15,7 +15,7 @@ pub struct JobRequest {
     /// The flags, which override the job file.
     pub settings: Settings,
     pub job_file: Option<PathBuf>,
-    /// Go on in spite of a verdict against the program.
+    /// Continue even if the program seems not to suit the GPU.
     pub force: bool,
     /// Download the image's layers and the wheels, and judge their real code.
     pub deep: bool,
@@ -40,7 +40,7 @@ impl JobRequest {
             let hint = above
                 .map(|file| format!("; to run {}, name it", file.display()))
                 .unwrap_or_default();
-            client.say(&format!("note: there is no command, so a run only proves a pod{hint}"));
+            client.say(&format!("note: there is no command, so a run only checks a pod{hint}"));
         }
         prepared.warnings.iter().for_each(|warning| client.warn(warning));
         client
@@ -59,8 +59,8 @@ impl JobRequest {
         let mut settings = self.settings.clone();
         change(&mut settings);
         let mut prepared = self.read(client, settings)?;
-        (prepared.job.wanted.image, prepared.job.software) =
-            (base.job.wanted.image.clone(), base.job.software.clone());
+        prepared.job.wanted.image.clone_from(&base.job.wanted.image);
+        prepared.job.software.clone_from(&base.job.software);
         prepared.job.wanted.tools.clone_from(&base.job.wanted.tools);
         let setup = prepared.job.on_pod.install.setup.take();
         prepared.job.on_pod.install = Install { setup, ..base.job.on_pod.install.clone() };

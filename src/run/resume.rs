@@ -1,4 +1,4 @@
-//! Starts a new run from the checkpoint that an earlier one brought home.
+//! Starts a new run from the checkpoint that an earlier run downloaded.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,9 @@ use crate::ledger::Run;
 use crate::transfer::{Disk, Durability, Entry};
 use crate::util::{Failure, OrFail, Result};
 
-/// Each file is named by itself, so that no `.gitignore` can leave half a checkpoint out.
+/// Adds the earlier run's checkpoint to the job's uploads.
+///
+/// Each file is named separately, so that no `.gitignore` can leave out part of the checkpoint.
 pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
     if let Some(outside) = job
         .on_pod
@@ -17,21 +19,22 @@ pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
         .find(|path| Path::new(path).has_root() || path.starts_with(".."))
     {
         return Err(Failure::input(
-            format!("--resume cannot put back {outside}, which is outside the job's folder"),
+            format!("--resume cannot restore {outside}, which is outside the job's folder"),
             "on a volume it is still there, so leave --resume out; otherwise name a relative --checkpoint",
         ));
     }
     let next = format!(
-        "name the same --checkpoint as that run; `gpudeploy pull {} --into DIR` fetches the last whole one",
+        "name the same --checkpoint as that run; `gpudeploy pull {} --into DIR` downloads the last complete one",
         earlier.id
     );
-    let none = || {
+    let no_checkpoint = || {
         Failure::input(
-            format!("run {} has no whole checkpoint of this job on this machine", earlier.id),
+            format!("run {} has no complete checkpoint of this job on this machine", earlier.id),
             &next,
         )
     };
-    let saved = Disk::new(earlier.checkpoint_in.as_ref().ok_or_else(none)?, Durability::None);
+    let saved =
+        Disk::new(earlier.checkpoint_in.as_ref().ok_or_else(no_checkpoint)?, Durability::None);
     let files = saved
         .list_now(&job.on_pod.checkpoint_names())
         .or_fail("the checkpoint cannot be listed", &next)?
@@ -42,9 +45,9 @@ pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
     let files: BTreeMap<String, PathBuf> =
         files.into_iter().filter(|entry| !entry.is_dir).map(source).collect::<Result<_>>()?;
     if files.is_empty() {
-        return Err(none());
+        return Err(no_checkpoint());
     }
-    // First, so that they win over older files of the same names.
+    // First, so that they replace older files of the same names.
     job.uploads.retain(|(place, _)| !files.contains_key(place));
     job.uploads.splice(..0, files);
     // The trial is usually the job itself, and would write over them.

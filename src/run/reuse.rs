@@ -3,14 +3,14 @@
 use super::RunHandle;
 use crate::job::Job;
 use crate::job::environment::PYTORCH_TOOL;
-use crate::ledger::{Attempt, Ledger, Run, budget};
-use crate::ledger::{KeepReason, PodState};
+use crate::ledger::{Attempt, KeepReason, Ledger, PodState, Run, budget};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, Time};
 
-/// The pod must last until the new run has told its agent.
+/// A kept pod must have this much time left, for the new run to send its agent a new deadline.
 const HANDOVER: std::time::Duration = secs(5);
 
+/// The run's kept pod, if another run can still take it over.
 pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     let is_usable = |attempt: &&Attempt| {
         // The next run of a series clears the folder, so a pod that is kept for its outputs is not for it.
@@ -46,9 +46,10 @@ pub fn find(
     })
 }
 
-/// What was fixed when the pod was created must still be what the job asks for.
+/// Checks that the job suits the settings of the pod that cannot change after its creation.
 pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
-    let (wanted, has) = (&job.wanted, &pod.candidate);
+    let wanted = &job.wanted;
+    let rented = &pod.candidate;
     let is_rented = job.capabilities().is_rented;
     let asks_for_pytorch = |job: &Job| {
         job.wanted.image.is_none() && job.wanted.tools.iter().any(|tool| tool == PYTORCH_TOOL)
@@ -65,16 +66,19 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
             "GPU type",
             is_rented
                 && !wanted.gpus.is_empty()
-                && !wanted.gpus.iter().any(|name| *name == has.gpu || *name == has.provider_id),
+                && !wanted
+                    .gpus
+                    .iter()
+                    .any(|name| *name == rented.gpu || *name == rented.provider_id),
         ),
         ("GPU count", wanted.count != old.job.wanted.count),
-        ("GPU memory", is_rented && wanted.min_vram_gb > has.vram_gb),
+        ("GPU memory", is_rented && wanted.min_vram_gb > rented.vram_gb),
         ("price", wanted.max_price.is_some_and(|most| pod.rate - old.job.disk_usd_per_hour > most)),
         (
             "image",
             is_rented
                 && wanted.image.as_ref().is_some_and(|image| {
-                    image.name.split('@').next() != has.image.split('@').next()
+                    image.name.split('@').next() != rented.image.split('@').next()
                 }),
         ),
         ("image, which has no PyTorch", is_rented && lacks_pytorch),
@@ -84,7 +88,7 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
     match differences.iter().find(|(_, differs)| *differs) {
         Some((what, _)) => Err(Failure::input(
             format!("the pod kept by run {} differs from this job in its {what}", old.id),
-            format!("end it with `gpudeploy down {}`, and run without --reuse", old.id),
+            format!("terminate it with `gpudeploy down {}`, and run without --reuse", old.id),
         )),
         None => Ok(()),
     }
@@ -92,7 +96,8 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
 
 /// Renames the pod, and then moves it between the two records in one step.
 pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<()> {
-    let (run, now) = (handle.run(), handle.now());
+    let run = handle.run();
+    let now = handle.now();
     let mut attempt = kept.successor(now);
     attempt.limits = budget::limits(&run, &attempt, now);
     attempt.boot_deadline = attempt.limits.stop_at.min(now + secs(120));
@@ -114,6 +119,9 @@ pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<
     })?;
     handle.refresh();
     is_taken.then_some(()).ok_or_else(|| {
-        Failure::input("the kept pod has just been ended or taken", "run without --reuse")
+        Failure::input(
+            "the kept pod has just been terminated, or taken by another run",
+            "run without --reuse",
+        )
     })
 }

@@ -18,14 +18,14 @@ use crate::protocol::log::Log;
 use crate::protocol::{Secrets, StoreKind};
 use crate::transfer::store::Store;
 use crate::transfer::{Disk, Durability, Folder, S3};
-use crate::util::debug_log;
 use crate::util::home::write_private;
-use crate::util::{Failure, Home, OrFail, Result, os, process};
+use crate::util::{Failure, Home, OrFail, Result, debug_log, os, process};
 
 const TOKEN: &str = "token";
 const SIMULATOR_KEY: &str = "simulator-key";
-const NO_ROOM: &str = "free some disk space, or set GPUDEPLOY_HOME";
+const DISK_FULL_HINT: &str = "free some disk space, or set GPUDEPLOY_HOME";
 
+/// A run's folder on this machine. It is the real implementation of [`Local`].
 pub struct Workspace {
     home: Home,
     folder: PathBuf,
@@ -45,10 +45,10 @@ impl Workspace {
         files
             .into_iter()
             .try_for_each(|(name, key)| write_private(&folder.join(name), key.as_bytes()))
-            .or_fail(format_args!("could not write in {}", folder.display()), NO_ROOM)
+            .or_fail(format_args!("could not write in {}", folder.display()), DISK_FULL_HINT)
     }
 
-    /// Never fails: without its files a run's pods can still be ended.
+    /// Never fails, because a run's pods must be terminated even if its files are gone.
     pub fn open(home: &Home, run: &Run, catalog: Arc<Catalog>) -> Self {
         let folder = home.run_dir(&run.id);
         let token = std::fs::read_to_string(folder.join(TOKEN)).unwrap_or_default();
@@ -58,7 +58,6 @@ impl Workspace {
             run: run.clone(),
             catalog,
             token,
-
             has_guardian: OnceLock::new(),
             debug_log: OnceLock::new(),
         }
@@ -83,8 +82,9 @@ impl Workspace {
         for secret in named.chain(guessed).chain([self.token.clone(), self.simulator_key()]) {
             debug_log::mask(&secret);
         }
-        if let Ok(secrets) = self.secrets() {
-            secrets.mask_in_debug_log();
+        if let Some(url) = &job.bucket {
+            // Reading the bucket's credentials masks them.
+            let _ = storage::bucket(url, &self.run.id);
         }
     }
 
@@ -96,15 +96,15 @@ impl Workspace {
         File::options().create(true).write(true).truncate(false).open(self.folder.join(name))
     }
 
-    /// The right to supervise the run, which the system takes back when its holder dies.
+    /// Takes the right to supervise the run. The system releases the lock when its holder dies.
     pub fn try_lock(&self) -> Option<File> {
         self.lock_file("supervisor.lock").ok().filter(|file| file.try_lock().is_ok())
     }
 
     pub async fn lock(&self) -> Option<File> {
-        let (file, (sender, receiver)) =
-            (self.lock_file("supervisor.lock").ok()?, tokio::sync::oneshot::channel());
-        // Not on the runtime's own threads, which it would wait for at exit.
+        let file = self.lock_file("supervisor.lock").ok()?;
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        // Not on one of tokio's threads, because tokio would wait for it at exit.
         std::thread::spawn(move || sender.send(file.lock().map(|()| file).ok()));
         receiver.await.ok().flatten()
     }
@@ -113,11 +113,13 @@ impl Workspace {
     pub fn become_guardian(&self) -> Option<File> {
         // Another process holds the lock for a moment when it looks for a guardian.
         let is_free = |file: &File| {
-            (0..5).any(|_| {
-                file.try_lock()
-                    .inspect_err(|_| std::thread::sleep(Duration::from_millis(20)))
-                    .is_ok()
-            })
+            for _ in 0..5 {
+                if file.try_lock().is_ok() {
+                    return true;
+                }
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            false
         };
         let mut file = self.lock_file("guardian.pid").ok().filter(is_free)?;
         let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
@@ -128,7 +130,7 @@ impl Workspace {
         !self.folder.exists()
     }
 
-    /// Does nothing if the run has one. One that is started for a run found unwatched never rents.
+    /// Starts a guardian, unless the run has one. `may_rent` is false for a run that has lost its guardian.
     pub fn spawn_guardian(&self, may_rent: bool) -> Result<()> {
         let spawn = || {
             if self.has_guardian.get().is_some()
@@ -147,7 +149,7 @@ impl Workspace {
                 .stderr(log);
             os::spawn_apart(&mut command).map(|_| *self.has_guardian.get_or_init(|| ()))
         };
-        spawn().or_fail("could not start the guardian", NO_ROOM)
+        spawn().or_fail("could not start the guardian", DISK_FULL_HINT)
     }
 }
 
@@ -160,7 +162,11 @@ impl Local for Workspace {
         let value = |name: &String| match std::env::var(name) {
             Ok(value) if !value.is_empty() => Ok((name.clone(), value)),
             _ => {
-                // A common slip is `--secret $NAME`, which puts the value here.
+                // A common mistake is `--secret $NAME`, which puts the value here.
+                // The value of a variable that is not exported cannot be recognized, so keep it out of the log.
+                if name.contains(char::is_lowercase) {
+                    debug_log::mask(name);
+                }
                 let is_a_value = std::env::vars_os().any(|(_, value)| value == **name);
                 let message = if is_a_value {
                     "--secret takes a variable's name, and was given its value".into()
@@ -188,7 +194,8 @@ impl Local for Workspace {
     }
 
     fn program(&self) -> Result<Vec<Binary>> {
-        let (job, cache) = (&self.run.job, Some(self.home.cache.as_path()));
+        let job = &self.run.job;
+        let cache = Some(self.home.cache.as_path());
         let files = job.inspect.iter().map(|(place, source)| {
             Ok(vec![Binary { path: place.clone(), ..inspect::file(source)? }])
         });
@@ -212,7 +219,8 @@ impl Local for Workspace {
     }
 
     fn store(&self) -> Result<Option<Arc<dyn Store>>> {
-        let (run, job) = (&self.run, &self.run.job);
+        let run = &self.run;
+        let job = &run.job;
         if let Some(StoreKind::Volume(folder)) = &job.on_pod.store
             && job.capabilities().shares_disk
         {

@@ -1,4 +1,4 @@
-//! Brings a job's results to this machine, from its pod or from the store.
+//! Downloads a job's results to this machine, from its pod or from the store.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -15,22 +15,23 @@ use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
 use crate::transfer::{
     Entry, Folder, Listing, Tree, Unsaved, copy_changed, retry_transfer, take_case_clashes,
 };
-use crate::util::Cause;
 use crate::util::time::secs;
-use crate::util::{Failure, Result, text};
+use crate::util::{Cause, Failure, Result, text};
 
 /// How far a pod's clock may be behind the provider's.
 const CLOCK_SLACK_MS: i64 = 1000;
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 
+/// The result of downloading a job's outputs.
 #[derive(Debug, Default)]
 pub struct Collected {
+    /// The number of files that arrived.
     pub files: usize,
-    /// Of the files that were to be fetched.
+    /// The paths of all the files that were to be downloaded.
     pub paths: HashSet<String>,
-    /// Were there, and did not arrive.
+    /// Files that exist, but did not arrive.
     pub failed: Vec<Unsaved>,
-    /// Were named and not there, or are not files that can be copied.
+    /// Outputs that were named but do not exist, or that are not files that can be copied.
     pub absent: Vec<Unsaved>,
 }
 
@@ -47,7 +48,7 @@ impl Collected {
     }
 }
 
-/// The new files that have the last name of `missing`, or lie in a folder of that name.
+/// The new files whose name, or whose folder's name, is the last part of the path `missing`.
 fn misplaced(missing: &str, written: &[Entry], uploads: &[Entry], fetched: &[Entry]) -> Vec<Entry> {
     let name = missing.rsplit('/').next().unwrap_or_default();
     // A name that matches everything, as in `out/*`, says nothing of where its files went.
@@ -58,14 +59,14 @@ fn misplaced(missing: &str, written: &[Entry], uploads: &[Entry], fetched: &[Ent
     let uploaded: HashSet<(&str, u64, i64)> =
         uploads.iter().map(|entry| (&*entry.path, entry.size, entry.modified_ns)).collect();
     let fetched: HashSet<&str> = fetched.iter().map(|entry| &*entry.path).collect();
-    let is_it = |entry: &&Entry| {
+    let is_misplaced = |entry: &&Entry| {
         !entry.is_dir
             && !is_clutter(&entry.path)
             && entry.path.split('/').any(|part| part == name || matcher.is_match(part))
             && !uploaded.contains(&(&*entry.path, entry.size, entry.modified_ns))
             && !fetched.contains(&*entry.path)
     };
-    written.iter().filter(is_it).cloned().collect()
+    written.iter().filter(is_misplaced).cloned().collect()
 }
 
 fn is_clutter(path: &str) -> bool {
@@ -76,7 +77,7 @@ fn is_clutter(path: &str) -> bool {
     })
 }
 
-/// Fetches a run's results to this machine.
+/// Downloads a run's results to this machine.
 #[derive(Clone, Copy)]
 pub struct Collector<'a> {
     pub(super) handle: &'a RunHandle,
@@ -121,8 +122,8 @@ impl Collector<'_> {
     }
 
     pub async fn collect_from_pod(self, link: &Link, into: &dyn Folder) -> Collected {
-        let (names, mut pauses) =
-            (self.handle.run().job.on_pod.output_names(), RETRY_PAUSES.into_iter());
+        let names = self.handle.run().job.on_pod.output_names();
+        let mut pauses = RETRY_PAUSES.into_iter();
         if names.is_empty() {
             return Collected::default();
         }
@@ -165,14 +166,14 @@ impl Collector<'_> {
                     found.iter().filter(|entry| !entry.is_dir).take(10).map(|entry| &entry.path),
                     ", ",
                 ));
-                self.handle.warn(&format!("the job did not write {name}, so {paths} is fetched in its place; correct `output`"));
+                self.handle.warn(&format!("the job did not write {name}, so {paths} is downloaded in its place; correct `output`"));
             }
             listing.entries.extend(found);
         }
         listing
     }
 
-    /// Remembers a folder that has just got all of the checkpoint, since `--resume` must never send half of one.
+    /// Records that a folder has just received a complete checkpoint, since `--resume` must never upload part of one.
     pub fn note_checkpoint(self, collected: &Collected, folder: &Path) {
         if collected.files > 0 && collected.failed.is_empty() && self.handle.run().job.can_resume()
         {
@@ -186,25 +187,25 @@ impl Collector<'_> {
         if run.series.is_some() || !collected.failed.is_empty() {
             return;
         }
-        // What `setup` and installs left is no result.
+        // Files that `setup` and the installers wrote are not results.
         let builds = run.job.on_pod.install.setup.is_some() || run.job.on_pod.installs_python();
-        let released =
+        let job_started_at =
             run.attempts.last().and_then(|attempt| attempt.job_started_at()).filter(|_| builds);
         let is_older = |entry: &Entry| {
-            released.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
+            job_started_at.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
         };
         let look = async {
             let mut written = link.list(&[String::new()]).await.ok()?.entries;
             let uploads =
                 self.handle.local.uploads().list(&run.job.upload_names()).await.ok()?.entries;
-            let sent: HashSet<&str> = uploads
+            let uploaded: HashSet<&str> = uploads
                 .iter()
                 .map(|entry| &*entry.path)
                 .chain([tune::CONFIG_FILE, tune::SCRIPT_FILE])
                 .collect();
             written.retain(|entry| {
                 !(entry.is_dir
-                    || sent.contains(&*entry.path)
+                    || uploaded.contains(&*entry.path)
                     || is_older(entry)
                     || collected.paths.contains(&entry.path)
                     || is_clutter(&entry.path))
@@ -241,14 +242,14 @@ impl Collector<'_> {
         into: &dyn Folder,
     ) -> Collected {
         if let Err(error) = saved.complete_log(store, &self.handle.local.log(saved.attempt)).await {
-            self.handle.warn(&format!("the end of the log could not be fetched: {error}"));
+            self.handle.warn(&format!("the end of the log could not be downloaded: {error}"));
         }
         let mut collected = self.fetch(saved.outputs.clone(), &*store.folder(OUTPUTS), into).await;
         collected.failed.extend(saved.failed.iter().cloned());
         collected
     }
 
-    /// The best that is left of a job whose pod was lost. It never replaces newer files, such as the job's final ones.
+    /// Downloads the last checkpoint of a job whose pod was lost. It never replaces newer files, such as the job's final ones.
     pub async fn collect_checkpoint(self, into: &dyn Folder) -> Collected {
         let Ok(store) = self.handle.local.store() else { return Collected::default() };
         let store = store.unwrap_or_else(|| self.handle.local.checkpoints());

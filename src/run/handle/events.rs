@@ -1,30 +1,12 @@
 //! What a run tells the user: events, and the steps that they describe.
 
 use super::RunHandle;
-use crate::catalog::Catalog;
-use crate::checks::Stage;
-use crate::checks::StageName;
-use crate::cuda::Binary;
-use crate::diagnose::{Diagnosis, Reader};
-use crate::ledger::PodEvent;
-use crate::ledger::{Attempt, Ledger, Run, budget};
-use crate::protocol::bundle::Bundle;
-use crate::protocol::log::Decoder;
-use crate::protocol::log::{Log, Stream};
-use crate::protocol::{Link, Secrets};
-use crate::provider::{Provider, ProviderError};
-use crate::run::collector::Collector;
-use crate::run::supervisor::Supervisor;
-use crate::run::teardown::Teardown;
-use crate::run::viewer::Viewer;
-use crate::transfer::Folder;
-use crate::transfer::store::Store;
-use crate::util::time::secs;
-use crate::util::{Result, Time, Usd, lock};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use tokio::sync::watch;
+use crate::checks::{Judgement, Stage, StageName};
+use crate::protocol::log::Stream;
+use crate::util::Usd;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+/// Something that a run tells the user.
 pub enum Event<'a> {
     /// Always shown.
     Message(&'a str),
@@ -39,18 +21,23 @@ pub enum Event<'a> {
         spent: Usd,
         rate: Usd,
     },
+    /// What the current step is doing now.
     Detail(&'a str),
+    /// The progress of a transfer.
     Bytes {
         done: u64,
         total: u64,
     },
+    /// A step has finished.
     Done {
         stage: &'a Stage,
         spent: Usd,
     },
+    /// Output of a command on the pod.
     Output(Stream, &'a [u8]),
 }
 
+/// Receives a run's events. The command line implements it by printing them.
 pub trait Reporter: Send + Sync {
     fn report(&self, event: Event);
 }
@@ -85,19 +72,20 @@ impl<'a> Step<'a> {
     }
 
     pub fn done(self, summary: String) {
-        self.show(&crate::checks::Judgement { summary, ..Default::default() }.stage(
+        self.show(&Judgement { summary, ..Default::default() }.stage(
             self.name.clone(),
             self.seconds(),
             false,
         ));
     }
 
-    /// A callback for a transfer of this many bytes.
+    /// Returns a callback that reports the progress of a transfer of `total` bytes.
     pub fn counting(&self, total: u64) -> impl Fn(u64) + Sync {
-        let (done, reporter) = (std::sync::atomic::AtomicU64::new(0), self.handle.reporter.clone());
+        let done = AtomicU64::new(0);
+        let reporter = self.handle.reporter.clone();
         move |bytes| {
             reporter.report(Event::Bytes {
-                done: done.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) + bytes,
+                done: done.fetch_add(bytes, Ordering::Relaxed) + bytes,
                 total,
             })
         }

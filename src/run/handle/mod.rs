@@ -15,27 +15,25 @@ use super::supervisor::Supervisor;
 use super::teardown::Teardown;
 use super::viewer::Viewer;
 use crate::catalog::Catalog;
-use crate::checks::Stage;
 use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::diagnose::{Diagnosis, Reader};
-use crate::ledger::PodEvent;
-use crate::ledger::{Attempt, Ledger, Run, budget};
+use crate::ledger::{Attempt, Ledger, PodEvent, Run, budget};
 use crate::protocol::bundle::Bundle;
-use crate::protocol::log::Decoder;
-use crate::protocol::log::{Log, Stream};
+use crate::protocol::log::{Decoder, Log};
 use crate::protocol::{Link, Secrets};
-use crate::provider::{Provider, ProviderError};
+use crate::provider::{Pod, Provider, ProviderError};
 use crate::transfer::Folder;
 use crate::transfer::store::Store;
 use crate::util::time::secs;
-use crate::util::{Result, Time, Usd, lock};
+use crate::util::{Result, Time, lock, process};
 
 /// How often the ledger is read for what other processes did.
 pub const TICK: Duration = secs(5);
 
-/// What a run needs of the machine that supervises it.
+/// The files and processes that a run needs on the machine that supervises it.
 pub trait Local: Send + Sync {
+    /// The secret that the run's agents require with each request.
     fn token(&self) -> &str;
     fn secrets(&self) -> Result<Secrets>;
     fn agent(&self) -> Result<Bundle>;
@@ -48,16 +46,18 @@ pub trait Local: Send + Sync {
     fn store(&self) -> Result<Option<Arc<dyn Store>>>;
     fn log(&self, attempt: u32) -> Arc<Log>;
     fn start_guardian(&self) -> Result<()>;
-    /// Where a pod on one of the user's own machines has its job's folder.
+    /// The path of the job's folder, for a pod on one of the user's own machines.
     fn folder_of(&self, pod: &str) -> std::path::PathBuf {
         pod.into()
     }
 }
 
+/// The signals that this process has received.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Interrupts {
-    /// The first asks to stop and save; a second to end the pod now.
+    /// The number of Ctrl-Cs. The first stops the job and saves its outputs; the second terminates the pod at once.
     pub stops: u32,
+    /// The terminal was closed.
     pub hung_up: bool,
 }
 
@@ -67,6 +67,7 @@ impl Interrupts {
     }
 }
 
+/// One process's access to a run. Every change to the run's record goes through it.
 pub struct RunHandle {
     pub provider: Arc<dyn Provider>,
     pub ledger: Arc<Ledger>,
@@ -75,8 +76,8 @@ pub struct RunHandle {
     pub reporter: Arc<dyn Reporter>,
     pub interrupts: watch::Sender<Interrupts>,
     record: watch::Sender<Arc<Run>>,
-    /// The ledger refused a write, so what is in memory is the newer.
-    is_ahead: Mutex<bool>,
+    /// A write to the ledger failed, so the record in memory is newer than the stored one.
+    has_unsaved_changes: Mutex<bool>,
 }
 
 /// A pod that exists, and the link to its agent.
@@ -114,16 +115,15 @@ impl RunHandle {
         local: Arc<dyn Local>,
         reporter: Arc<dyn Reporter>,
     ) -> Self {
-        let (interrupts, record) = (watch::Sender::default(), watch::Sender::new(Arc::new(run)));
         Self {
             provider,
             ledger,
             catalog,
             local,
             reporter,
-            interrupts,
-            record,
-            is_ahead: Mutex::default(),
+            interrupts: watch::Sender::default(),
+            record: watch::Sender::new(Arc::new(run)),
+            has_unsaved_changes: Mutex::default(),
         }
     }
 
@@ -131,7 +131,7 @@ impl RunHandle {
         self.provider.clock().now()
     }
 
-    /// Sets the clock by the provider's, before time alone is taken as the reason to end a pod.
+    /// Corrects the clock from the provider's. Call it before terminating a pod only because of the time.
     /// False if this process has never heard from the provider, and so cannot know the time.
     pub async fn check_clock(&self) -> bool {
         let _ = tokio::time::timeout(secs(1), self.provider.list()).await;
@@ -149,7 +149,7 @@ impl RunHandle {
         self.run().attempt(number).clone()
     }
 
-    /// Takes in what other processes have written.
+    /// Reloads the record, to see what other processes have written.
     pub fn refresh(&self) -> Arc<Run> {
         if self.is_recorded()
             && let Ok(run) = self.ledger.get(&self.run().id)
@@ -161,43 +161,45 @@ impl RunHandle {
 
     /// For a change that must be on disk before its effect: on an error, nothing has changed.
     pub fn commit(&self, change: impl Fn(&mut Run)) -> Result<()> {
-        let mut is_ahead = lock(&self.is_ahead);
+        let mut has_unsaved_changes = lock(&self.has_unsaved_changes);
         let mut run = Run::clone(&self.run());
-        if *is_ahead {
+        if *has_unsaved_changes {
             change(&mut run);
             self.ledger.put(&run)?;
         } else {
             run = self.ledger.update([&run.id], |runs| change(&mut runs[0]))?.remove(0);
         }
-        *is_ahead = false;
+        *has_unsaved_changes = false;
         log_changes(&self.run(), &run);
         self.record.send_replace(Arc::new(run));
         Ok(())
     }
 
-    /// For all other changes. A full disk must never keep a pod from being ended.
+    /// For all other changes. A full disk must never keep a pod from being terminated.
     pub fn update(&self, change: impl Fn(&mut Run)) {
         if let Err(failure) = self.commit(&change) {
-            if !std::mem::replace(&mut *lock(&self.is_ahead), true) {
+            if !std::mem::replace(&mut *lock(&self.has_unsaved_changes), true) {
                 self.warn(&failure.message);
             }
+            let before = self.run();
             self.record.send_modify(|run| change(Arc::make_mut(run)));
+            log_changes(&before, &self.run());
         }
     }
 
     /// False while the ledger refuses this process's changes.
     pub fn is_recorded(&self) -> bool {
-        !*lock(&self.is_ahead)
+        !*lock(&self.has_unsaved_changes)
     }
 
     pub fn update_attempt(&self, number: u32, change: impl Fn(&mut Attempt)) {
         self.update(|run| change(run.attempt_mut(number)));
     }
 
-    /// Waits until `test` gives something, looking again at each change and at the moment that `next_look` names.
+    /// Waits until `test` returns a value. It tests again at each change, and at the time that `next_check` returns.
     pub async fn until<T>(
         &self,
-        next_look: impl Fn(&Run) -> Time,
+        next_check: impl Fn(&Run) -> Time,
         test: impl Fn(&Run) -> Option<T>,
     ) -> T {
         let mut changes = self.record.subscribe();
@@ -207,7 +209,7 @@ impl RunHandle {
                 return found;
             }
             let _ = tokio::time::timeout(
-                next_look(&run).since(self.now()).clamp(Duration::from_millis(1), TICK),
+                next_check(&run).since(self.now()).clamp(Duration::from_millis(1), TICK),
                 changes.changed(),
             )
             .await;
@@ -226,13 +228,13 @@ impl RunHandle {
     }
 
     /// Records what the provider reports of an attempt's pod.
-    pub fn observe(&self, number: u32, pod: &crate::provider::Pod) {
+    pub fn observe(&self, number: u32, pod: &Pod) {
         let disk_rate = self.run().job.disk_usd_per_hour;
         let now = self.now();
         self.update_attempt(number, |attempt| attempt.observe(pod, disk_rate, now));
     }
 
-    /// What this machine's copy of a pod's log shows.
+    /// Looks for a known failure in this machine's copy of a pod's log.
     pub fn diagnose(&self, number: u32) -> Option<Diagnosis> {
         let mut reader = Reader::new(&self.catalog.failures).ok()?;
         Decoder::default().catch_up(&self.local.log(number), |_, data| reader.feed(data));
@@ -249,14 +251,15 @@ impl RunHandle {
             at: self.now(),
             before_attempt,
             message: message.into(),
-            recorded_by: crate::util::process::unique_id().into(),
+            recorded_by: process::unique_id().into(),
         };
         self.update(|run| run.events.push(event.clone()));
     }
 
-    /// Brings a pod's limits in line with the budget. The agent hears of it from whoever talks to it.
+    /// Updates a pod's limits from the budget. This does not tell the agent; the supervisor does that.
     ///
-    /// An earlier deadline holds at once. A later one holds only when the name shows it, or `gc` would end the pod too soon.
+    /// An earlier deadline applies at once. A later one applies only when the pod's name shows it,
+    /// or `gc` would terminate the pod too soon.
     pub async fn sync_deadline(&self, number: u32) -> Result<(), ProviderError> {
         let run = self.run();
         let attempt = run.attempt(number);
@@ -264,7 +267,7 @@ impl RunHandle {
         let limits = budget::limits(&run, attempt, self.now());
         let is_later = limits.deadline > attempt.limits.deadline;
         if !is_later && limits != attempt.limits {
-            // Worked out again on the stored record, which an `extend` may just have changed.
+            // Computed again from the stored record, which an `extend` may just have changed.
             self.update(|run| {
                 let fresh = budget::limits(run, run.attempt(number), self.now());
                 let attempt = run.attempt_mut(number);

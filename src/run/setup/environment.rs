@@ -1,9 +1,8 @@
 //! Sets up a job's environment on its pod: system packages, Python packages, and the job's `setup` script.
 
 use super::PodSetup;
-use crate::checks::StageName;
 use crate::checks::observed::Host;
-use crate::checks::{Stage, Status};
+use crate::checks::{Stage, StageName, Status};
 use crate::cuda::build_variables;
 use crate::job::install::{self, Mode, NO_SUCH_PYTHON};
 use crate::protocol::log::{Decoder, Stream};
@@ -12,18 +11,17 @@ use crate::run::Event;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::run::supervisor::tail::Tail;
 use crate::transfer::Listing;
-use crate::util::Cause;
-use crate::util::{Exit, Failure, sha256_hex, text};
+use crate::util::{Cause, Exit, Failure, sha256_hex, text};
 
 const KEPT_OUTPUT: usize = 64 << 10;
-const KEEP_HINT: &str = "--keep-on-failure keeps the pod meanwhile";
+const KEEP_HINT: &str = "--keep-on-failure keeps the pod while you fix it";
 
 fn keep_end(output: &mut Vec<u8>, data: &[u8]) {
     output.extend_from_slice(data);
     output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
 }
 
-/// A compiler's first error is the cause of those that follow. Other programs end with theirs.
+/// The line of a build's output that says what went wrong: a compiler's first error, or else the last line.
 fn build_error(output: &str) -> String {
     let marks = [" error:", "error[", " fatal ", "CMake Error", "E: Unable", "undefined reference"];
     let mut lines = output.lines().skip_while(|line| !marks.iter().any(|mark| line.contains(mark)));
@@ -42,7 +40,7 @@ fn last_line(output: &str) -> String {
 }
 
 /// The part of an installer's output that says what went wrong.
-fn complaint(output: &str) -> String {
+fn installer_error(output: &str) -> String {
     let lines: Vec<&str> = output.lines().collect();
     let marks = ["error:", "×", "E:", "error    libmamba", "critical libmamba"];
     let start = lines.iter().rposition(|line| {
@@ -67,7 +65,8 @@ impl PodSetup<'_> {
     /// Uploads the job's files and sets up its environment. Within a series, a pod is set up only once.
     pub async fn set_up(&self, host: &Host, uploads: &Listing) -> Result<(), AttemptError> {
         let run = self.handle.run();
-        let (job, is_in_series) = (&run.job.on_pod, run.series.is_some());
+        let job = &run.job.on_pod;
+        let is_in_series = run.series.is_some();
         // Only these leave files in the job's folder that the next run of the series needs.
         let builds = job.install.setup.is_some() || job.installs_python();
         let digest = sha256_hex(
@@ -85,11 +84,11 @@ impl PodSetup<'_> {
                 ))
                 .await?;
         }
-        let mut to_send = uploads.clone();
-        to_send.entries.retain(|entry| {
+        let mut to_upload = uploads.clone();
+        to_upload.entries.retain(|entry| {
             changed_by_setup.as_ref().is_none_or(|changed| !changed.contains(&entry.path))
         });
-        self.upload(&to_send).await?;
+        self.upload(&to_upload).await?;
         self.tune(host, uploads).await?;
         if changed_by_setup.is_some() {
             return self.link_libraries().await;
@@ -128,19 +127,18 @@ impl PodSetup<'_> {
             self.handle.reporter.report(Event::Detail(&last_line(&String::from_utf8_lossy(data))));
         };
         let code = self.link.execute(&id, &["/bin/sh".into(), "-c".into(), script], keep).await?;
-        let words = String::from_utf8_lossy(&output).into_owned();
+        let printed = String::from_utf8_lossy(&output).into_owned();
         if code != 0 {
             self.handle.reporter.report(Event::Output(Stream::Err, &output));
         }
-        for line in words.lines().filter(|_| code == 0) {
-            line.strip_prefix("gpudeploy note: ")
-                .into_iter()
-                .for_each(|note| self.handle.note(note));
-            line.strip_prefix("gpudeploy warning: ")
-                .into_iter()
-                .for_each(|warning| self.handle.warn(warning));
+        for line in printed.lines().filter(|_| code == 0) {
+            if let Some(note) = line.strip_prefix("gpudeploy note: ") {
+                self.handle.note(note);
+            } else if let Some(warning) = line.strip_prefix("gpudeploy warning: ") {
+                self.handle.warn(warning);
+            }
         }
-        Ok((code, words))
+        Ok((code, printed))
     }
 
     async fn install_system_packages(&self) -> Result<(), AttemptError> {
@@ -150,7 +148,7 @@ impl PodSetup<'_> {
         let (code, output) = self.run_installer("apt", script).await?;
         let names = run.job.on_pod.install.apt.join(", ");
         if code != 0 {
-            let message = format!("apt could not install {names}: {}", complaint(&output));
+            let message = format!("apt could not install {names}: {}", installer_error(&output));
             let next = format!("check the names against the image's distribution; {KEEP_HINT}");
             return Err(AttemptError::UserFixable(Failure::new(
                 Exit::Failed,
@@ -169,7 +167,8 @@ impl PodSetup<'_> {
 
     async fn install_python_packages(&self, host: &Host) -> Result<(), AttemptError> {
         let run = self.handle.run();
-        let (job, install) = (&run.job.on_pod, &run.job.on_pod.install);
+        let job = &run.job.on_pod;
+        let install = &job.install;
         let has_list = job.requirements.is_some() || !install.packages.is_empty();
         // A real pod's own Python is ready as it is.
         let is_ready = !job.installs_python() && !run.simulated;
@@ -203,12 +202,12 @@ impl PodSetup<'_> {
             Failure::new(
                 Exit::Failed,
                 Cause::PythonUnavailable,
-                complaint(&output),
+                installer_error(&output),
                 "choose another version with --python, or install that one there",
             )
         } else {
             let what = if has_list { origins } else { "the job's Python packages".into() };
-            let message = format!("{what} did not install: {}", complaint(&output));
+            let message = format!("{what} did not install: {}", installer_error(&output));
             Failure::new(
                 Exit::Failed,
                 Cause::InstallFailed,
@@ -220,7 +219,8 @@ impl PodSetup<'_> {
 
     /// Its output goes to the run's log, as the trial's does.
     async fn run_setup(&self) -> Result<(), AttemptError> {
-        let (handle, run) = (self.handle, self.handle.run());
+        let handle = self.handle;
+        let run = handle.run();
         let Some(script) = run.job.on_pod.install.setup_script() else { return Ok(()) };
         let step = handle.begin(StageName::Setup);
         let mut tail = Tail::new(handle, self.number, self.link);

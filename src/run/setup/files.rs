@@ -1,4 +1,4 @@
-//! Puts on a proven pod all that its job needs: a store, the uploads, its settings and its last checkpoint.
+//! Gives a checked pod all that its job needs: a store, the uploads, its settings and its last checkpoint.
 
 use indicatif::HumanBytes;
 
@@ -11,8 +11,7 @@ use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
 use crate::transfer::store::{all_or_error, restore_checkpoint};
 use crate::transfer::{Folder, Listing, TransferResult, copy_changed, retry_transfer};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, text};
+use crate::util::{Cause, Exit, Failure, text};
 
 impl PodSetup<'_> {
     pub async fn store(&self) -> Result<(), AttemptError> {
@@ -51,13 +50,13 @@ impl PodSetup<'_> {
                 Exit::BadInput,
                 Cause::UploadFailed,
                 format!("could not upload {error}"),
-                "leave files alone while they upload, and check --disk",
+                "do not change files while they upload, and check --disk",
             )
         })?;
         let files = uploads.entries.iter().filter(|entry| !entry.is_dir).count();
         step.done(match files - sent {
             0 => format!("{}, {}", text::plural(files, "file"), HumanBytes(uploads.bytes())),
-            same => format!("{} sent, {same} unchanged", text::plural(sent, "file")),
+            same => format!("{} uploaded, {same} unchanged", text::plural(sent, "file")),
         });
         Ok(())
     }
@@ -82,7 +81,8 @@ impl PodSetup<'_> {
             .await
     }
 
-    /// An old model among the uploads, on the volume, or where the outputs land, must not pass for one that the job saved.
+    /// Records the outputs that exist before the job starts: among the uploads, on the volume, or on this machine.
+    /// An old model must not be mistaken for one that the job saved.
     pub async fn note_stale_outputs(&self) -> Result<(), AttemptError> {
         let names = self.handle.run().job.on_pod.output_names();
         let listing = retry_transfer(|| self.link.list(&names))
@@ -120,7 +120,7 @@ impl PodSetup<'_> {
                 return Err(Failure::provider(
                     Cause::RestoreFailed,
                     message,
-                    "`gpudeploy pull` fetches what was saved",
+                    "`gpudeploy pull` downloads what was saved",
                 )
                 .into());
             }

@@ -1,42 +1,36 @@
-//! Takes a new pod from its boot to the moment when the job may be released.
+//! Takes a new pod from its boot to the start of the job.
 
 mod environment;
 mod files;
 mod nodes;
 mod stages;
 
-use std::time::Duration;
-
 use super::handle::Step;
 use super::supervisor::outcome::AttemptError;
-use super::supervisor::tail::Tail;
-use super::{Event, RunHandle};
-use crate::checks::StageName;
-use crate::checks::observed::{Host, Probed, Program};
-use crate::checks::{Fault, Judgement, Order, Stage, judge_host, judge_program, judge_smoke};
-use crate::ledger::Evidence;
-use crate::protocol::{Check, Ending, Link, Request};
+use super::{ConnectedPod, Event, RunHandle};
+use crate::checks::{Stage, StageName};
+use crate::ledger::budget;
+use crate::protocol::Link;
+use crate::util::Failure;
 
-use crate::transfer::Listing;
-use crate::util::Cause;
-use crate::util::time::secs;
-use crate::util::{Exit, Failure};
-
+/// Runs the stages that come before the job, on one pod.
 #[derive(Clone, Copy)]
 pub struct PodSetup<'a> {
     pub handle: &'a RunHandle,
+    /// The number of the pod's attempt.
     pub number: u32,
     pub pod_id: &'a str,
     pub link: &'a Link,
 }
 
 impl<'a> PodSetup<'a> {
-    pub fn new(handle: &'a RunHandle, pod: &'a super::ConnectedPod) -> Self {
+    pub fn new(handle: &'a RunHandle, pod: &'a ConnectedPod) -> Self {
         Self { handle, number: pod.number, pod_id: &pod.id, link: &pod.link }
     }
 
     pub async fn run_stages(&self) -> Result<(), AttemptError> {
-        let (handle, run) = (self.handle, self.handle.run());
+        let handle = self.handle;
+        let run = handle.run();
         let uploads = handle.local.uploads().list(&run.job.upload_names()).await;
         let mut uploads = uploads.map_err(|error| {
             Failure::input(format!("the uploads cannot be listed: {error}"), "check the paths")
@@ -49,11 +43,9 @@ impl<'a> PodSetup<'a> {
                 .iter()
                 .any(|program| program.path.strip_prefix("./") == Some(path))
         };
-        uploads
-            .entries
-            .iter_mut()
-            .filter(|entry| is_program(&entry.path))
-            .for_each(|entry| entry.mode |= 0o111);
+        for entry in uploads.entries.iter_mut().filter(|entry| is_program(&entry.path)) {
+            entry.mode |= 0o111;
+        }
         self.boot().await?;
         let host = if run.job.capabilities().is_rented {
             self.host(&uploads).await?
@@ -79,8 +71,10 @@ impl<'a> PodSetup<'a> {
         }
     }
 
+    /// Starts the agent, and sends it the deadline and the job's settings.
     pub async fn boot(&self) -> Result<(), AttemptError> {
-        let (handle, attempt) = (self.handle, self.handle.attempt(self.number));
+        let handle = self.handle;
+        let attempt = handle.attempt(self.number);
         let step = handle.begin(StageName::Boot);
         let agent = handle.local.agent()?;
         let on_step = |detail: &str| handle.reporter.report(Event::Detail(detail));
@@ -88,11 +82,9 @@ impl<'a> PodSetup<'a> {
             handle.provider.boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step).await
         {
             handle.update(|run| {
-                run.job
-                    .wanted
-                    .image
-                    .iter_mut()
-                    .for_each(|image| image.cuda = image.cuda.max(refused.needs_cuda))
+                if let Some(image) = &mut run.job.wanted.image {
+                    image.cuda = image.cuda.max(refused.needs_cuda);
+                }
             });
             return Err(if refused.is_hosts_fault {
                 AttemptError::BadHost(refused.failure)
@@ -105,12 +97,13 @@ impl<'a> PodSetup<'a> {
             handle.update(|run| {
                 run.attempt_mut(self.number).leave_queue(now);
                 run.attempt_mut(self.number).limits =
-                    crate::ledger::budget::limits(run, run.attempt(self.number), now);
+                    budget::limits(run, run.attempt(self.number), now);
             });
         }
         self.link.arm(handle.attempt(self.number).limits).await?;
         handle.supervisor().configure(self.number, self.link).await?;
-        let (status, now) = (self.link.status(None, None).await?.0, handle.now());
+        let status = self.link.status(None, None).await?.0;
+        let now = handle.now();
         handle.update(|run| {
             run.simulated |= status.simulated;
             let attempt = run.attempt_mut(self.number);
@@ -133,6 +126,7 @@ impl<'a> PodSetup<'a> {
         Ok(())
     }
 
+    /// Shows a finished stage, and adds it to the attempt's record.
     pub fn record(&self, step: &Step, stage: Stage) {
         step.show(&stage);
         self.handle.update_attempt(self.number, |attempt| attempt.stages.push(stage.clone()));

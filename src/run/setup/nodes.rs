@@ -1,15 +1,13 @@
-//! The stages on machines that were not ordered: any GPU will do, there may be none, and there may be several nodes.
+//! The stages on the user's own machines. Any GPU is accepted, there may be none, and there may be several nodes.
 
 use super::PodSetup;
-use crate::checks::StageName;
 use crate::checks::observed::{Host, Node, Probed, Program};
-use crate::checks::{Fault, Judgement, Stage, judge_host, judge_program, judge_smoke};
+use crate::checks::{Fault, Judgement, Stage, StageName, judge_host, judge_program, judge_smoke};
 use crate::protocol::Check;
 
 use crate::run::handle::Step;
 use crate::run::supervisor::outcome::AttemptError;
-use crate::util::Cause;
-use crate::util::{Exit, Failure, text};
+use crate::util::{Cause, Exit, Failure, text};
 
 impl PodSetup<'_> {
     pub fn skips_for_cpu(&self, step: &Step) -> bool {
@@ -23,24 +21,26 @@ impl PodSetup<'_> {
         skips
     }
 
-    /// Slurm promised a number of GPUs. One machine has what it has.
+    /// Too few GPUs is a fault on a cluster, which promised them, and only a warning on a single machine.
     fn judge_own(&self, seen: &Probed<Host>) -> Judgement {
-        let (job, mut judgement) =
-            (&self.handle.run().job, judge_host(seen, None, &self.handle.catalog));
+        let job = &self.handle.run().job;
+        let mut judgement = judge_host(seen, None, &self.handle.catalog);
         let count = seen.as_ref().map_or(0, |host| host.gpus.len());
         if judgement.fault.is_none() && count < job.wanted.count as usize {
             let message =
                 format!("the job asks for {} GPUs, and CUDA sees {count}", job.wanted.count);
-            match job.capabilities().has_many_hosts {
-                true => judgement.fault = Some(Fault::of_host(Cause::WrongGpuCount, message)),
-                false => judgement.warnings.push(message),
+            if job.capabilities().has_many_hosts {
+                judgement.fault = Some(Fault::of_host(Cause::WrongGpuCount, message));
+            } else {
+                judgement.warnings.push(message);
             }
         }
         judgement
     }
 
     pub async fn own_host(&self) -> Result<Host, AttemptError> {
-        let (handle, step) = (self.handle, self.handle.begin(StageName::Host));
+        let handle = self.handle;
+        let step = handle.begin(StageName::Host);
         let seen: Probed<Host> = self.link.check(Check::Host).await?;
         if self.skips_for_cpu(&step) {
             return Ok(seen.unwrap_or_default());
@@ -56,8 +56,9 @@ impl PodSetup<'_> {
                     .push(format!("the job names {}, and runs on this machine's {gpu}", named[0]));
             }
             handle.update_attempt(self.number, |attempt| {
-                (attempt.candidate.gpu, attempt.candidate.vram_gb, attempt.candidate.count) =
-                    (gpu.clone(), vram_gb, cards.len() as u32);
+                attempt.candidate.gpu.clone_from(&gpu);
+                attempt.candidate.vram_gb = vram_gb;
+                attempt.candidate.count = cards.len() as u32;
             });
         }
         self.conclude(&step, judgement, seen.as_ref().ok())
@@ -67,7 +68,8 @@ impl PodSetup<'_> {
 
     /// The stage that a node fails, and why.
     fn fault_of(&self, node: &Node) -> Option<(StageName, Judgement)> {
-        let (catalog, host) = (&self.handle.catalog, node.host.clone().unwrap_or_default());
+        let catalog = &self.handle.catalog;
+        let host = node.host.clone().unwrap_or_default();
         let has_program =
             node.program.as_ref() != Ok(&Program::default()) && !self.handle.run().job.wanted.force;
         let judgements = [
@@ -79,9 +81,10 @@ impl PodSetup<'_> {
         judgements.into_iter().chain(program).find(|(_, judgement)| judgement.fault.is_some())
     }
 
-    /// The first node has passed by now, so whatever another fails is that node's fault.
+    /// Checks the job's other nodes. The first has already passed, so any failure is the fault of that other node.
     pub async fn other_nodes(&self) -> Result<(), AttemptError> {
-        let (handle, job) = (self.handle, &self.handle.run().job.on_pod);
+        let handle = self.handle;
+        let job = &handle.run().job.on_pod;
         if job.nodes < 2 || job.force_cpu {
             return Ok(());
         }
@@ -115,11 +118,9 @@ impl PodSetup<'_> {
         step.show(&failed);
         handle.update_attempt(self.number, |attempt| {
             attempt.node = Some(node.name.clone());
-            attempt
-                .stages
-                .iter_mut()
-                .filter(|passed| passed.name == stage)
-                .for_each(|passed| *passed = failed.clone());
+            for passed in attempt.stages.iter_mut().filter(|passed| passed.name == stage) {
+                *passed = failed.clone();
+            }
         });
         judgement.fault.map_or(Ok(()), |fault| Err(self.blame_host(fault, None)))
     }

@@ -1,24 +1,25 @@
 //! The stages that check a pod before its job starts: host, smoke, program and trial.
 
 use super::PodSetup;
-use crate::checks::StageName;
 use crate::checks::observed::{Host, Probed, Program};
-use crate::checks::{Fault, Judgement, Order, Stage, judge_host, judge_program, judge_smoke};
+use crate::checks::{
+    Fault, Judgement, Order, Stage, StageName, Status, judge_host, judge_program, judge_smoke,
+};
+use crate::cuda::Binary;
 use crate::ledger::Evidence;
-use crate::protocol::{Check, Ending, Link, Request};
+use crate::protocol::{Check, Ending, Request};
 use crate::run::handle::Step;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::run::supervisor::tail::Tail;
-use crate::run::{Event, RunHandle};
 use crate::transfer::Listing;
-use crate::util::Cause;
 use crate::util::time::secs;
-use crate::util::{Exit, Failure};
+use crate::util::{Cause, Exit, Failure};
 use std::time::Duration;
 
 /// A GPU that failed is refused for this long, since some faults show only now and then.
-const BAD_GPU_MEMORY: Duration = secs(24 * 3600);
+const BAD_GPU_BAN: Duration = secs(24 * 3600);
 
+/// The faults for which a GPU is remembered as bad.
 const LASTING_FAULTS: [Cause; 5] = [
     Cause::WrongAnswer,
     Cause::HardwareFault,
@@ -28,6 +29,7 @@ const LASTING_FAULTS: [Cause; 5] = [
 ];
 
 impl PodSetup<'_> {
+    /// Records a stage's result, and returns its fault if it has one.
     pub fn conclude(
         &self,
         step: &Step,
@@ -45,8 +47,10 @@ impl PodSetup<'_> {
         judgement.fault.map_or(Ok(()), Err)
     }
 
+    /// The error for a fault of the host. A rented GPU with a lasting fault is also recorded as bad.
     pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> AttemptError {
-        let (handle, api) = (self.handle, &self.handle.run().endpoint.api);
+        let handle = self.handle;
+        let api = &handle.run().endpoint.api;
         let capabilities = handle.run().job.capabilities();
         if !capabilities.is_rented {
             let (exit, next) = match fault.cause {
@@ -86,9 +90,10 @@ impl PodSetup<'_> {
     }
 
     pub(super) async fn host(&self, uploads: &Listing) -> Result<Host, AttemptError> {
-        let (handle, run) = (self.handle, self.handle.run());
-        let (step, candidate) =
-            (handle.begin(StageName::Host), &run.attempt(self.number).candidate);
+        let handle = self.handle;
+        let run = handle.run();
+        let step = handle.begin(StageName::Host);
+        let candidate = &run.attempt(self.number).candidate;
         let seen: Probed<Host> = self.link.check(Check::Host).await?;
         let gpu = handle.catalog.gpu_of_offer(&candidate.provider_id);
         let gpu = gpu.ok_or_else(|| {
@@ -108,7 +113,7 @@ impl PodSetup<'_> {
             let (cause, at) =
                 handle.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
             let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
-            (handle.now().since(at) < BAD_GPU_MEMORY)
+            (handle.now().since(at) < BAD_GPU_BAN)
                 .then(|| Fault::of_host(Cause::KnownBadHost, message))
         });
         judgement.fault = failed_before.or(judgement.fault);
@@ -129,7 +134,8 @@ impl PodSetup<'_> {
     }
 
     pub(super) async fn program(&self, host: &Host) -> Result<(), AttemptError> {
-        let (handle, run) = (self.handle, self.handle.run());
+        let handle = self.handle;
+        let run = handle.run();
         let step = handle.begin(StageName::Program);
         if self.skips_for_cpu(&step) {
             return Ok(());
@@ -159,23 +165,34 @@ impl PodSetup<'_> {
             return Ok(());
         };
         if run.job.wanted.force {
-            handle.warn("going on past the failed program stage, as --force asks");
+            handle.warn("continuing after the failed program stage, as --force asks");
             return Ok(());
         }
+        let binaries = seen.map(|program| program.binaries).unwrap_or_default();
+        Err(self.error_of_program(fault, binaries, host).await)
+    }
+
+    /// Decides whether another kind of pod could run a program that failed its check.
+    ///
+    /// A program on the volume is seen here for the first time, so the plan could not allow for it.
+    async fn error_of_program(
+        &self,
+        fault: Fault,
+        binaries: Vec<Binary>,
+        host: &Host,
+    ) -> AttemptError {
+        let handle = self.handle;
+        let run = handle.run();
         let exit = match fault.cause {
             Cause::ProgramUnreadable => Exit::BadInput,
             Cause::NoKernelImage | Cause::DriverTooOld | Cause::PtxTooNew => Exit::NothingToRent,
             _ => Exit::Failed,
         };
         let failure = Failure::new(exit, fault.cause.clone(), fault.message, fault.fix);
-        // A program that lives on the volume is seen here for the first time, and may call for another pod.
-        let (binaries, tried) = (
-            seen.map(|program| program.binaries).unwrap_or_default(),
-            &run.attempt(self.number).candidate,
-        );
-        let is_curable = exit == Exit::NothingToRent
+        let tried = &run.attempt(self.number).candidate;
+        let depends_on_pod = exit == Exit::NothingToRent
             || [Cause::MissingLibrary, Cause::GlibcTooOld].contains(&fault.cause);
-        let best = if is_curable {
+        let best = if depends_on_pod {
             handle
                 .supervisor()
                 .plan(&binaries)
@@ -185,17 +202,17 @@ impl PodSetup<'_> {
         } else {
             None
         };
-        let is_cure = best.filter(|_| run.job.attempts > 1).is_some_and(|best| match exit {
+        let has_better_pod = best.filter(|_| run.job.attempts > 1).is_some_and(|best| match exit {
             Exit::NothingToRent => {
                 best.provider_id != tried.provider_id || best.min_cuda > Some(host.cuda)
             }
             _ => best.image != tried.image && !host.simulated,
         });
-        Err(if is_cure {
+        if has_better_pod {
             AttemptError::Unsuitable(failure, binaries)
         } else {
             AttemptError::UserFixable(failure)
-        })
+        }
     }
 
     pub(super) async fn trial(&self) -> Result<(), AttemptError> {
@@ -218,11 +235,7 @@ impl PodSetup<'_> {
             }
             _ => return Err(handle.supervisor().error_of(self.number, end)),
         };
-        let status = if fault.is_some() {
-            crate::checks::Status::Failed
-        } else {
-            crate::checks::Status::Passed
-        };
+        let status = if fault.is_some() { Status::Failed } else { Status::Passed };
         let detail = fault.as_ref().map_or("it exited 0".into(), |failure| failure.message.clone());
         self.record(
             &step,

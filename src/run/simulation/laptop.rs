@@ -30,6 +30,7 @@ use crate::util::{Result, Time, lock};
 
 pub const RUN: &str = "00ff00ff00";
 
+/// The user's machine in the simulation.
 pub struct Laptop {
     me: Weak<Self>,
     cloud: Arc<Cloud>,
@@ -46,9 +47,9 @@ pub struct Laptop {
     pub down_until: Arc<Mutex<Time>>,
 }
 
-struct Unheard;
+struct SilentReporter;
 
-impl Reporter for Unheard {
+impl Reporter for SilentReporter {
     fn report(&self, _: Event) {}
 }
 
@@ -94,8 +95,7 @@ impl Laptop {
                 ..Run::default()
             })
             .unwrap();
-        let (outputs, checkpoints, logs, supervisor_lock, guardian, down_until) =
-            Default::default();
+
         Arc::new_cyclic(|me| Self {
             me: me.clone(),
             cloud,
@@ -104,16 +104,16 @@ impl Laptop {
             epoch,
             store,
             ledger,
-            outputs,
-            checkpoints,
-            logs,
-            supervisor_lock,
-            guardian,
-            down_until,
+            outputs: Memory::default(),
+            checkpoints: Memory::default(),
+            logs: Mutex::default(),
+            supervisor_lock: Arc::default(),
+            guardian: OnceLock::new(),
+            down_until: Arc::default(),
         })
     }
 
-    /// What a new process would have.
+    /// The handle that a new process would have.
     pub fn handle(&self, layer: Option<Layer>) -> Arc<RunHandle> {
         static CATALOG: OnceLock<Arc<Catalog>> = OnceLock::new();
         let wire = Wire {
@@ -121,7 +121,7 @@ impl Laptop {
             schedule: self.schedule.clone(),
             random: Mutex::new(fastrand::Rng::new()),
             down_until: self.down_until.clone(),
-            drops_endings: layer.is_some() && layer == self.without,
+            drops_terminations: layer.is_some() && layer == self.without,
         };
         let provider = Arc::new(wire.runpod(KEY, clock(self.epoch, self.schedule.client_skew_s)));
         let catalog = CATALOG.get_or_init(|| Arc::new(Catalog::load(None).unwrap())).clone();
@@ -131,7 +131,7 @@ impl Laptop {
             self.ledger.clone(),
             catalog,
             self.me.upgrade().unwrap(),
-            Arc::new(Unheard),
+            Arc::new(SilentReporter),
         ))
     }
 }
@@ -175,8 +175,8 @@ impl Local for Laptop {
 
     fn start_guardian(&self) -> Result<()> {
         self.guardian.get_or_init(|| {
-            let (handle, supervisor_lock) =
-                (self.handle(Some(Layer::Guardian)), self.supervisor_lock.clone());
+            let handle = self.handle(Some(Layer::Guardian));
+            let supervisor_lock = self.supervisor_lock.clone();
             tokio::spawn(async move {
                 guardian::guard(&handle, supervisor_lock.lock_owned(), true, || {}).await
             })

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::laptop::Laptop;
 use self::pods::Pods;
-use self::schedule::{Mishap, Schedule};
+use self::schedule::{Incident, Schedule};
 use super::teardown::gc;
 use super::{Role, RunHandle, extend, supervise};
 use crate::ledger::{Caps, State};
@@ -28,7 +28,7 @@ use crate::util::{Time, Usd, lock};
 
 const ONE_SEED: &str = "GPUDEPLOY_TEST_SEED";
 
-/// The five things that can end a pod.
+/// The five things that can terminate a pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layer {
     Client,
@@ -49,22 +49,24 @@ struct World {
     client_killed: Option<Time>,
     guardian_killed: Option<Time>,
     outages: Vec<(Time, Time)>,
-    sabotaged: bool,
+    was_pod_disturbed: bool,
     faults: Vec<String>,
 }
 
 impl World {
     async fn start(schedule: Schedule, without: Option<Layer>) -> Self {
         fastrand::seed(schedule.seed);
-        let (schedule, epoch) = (Arc::new(schedule), Instant::now());
+        let schedule = Arc::new(schedule);
+        let epoch = Instant::now();
         let pods = Pods::new(schedule.clone(), without, epoch);
         let cloud = Cloud::new(schedule.scenario.clone(), wire::clock(epoch, 0), pods.clone());
         pods.cloud.set(Arc::downgrade(&cloud)).unwrap();
         let laptop =
             Laptop::new(cloud.clone(), schedule.clone(), without, epoch, pods.store.clone());
-        let (handle, held) =
-            (laptop.handle(Some(Layer::Client)), laptop.supervisor_lock.clone().lock_owned().await);
-        let (running, detach) = (handle.clone(), schedule.detaches);
+        let handle = laptop.handle(Some(Layer::Client));
+        let held = laptop.supervisor_lock.clone().lock_owned().await;
+        let running = handle.clone();
+        let detach = schedule.detaches;
         let client = tokio::spawn(async move {
             supervise(&running, Role::Start { plan: None, detach }).await;
             drop(held);
@@ -79,7 +81,7 @@ impl World {
             client_killed: None,
             guardian_killed: None,
             outages: vec![],
-            sabotaged: false,
+            was_pod_disturbed: false,
             faults: vec![],
         }
     }
@@ -98,8 +100,7 @@ impl World {
         }
         let run = self.laptop.ledger.get(laptop::RUN).unwrap();
         println!("{:?} {:?}", run.state, run.failure);
-        for attempt in run.attempts {
-            let mut attempt = attempt;
+        for mut attempt in run.attempts {
             attempt.stages.clear();
             println!("{attempt:?}");
         }
@@ -109,21 +110,19 @@ impl World {
         lock(&self.cloud.account).pods.iter().any(|pod| pod.ended_at.is_none())
     }
 
-    async fn befall(&mut self, mishap: Mishap) {
-        let (now, pod) = (
-            self.cloud.clock.now(),
-            self.all_pods().into_iter().rfind(|pod| pod.ended_at.is_none()),
-        );
-        match (mishap, pod) {
-            (Mishap::Restart { wipes }, Some(pod)) => self.cloud.restart(&pod.id, wipes),
-            (Mishap::DeletedElsewhere, Some(pod)) => self.cloud.end(&pod.id, "elsewhere", true),
-            (Mishap::CtrlC, _) => self.handle.interrupts.send_modify(|seen| seen.stops += 1),
-            (Mishap::HangUp, _) => self.handle.interrupts.send_modify(|seen| seen.hung_up = true),
-            (Mishap::NetworkDown(span), _) => {
+    async fn apply(&mut self, incident: Incident) {
+        let now = self.cloud.clock.now();
+        let pod = self.all_pods().into_iter().rfind(|pod| pod.ended_at.is_none());
+        match (incident, pod) {
+            (Incident::Restart { wipes }, Some(pod)) => self.cloud.restart(&pod.id, wipes),
+            (Incident::DeletedElsewhere, Some(pod)) => self.cloud.end(&pod.id, "elsewhere", true),
+            (Incident::CtrlC, _) => self.handle.interrupts.send_modify(|seen| seen.stops += 1),
+            (Incident::HangUp, _) => self.handle.interrupts.send_modify(|seen| seen.hung_up = true),
+            (Incident::NetworkDown(span), _) => {
                 *lock(&self.laptop.down_until) = now + span;
                 self.outages.push((now, now + span));
             }
-            (Mishap::Extend, _) => {
+            (Incident::Extend, _) => {
                 let caps = self.laptop.ledger.get(laptop::RUN).unwrap().caps;
                 let _ = extend::extend(
                     &*self.connected().await,
@@ -132,23 +131,24 @@ impl World {
                 )
                 .await;
             }
-            (Mishap::Gc, _) => self.gc().await,
+            (Incident::Gc, _) => self.gc().await,
             _ => {}
         }
-        self.sabotaged |= matches!(mishap, Mishap::Restart { .. } | Mishap::DeletedElsewhere);
-        if matches!(mishap, Mishap::ClientKilled | Mishap::LaptopOff) {
+        self.was_pod_disturbed |=
+            matches!(incident, Incident::Restart { .. } | Incident::DeletedElsewhere);
+        if matches!(incident, Incident::ClientKilled | Incident::LaptopOff) {
             self.client.abort();
             self.client_killed.get_or_insert(now);
         }
-        if let (Mishap::GuardianKilled | Mishap::LaptopOff, Some(guardian)) =
-            (mishap, self.laptop.guardian.get())
+        if let (Incident::GuardianKilled | Incident::LaptopOff, Some(guardian)) =
+            (incident, self.laptop.guardian.get())
         {
             guardian.abort();
             self.guardian_killed.get_or_insert(now);
         }
     }
 
-    /// Another command. Each begins by listing the pods, which also sets its clock.
+    /// The handle of another command. Each command begins by listing the pods, which also sets its clock.
     async fn connected(&self) -> Arc<RunHandle> {
         let handle = self.laptop.handle(None);
         while handle.provider.list().await.is_err() {}
@@ -157,23 +157,24 @@ impl World {
 
     async fn gc(&mut self) {
         let provider = &*self.connected().await.provider.clone();
-        for (stray, _) in
+        for (overdue, _) in
             gc::overdue_pods(provider, &provider.list().await.unwrap_or_default()).await
         {
-            let before = self.cloud.find(&stray.id);
-            if gc::terminate_if_overdue(provider, &stray.id).await == Ok(true) {
+            let before = self.cloud.find(&overdue.id);
+            if gc::terminate_if_overdue(provider, &overdue.id).await == Ok(true) {
                 self.faults.extend(
-                    before.and_then(|pod| verdict::wrongly_collected(&pod, self.cloud.clock.now())),
+                    before
+                        .and_then(|pod| verdict::wrongly_terminated(&pod, self.cloud.clock.now())),
                 );
             }
         }
     }
 
-    /// Until nothing more will happen by itself, or well past every cap.
+    /// Runs the schedule until nothing more will happen by itself, or well past every cap.
     async fn play(&mut self, horizon: Duration) {
-        for (pause, mishap) in self.schedule.mishaps.clone() {
+        for (pause, incident) in self.schedule.incidents.clone() {
             sleep(pause).await;
-            self.befall(mishap).await;
+            self.apply(incident).await;
         }
         let rest = async {
             let could_land_until = self.cloud.clock.now()
@@ -192,10 +193,11 @@ impl World {
     }
 }
 
-/// What went wrong, and the gaps that no layer but `gc` covers.
+/// Runs one schedule. Returns what went wrong, and the gaps that no layer but `gc` covers.
 async fn simulate(schedule: Schedule, without: Option<Layer>) -> (Vec<String>, Vec<&'static str>) {
     let doublings =
-        schedule.mishaps.iter().filter(|(_, mishap)| *mishap == Mishap::Extend).count() as u32;
+        schedule.incidents.iter().filter(|(_, incident)| *incident == Incident::Extend).count()
+            as u32;
     let horizon = schedule.caps.span_at(Usd::from_dollars(1.0)) * 2_u32.pow(doublings) + secs(500);
     let mut world = World::start(schedule, without).await;
     world.play(horizon).await;
@@ -239,7 +241,7 @@ fn on_virtual_clock<T>(work: impl Future<Output = T>) -> T {
         .block_on(work)
 }
 
-fn sweep(seeds: std::ops::Range<u64>) -> BTreeMap<&'static str, u32> {
+fn simulate_seeds(seeds: std::ops::Range<u64>) -> BTreeMap<&'static str, u32> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let share = |index| {
         let seeds = seeds.clone().skip(index).step_by(threads);
@@ -250,11 +252,14 @@ fn sweep(seeds: std::ops::Range<u64>) -> BTreeMap<&'static str, u32> {
         }
     };
     let workers: Vec<_> = (0..threads).map(|index| std::thread::spawn(share(index))).collect();
-    let (mut failures, mut gaps) = (Vec::new(), BTreeMap::new());
+    let mut failures = Vec::new();
+    let mut gaps = BTreeMap::new();
     for (seed, (faults, uncovered)) in workers.into_iter().flat_map(|worker| worker.join().unwrap())
     {
         failures.extend(faults.first().map(|fault| format!("seed {seed}: {fault}")));
-        uncovered.into_iter().for_each(|gap| *gaps.entry(gap).or_default() += 1);
+        for gap in uncovered {
+            *gaps.entry(gap).or_default() += 1;
+        }
     }
     assert!(
         failures.is_empty(),
@@ -268,15 +273,15 @@ fn sweep(seeds: std::ops::Range<u64>) -> BTreeMap<&'static str, u32> {
 #[test]
 fn some_schedules_leak_nothing_and_lose_nothing() {
     match std::env::var(ONE_SEED).map(|seed| seed.parse().unwrap()) {
-        Ok(seed) => sweep(seed..seed + 1),
-        Err(_) => sweep(0..300),
+        Ok(seed) => simulate_seeds(seed..seed + 1),
+        Err(_) => simulate_seeds(0..300),
     };
 }
 
 #[test]
 #[ignore = "takes minutes; .ci/run runs it"]
 fn ten_thousand_schedules_leak_nothing_and_lose_nothing() {
-    let gaps = sweep(0..10_000);
+    let gaps = simulate_seeds(0..10_000);
     println!("left to gc, or ended late, with this machine off or offline: {gaps:#?}");
     assert_eq!(gaps.len(), verdict::GAPS.len(), "each named gap should occur");
 }
@@ -302,18 +307,16 @@ fn endless_job(caps: Caps, price_factor: f64) -> Schedule {
         hosts: vec![HostPlan::default()],
         ..drawn.scenario.clone()
     };
-    let (fault_rate, create_fault_rate, bad_hosts, mishaps, detaches, can_resume) =
-        Default::default();
     Schedule {
         scenario,
         caps,
         job_steps: u32::MAX,
-        fault_rate,
-        create_fault_rate,
-        bad_hosts,
-        mishaps,
-        detaches,
-        can_resume,
+        fault_rate: 0.0,
+        create_fault_rate: 0.0,
+        bad_hosts: 0,
+        incidents: Vec::new(),
+        detaches: false,
+        can_resume: false,
         ..drawn
     }
 }
@@ -322,12 +325,15 @@ fn endless_job(caps: Caps, price_factor: f64) -> Schedule {
 fn a_five_dollar_cap_follows_the_price_that_is_billed_and_not_the_one_listed() {
     let caps =
         Caps { max_cost: Some(Usd::from_dollars(5.0)), max_time: None, save_time: secs(240) };
-    for (mishaps, ignores_sigterm) in [(vec![], false), (vec![(secs(60), Mishap::LaptopOff)], true)]
+    for (incidents, ignores_sigterm) in
+        [(vec![], false), (vec![(secs(60), Incident::LaptopOff)], true)]
     {
         on_virtual_clock(async {
-            let mut world =
-                World::start(Schedule { mishaps, ignores_sigterm, ..endless_job(caps, 3.0) }, None)
-                    .await;
+            let mut world = World::start(
+                Schedule { incidents, ignores_sigterm, ..endless_job(caps, 3.0) },
+                None,
+            )
+            .await;
             world.play(secs(6 * 3600)).await;
             let pod = &world.all_pods()[0];
             let minutes = pod.ended_at.unwrap().since(pod.created_at).as_secs_f64() / 60.0;
@@ -346,7 +352,7 @@ fn gc_spares_an_extended_pod_and_so_does_every_other_layer() {
         let caps = Caps { max_cost: None, max_time: Some(secs(3600)), save_time: secs(240) };
         let mut world = World::start(endless_job(caps, 1.0), None).await;
         sleep(secs(600)).await;
-        world.befall(Mishap::Extend).await;
+        world.apply(Incident::Extend).await;
         sleep(secs(4000)).await;
         world.gc().await;
         assert!(world.is_billing() && lock(&world.pods.executions)[0].is_running);

@@ -13,8 +13,9 @@ use crate::util::time::secs;
 pub const GPU: &str = "NVIDIA L40S";
 pub const KEY: &str = "account-key";
 
+/// Something that happens to a run from outside.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mishap {
+pub enum Incident {
     Restart {
         wipes: bool,
     },
@@ -31,6 +32,29 @@ pub enum Mishap {
     Gc,
 }
 
+impl Incident {
+    /// A random incident, and the pause before it.
+    fn draw(random: &mut Rng) -> (Duration, Self) {
+        let kinds = [
+            Self::Restart { wipes: random.bool() },
+            Self::DeletedElsewhere,
+            Self::CtrlC,
+            Self::HangUp,
+            Self::ClientKilled,
+            Self::GuardianKilled,
+            Self::LaptopOff,
+            Self::LaptopOff,
+            Self::NetworkDown(secs(random.u64(1..90))),
+            Self::Extend,
+            Self::Gc,
+        ];
+        // The first seconds hold most of the steps, so they get most of the incidents.
+        let latest = [1500, 15_000, 15_000, 70_000][random.usize(..4)];
+        (Duration::from_millis(random.u64(..latest)), kinds[random.usize(..kinds.len())])
+    }
+}
+
+/// The job, the provider's behaviour and the incidents of one simulated run.
 #[derive(Clone, Debug)]
 pub struct Schedule {
     pub seed: u64,
@@ -49,11 +73,12 @@ pub struct Schedule {
     pub image_has_tools: bool,
     pub client_skew_s: i64,
     pub pod_skew_s: i64,
-    /// The share of calls that go wrong, and of creates.
+    /// The share of all calls that go wrong.
     pub fault_rate: f64,
+    /// The share of creates that go wrong.
     pub create_fault_rate: f64,
     /// Each with its time after the one before.
-    pub mishaps: Vec<(Duration, Mishap)>,
+    pub incidents: Vec<(Duration, Incident)>,
 }
 
 impl Schedule {
@@ -90,26 +115,8 @@ impl Schedule {
             hosts,
             ..Scenario::default()
         };
-        let mut mishap = || {
-            let kinds = [
-                Mishap::Restart { wipes: random.bool() },
-                Mishap::DeletedElsewhere,
-                Mishap::CtrlC,
-                Mishap::HangUp,
-                Mishap::ClientKilled,
-                Mishap::GuardianKilled,
-                Mishap::LaptopOff,
-                Mishap::LaptopOff,
-                Mishap::NetworkDown(secs(random.u64(1..90))),
-                Mishap::Extend,
-                Mishap::Gc,
-            ];
-            // The first seconds hold most of the steps, so they get most of the mishaps.
-            let latest = [1500, 15_000, 15_000, 70_000][random.usize(..4)];
-            (Duration::from_millis(random.u64(..latest)), kinds[random.usize(..kinds.len())])
-        };
-        let mut mishaps = vec![mishap(), mishap(), mishap()];
-        mishaps.truncate(random.usize(..=3));
+        let mut incidents = (0..3).map(|_| Incident::draw(&mut random)).collect::<Vec<_>>();
+        incidents.truncate(random.usize(..=3));
         Self {
             seed,
             scenario,
@@ -127,7 +134,7 @@ impl Schedule {
             pod_skew_s: if chance(0.2) { random.i64(-300..300) } else { 0 },
             fault_rate: [0.0, 0.03, 0.12][random.usize(..3)],
             create_fault_rate: if chance(0.35) { 0.6 } else { 0.0 },
-            mishaps,
+            incidents,
         }
     }
 }

@@ -11,13 +11,12 @@ use crate::provider::PodName;
 use crate::provider::simulated::{PodKey, SimPod};
 use crate::run::Local;
 use crate::transfer::memory::Memory;
-use crate::util::Cause;
 use crate::util::time::secs;
-use crate::util::{Time, Usd, lock};
+use crate::util::{Cause, Time, Usd, lock};
 
 const ALLOWED: Duration = secs(10);
 
-/// With this machine off or offline, these leave a pod to `gc`, or end it late.
+/// With this machine off or offline, these leave a pod to `gc`, or terminate it late.
 pub const GAPS: [&str; 4] = [
     "the pod's key is refused",
     "the container never starts",
@@ -25,10 +24,11 @@ pub const GAPS: [&str; 4] = [
     "the agent is not armed yet, and the price or the pod's clock is not as assumed",
 ];
 
-/// Why nothing on the pod could be counted on to end it in time.
+/// Why nothing on the pod could be counted on to terminate it in time.
 fn gap(world: &World, pod: &SimPod) -> Option<&'static str> {
     let schedule = &world.schedule;
-    let is_misled = schedule.scenario.price_factor != Some(1.0) || schedule.pod_skew_s < 0;
+    let has_wrong_assumptions =
+        schedule.scenario.price_factor != Some(1.0) || schedule.pod_skew_s < 0;
     let applies = [
         schedule.scenario.pod_key == PodKey::Refused,
         pod.started_at.is_none()
@@ -36,12 +36,12 @@ fn gap(world: &World, pod: &SimPod) -> Option<&'static str> {
                 .ended_at
                 .is_some_and(|end| pod.started_at.is_some_and(|start| end.since(start) < ALLOWED)),
         !world.pods.has_agent(&pod.id) && !schedule.image_has_tools,
-        !world.pods.is_armed(&pod.id) && is_misled,
+        !world.pods.is_armed(&pod.id) && has_wrong_assumptions,
     ];
     GAPS.into_iter().zip(applies).find(|(_, applies)| *applies).map(|(gap, _)| gap)
 }
 
-/// Whether nothing on the user's machine could reach Runpod for some of the time from `from` to `to`.
+/// Whether nothing on the user's machine could reach the provider for some of the time from `from` to `to`.
 fn was_away(world: &World, from: Time, to: Time) -> bool {
     // A client that has detached, or has left a create for the guardian to watch, has exited.
     let run = world.laptop.ledger.get(RUN).unwrap();
@@ -52,9 +52,11 @@ fn was_away(world: &World, from: Time, to: Time) -> bool {
     is_dead || world.outages.iter().any(|&(down, up)| down < to && from < up + ALLOWED)
 }
 
+/// What went wrong with the caps and with billing, and the known gaps that explain any overspending.
 pub fn money(world: &World) -> (Vec<String>, Vec<&'static str>) {
-    let (pods, now, caps) =
-        (world.all_pods(), world.cloud.clock.now(), world.laptop.ledger.get(RUN).unwrap().caps);
+    let pods = world.all_pods();
+    let now = world.cloud.clock.now();
+    let caps = world.laptop.ledger.get(RUN).unwrap().caps;
     let Some(first) = pods.first() else { return Default::default() };
     let spent: Usd = pods.iter().map(|pod| pod.cost(now)).sum();
     let over_cost =
@@ -81,18 +83,26 @@ pub fn money(world: &World) -> (Vec<String>, Vec<&'static str>) {
     }
 }
 
-pub fn wrongly_collected(pod: &SimPod, now: Time) -> Option<String> {
+pub fn wrongly_terminated(pod: &SimPod, now: Time) -> Option<String> {
     let is_overdue = PodName::parse(&pod.name).unwrap().deadline <= now + secs(2);
     (pod.is_running() && !is_overdue)
-        .then(|| format!("gc ended pod {}, which was working and not overdue", pod.id))
+        .then(|| format!("gc terminated pod {}, which was working and not overdue", pod.id))
 }
 
+/// Whether an attempt's log has each step exactly once.
+fn is_log_complete(world: &World, number: u32) -> bool {
+    let mut text = Vec::new();
+    Decoder::default().catch_up(&world.laptop.log(number), |_, data| text.extend_from_slice(data));
+    let steps: Vec<u32> =
+        String::from_utf8(text).unwrap().lines().map(|line| line.parse().unwrap()).collect();
+    steps.windows(2).all(|pair| pair[1] == pair[0] + 1)
+}
+
+/// What went wrong with the job and its results.
 pub fn results(world: &World, pulled: &Memory) -> Vec<String> {
-    let (schedule, run, executions) = (
-        &world.schedule,
-        world.laptop.ledger.get(RUN).unwrap(),
-        lock(&world.pods.executions).clone(),
-    );
+    let schedule = &world.schedule;
+    let run = world.laptop.ledger.get(RUN).unwrap();
+    let executions = lock(&world.pods.executions).clone();
     let is_final = |files: &Memory| files.content(OUTPUT).is_some_and(|model| model == "final");
     let stored = world
         .pods
@@ -104,19 +114,11 @@ pub fn results(world: &World, pulled: &Memory) -> Vec<String> {
     });
     let was_abandoned = world.handle.interrupts.borrow().stops > 1;
     // A job that finished had somewhere to put its output, unless its pod was taken from it or nobody came for it.
-    let is_owed = finished.is_some_and(|(at, pod)| {
-        !world.sabotaged
+    let must_have_output = finished.is_some_and(|(at, pod)| {
+        !world.was_pod_disturbed
             && !was_abandoned
             && (schedule.has_store || !was_away(world, at, pod.ended_at.unwrap_or(at) + ALLOWED))
     });
-    let lines_are_whole = |number: u32| {
-        let mut text = Vec::new();
-        Decoder::default()
-            .catch_up(&world.laptop.log(number), |_, data| text.extend_from_slice(data));
-        let steps: Vec<u32> =
-            String::from_utf8(text).unwrap().lines().map(|line| line.parse().unwrap()).collect();
-        steps.windows(2).all(|pair| pair[1] == pair[0] + 1)
-    };
     let checks = [
         (executions.len() > 1 && !schedule.can_resume, "the job ran twice"),
         (
@@ -127,12 +129,15 @@ pub fn results(world: &World, pulled: &Memory) -> Vec<String> {
             executions.iter().any(|execution| execution.followed_a_saved_end),
             "the job ran again after it had ended",
         ),
-        (executions.len() > 1 && !world.sabotaged, "the job ran again though no host was lost"),
+        (
+            executions.len() > 1 && !world.was_pod_disturbed,
+            "the job ran again though no host was lost",
+        ),
         (
             stored.is_some() && pulled.content(OUTPUT) != stored,
             "an output in the store could not be pulled",
         ),
-        (is_owed && !is_final(pulled), "the output of a finished job was lost"),
+        (must_have_output && !is_final(pulled), "the output of a finished job was lost"),
         (
             run.state == State::Succeeded && !is_final(pulled),
             "the run succeeded without its output",
@@ -143,7 +148,7 @@ pub fn results(world: &World, pulled: &Memory) -> Vec<String> {
         ),
         (run.state == State::Running, "the run never ended"),
         (
-            !(1..=run.attempts.len() as u32).all(lines_are_whole),
+            !(1..=run.attempts.len() as u32).all(|number| is_log_complete(world, number)),
             "a line of the log was lost or repeated",
         ),
     ];

@@ -8,8 +8,7 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::schedule::Schedule;
-use crate::provider::simulated::RunpodProvider;
-use crate::provider::simulated::{Cloud, Effect};
+use crate::provider::simulated::{Cloud, Effect, RunpodProvider};
 use crate::provider::{Account, Endpoint};
 use crate::util::http::{Http, Request, Response, TransportError};
 use crate::util::{Clock, Time, lock};
@@ -20,13 +19,14 @@ pub fn clock(since: Instant, skew_s: i64) -> Clock {
     Clock::reading(move || Time(START.0 + skew_s * 1000) + since.elapsed())
 }
 
+/// One process's connection to the simulated provider.
 pub struct Wire {
     pub cloud: Arc<Cloud>,
     pub schedule: Arc<Schedule>,
     pub random: Mutex<Rng>,
     pub down_until: Arc<Mutex<Time>>,
-    /// Takes a layer out: its deletes and stops go nowhere.
-    pub drops_endings: bool,
+    /// Disables a layer: its calls to terminate or stop a pod never arrive.
+    pub drops_terminations: bool,
 }
 
 impl Wire {
@@ -70,7 +70,7 @@ impl Http for Wire {
         let is_down = || self.cloud.clock.now() < *lock(&self.down_until);
         sleep(latency).await;
         if is_down()
-            || self.drops_endings
+            || self.drops_terminations
                 && (request.method() == "DELETE" || request.uri().path().ends_with("/action"))
         {
             return Err(TransportError::NotSent("the network is down".into()));

@@ -1,31 +1,35 @@
 //! The loop over a run's attempts: rent a pod, use it, and replace it if it is bad.
 
 use super::late_pods::UnprovenRefusal;
-use super::outcome::{AttemptError, stopped};
+use super::outcome::AttemptError;
 use super::placement::placements;
 use super::{Role, Supervisor, refusal};
 use crate::cuda::Binary;
 use crate::ledger::Attempt;
 use crate::protocol::End;
-use crate::protocol::{self, Link, Request};
 use crate::resolve::Plan;
-use crate::run::ConnectedPod;
-use crate::run::setup::PodSetup;
-use crate::run::{Interrupts, RunHandle};
 use crate::transfer::Unsaved;
-use crate::util::Cause;
 use crate::util::time::secs;
-use crate::util::{Exit, Failure, Result, Time};
-use std::future::pending;
+use crate::util::{Cause, Exit, Failure, Result};
 use std::time::Duration;
 use tokio::time::timeout;
-use tracing::Instrument;
 
-/// How long a bad pod keeps its host taken, so that the next one lands elsewhere.
+/// How long a bad pod is kept to occupy its host, so that the next pod gets another host.
 const HOLD: Duration = secs(60);
 
 /// How many pods may fail through gpudeploy's own choice of image or request, without counting against --attempts.
 const MOST_FREE_ATTEMPTS: usize = 6;
+
+/// What the earlier attempts have left for the next one.
+#[derive(Default)]
+struct NextRental {
+    /// A recent plan, which saves asking for prices again.
+    plan: Option<Plan>,
+    /// The job's program. It is read when it is first needed.
+    program: Option<Vec<Binary>>,
+    /// Why the last pod was replaced.
+    last_failure: Option<Failure>,
+}
 
 impl Supervisor<'_> {
     pub fn has_attempts_left(self) -> bool {
@@ -37,76 +41,35 @@ impl Supervisor<'_> {
         run.attempts.len() - free < run.job.attempts as usize
     }
 
+    /// Uses one pod after another, until the job has ended or no other pod may be tried.
     pub(super) async fn drive(
         self,
         role: Role,
         unproven: &UnprovenRefusal,
     ) -> Result<(), AttemptError> {
-        let run = self.handle.run();
-        let (mut plan, detach, may_rent, mut current) = match role {
-            Role::Start { plan, detach } => {
-                (plan, detach, true, run.attempts.first().map(|reused| reused.number))
-            }
-            Role::TakeOver { may_rent } => {
-                let released = run.attempts.last().filter(|attempt| attempt.has_started_job());
-                let message = "the process that started the run died before the job was released";
-                let orphaned = || {
-                    Failure::new(
-                        Exit::Interrupted,
-                        Cause::ClientDied,
-                        message,
-                        "start the run again",
-                    )
-                };
-                (None, false, may_rent, Some(released.ok_or_else(orphaned)?.number))
-            }
-        };
-        let (mut program, mut last_fault): (Option<Vec<Binary>>, Option<Failure>) = (None, None);
+        let mut current = self.existing_pod(&role)?;
+        let may_rent = !matches!(role, Role::TakeOver { may_rent: false });
+        let detach = matches!(role, Role::Start { detach: true, .. });
+        let mut next = NextRental::default();
+        if let Role::Start { plan, .. } = role {
+            next.plan = plan;
+        }
         loop {
             let number = match current.take() {
                 Some(number) => number,
-                None => {
-                    let program = match &mut program {
-                        Some(program) => program,
-                        unread => unread.insert(self.handle.local.program()?),
-                    };
-                    let rented = self.rent_and_track_refusals(program, plan.take(), unproven).await;
-                    self.release_held_pods(rented.as_ref().ok().copied());
-                    // With no other host to be had, the news is still what the last one did.
-                    rented.map_err(|failure| {
-                        last_fault
-                            .take()
-                            .filter(|_| {
-                                failure.cause == Cause::OutOfStock
-                                    || !run.job.capabilities().is_rented
-                                        && failure.exit == Exit::Provider
-                            })
-                            .unwrap_or(failure)
-                    })?
-                }
+                None => self.rent_next(&mut next, unproven).await?,
             };
             let failure = match self.use_pod(number, detach).await {
                 Err(AttemptError::BadHost(failure) | AttemptError::Fatal(failure))
-                    if run.job.wanted.image.is_none() && refusal::is_missing_at_pull(&failure) =>
+                    if self.handle.run().job.wanted.image.is_none()
+                        && refusal::is_missing_at_pull(&failure) =>
                 {
-                    self.mark_image_missing(&self.handle.attempt(number).candidate.image);
-                    self.handle.update_attempt(number, |attempt| {
-                        attempt.fault = Some(Cause::ImageMissing)
-                    });
-                    if !(may_rent && self.has_attempts_left()) {
-                        let next = refusal::NAME_ANOTHER_IMAGE.into();
-                        return Err(Failure { next, ..failure }.into());
-                    }
-                    self.announce_replacement(
-                        number,
-                        &format!("{}; trying another image", failure.message),
-                    );
-                    self.handle.teardown().terminate_pod(number).await.map_err(Failure::from)?;
+                    self.abandon_image(number, failure, may_rent).await?;
                     continue;
                 }
                 Err(AttemptError::BadHost(failure)) => failure,
                 Err(AttemptError::Unsuitable(failure, found)) => {
-                    program = Some(found);
+                    next.program = Some(found);
                     failure
                 }
                 Err(AttemptError::UserFixable(failure)) => {
@@ -119,14 +82,58 @@ impl Supervisor<'_> {
             self.handle
                 .update_attempt(number, |attempt| attempt.fault = Some(failure.cause.clone()));
             let run = self.handle.run();
-            let may_go_on = !run.attempt(number).has_started_job() || run.job.can_resume();
-            if !(may_go_on && may_rent && self.has_attempts_left()) {
+            let may_continue = !run.attempt(number).has_started_job() || run.job.can_resume();
+            if !(may_continue && may_rent && self.has_attempts_left()) {
                 return Err(failure.into());
             }
             self.announce_replacement(number, &format!("{}; replacing the pod", failure.message));
-            plan = self.give_up(number, program.as_deref()).await?;
-            last_fault = Some(failure);
+            next.plan = self.abandon_pod(number, next.program.as_deref()).await?;
+            next.last_failure = Some(failure);
         }
+    }
+
+    /// The attempt to begin with: a pod from another run, or the pod whose job is already running.
+    fn existing_pod(self, role: &Role) -> Result<Option<u32>> {
+        let run = self.handle.run();
+        if matches!(role, Role::Start { .. }) {
+            return Ok(run.attempts.first().map(|reused| reused.number));
+        }
+        match run.attempts.last().filter(|attempt| attempt.has_started_job()) {
+            Some(attempt) => Ok(Some(attempt.number)),
+            None => Err(Failure::new(
+                Exit::Interrupted,
+                Cause::ClientDied,
+                "the process that started the run died before the job started",
+                "start the run again",
+            )),
+        }
+    }
+
+    async fn rent_next(self, next: &mut NextRental, unproven: &UnprovenRefusal) -> Result<u32> {
+        let program = match &mut next.program {
+            Some(program) => program,
+            unread => unread.insert(self.handle.local.program()?),
+        };
+        let rented = self.rent_and_track_refusals(program, next.plan.take(), unproven).await;
+        self.release_held_pods(rented.as_ref().ok().copied());
+        rented.map_err(|failure| {
+            // If there is no other host, the user needs to hear why the last one failed.
+            let has_no_other_host = failure.cause == Cause::OutOfStock
+                || !self.handle.run().job.capabilities().is_rented
+                    && failure.exit == Exit::Provider;
+            next.last_failure.take().filter(|_| has_no_other_host).unwrap_or(failure)
+        })
+    }
+
+    /// Terminates a pod whose catalog image is not in its registry. Fails if no other image may be tried.
+    async fn abandon_image(self, number: u32, failure: Failure, may_rent: bool) -> Result<()> {
+        self.mark_image_missing(&self.handle.attempt(number).candidate.image);
+        self.handle.update_attempt(number, |attempt| attempt.fault = Some(Cause::ImageMissing));
+        if !(may_rent && self.has_attempts_left()) {
+            return Err(Failure { next: refusal::NAME_ANOTHER_IMAGE.into(), ..failure });
+        }
+        self.announce_replacement(number, &format!("{}; trying another image", failure.message));
+        Ok(self.handle.teardown().terminate_pod(number).await?)
     }
 
     fn announce_replacement(self, number: u32, message: &str) {
@@ -136,14 +143,17 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Ends a bad pod, or holds it if the next could only land on the same host. Returns the plan that showed which.
-    async fn give_up(self, number: u32, program: Option<&[Binary]>) -> Result<Option<Plan>> {
+    /// Terminates a bad pod, or keeps it for a while if the next pod could otherwise get the same host.
+    /// Returns the plan that was made to decide this, if any.
+    async fn abandon_pod(self, number: u32, program: Option<&[Binary]>) -> Result<Option<Plan>> {
         let attempt = self.handle.attempt(number);
-        // A cluster can be told to leave a node out.
+        let capabilities = self.handle.run().job.capabilities();
+        // The user's own machine has no other host, and a cluster can be told to leave a node out.
         let could_hold = attempt.is_open()
             && attempt.has_booted()
             && !attempt.has_started_job()
-            && !self.handle.run().job.capabilities().can_exclude_host;
+            && capabilities.is_rented
+            && !capabilities.can_exclude_host;
         let plan = match program.filter(|_| could_hold) {
             Some(program) => timeout(secs(5), self.plan(program)).await.ok().and_then(Result::ok),
             None => None,
@@ -151,15 +161,16 @@ impl Supervisor<'_> {
         let best = plan.as_ref().and_then(|plan| {
             placements(&plan.candidates, &self.handle.run().attempts, false).into_iter().next()
         });
-        if !(best.is_some_and(|best| best.is_tainted)
+        if !(best.is_some_and(|best| best.may_get_bad_host)
             && self.handle.teardown().keep(number, HOLD).await)
         {
-            // Two pods must never run one job, or share one cap unseen.
+            // Two pods must never run one job, or both spend the same part of a cap.
             self.handle.teardown().terminate_pod(number).await?;
         }
         Ok(plan)
     }
 
+    /// Marks for termination the bad pods that were kept until `next` had been rented.
     fn release_held_pods(self, next: Option<u32>) {
         for held in self.handle.run().attempts.iter().filter(|attempt| {
             attempt.is_live() && attempt.fault.is_some() && Some(attempt.number) != next
@@ -181,6 +192,7 @@ impl Supervisor<'_> {
         }
     }
 
+    /// Records that the job had already ended on a pod that seemed lost.
     fn accept_earlier_end(self, end: End) -> Result<(), AttemptError> {
         let number = self
             .handle
@@ -190,10 +202,11 @@ impl Supervisor<'_> {
             .rev()
             .find(|attempt| attempt.has_started_job())
             .map_or(1, |attempt| attempt.number);
-        let why =
-            "the job had ended before its pod went; `gpudeploy pull` fetches them from the store";
+        let why = "the job had ended before its pod was lost; `gpudeploy pull` downloads them from the store";
         self.handle.update(|run| {
-            (run.attempt_mut(number).end, run.attempt_mut(number).fault) = (Some(end), None);
+            let attempt = run.attempt_mut(number);
+            attempt.end = Some(end);
+            attempt.fault = None;
             run.unsaved = vec![Unsaved { path: "all outputs".into(), why: why.into() }];
         });
         self.outcome_of(number, end)

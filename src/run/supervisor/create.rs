@@ -3,30 +3,25 @@
 use super::Supervisor;
 use super::late_pods::UnprovenRefusal;
 use super::outcome::stopped;
-use super::placement::{Placement, placements};
-use super::refusal;
-use crate::checks::StageName;
-use crate::cuda::Binary;
-use crate::ledger::{Attempt, budget};
-use crate::provider::{CreateError, Refusal};
-use crate::provider::{Pod, PodSpec, ProviderError};
-use crate::resolve::Plan;
-use crate::util::Backoff;
-use crate::util::Cause;
-use crate::util::time::{secs, show_duration};
-use crate::util::{Exit, Failure, Result};
+use super::placement::Placement;
+use crate::ledger::{Attempt, PodState, budget};
+use crate::provider::{CreateError, ErrorKind, Pod, PodSpec, ProviderError, Refusal};
+use crate::util::time::secs;
+use crate::util::{Backoff, Cause, Exit, Failure, Result};
 use std::time::Duration;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
-/// How long a create with no clear answer is looked for before another is sent.
-const SETTLING: Duration = secs(30);
+/// How long to look for the pod of a create that had no clear answer, before another create is sent.
+const LATE_POD_WAIT: Duration = secs(30);
 
-/// Clear of the ports that Runpod's images and common servers use.
+/// The agent's possible ports. The providers' images and common servers do not use them.
 const PORTS: std::ops::Range<u16> = 20_000..30_000;
 
+/// The result of one create.
 pub enum Created {
+    /// The attempt with this number has a pod.
     Pod(u32),
-    /// The provider's words; another placement may do.
+    /// The provider refused, but may accept another placement.
     Refused(CreateError),
     /// Every placement with this image would be refused too.
     ImageRefused(CreateError),
@@ -44,7 +39,8 @@ impl Supervisor<'_> {
         let agent = self.handle.local.agent()?;
         self.handle.local.start_guardian()?;
         let attempt = self.begin_attempt(placement)?;
-        let (run, number) = (self.handle.run(), attempt.number);
+        let run = self.handle.run();
+        let number = attempt.number;
         let spec = PodSpec {
             name: &run.pod_name(number, attempt.limits.deadline),
             candidate: &placement.candidate,
@@ -65,24 +61,13 @@ impl Supervisor<'_> {
                 .collect::<Vec<_>>(),
             warn: &|message| self.handle.warn(message),
         };
-        let mut creating = self.handle.provider.create(&spec);
-        let reply = match self.unless_stopped(&mut creating).await {
-            Ok(reply) => reply,
-            // The reply says which pod to end, so it is worth a short wait.
-            Err(stopped) => timeout(secs(3), creating).await.unwrap_or_else(|_| {
-                Err(ProviderError {
-                    kind: crate::provider::ErrorKind::OutcomeUnknown,
-                    failure: stopped,
-                }
-                .into())
-            }),
-        };
-        let pod = match reply {
+        let pod = match self.send_create(&spec).await {
             Ok(pod) => pod,
             Err(error) if error.may_have_created_pod() => {
                 // An error that gives a reason is checked by one listing, and then watched as the run goes on.
-                let patience = if error.refusal.is_some() { Duration::ZERO } else { SETTLING };
-                match self.settle(number, patience).await {
+                let longest_wait =
+                    if error.refusal.is_some() { Duration::ZERO } else { LATE_POD_WAIT };
+                match self.wait_for_late_pod(number, longest_wait).await {
                     Ok(Some(pod)) => pod,
                     Ok(None) if error.refusal.is_some() => {
                         unproven.send_replace(Some(attempt));
@@ -102,6 +87,17 @@ impl Supervisor<'_> {
         Ok(Created::Pod(number))
     }
 
+    /// If the run is stopped meanwhile, this still waits briefly, because the reply says which pod to terminate.
+    async fn send_create(self, spec: &PodSpec<'_>) -> Result<Pod, CreateError> {
+        let mut creating = self.handle.provider.create(spec);
+        match self.unless_stopped(&mut creating).await {
+            Ok(reply) => reply,
+            Err(failure) => timeout(secs(3), creating).await.unwrap_or_else(|_| {
+                Err(ProviderError { kind: ErrorKind::OutcomeUnknown, failure }.into())
+            }),
+        }
+    }
+
     /// Removes the attempt of a create that was refused, so that the next create has its number.
     fn refused(self, number: u32, error: CreateError) -> Result<Created> {
         self.handle.update(|run| run.attempts.truncate(number as usize - 1));
@@ -114,7 +110,8 @@ impl Supervisor<'_> {
 
     /// Puts the pod's name and deadline on disk. If that fails, nothing is rented.
     fn begin_attempt(self, placement: &Placement) -> Result<Attempt> {
-        let (run, now) = (self.handle.refresh(), self.handle.now());
+        let run = self.handle.refresh();
+        let now = self.handle.now();
         let rate = placement.candidate.usd_per_hour + run.job.disk_usd_per_hour;
         let mut attempt = Attempt::new(
             run.attempts.len() as u32 + 1,
@@ -131,7 +128,7 @@ impl Supervisor<'_> {
         if run.stop_requested {
             return Err(stopped());
         } else if attempt.limits.stop_at <= now
-            && run.attempts.iter().any(|earlier| earlier.is_open() && earlier.pod.is_none())
+            && run.attempts.iter().any(|earlier| earlier.state() == PodState::Unconfirmed)
         {
             let message = format!(
                 "{} gave no clear answer to a create, and the cap has no room for that pod and another",
@@ -140,7 +137,7 @@ impl Supervisor<'_> {
             return Err(Failure::provider(
                 Cause::ProviderFailed,
                 message,
-                "try again; the guardian ends that pod if it appears",
+                "try again; the guardian terminates that pod if it appears",
             ));
         } else if attempt.limits.stop_at <= now {
             return Err(budget::capped(&run, &attempt, now));
@@ -149,18 +146,22 @@ impl Supervisor<'_> {
         Ok(attempt)
     }
 
-    /// Settles an unclear create by listing. One empty list proves nothing, since the create may land late.
+    /// Looks for the pod of a create that had no clear answer, and returns the last result.
     ///
-    /// Gives what the last listing showed, or its error.
-    async fn settle(self, number: u32, patience: Duration) -> Result<Option<Pod>, ProviderError> {
+    /// One empty list proves nothing, because the pod may appear late.
+    async fn wait_for_late_pod(
+        self,
+        number: u32,
+        longest_wait: Duration,
+    ) -> Result<Option<Pod>, ProviderError> {
         let started = Instant::now();
         let mut backoff = Backoff::new(Duration::from_millis(500), secs(4));
         loop {
             let found = self.handle.teardown().look_for(number).await;
             let is_over = match &found {
                 Ok(Some(_)) => true,
-                Ok(None) => started.elapsed() >= patience,
-                Err(_) => started.elapsed() >= SETTLING,
+                Ok(None) => started.elapsed() >= longest_wait,
+                Err(_) => started.elapsed() >= LATE_POD_WAIT,
             };
             if is_over || self.unless_stopped(backoff.wait()).await.is_err() {
                 return found;
@@ -168,7 +169,7 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Create takes no price limit, so the price is checked on the pod itself.
+    /// A create has no price limit, so the price is checked on the pod itself.
     pub fn check_price(self, pod: &Pod) -> Result<()> {
         match pod
             .usd_per_hour

@@ -1,4 +1,4 @@
-//! A released job: following it to its end, and saving what is left when its pod goes first.
+//! Follows a started job to its end, and saves what is left if its pod is lost first.
 
 use std::future::pending;
 
@@ -6,18 +6,25 @@ use super::Supervisor;
 use super::outcome::AttemptError;
 use super::tail::Tail;
 use crate::agent::AFTER_SAVING;
-use crate::checks::StageName;
-use crate::checks::{Stage, Status};
+use crate::checks::{Stage, StageName, Status};
 use crate::protocol::log::Decoder;
 use crate::protocol::{self, End, Ending, Link, Progress, Request, Saving};
 use crate::run::Event;
 use crate::run::collector::Collected;
 use crate::transfer::Unsaved;
-use crate::util::Cause;
 use crate::util::time::show_duration;
-use crate::util::{Exit, Failure, Time};
+use crate::util::{Cause, Exit, Failure, Time};
+
+fn status_of(end: End) -> Status {
+    match (end.why, end.exit_code) {
+        (Ending::Exited, Some(0)) => Status::Passed,
+        (Ending::Stopped, _) => Status::Stopped,
+        _ => Status::Failed,
+    }
+}
 
 impl Supervisor<'_> {
+    /// Waits for a request to stop, and passes it to the agent. Never returns.
     pub async fn forward_stop_request(self, link: &Link) -> Result<Option<End>, AttemptError> {
         tokio::select! {
             biased;
@@ -28,12 +35,13 @@ impl Supervisor<'_> {
         self.handle.note(if self.handle.run().stopped_by_down {
             "`gpudeploy down` is stopping the job and saving its outputs"
         } else {
-            "stopping the job and saving its outputs; a second Ctrl-C ends the pod at once"
+            "stopping the job and saving its outputs; a second Ctrl-C terminates the pod at once"
         });
         let _ = link.tell(Request::Stop).await;
         pending().await
     }
 
+    /// Starts the job, shows its output, and downloads its results. `is_fresh` is false for a job that had already started.
     pub async fn follow_job(
         self,
         number: u32,
@@ -45,18 +53,12 @@ impl Supervisor<'_> {
         let status = if is_fresh { None } else { Some(link.status(None, None).await?.0) };
         if status.is_some_and(|status| !status.is_configured && status.job != Progress::NotStarted)
         {
-            // The restart lost the store's credentials. Without them the outputs still come here.
+            // The restart lost the store's credentials. Even without them, this machine downloads the outputs.
             let _ = self.configure(number, link).await;
         }
         link.tell(Request::Release { run: run.id.clone() }).await?;
         if detach {
-            if link
-                .call::<protocol::Status>(&Request::PING, &[])
-                .await
-                .is_ok_and(|(status, _)| status.own_key_works == Some(false))
-            {
-                self.handle.warn("the pod's own key could not read the pod, so it may not end itself: keep this machine on, or run `gpudeploy gc` from cron");
-            }
+            self.warn_if_pod_key_fails(link).await;
             return Err(AttemptError::Detached);
         }
         let step = self.handle.begin(StageName::Job);
@@ -70,13 +72,7 @@ impl Supervisor<'_> {
         let outputs = self.handle.local.outputs();
         let show_end = async {
             let drained = tail.drain().await;
-            let status = if (end.why, end.exit_code) == (Ending::Exited, Some(0)) {
-                Status::Passed
-            } else if end.why == Ending::Stopped {
-                Status::Stopped
-            } else {
-                Status::Failed
-            };
+            let status = status_of(end);
             let detail =
                 end.exit_code.map_or("it was lost".into(), |code| format!("it exited {code}"));
             let seconds =
@@ -84,7 +80,7 @@ impl Supervisor<'_> {
             step.show(&Stage { status, seconds, ..Stage::skipped(StageName::Job, &detail) });
             drained
         };
-        // Side by side, since near a cap there may not be time for one after the other.
+        // Both at once, because near a cap there may not be time for one after the other.
         let (drained, collected) =
             tokio::join!(show_end, self.handle.collector().collect_from_pod(link, &*outputs));
         self.record_collected(number, &collected);
@@ -96,16 +92,26 @@ impl Supervisor<'_> {
         if let Saving::Failed(why) = &saving {
             self.handle.warn(&format!("the results are not all in the store: {why}"));
         }
-        if !collected.failed.is_empty()
-            && saving != Saving::Done
-            && self.handle.teardown().keep(number, run.job.on_pod.linger).await
-        {
-            let left =
-                show_duration(self.handle.attempt(number).limits.deadline.since(self.handle.now()));
-            self.handle
-                .warn(&format!("the pod is kept for {left} with the outputs that did not arrive"));
+        if !collected.failed.is_empty() && saving != Saving::Done {
+            self.keep_for_outputs(number).await;
         }
         Ok(end)
+    }
+
+    async fn warn_if_pod_key_fails(self, link: &Link) {
+        let reply = link.call::<protocol::Status>(&Request::PING, &[]).await;
+        if reply.is_ok_and(|(status, _)| status.own_key_works == Some(false)) {
+            self.handle.warn("the pod's own key could not read the pod, so the pod may be unable to terminate itself: keep this machine on, or run `gpudeploy gc` from cron");
+        }
+    }
+
+    async fn keep_for_outputs(self, number: u32) {
+        let handle = self.handle;
+        if handle.teardown().keep(number, handle.run().job.on_pod.linger).await {
+            let left = show_duration(handle.attempt(number).limits.deadline.since(handle.now()));
+            handle
+                .warn(&format!("the pod is kept for {left} with the outputs that did not arrive"));
+        }
     }
 
     fn record_collected(self, number: u32, collected: &Collected) {
@@ -121,60 +127,25 @@ impl Supervisor<'_> {
         });
     }
 
-    /// The pod of a released job can no longer be reached. Finds out what became of the job, and saves what is left.
-    pub async fn salvage(
+    /// Handles a pod that cannot be reached after its job started: finds out how the job ended, and saves what is left.
+    pub async fn recover_lost_job(
         self,
         number: u32,
         error: AttemptError,
         last_heard: Option<Time>,
     ) -> Result<(), AttemptError> {
-        let (run, outputs) = (self.handle.run(), self.handle.local.outputs());
-        // Nothing below needs the pod, and the store is final only once it is gone.
-        let ended = self.handle.teardown().terminate_pod(number).await;
-        let rescue = async {
-            match self.handle.collector().find_saved().await {
-                Ok(Some((store, saved))) if saved.attempt == number => {
-                    let mut decoder = Decoder::default();
-                    decoder.catch_up(&self.handle.local.log(number), |_, _| {});
-                    self.handle.update_attempt(number, |attempt| attempt.end = Some(saved.end));
-                    self.record_collected(
-                        number,
-                        &self
-                            .handle
-                            .collector()
-                            .collect_from_store(&*store, &saved, &*outputs)
-                            .await,
-                    );
-                    decoder.catch_up(&self.handle.local.log(number), |stream, data| {
-                        self.handle.reporter.report(Event::Output(stream, data))
-                    });
-                }
-                _ if self.handle.attempt(number).collected => {}
-                found => {
-                    let checkpoint = self.handle.collector().collect_checkpoint(&*outputs).await;
-                    self.handle.collector().note_checkpoint(&checkpoint, &run.outputs_dir);
-                    self.record_lost(&match &found {
-                        Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
-                        Ok(_) if checkpoint.files > 0 => {
-                            "the pod went first; the last checkpoint saved is in their place".into()
-                        }
-                        Ok(_) => "the pod went before they were all saved".into(),
-                    });
-                    self.handle.update(|run| run.unsaved.extend(checkpoint.unsaved()));
-                    return found.err();
-                }
-            }
-            None
-        };
+        let run = self.handle.run();
+        // Nothing below needs the pod, and the store is final only once the pod is gone.
+        let terminated = self.handle.teardown().terminate_pod(number).await;
         let unreadable_store = tokio::select! {
             biased;
             () = self.handle.interrupted(|seen| seen.stops > 1) => {
                 if !self.handle.attempt(number).collected {
-                    self.record_lost("the pod was ended at once, as the second interrupt asked");
+                    self.record_lost("the pod was terminated at once, as the second interrupt asked");
                 }
                 None
             }
-            unreadable = rescue => unreadable,
+            result = self.collect_without_pod(number) => result.err(),
         };
         let attempt = self.handle.attempt(number);
         let unwatched_for =
@@ -182,13 +153,13 @@ impl Supervisor<'_> {
         let was_away = last_heard.is_none() || unwatched_for >= AFTER_SAVING;
         match (attempt.end, error) {
             (Some(end), _) => self.outcome_of(number, end),
-            (None, AttemptError::BadHost(failure)) if ended.is_err() => Err(failure.into()),
-            // For all we know the job ended, and its pod gave up waiting for us. It must not run again.
+            (None, AttemptError::BadHost(failure)) if terminated.is_err() => Err(failure.into()),
+            // The job may have ended, and its pod stopped waiting for us. So the job must not run again.
             (
                 None,
                 AttemptError::BadHost(_) | AttemptError::Fatal(Failure { exit: Exit::Capped, .. }),
             ) if run.job.on_pod.store.is_none() && unwatched_for >= run.job.on_pod.linger => {
-                let message = "the pod went while this machine was away, and the run has no store, so the job's end is unknown";
+                let message = "the pod was terminated while this machine was away, and the run has no store, so the job's end is unknown";
                 Err(Failure::provider(
                     Cause::ResultsExpired,
                     message,
@@ -196,7 +167,7 @@ impl Supervisor<'_> {
                 )
                 .into())
             }
-            // Likewise. One that can resume asks the store itself, from its next pod.
+            // The same applies here. A job that can resume reads the store itself, from its next pod.
             (None, AttemptError::BadHost(_))
                 if let Some(store) =
                     unreadable_store.filter(|_| was_away && !run.job.can_resume()) =>
@@ -208,6 +179,40 @@ impl Supervisor<'_> {
                 Err(Failure::provider(Cause::EndUnknown, message, store.next).into())
             }
             (None, error) => Err(error),
+        }
+    }
+
+    /// Downloads the job's results from the store, or else its last checkpoint. Fails if the store cannot be read.
+    async fn collect_without_pod(self, number: u32) -> Result<(), Failure> {
+        let handle = self.handle;
+        let collector = handle.collector();
+        let outputs = handle.local.outputs();
+        match collector.find_saved().await {
+            Ok(Some((store, saved))) if saved.attempt == number => {
+                let mut decoder = Decoder::default();
+                decoder.catch_up(&handle.local.log(number), |_, _| {});
+                handle.update_attempt(number, |attempt| attempt.end = Some(saved.end));
+                let collected = collector.collect_from_store(&*store, &saved, &*outputs).await;
+                self.record_collected(number, &collected);
+                decoder.catch_up(&handle.local.log(number), |stream, data| {
+                    handle.reporter.report(Event::Output(stream, data))
+                });
+                Ok(())
+            }
+            _ if handle.attempt(number).collected => Ok(()),
+            found => {
+                let checkpoint = collector.collect_checkpoint(&*outputs).await;
+                collector.note_checkpoint(&checkpoint, &handle.run().outputs_dir);
+                self.record_lost(&match &found {
+                    Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
+                    Ok(_) if checkpoint.files > 0 => {
+                        "the pod was lost first; the last checkpoint saved is in their place".into()
+                    }
+                    Ok(_) => "the pod was lost before they were all saved".into(),
+                });
+                handle.update(|run| run.unsaved.extend(checkpoint.unsaved()));
+                found.map(drop)
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Guards against a pod that appears after Runpod refused its create with a 500.
+//! Guards against a pod that appears after the provider refused its create with a 500.
 //!
 //! Such a reply gives a reason, so the run goes on at once. But only a 4xx proves that no pod was made.
 
@@ -21,16 +21,16 @@ impl Supervisor<'_> {
     pub async fn watch_for_late_pods(self, refusal: &UnprovenRefusal) -> Infallible {
         let mut changes = refusal.subscribe();
         loop {
-            let may_land = |last: &Option<Attempt>| {
+            let may_appear = |last: &Option<Attempt>| {
                 last.as_ref().is_some_and(|attempt| attempt.may_still_land(self.handle.now()))
             };
-            drop(changes.wait_for(may_land).await);
+            drop(changes.wait_for(may_appear).await);
             sleep(secs(10)).await;
             self.terminate_unrecorded_pods().await;
         }
     }
 
-    /// The last look, before this process leaves the run.
+    /// Looks one last time, before this process leaves the run.
     pub async fn finish_watching(self, refusal: &UnprovenRefusal) {
         let Some(mut attempt) = refusal.borrow().clone() else { return };
         if self.handle.run().attempts.len() + 1 == attempt.number as usize {

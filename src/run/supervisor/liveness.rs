@@ -1,4 +1,4 @@
-//! Decides when to ask the provider about a pod, and when a silent pod counts as lost. Pure.
+//! Decides when to ask the provider about a pod, and when a silent pod counts as lost. It does no I/O.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ const SILENCE_WHILE_STOPPING: Duration = secs(30);
 pub struct Liveness {
     last_asked: Time,
     /// Silence before this moment does not count, because the fault may have been on our side.
-    last_blind: Time,
+    ignore_silence_before: Time,
     container_seen_at: Time,
     /// While the agent is silent: the delay before the next question, and the later delays.
     retry: Option<(Duration, Backoff)>,
@@ -27,10 +27,15 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn new(now: Time) -> Self {
-        Self { last_asked: now, last_blind: Time(0), container_seen_at: now, retry: None }
+        Self {
+            last_asked: now,
+            ignore_silence_before: Time(0),
+            container_seen_at: now,
+            retry: None,
+        }
     }
 
-    /// If this returns true, the caller is taken to ask now.
+    /// If this returns true, the caller must ask now.
     pub fn should_ask_provider(&mut self, is_silent: bool, now: Time) -> bool {
         let waited = now.since(self.last_asked);
         let delay = match &self.retry {
@@ -45,7 +50,7 @@ impl Liveness {
             return false;
         }
         if self.retry.is_some() && waited > LONGEST_GAP {
-            self.last_blind = now;
+            self.ignore_silence_before = now;
         }
         if is_silent {
             let mut backoff = self
@@ -59,7 +64,7 @@ impl Liveness {
     }
 
     pub fn provider_failed(&mut self, now: Time) {
-        self.last_blind = now;
+        self.ignore_silence_before = now;
     }
 
     pub fn saw_container(&mut self, now: Time) {
@@ -74,7 +79,7 @@ impl Liveness {
         is_stopping: bool,
         now: Time,
     ) -> Option<Duration> {
-        let silence = silence.min(now.since(self.last_blind));
+        let silence = silence.min(now.since(self.ignore_silence_before));
         let is_lost = if is_stopping {
             silence >= SILENCE_WHILE_STOPPING
         } else if attempt.has_started_job() {

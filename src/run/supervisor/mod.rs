@@ -1,4 +1,5 @@
-//! The course of a run: rent, prove, release, follow, collect, and end the pod on every path.
+//! Takes a run from start to end: rent a pod, check it, start and follow the job, download the
+//! outputs, and terminate the pod whatever happens.
 
 mod attempts;
 mod create;
@@ -20,27 +21,22 @@ use tracing::Instrument;
 
 use self::late_pods::UnprovenRefusal;
 use self::outcome::{AttemptError, stopped};
-use self::placement::placements;
-use super::ConnectedPod;
 use super::setup::PodSetup;
-use super::{Interrupts, RunHandle};
-use crate::cuda::Binary;
+use super::{ConnectedPod, Interrupts, RunHandle};
 use crate::ledger::Attempt;
-use crate::protocol::End;
 use crate::protocol::{self, Link, Request};
 use crate::resolve::Plan;
-use crate::transfer::Unsaved;
-use crate::util::Cause;
 use crate::util::time::secs;
-use crate::util::{Exit, Failure, Result, Time};
+use crate::util::{Cause, Result, Time};
 
 /// How long a pod waits for the next run of its series.
-const SPARE: Duration = secs(90);
+const WAIT_FOR_NEXT_RUN: Duration = secs(90);
 
+/// How this process comes to supervise a run.
 pub enum Role {
     /// Starts the run from this plan, or on a pod that it took over.
     Start { plan: Option<Plan>, detach: bool },
-    /// Carries on where another process left off.
+    /// Continues a run that another process was supervising.
     TakeOver { may_rent: bool },
 }
 
@@ -60,7 +56,7 @@ pub async fn supervise(handle: &RunHandle, role: Role) {
     with_teardown(handle, work).instrument(span).await
 }
 
-/// Keeps the run's deadlines while `work` lasts, and ends its pods however that ends.
+/// Enforces the run's deadlines during `work`, and then terminates its pods, whatever the result.
 pub async fn with_teardown(
     handle: &RunHandle,
     work: impl Future<Output = Result<(), AttemptError>>,
@@ -75,7 +71,7 @@ pub async fn with_teardown(
         never = keep_deadlines => never,
     };
     if !matches!(outcome, Err(AttemptError::Detached)) {
-        handle.supervisor().spare_pod(outcome.is_ok());
+        handle.supervisor().keep_pod_for_next_run(outcome.is_ok());
     }
     match outcome {
         Err(AttemptError::Detached) => handle.update(|run| run.detached = true),
@@ -99,7 +95,7 @@ pub struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    /// Before the job is released, every kind of interruption stops the run.
+    /// Does `work`, unless the run is stopped first. Before the job starts, any interrupt stops the run.
     pub async fn unless_stopped<T>(self, work: impl Future<Output = T>) -> Result<T> {
         tokio::select! {
             biased;
@@ -110,8 +106,9 @@ impl Supervisor<'_> {
     }
 
     /// Leaves the pod for the next run of the series, if it has no results that are still wanted.
-    fn spare_pod(self, has_succeeded: bool) {
-        let (run, until) = (self.handle.run(), self.handle.now() + SPARE);
+    fn keep_pod_for_next_run(self, has_succeeded: bool) {
+        let run = self.handle.run();
+        let until = self.handle.now() + WAIT_FOR_NEXT_RUN;
         let is_free = |attempt: &&Attempt| {
             let is_done = if run.job.on_pod.command.is_some() {
                 attempt.collected && run.finished().is_some()
@@ -137,6 +134,7 @@ impl Supervisor<'_> {
         pod.ok_or_else(|| outcome::lost(Cause::HostLost, "the run has no pod"))
     }
 
+    /// Sets up one pod, and follows the job on it to its end.
     async fn use_pod(self, number: u32, detach: bool) -> Result<(), AttemptError> {
         let pod = self.connect(number)?;
         let link = pod.link.clone();
@@ -177,12 +175,13 @@ impl Supervisor<'_> {
             Ok(Some(end)) => self.outcome_of(number, end),
             Err(AttemptError::Detached) => Err(AttemptError::Detached),
             Err(error) if self.handle.attempt(number).has_started_job() => {
-                self.salvage(number, error, link.last_heard()).await
+                self.recover_lost_job(number, error, link.last_heard()).await
             }
             Err(error) => Err(error),
         }
     }
 
+    /// Sends the job's settings and secrets to the agent.
     pub async fn configure(self, number: u32, link: &Link) -> Result<(), AttemptError> {
         let run = self.handle.run();
         let job = Box::new(protocol::Job {

@@ -4,21 +4,22 @@ use super::Supervisor;
 use crate::cuda::Binary;
 use crate::ledger::budget;
 use crate::protocol::{End, Ending, LinkError};
-use crate::util::Cause;
 use crate::util::time::show_duration;
-use crate::util::{Exit, Failure};
+use crate::util::{Cause, Exit, Failure};
 
-/// Why a pod's turn ended without the job's success.
+/// Why an attempt ended without the job's success.
 pub enum AttemptError {
-    /// Another pod may do.
+    /// The host failed, and another pod may work.
     BadHost(Failure),
-    /// The program, as found on the pod, calls for another kind of pod.
+    /// The program, as found on the pod, needs another kind of pod.
     Unsuitable(Failure, Vec<Binary>),
-    /// The user's to mend, perhaps on this very pod.
+    /// The user can fix it, perhaps on this same pod.
     UserFixable(Failure),
+    /// The run cannot continue.
     Fatal(Failure),
     /// The store shows that the job had ended on the pod that seemed lost.
     AlreadyOver(End),
+    /// The job is still running, and this process stops following it.
     Detached,
 }
 
@@ -54,7 +55,7 @@ pub fn lost(cause: Cause, message: impl Into<String>) -> AttemptError {
     AttemptError::BadHost(Failure::provider(
         cause,
         message,
-        "run it again; with --checkpoint, a job goes on by itself on a new pod",
+        "run it again; with --checkpoint, a job continues by itself on a new pod",
     ))
 }
 
@@ -111,7 +112,7 @@ impl Supervisor<'_> {
         }
     }
 
-    /// For a command that did not end by itself.
+    /// The error for a command that did not exit by itself.
     pub fn error_of(self, number: u32, end: End) -> AttemptError {
         let run = self.handle.run();
         match end.why {

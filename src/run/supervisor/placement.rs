@@ -1,18 +1,21 @@
-//! Where to ask for the next pod. Runpod cannot exclude a host, so a bad one is avoided by its data centre and GPU type.
+//! Where to ask for the next pod.
+//!
+//! If the provider cannot exclude a host, a bad one is avoided by its data centre and GPU type.
 
 use crate::ledger::Attempt;
 use crate::resolve::Candidate;
 
+/// A candidate, and the data centres in which to ask for it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Placement {
     pub candidate: Candidate,
     /// Empty leaves the choice to the provider.
     pub data_centers: Vec<String>,
-    /// It could land on a host that has already failed.
-    pub is_tainted: bool,
+    /// The pod could be put on a host that has already failed.
+    pub may_get_bad_host: bool,
 }
 
-/// The candidates in their order, those that cannot meet a bad host first.
+/// The candidates in their order, but with those that cannot get a bad host first.
 pub fn placements(
     candidates: &[Candidate],
     attempts: &[Attempt],
@@ -20,8 +23,8 @@ pub fn placements(
 ) -> Vec<Placement> {
     let mut placements = Vec::new();
     for candidate in candidates {
-        // A different order, such as a newer driver or another image, is a remedy in itself.
-        let is_same_order = |attempt: &&Attempt| {
+        // A different request, such as for a newer driver or another image, may itself fix the failure.
+        let is_same_request = |attempt: &&Attempt| {
             let tried = &attempt.candidate;
             (&tried.provider_id, tried.cloud, tried.min_cuda, &tried.image)
                 == (&candidate.provider_id, candidate.cloud, candidate.min_cuda, &candidate.image)
@@ -29,7 +32,7 @@ pub fn placements(
         let failed: Vec<&Attempt> = attempts
             .iter()
             .filter(|attempt| attempt.fault.is_some() && attempt.pod.is_some())
-            .filter(is_same_order)
+            .filter(is_same_request)
             .collect();
         let is_clean = |center: &&String| {
             failed
@@ -42,17 +45,17 @@ pub fn placements(
             placements.push(Placement {
                 candidate: candidate.clone(),
                 data_centers: elsewhere,
-                is_tainted: false,
+                may_get_bad_host: false,
             });
         }
         let data_centers = if is_pinned { candidate.data_centers.clone() } else { Vec::new() };
         placements.push(Placement {
             candidate: candidate.clone(),
             data_centers,
-            is_tainted: !failed.is_empty(),
+            may_get_bad_host: !failed.is_empty(),
         });
     }
-    placements.sort_by_key(|placement| placement.is_tainted);
+    placements.sort_by_key(|placement| placement.may_get_bad_host);
     placements
 }
 
@@ -78,7 +81,7 @@ mod tests {
                     "{}{:?}{}",
                     p.candidate.gpu,
                     p.data_centers,
-                    if p.is_tainted { "!" } else { "" }
+                    if p.may_get_bad_host { "!" } else { "" }
                 )
             };
             placements(&candidates, attempts, false)

@@ -11,8 +11,9 @@ const NOT_FOUND: [&str; 5] =
 
 /// Whether a pod failed because its registry does not have the image, as opposed to a bad login or a slow network.
 pub fn is_missing_at_pull(failure: &Failure) -> bool {
-    let words = failure.message.to_lowercase();
-    failure.cause == Cause::ImagePullFailed && NOT_FOUND.iter().any(|phrase| words.contains(phrase))
+    let message = failure.message.to_lowercase();
+    failure.cause == Cause::ImagePullFailed
+        && NOT_FOUND.iter().any(|phrase| message.contains(phrase))
 }
 
 pub fn of_named_image(site: &Site, image: &str, error: &CreateError) -> Failure {

@@ -1,25 +1,27 @@
-//! Rents one pod. After a crash at any line, the ledger holds enough to remove it.
+//! Rents one pod: tries each candidate in turn, and waits for stock if the user allows that.
 
-use std::time::Duration;
+use tokio::time::{Instant, sleep};
 
-use tokio::time::{Instant, sleep, timeout};
-
-use super::Supervisor;
 use super::create::Created;
 use super::late_pods::UnprovenRefusal;
-use super::outcome::stopped;
-use super::placement::{Placement, placements};
-use super::refusal;
+use super::placement::placements;
+use super::{Supervisor, refusal};
 use crate::checks::StageName;
 use crate::cuda::Binary;
-use crate::ledger::{Attempt, budget};
-use crate::provider::{CreateError, Refusal};
-use crate::provider::{Pod, PodSpec, ProviderError};
+use crate::provider::CreateError;
 use crate::resolve::Plan;
-use crate::util::Backoff;
-use crate::util::Cause;
+use crate::run::Event;
 use crate::util::time::{secs, show_duration};
-use crate::util::{Exit, Failure, Result};
+use crate::util::{Backoff, Cause, Result, text};
+
+/// The result of trying the candidates of one plan.
+enum Round {
+    /// The attempt with this number has a pod.
+    Rented(u32),
+    /// A catalog image is missing, so a new plan is needed.
+    ImageMissing,
+    AllRefused(Vec<CreateError>),
+}
 
 impl Supervisor<'_> {
     pub async fn plan(self, program: &[Binary]) -> Result<Plan> {
@@ -45,10 +47,11 @@ impl Supervisor<'_> {
         mut plan: Option<Plan>,
         unproven: &UnprovenRefusal,
     ) -> Result<u32> {
-        let (job, started) = (self.handle.run().job.clone(), Instant::now());
+        let job = self.handle.run().job.clone();
+        let started = Instant::now();
         let step = self.handle.begin(StageName::Rent);
         let mut backoff = Backoff::new(secs(2), secs(30));
-        'planning: loop {
+        loop {
             let mut plan = match plan.take() {
                 Some(plan) => plan,
                 None => self.unless_stopped(self.plan(program)).await??,
@@ -59,45 +62,14 @@ impl Supervisor<'_> {
             if !missing.is_empty() && plan.candidates.is_empty() && !plan.is_out_of_stock() {
                 return Err(refusal::of_every_image(&job.target.site, &missing));
             }
-            let mut refusals = Vec::new();
-            let mut queue = placements(
-                &plan.candidates,
-                &self.handle.run().attempts,
-                job.wanted.data_center.is_some(),
-            )
-            .into_iter()
-            .peekable();
-            while let Some(placement) = queue.peek() {
-                match self.create(placement, unproven).await? {
-                    Created::Pod(number) => {
-                        step.done(self.describe_new_pod(number));
-                        return Ok(number);
-                    }
-                    Created::Refused(error) => {
-                        self.handle.note(&format!(
-                            "{} is not available ({})",
-                            placement.candidate.gpu, error
-                        ));
-                        refusals.push(error);
-                        queue.next();
-                    }
-                    Created::ImageRefused(error) => {
-                        let image = &placement.candidate.image;
-                        if job.wanted.image.is_some() {
-                            return Err(refusal::of_named_image(&job.target.site, image, &error));
-                        }
-                        self.handle.warn(&format!("{}; trying another image", error));
-                        self.mark_image_missing(image);
-                        continue 'planning;
-                    }
-                    Created::Unanswered(error) if !self.has_attempts_left() => {
-                        return Err(error.error.into());
-                    }
-                    Created::Unanswered(error) => self.handle.warn(&format!(
-                        "{error}; no pod has appeared, so trying again under a new name"
-                    )),
+            let refusals = match self.try_candidates(&plan, unproven).await? {
+                Round::Rented(number) => {
+                    step.done(self.describe_new_pod(number));
+                    return Ok(number);
                 }
-            }
+                Round::ImageMissing => continue,
+                Round::AllRefused(refusals) => refusals,
+            };
             let failure = refusal::of_every_candidate(&refusals).unwrap_or_else(|| plan.refusal());
             let is_stock = failure.cause == Cause::OutOfStock || plan.is_out_of_stock();
             let Some(left) = job
@@ -107,7 +79,7 @@ impl Supervisor<'_> {
             else {
                 return Err(failure);
             };
-            self.handle.reporter.report(crate::run::Event::Detail(&format!(
+            self.handle.reporter.report(Event::Detail(&format!(
                 "waiting for stock, {} more at most",
                 show_duration(left)
             )));
@@ -115,18 +87,54 @@ impl Supervisor<'_> {
         }
     }
 
+    async fn try_candidates(self, plan: &Plan, unproven: &UnprovenRefusal) -> Result<Round> {
+        let run = self.handle.run();
+        let job = &run.job;
+        let mut refusals = Vec::new();
+        let is_pinned = job.wanted.data_center.is_some();
+        let mut queue =
+            placements(&plan.candidates, &run.attempts, is_pinned).into_iter().peekable();
+        while let Some(placement) = queue.peek() {
+            match self.create(placement, unproven).await? {
+                Created::Pod(number) => return Ok(Round::Rented(number)),
+                Created::Refused(error) => {
+                    let gpu = &placement.candidate.gpu;
+                    self.handle.note(&format!("{gpu} is not available ({error})"));
+                    refusals.push(error);
+                    queue.next();
+                }
+                Created::ImageRefused(error) => {
+                    let image = &placement.candidate.image;
+                    if job.wanted.image.is_some() {
+                        return Err(refusal::of_named_image(&job.target.site, image, &error));
+                    }
+                    self.handle.warn(&format!("{error}; trying another image"));
+                    self.mark_image_missing(image);
+                    return Ok(Round::ImageMissing);
+                }
+                Created::Unanswered(error) if !self.has_attempts_left() => {
+                    return Err(error.error.into());
+                }
+                Created::Unanswered(error) => self.handle.warn(&format!(
+                    "{error}; no pod has appeared, so trying again under a new name"
+                )),
+            }
+        }
+        Ok(Round::AllRefused(refusals))
+    }
+
     fn describe_new_pod(self, number: u32) -> String {
         let attempt = self.handle.attempt(number);
         let place = attempt.data_center.map(|center| format!(" in {center}")).unwrap_or_default();
-        let pod = crate::util::text::join(attempt.pod, "");
-        let words = format!(
+        let pod = text::join(attempt.pod, "");
+        let description = format!(
             "pod {pod}: {} x {}{place} at {}/h",
             attempt.candidate.count, attempt.candidate.gpu, attempt.rate
         );
         if !self.handle.run().events.is_empty() {
-            self.handle.record_event(number, &format!("rented {words}"));
+            self.handle.record_event(number, &format!("rented {description}"));
         }
-        words
+        description
     }
 
     /// Keeps a catalog image out of this run's later plans.

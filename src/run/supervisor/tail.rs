@@ -1,19 +1,8 @@
 //! Copies a pod's log to this machine while a command runs there.
 
-use super::Supervisor;
-use super::liveness::Liveness;
-use super::outcome::{AttemptError, lost, stopped};
-use crate::ledger::{Run, budget};
 use crate::protocol::log::{CHUNK, Decoder, Log};
 use crate::protocol::{End, Link, LinkError, Progress, Status};
-use crate::run::ConnectedPod;
-use crate::run::handle::TICK;
 use crate::run::{Event, RunHandle};
-use crate::transfer::store;
-use crate::util::Cause;
-use crate::util::time::{secs, show_duration};
-use crate::util::{Failure, Time};
-use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::sleep;
@@ -29,9 +18,10 @@ pub struct Tail<'a> {
 }
 
 impl<'a> Tail<'a> {
-    /// Starts after what this machine already has.
+    /// Starts after the part of the log that this machine already has.
     pub fn new(handle: &'a RunHandle, number: u32, link: &'a Link) -> Self {
-        let (log, mut decoder) = (handle.local.log(number), Decoder::default());
+        let log = handle.local.log(number);
+        let mut decoder = Decoder::default();
         decoder.catch_up(&log, |_, _| {});
         Self { handle, number, link, log, decoder, last: None }
     }
@@ -56,7 +46,8 @@ impl<'a> Tail<'a> {
     }
 
     fn take_findings(&self, status: &Status) {
-        let (handle, run) = (self.handle, self.handle.run());
+        let handle = self.handle;
+        let run = handle.run();
         let new = run.priced(
             self.number,
             status.findings.get(run.attempt(self.number).findings.len()..).unwrap_or_default(),
@@ -70,7 +61,9 @@ impl<'a> Tail<'a> {
                 attempt.usage = Some(status.usage.clone());
             });
         }
-        new.iter().for_each(|finding| handle.warn(&finding.message));
+        for finding in &new {
+            handle.warn(&finding.message);
+        }
     }
 
     pub async fn until<T>(&mut self, test: impl Fn(&Status) -> Option<T>) -> Result<T, LinkError> {
@@ -95,7 +88,7 @@ impl<'a> Tail<'a> {
         .await?
     }
 
-    /// Fetches the log as far as it had grown at the last look.
+    /// Downloads the log up to the size that the last status reported.
     pub async fn drain(&mut self) -> Result<(), LinkError> {
         let size = self.last.as_ref().map_or(0, |status| status.log_size);
         while self.decoder.offset < size {

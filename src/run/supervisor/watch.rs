@@ -1,7 +1,6 @@
-//! Watches a pod: its output, its limits, its checkpoints, and whether it is still there.
+//! Watches a pod: its limits, its checkpoints, and whether it still exists.
 
 use std::future::pending;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -9,19 +8,16 @@ use tokio::time::sleep;
 use super::Supervisor;
 use super::liveness::Liveness;
 use super::outcome::{AttemptError, lost, stopped};
-use crate::ledger::{Run, budget};
-use crate::protocol::log::{CHUNK, Decoder, Log};
-use crate::protocol::{End, Link, LinkError, Progress, Status};
+use crate::ledger::{Attempt, Run, budget};
+use crate::protocol::{Link, LinkError};
 use crate::run::ConnectedPod;
 use crate::run::handle::TICK;
-use crate::run::{Event, RunHandle};
 use crate::transfer::store;
-use crate::util::Cause;
 use crate::util::time::{secs, show_duration};
-use crate::util::{Failure, Time};
+use crate::util::{Cause, Failure, Time};
 
 impl Supervisor<'_> {
-    /// Returns when the pod can no longer serve, with the reason. Meanwhile it keeps the pod's limits true.
+    /// Returns the reason when the pod can no longer be used. Until then, it keeps the pod's limits current.
     pub async fn watch_pod(self, pod: &ConnectedPod) -> AttemptError {
         let number = pod.number;
         let last_moment = |run: &Run| {
@@ -49,10 +45,11 @@ impl Supervisor<'_> {
         let seen = tokio::select! {
             biased;
             () = time_is_up => None,
-            error = self.keep_looking(pod) => Some(error),
-            never = self.keep_armed(number, &pod.link) => never,
+            error = self.wait_until_lost(pod) => Some(error),
+            never = self.sync_limits(number, &pod.link) => never,
         };
-        let (run, now) = (self.handle.refresh(), self.handle.now());
+        let run = self.handle.refresh();
+        let now = self.handle.now();
         let attempt = run.attempt(number);
         match seen {
             _ if run.stop_requested => stopped().into(),
@@ -70,12 +67,12 @@ impl Supervisor<'_> {
                     "raise --boot-timeout or use a smaller image; an image of your own also needs perl or python3",
                 ))
             }
-            None => lost(Cause::HostLost, "the pod was ended from elsewhere"),
+            None => lost(Cause::HostLost, "the pod was terminated from outside this run"),
         }
     }
 
     /// Returns when the pod is found to be lost, or to cost more than was allowed.
-    async fn keep_looking(self, pod: &ConnectedPod) -> AttemptError {
+    async fn wait_until_lost(self, pod: &ConnectedPod) -> AttemptError {
         let handle = self.handle;
         let mut liveness = Liveness::new(handle.now());
         loop {
@@ -91,24 +88,7 @@ impl Supervisor<'_> {
             }
             let found = match handle.provider.get(&pod.id).await {
                 Ok(Some(found)) if !found.is_stopped => found,
-                Ok(Some(_)) if !attempt.has_booted() => {
-                    // Its log may yet name the reason.
-                    sleep(secs(3)).await;
-                    let message = format!(
-                        "{} stopped the pod before it had started",
-                        handle.run().job.target.site.title()
-                    );
-                    let next =
-                        "check the image's name, its registry login, and the account's credit";
-                    return AttemptError::BadHost(Failure::provider(
-                        Cause::HostLost,
-                        message,
-                        next,
-                    ));
-                }
-                Ok(Some(_)) => {
-                    return lost(Cause::HostLost, "the pod was stopped, which wipes its disk");
-                }
+                Ok(Some(_)) => return self.error_of_stopped_pod(&attempt).await,
                 // An agent that answers is better evidence than a list that lacks its pod.
                 Ok(None) if !is_silent => continue,
                 Ok(None) => {
@@ -143,9 +123,25 @@ impl Supervisor<'_> {
         }
     }
 
-    /// The real price, or the end of another pod, can move this pod's limits.
-    async fn keep_armed(self, number: u32, link: &Link) -> Option<AttemptError> {
-        let keep_named = async {
+    async fn error_of_stopped_pod(self, attempt: &Attempt) -> AttemptError {
+        if attempt.has_booted() {
+            return lost(Cause::HostLost, "the pod was stopped, which wipes its disk");
+        }
+        // The boot stage may still find the reason in the pod's log.
+        sleep(secs(3)).await;
+        let message = format!(
+            "{} stopped the pod before it had started",
+            self.handle.run().job.target.site.title()
+        );
+        let next = "check the image's name, its registry login, and the account's credit";
+        AttemptError::BadHost(Failure::provider(Cause::HostLost, message, next))
+    }
+
+    /// Keeps the limits current in the pod's name and in its agent, and never returns.
+    ///
+    /// The billed price, or the termination of another pod, can change them.
+    async fn sync_limits(self, number: u32, link: &Link) -> Option<AttemptError> {
+        let sync_name = async {
             loop {
                 let failed = self.handle.sync_deadline(number).await.is_err();
                 let is_stale = |run: &Run| {
@@ -161,38 +157,38 @@ impl Supervisor<'_> {
                 }
             }
         };
-        let keep_told = async {
-            let mut told = None;
+        let sync_agent = async {
+            let mut sent = None;
             loop {
-                let news = |run: &Run| {
+                let changed_limits = |run: &Run| {
                     Some(run.attempt(number))
                         .filter(|attempt| attempt.has_booted())
                         .map(|attempt| attempt.limits)
-                        .filter(|limits| Some(*limits) != told)
+                        .filter(|limits| Some(*limits) != sent)
                 };
-                let limits = self.handle.until(|_| Time(i64::MAX), news).await;
+                let limits = self.handle.until(|_| Time(i64::MAX), changed_limits).await;
                 match link.arm(limits).await {
-                    Ok(()) => told = Some(limits),
+                    Ok(()) => sent = Some(limits),
                     Err(_) => sleep(TICK).await,
                 }
             }
         };
-        tokio::join!(keep_named, keep_told).0
+        tokio::join!(sync_name, sync_agent).0
     }
 
-    /// With no store, checkpoints come to this machine for as long as it is watching.
+    /// For a run with no store, downloads checkpoints to this machine for as long as it is watching.
     pub async fn keep_checkpoints(self, link: &Link) -> std::convert::Infallible {
         let job = self.handle.run().job.on_pod.clone();
         if job.checkpoints.is_empty() || job.store.is_some() {
             return pending().await;
         }
-        let complain = |problem: String| self.handle.warn(&problem);
+        let warn = |problem: String| self.handle.warn(&problem);
         store::keep_checkpoints(
             link,
             &job.checkpoint_names(),
             &*self.handle.local.checkpoints(),
             job.checkpoint_every,
-            complain,
+            warn,
         )
         .await
     }

@@ -6,6 +6,7 @@ use crate::provider::{Pod, PodName, Provider, ProviderError};
 use crate::run::terminate_and_confirm;
 use crate::util::Time;
 
+/// Why a pod of ours should already have been terminated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Overdue {
     Stopped,
@@ -26,13 +27,14 @@ impl Overdue {
 /// `None` for a pod that is not ours, or not overdue. `NeverStarted` is only a suspicion.
 fn looks_overdue(pod: &Pod, now: Time) -> Option<Overdue> {
     let name = PodName::parse(&pod.name)?;
-    match () {
-        () if pod.is_stopped => Some(Overdue::Stopped),
-        () if now >= name.deadline => Some(Overdue::PastDeadline),
-        () if !pod.has_container && pod.boot_deadline.is_some_and(|deadline| now >= deadline) => {
-            Some(Overdue::NeverStarted)
-        }
-        () => None,
+    if pod.is_stopped {
+        Some(Overdue::Stopped)
+    } else if now >= name.deadline {
+        Some(Overdue::PastDeadline)
+    } else if !pod.has_container && pod.boot_deadline.is_some_and(|deadline| now >= deadline) {
+        Some(Overdue::NeverStarted)
+    } else {
+        None
     }
 }
 
@@ -68,7 +70,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_our_own_overdue_pods_are_strays() {
+    fn only_our_own_pods_can_be_overdue() {
         const DEADLINE: i64 = 1_800_000_000;
         let ours = format!("gpudeploy-00ff00ff00-1-{DEADLINE}");
         let cases = [

@@ -1,4 +1,5 @@
-//! Ends pods and confirms that they are gone. The client and the guardian both do this, neither relying on the other.
+//! Terminates pods and confirms that they are gone. The client and the guardian both do this, and
+//! neither relies on the other.
 
 mod deadlines;
 pub mod gc;
@@ -10,27 +11,23 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::ConnectedPod;
-use super::{RunHandle, storage};
+use super::{ConnectedPod, RunHandle, storage};
 use crate::catalog::Catalog;
 use crate::checks::StageName;
-use crate::ledger::PodState;
-use crate::ledger::{Attempt, Evidence, State};
+use crate::ledger::{Attempt, Evidence, PodState, State};
 use crate::protocol::{Request, StoreKind};
-use crate::provider::ErrorKind;
-use crate::provider::{Provider, ProviderError};
+use crate::provider::{ErrorKind, Provider, ProviderError};
 use crate::util::time::secs;
-use crate::util::{Backoff, Cause, FaultOf};
-use crate::util::{Exit, Failure, Time};
+use crate::util::{Backoff, Cause, Exit, Failure, FaultOf, Time};
 
-/// How long the pod's own key gets before the client steps in.
-const OWN_KEY_TURN: Duration = secs(2);
-/// After this the guardian carries on alone.
-const PATIENCE: Duration = secs(90);
-/// Runpod can take a moment to notice that a pod is gone, and the agent ends its pod on time.
-const SELF_ENDING: Duration = secs(5);
+/// How long the agent may try the pod's own key before the client terminates the pod.
+const POD_KEY_TIMEOUT: Duration = secs(2);
+/// How long one termination is retried. After that, only the guardian keeps trying.
+const RETRY_LIMIT: Duration = secs(90);
+/// The agent terminates its pod at the deadline, but the provider can take this long to notice.
+const SELF_TERMINATION_DELAY: Duration = secs(5);
 
-/// Terminates a pod, and retries until it is confirmed gone. Gives up after [`PATIENCE`], or if the key is refused.
+/// Terminates a pod, and retries until it is confirmed gone. Gives up after [`RETRY_LIMIT`], or if the key is refused.
 ///
 /// Every termination from this machine goes through here.
 pub async fn terminate_and_confirm(
@@ -40,11 +37,11 @@ pub async fn terminate_and_confirm(
     let started = Instant::now();
     let mut backoff = Backoff::new(Duration::from_millis(200), secs(5));
     loop {
-        let looked = match provider.terminate(pod).await {
+        let listed = match provider.terminate(pod).await {
             Ok(()) => provider.get(pod).await,
             Err(error) => Err(error),
         };
-        let error = match looked {
+        let error = match listed {
             Ok(None) => return Ok(()),
             Ok(Some(_)) => ProviderError {
                 kind: ErrorKind::OutcomeUnknown,
@@ -56,14 +53,18 @@ pub async fn terminate_and_confirm(
             },
             Err(error) => error,
         };
-        if started.elapsed() > PATIENCE
+        if started.elapsed() > RETRY_LIMIT
             || matches!(error.kind, ErrorKind::BadKey | ErrorKind::Forbidden)
         {
             return Err(error);
         }
         // The pod bills meanwhile, so the first retries stay close together.
-        let delay = backoff.next_delay();
-        sleep(if started.elapsed() < secs(15) { delay.min(secs(1)) } else { delay }).await;
+        let mut delay = backoff.next_delay();
+        if delay > secs(1) && started.elapsed() < secs(15) {
+            delay = secs(1);
+            backoff = Backoff::new(secs(2), secs(5));
+        }
+        sleep(delay).await;
     }
 }
 
@@ -95,7 +96,7 @@ pub struct Teardown<'a> {
 }
 
 impl Teardown<'_> {
-    /// Holds a pod with no job for a while, within the cap. False if its agent cannot be told.
+    /// Keeps a pod with no job for a while, within the cap. False if its agent cannot be told.
     pub async fn keep(self, number: u32, span: Duration) -> bool {
         let until = self.handle.now() + span;
         self.handle.update_attempt(number, |attempt| attempt.keep_until(until));
@@ -120,11 +121,13 @@ impl Teardown<'_> {
         self.handle.update_attempt(number, |attempt| attempt.close(at));
     }
 
-    /// For a pod found gone with nobody watching: it billed until its deadline at the most.
+    /// Closes a pod that was found to be gone already. It was billed until its deadline at the latest.
     pub fn close_unwatched(self, number: u32) {
         self.close(
             number,
-            self.handle.now().min(self.handle.attempt(number).limits.deadline + SELF_ENDING),
+            self.handle
+                .now()
+                .min(self.handle.attempt(number).limits.deadline + SELF_TERMINATION_DELAY),
         );
     }
 
@@ -140,7 +143,7 @@ impl Teardown<'_> {
             return Ok(());
         };
         self.mark_for_termination(number);
-        // Another account's key sees no such pod, which must not pass for its being gone.
+        // Another account's key sees no such pod, which must not be mistaken for the pod being gone.
         if !self.has_same_key()
             && self.handle.provider.get(pod).await?.is_none()
             && link.call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.is_ok()
@@ -148,7 +151,7 @@ impl Teardown<'_> {
             let failure = Failure::new(
                 Exit::BadInput,
                 Cause::KeyNotAllowed,
-                "the pod still answers, so this key is of another account",
+                "the pod still answers, so this key belongs to another account",
                 "use the key that started the run",
             );
             return Err(ProviderError { kind: ErrorKind::Forbidden, failure });
@@ -171,7 +174,7 @@ impl Teardown<'_> {
         Ok(())
     }
 
-    /// Records how the run ended, and then ends every pod that is not kept on purpose.
+    /// Records how the run ended, and then terminates every pod that is not kept on purpose.
     pub async fn finish(self, failure: Option<Failure>) {
         let fault_of = failure.as_ref().and_then(|failure| fault_of(failure, &self.handle.catalog));
         let state = match failure.as_ref().map(|failure| failure.exit) {
@@ -195,10 +198,12 @@ impl Teardown<'_> {
             let unwanted = run.attempts.iter_mut().filter(|attempt| {
                 attempt.is_open() && (!attempt.is_kept() || attempt.fault.is_some())
             });
-            unwanted.for_each(|attempt| attempt.mark_for_termination(now));
+            for attempt in unwanted {
+                attempt.mark_for_termination(now);
+            }
         });
         let run = self.handle.run();
-        let endings = run
+        let terminations = run
             .attempts
             .iter()
             .filter(|attempt| attempt.is_open() && attempt.is_marked_for_termination())
@@ -213,23 +218,23 @@ impl Teardown<'_> {
         if run.pod_in(PodState::Terminating).is_some() {
             self.handle.begin(StageName::End);
         }
-        join_all(endings).await;
+        join_all(terminations).await;
         if run.is_collected() && matches!(run.job.on_pod.store, Some(StoreKind::Volume(_))) {
             self.handle.provider.remove_folder(&storage::folder_of_results(&run.id)).await;
         }
         for attempt in run.attempts.iter().filter(|attempt| !attempt.is_open()) {
-            self.tidy(attempt.number).await;
+            self.remove_pod_folder(attempt.number).await;
         }
     }
 
-    /// On the user's own machine a pod's folder outlives it, and goes only once its results are safe.
-    async fn tidy(self, number: u32) {
-        let (run, attempt) = (self.handle.run(), self.handle.attempt(number));
-        let (false, Some(pod), None) =
-            (run.job.capabilities().is_rented, &attempt.pod, &attempt.reused_by)
-        else {
+    /// Removes a pod's folder from the user's own machine, but only once its results are safe.
+    async fn remove_pod_folder(self, number: u32) {
+        let run = self.handle.run();
+        let attempt = run.attempt(number);
+        let Some(pod) = &attempt.pod else { return };
+        if run.job.capabilities().is_rented || attempt.reused_by.is_some() {
             return;
-        };
+        }
         if run.is_collected()
             || !attempt.has_started_job()
             || run.job.on_pod.output_names().is_empty()
@@ -244,7 +249,7 @@ impl Teardown<'_> {
         }
     }
 
-    /// Ends every pod of the run, kept or not, saving nothing.
+    /// Terminates every pod of the run, even a kept one, and saves nothing.
     pub async fn terminate_now(self) {
         let run = self.handle.refresh();
         join_all(
@@ -256,34 +261,35 @@ impl Teardown<'_> {
         .await;
     }
 
-    async fn terminate_or_warn(self, attempt: &Attempt, tries_own_key: bool) {
+    async fn terminate_or_warn(self, attempt: &Attempt, tries_pod_key: bool) {
         if attempt.pod.is_none() {
             let _ = self.look_for(attempt.number).await;
         }
-        let ended = if tries_own_key {
+        let terminated = if tries_pod_key {
             self.terminate_with_pod_key(attempt.number).await
         } else {
             self.terminate_pod(attempt.number).await
         };
-        match (ended, self.handle.attempt(attempt.number).pod) {
+        match (terminated, self.handle.attempt(attempt.number).pod) {
             (Err(error), Some(pod)) => {
-                self.handle.warn(&format!("pod {pod} could not be ended: {error}"))
+                self.handle.warn(&format!("pod {pod} could not be terminated: {error}"))
             }
-            _ => self.tidy(attempt.number).await,
+            _ => self.remove_pod_folder(attempt.number).await,
         }
     }
 
-    /// Lets the agent go first, which is the only way to learn whether a pod's key can end its pod.
+    /// Lets the agent try first, which is the only way to learn whether a pod's own key can terminate it.
     async fn terminate_with_pod_key(self, number: u32) -> Result<(), ProviderError> {
-        let (attempt, run) = (self.handle.attempt(number), self.handle.run());
+        let attempt = self.handle.attempt(number);
+        let run = self.handle.run();
         let Some(ConnectedPod { id: pod, link, .. }) = &self.handle.connect(&attempt) else {
             return Ok(());
         };
-        let own_turn = async {
-            let mut backoff = Backoff::new(Duration::from_millis(100), OWN_KEY_TURN);
-            // A pod that something else has already ended proves nothing about its key.
+        let try_pod_key = async {
+            let mut backoff = Backoff::new(Duration::from_millis(100), POD_KEY_TIMEOUT);
+            // A pod that something else has already terminated proves nothing about its key.
             link.call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.ok()?;
-            // The reply is lost when the pod goes at once, so only a refusal says anything.
+            // The reply is lost if the pod is terminated at once, so only a refusal tells us anything.
             let is_refused = matches!(link.call::<bool>(&Request::End, &[]).await, Ok((false, _)));
             loop {
                 match self.handle.provider.get(pod).await {
@@ -296,10 +302,10 @@ impl Teardown<'_> {
                 }
             }
         };
-        let is_unhurried = self.handle.now() + OWN_KEY_TURN * 2 < attempt.limits.deadline;
-        if is_unhurried
+        let has_time = self.handle.now() + POD_KEY_TIMEOUT * 2 < attempt.limits.deadline;
+        if has_time
             && self.has_same_key()
-            && let Ok(Some((finding, is_gone))) = timeout(OWN_KEY_TURN, own_turn).await
+            && let Ok(Some((finding, is_gone))) = timeout(POD_KEY_TIMEOUT, try_pod_key).await
         {
             let _ = self.handle.ledger.note(
                 &run.endpoint.api,

@@ -9,9 +9,11 @@ use crate::run::{Interrupts, Opened};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Result};
 
-/// Stops a run and terminates its pods. Unless `at_once`, its outputs are saved first. Returns the pods that were up and are now gone.
+/// Stops a run and terminates its pods. Unless `at_once`, its outputs are saved first.
+/// Returns the pods that were up and are now gone.
 pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
-    let (handle, before) = (&opened.handle, opened.handle.run());
+    let handle = &opened.handle;
+    let before = handle.run();
     if !before.is_open() {
         return Ok(Vec::new());
     }
@@ -36,7 +38,7 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
                 before.id
             ),
             format!(
-                "run `gpudeploy pull {0} --into DIR`, or give them up with `gpudeploy down {0}`",
+                "run `gpudeploy pull {0} --into DIR`, or discard them with `gpudeploy down {0}`",
                 before.id
             ),
         ));
@@ -54,7 +56,7 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
         return Err(Failure::provider(
             Cause::PodNotConfirmedGone,
             format!("pod {pod} may still be billing"),
-            "try again, or end it in the provider's console",
+            "try again, or terminate it in the provider's console",
         ));
     }
     Ok(before

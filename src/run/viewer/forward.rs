@@ -11,7 +11,6 @@ use tokio::time::{sleep, timeout};
 use super::Viewer;
 use crate::ledger::Run;
 use crate::protocol::{Link, LinkError, Request, TunnelOp};
-
 use crate::util::time::secs;
 use crate::util::{OrFail, Result, random_hex};
 
@@ -22,7 +21,7 @@ pub async fn listen(run: &Run) -> Result<Option<TcpListener>> {
     let Some((local, remote)) = run.job.local_port.zip(run.job.on_pod.port) else {
         return Ok(None);
     };
-    // Such a job listens on this very machine.
+    // Such a job runs on this machine, so it needs its own port number.
     let is_here = run.is_rehearsal || run.job.capabilities().is_this_machine;
     let local = if is_here && local == remote { 0 } else { local };
     let next = format!("use another local port, as in --port 0:{remote}");
@@ -51,19 +50,21 @@ impl Viewer<'_> {
                 .reachable_pod()
                 .filter(|pod| pod.has_started_job())
                 .and_then(|pod| Some(self.handle.connect(pod)?.link));
-            connections.spawn(carry(connection, link));
+            connections.spawn(tunnel(connection, link));
             while connections.try_join_next().is_some() {}
         }
     }
 }
 
-async fn carry(mut connection: TcpStream, link: Option<Arc<Link>>) {
-    let (id, mut received) = (random_hex(8), 0);
+async fn tunnel(mut connection: TcpStream, link: Option<Arc<Link>>) {
+    let id = random_hex(8);
+    let mut received = 0;
     let _ = connection.set_nodelay(true);
     let (mut reader, mut writer) = connection.split();
     let Some(link) = link else { return refuse(connection, "the job has not started").await };
     let send = async {
-        let (mut offset, mut data) = (0, Vec::with_capacity(LARGEST_SEND));
+        let mut offset = 0;
+        let mut data = Vec::with_capacity(LARGEST_SEND);
         loop {
             data.clear();
             let size = reader.read_buf(&mut data).await.unwrap_or(0);

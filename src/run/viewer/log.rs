@@ -2,11 +2,12 @@
 
 use tokio::time::sleep;
 
-use super::{GLANCE, PATIENCE, Viewer};
+use super::{ANSWER_TIMEOUT, POLL_INTERVAL, Viewer};
 use crate::ledger::{Attempt, Run, State};
 use crate::protocol::Progress;
 use crate::protocol::log::{Decoder, Stream};
 use crate::run::{ConnectedPod, Event};
+use crate::util::process;
 use crate::util::time::secs;
 
 /// How much of the log has been shown.
@@ -14,6 +15,7 @@ struct Position {
     /// The attempt whose output is being shown.
     number: u32,
     decoder: Decoder,
+    /// The number of pod events that have been handled.
     events: usize,
 }
 
@@ -30,7 +32,7 @@ impl Viewer<'_> {
                 if is_last_look {
                     return;
                 }
-                sleep(GLANCE).await;
+                sleep(POLL_INTERVAL).await;
                 continue;
             };
             self.show_stored(&mut at);
@@ -45,7 +47,7 @@ impl Viewer<'_> {
                 at.number += 1;
                 at.decoder = Decoder::default();
             } else {
-                sleep(GLANCE).await;
+                sleep(POLL_INTERVAL).await;
             }
         }
     }
@@ -64,7 +66,7 @@ impl Viewer<'_> {
         while let Some(event) =
             run.events.get(at.events).filter(|event| event.before_attempt <= at.number)
         {
-            if event.recorded_by != crate::util::process::unique_id() {
+            if event.recorded_by != process::unique_id() {
                 self.handle
                     .reporter
                     .report(Event::Note(&format!("[{}] {}", event.at, event.message)));
@@ -75,7 +77,7 @@ impl Viewer<'_> {
 
     async fn show_from_pod(self, pod: &ConnectedPod, at: &mut Position, follows: bool) {
         let gives_up = async {
-            while follows || pod.link.failing_for() < Some(PATIENCE) {
+            while follows || pod.link.failing_for() < Some(ANSWER_TIMEOUT) {
                 sleep(secs(1)).await;
             }
         };
@@ -110,7 +112,7 @@ impl Viewer<'_> {
         }
     }
 
-    /// The store may have the end of a log whose pod went while nobody watched.
+    /// The store may have the end of a log whose pod was terminated while no process watched.
     async fn complete_from_store(self, attempt: &Attempt) {
         if attempt.has_started_job()
             && attempt.end.is_none()

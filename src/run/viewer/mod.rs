@@ -1,4 +1,4 @@
-//! Looks in on a run that another process may be supervising: its log, its outputs, a command on its pod.
+//! Reads a run that another process may be supervising: its log, its outputs, or a command on its pod.
 
 pub mod forward;
 mod log;
@@ -7,20 +7,17 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::ConnectedPod;
 use super::collector::Collected;
-use super::{Event, Interrupts, RunHandle};
+use super::{ConnectedPod, Event, Interrupts, RunHandle};
 use crate::ledger::State;
 use crate::protocol::{Progress, Request};
 use crate::transfer::Folder;
-use crate::util::Backoff;
-use crate::util::Cause;
 use crate::util::time::secs;
-use crate::util::{Exit, Failure, Result, random_hex};
+use crate::util::{Backoff, Cause, Exit, Failure, Result, random_hex};
 
-const GLANCE: Duration = Duration::from_millis(100);
-/// How long a pod that the ledger thinks alive gets to answer.
-const PATIENCE: Duration = secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long to wait for an answer from a pod that the ledger shows as live.
+const ANSWER_TIMEOUT: Duration = secs(10);
 
 /// Looks at a run that another process may be supervising.
 #[derive(Clone, Copy)]
@@ -34,13 +31,13 @@ impl Viewer<'_> {
         let pod = self.handle.connect(self.handle.refresh().reachable_pod()?)?;
         let is_up = tokio::select! {
             biased;
-            answer = timeout(PATIENCE, pod.link.status(None, None)) => matches!(answer, Ok(Ok(_))),
+            answer = timeout(ANSWER_TIMEOUT, pod.link.status(None, None)) => matches!(answer, Ok(Ok(_))),
             () = self.pod_is_gone(&pod) => false,
         };
         is_up.then_some(pod)
     }
 
-    /// As its agent says, whatever the ledger does.
+    /// Whether the agent says that the job has ended. The ledger may not know yet.
     pub async fn has_job_ended(self) -> bool {
         let Some(pod) = self.reach().await else { return false };
         pod.link
@@ -51,9 +48,9 @@ impl Viewer<'_> {
 
     /// Returns once the pod or its agent is known to be gone.
     async fn pod_is_gone(self, pod: &ConnectedPod) {
-        let new_backoff = || Backoff::new(GLANCE * 2, PATIENCE);
+        let new_backoff = || Backoff::new(POLL_INTERVAL * 2, ANSWER_TIMEOUT);
         let mut backoff = new_backoff();
-        sleep(GLANCE).await;
+        sleep(POLL_INTERVAL).await;
         while !pod.link.has_lost_agent() {
             if pod.link.failing_for().is_none() {
                 backoff = new_backoff();
@@ -71,7 +68,7 @@ impl Viewer<'_> {
         }
     }
 
-    /// Fetches the outputs from wherever they now are, and says where that was.
+    /// Downloads the outputs from wherever they now are, and says where that was.
     pub async fn pull(self, into: &dyn Folder) -> Result<(&'static str, Collected)> {
         if let Some(pod) = self.reach().await {
             tokio::select! {
@@ -83,7 +80,8 @@ impl Viewer<'_> {
                 () = self.pod_is_gone(&pod) => {}
             }
         }
-        let (saved, run) = (self.handle.collector().find_saved().await, self.handle.refresh());
+        let saved = self.handle.collector().find_saved().await;
+        let run = self.handle.refresh();
         if let Ok(Some((store, saved))) = &saved {
             return Ok((
                 "store",
@@ -103,7 +101,8 @@ impl Viewer<'_> {
         match self.handle.collector().collect_checkpoint(into).await {
             Collected { files: 0, absent, .. } if absent.is_empty() => {
                 Err(saved.err().unwrap_or_else(|| {
-                    let next = "use --volume or --store to keep results beyond the pod";
+                    let next =
+                        "use --volume or --store to keep results after the pod is terminated";
                     Failure::provider(
                         Cause::NothingSaved,
                         format!("run {} has no pod that answers, and no saved outputs", run.id),
@@ -115,7 +114,7 @@ impl Viewer<'_> {
         }
     }
 
-    /// A pod that was kept for its outputs alone has no more use once they are here.
+    /// Terminates a pod that was kept only for its outputs, once they have all been downloaded.
     async fn terminate_once_pulled(self, collected: &Collected) {
         let run = self.handle.refresh();
         let Some(attempt) = run.kept_for_outputs().filter(|_| collected.failed.is_empty()) else {
@@ -154,9 +153,9 @@ impl Viewer<'_> {
             biased;
             outcome = follow => outcome.map_err(|error| unreachable(error.to_string())),
             () = self.handle.interrupted(Interrupts::any) => Ok(130),
-            () = self.pod_is_gone(&pod) => return Err(unreachable("the pod went while the command ran".into())),
+            () = self.pod_is_gone(&pod) => return Err(unreachable("the pod was lost while the command ran".into())),
         };
-        let _ = timeout(PATIENCE, link.tell(Request::EndExec { id })).await;
+        let _ = timeout(ANSWER_TIMEOUT, link.tell(Request::EndExec { id })).await;
         outcome
     }
 
@@ -178,7 +177,7 @@ impl Viewer<'_> {
     /// Returns once the run is over and its supervisor is done with its pods.
     pub async fn settled(self) {
         while !self.handle.refresh().is_settled() {
-            sleep(GLANCE).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }

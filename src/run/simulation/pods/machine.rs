@@ -1,41 +1,37 @@
 //! A simulated container as the agent inside it sees it.
 
+use std::io;
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
 use super::{CHECKPOINT, Container, Execution};
-use crate::agent::{Agent, Machine, Process, SelfTerminator, Signal, State};
+use crate::agent::{Machine, Process, Signal, State};
 use crate::checks::observed::{Exercise, Probed, Smoke};
-use crate::protocol::BOOT_DEADLINE_VARIABLE;
-use crate::protocol::log::{Log, Stream};
-use crate::protocol::{Check, Job, RECEIVER_HEADER, Secrets, TOKEN_HASH_VARIABLE};
-use crate::provider::simulated::DEADLINE_VARIABLE;
-use crate::provider::simulated::RunpodTerminator;
-use crate::provider::simulated::{Cloud, Hosts, SimPod};
-use crate::run::simulation::Layer;
-use crate::run::simulation::schedule::{GPU, Schedule};
-use crate::run::simulation::wire::{Wire, clock};
-use crate::transfer::memory::Memory;
+use crate::monitor::Reading;
+use crate::protocol::log::Log;
+use crate::protocol::{Check, Job, Secrets, Tuning};
+use crate::run::simulation::schedule::GPU;
 use crate::transfer::store::Store;
 use crate::transfer::{Folder, TransferResult};
-use crate::util::http::{Request, Response, response};
+use crate::util::lock;
 use crate::util::time::secs;
-use crate::util::{Time, lock};
-use async_trait::async_trait;
-use serde_json::{Value, json};
-use std::collections::HashMap;
-use std::io;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
 
-pub struct Inside(pub(super) Weak<Container>);
+/// The agent's view of one simulated container.
+pub struct SimulatedMachine(pub(super) Weak<Container>);
 
-impl Inside {
+impl SimulatedMachine {
     fn container(&self) -> Arc<Container> {
         self.0.upgrade().unwrap()
     }
 }
 
 #[async_trait]
-impl Machine for Inside {
+impl Machine for SimulatedMachine {
     fn is_simulated(&self) -> bool {
         true
     }
@@ -78,14 +74,11 @@ impl Machine for Inside {
         }))
     }
 
-    fn samples(
-        &self,
-        _: &Job,
-    ) -> futures_util::stream::BoxStream<'static, Vec<crate::monitor::Reading>> {
+    fn samples(&self, _: &Job) -> BoxStream<'static, Vec<Reading>> {
         Box::pin(futures_util::stream::empty())
     }
 
-    fn tune(&self, _: &Job, _: crate::protocol::Tuning) -> io::Result<()> {
+    fn tune(&self, _: &Job, _: Tuning) -> io::Result<()> {
         Ok(())
     }
 
@@ -115,19 +108,20 @@ impl Machine for Inside {
             overlapped: executions.iter().any(|other| other.is_running),
         };
         executions.push(execution);
-        let ((signals, heard), (exit, exited)) = (watch::channel(None), watch::channel(None));
+        let (signals, heard) = watch::channel(None);
+        let (exit, exited) = watch::channel(None);
         container.spawn(container.clone().job(executions.len() - 1, heard, exit));
-        Ok(Box::new(Modelled { signals, exited }))
+        Ok(Box::new(SimulatedProcess { signals, exited }))
     }
 }
 
-struct Modelled {
+struct SimulatedProcess {
     signals: watch::Sender<Option<Signal>>,
     exited: watch::Receiver<Option<i32>>,
 }
 
 #[async_trait]
-impl Process for Modelled {
+impl Process for SimulatedProcess {
     async fn exited(&self) -> i32 {
         self.exited.clone().wait_for(Option::is_some).await.map_or(-1, |code| code.unwrap())
     }

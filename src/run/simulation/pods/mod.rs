@@ -3,7 +3,6 @@
 mod machine;
 
 use std::collections::HashMap;
-use std::io;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use async_trait::async_trait;
@@ -11,24 +10,18 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use self::machine::Inside;
+use self::machine::SimulatedMachine;
 use super::Layer;
-use super::schedule::{GPU, Schedule};
+use super::schedule::Schedule;
 use super::wire::{Wire, clock};
-use crate::agent::{Agent, Machine, Process, SelfTerminator, Signal, State};
-use crate::checks::observed::{Exercise, Probed, Smoke};
-use crate::protocol::BOOT_DEADLINE_VARIABLE;
+use crate::agent::{Agent, SelfTerminator, Signal, State};
 use crate::protocol::log::{Log, Stream};
-use crate::protocol::{Check, Job, RECEIVER_HEADER, Secrets, TOKEN_HASH_VARIABLE};
-use crate::provider::simulated::DEADLINE_VARIABLE;
-use crate::provider::simulated::RunpodTerminator;
-use crate::provider::simulated::{Cloud, Hosts, SimPod};
+use crate::protocol::{BOOT_DEADLINE_VARIABLE, RECEIVER_HEADER, TOKEN_HASH_VARIABLE};
+use crate::provider::simulated::{Cloud, DEADLINE_VARIABLE, Hosts, RunpodTerminator, SimPod};
 use crate::transfer::memory::Memory;
-use crate::transfer::store::Store;
-use crate::transfer::{Folder, TransferResult};
 use crate::util::http::{Request, Response, response};
 use crate::util::time::secs;
-use crate::util::{Time, lock};
+use crate::util::{Clock, Time, lock};
 
 pub const OUTPUT: &str = "model";
 pub const CHECKPOINT: &str = "step";
@@ -61,6 +54,7 @@ struct Container {
     is_dead: watch::Sender<bool>,
 }
 
+/// The hosts of the simulated provider, with every pod's disk and container.
 pub struct Pods {
     me: Weak<Self>,
     pub cloud: OnceLock<Weak<Cloud>>,
@@ -75,17 +69,16 @@ pub struct Pods {
 
 impl Pods {
     pub fn new(schedule: Arc<Schedule>, without: Option<Layer>, epoch: Instant) -> Arc<Self> {
-        let (cloud, store, executions, disks, containers) = Default::default();
         Arc::new_cyclic(|me| Self {
             me: me.clone(),
-            cloud,
+            cloud: OnceLock::new(),
             schedule,
             without,
             epoch,
-            store,
-            executions,
-            disks,
-            containers,
+            store: Memory::default(),
+            executions: Mutex::default(),
+            disks: Mutex::default(),
+            containers: Mutex::default(),
         })
     }
 
@@ -129,14 +122,15 @@ impl Container {
         Time::from_secs(self.variable(name).parse().unwrap())
     }
 
-    fn terminator(&self, layer: Layer) -> (RunpodTerminator, crate::util::Clock) {
-        let (world, clock) = (&self.world, clock(self.world.epoch, self.world.schedule.pod_skew_s));
+    fn terminator(&self, layer: Layer) -> (RunpodTerminator, Clock) {
+        let world = &self.world;
+        let clock = clock(world.epoch, world.schedule.pod_skew_s);
         let wire = Wire {
             cloud: world.cloud(),
             schedule: world.schedule.clone(),
             random: Mutex::new(fastrand::Rng::new()),
             down_until: Arc::default(),
-            drops_endings: world.without == Some(layer),
+            drops_terminations: world.without == Some(layer),
         };
         (
             RunpodTerminator {
@@ -150,10 +144,8 @@ impl Container {
 
     /// Follows `timer` in bootstrap.sh, which the tests of the real binary run.
     async fn timer(self: Arc<Self>) {
-        let (terminator, clock) = (
-            self.terminator(Layer::Timer).0,
-            clock(self.world.epoch, self.world.schedule.pod_skew_s),
-        );
+        let terminator = self.terminator(Layer::Timer).0;
+        let clock = clock(self.world.epoch, self.world.schedule.pod_skew_s);
         let boot = self.moment(BOOT_DEADLINE_VARIABLE);
         let first = if clock.now() >= boot { clock.now() + secs(120) } else { boot }
             .min(self.moment(DEADLINE_VARIABLE));
@@ -172,10 +164,10 @@ impl Container {
     fn start_agent(self: &Arc<Self>) {
         *lock(&self.disk.has_agent) = true;
         let (terminator, clock) = self.terminator(Layer::Agent);
-        let (token, boot_deadline) =
-            (self.variable(TOKEN_HASH_VARIABLE).into(), self.moment(BOOT_DEADLINE_VARIABLE));
+        let token = self.variable(TOKEN_HASH_VARIABLE).into();
+        let boot_deadline = self.moment(BOOT_DEADLINE_VARIABLE);
         let (agent, life) = Agent::start(
-            Arc::new(Inside(Arc::downgrade(self))),
+            Arc::new(SimulatedMachine(Arc::downgrade(self))),
             Arc::new(terminator),
             clock,
             token,
@@ -191,7 +183,8 @@ impl Container {
         signals: watch::Receiver<Option<Signal>>,
         exit: watch::Sender<Option<i32>>,
     ) {
-        let (schedule, files) = (&self.world.schedule, &self.disk.files);
+        let schedule = &self.world.schedule;
+        let files = &self.disk.files;
         let mut step = lock(&self.world.executions)[index].first_step;
         let is_fatal = |signal: &Option<Signal>| {
             *signal == Some(Signal::Kill) || signal.is_some() && !schedule.ignores_sigterm
@@ -213,8 +206,8 @@ impl Container {
             () = work => schedule.exit_code,
         };
         let execution = &mut lock(&self.world.executions)[index];
-        (execution.is_running, execution.exited_at) =
-            (false, (code != 143).then(|| self.world.cloud().clock.now()));
+        execution.is_running = false;
+        execution.exited_at = (code != 143).then(|| self.world.cloud().clock.now());
         exit.send_replace(Some(code));
     }
 }
@@ -240,13 +233,13 @@ impl Hosts for Pods {
     }
 
     fn kill(&self, pod: &str, wipe_disk: bool) {
-        lock(&self.containers)
-            .remove(pod)
-            .inspect(|container| _ = container.is_dead.send_replace(true));
-        lock(&self.executions)
-            .iter_mut()
-            .filter(|execution| execution.pod == pod)
-            .for_each(|execution| execution.is_running = false);
+        if let Some(container) = lock(&self.containers).remove(pod) {
+            container.is_dead.send_replace(true);
+        }
+        for execution in lock(&self.executions).iter_mut().filter(|execution| execution.pod == pod)
+        {
+            execution.is_running = false;
+        }
         if wipe_disk && self.cloud().find(pod).is_some_and(|pod| pod.is_running()) {
             lock(&self.disks).remove(pod);
         }
