@@ -1,66 +1,39 @@
 //! One process's handle on a run: its record, its provider, and this machine.
 
+mod changes;
+mod events;
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
 
+use self::changes::log_changes;
+pub use self::events::{Event, Reporter, Step};
 use super::collector::Collector;
 use super::supervisor::Supervisor;
 use super::teardown::Teardown;
 use super::viewer::Viewer;
 use crate::catalog::Catalog;
-use crate::checks::Stage;
 use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::diagnose::{Diagnosis, Reader};
-use crate::ledger::PodEvent;
-use crate::ledger::{Attempt, Ledger, Run, budget};
+use crate::ledger::{Attempt, Ledger, PodEvent, Run, budget};
 use crate::protocol::bundle::Bundle;
-use crate::protocol::log::Decoder;
-use crate::protocol::log::{Log, Stream};
+use crate::protocol::log::{Decoder, Log};
 use crate::protocol::{Link, Secrets};
-use crate::provider::{Provider, ProviderError};
+use crate::provider::{Pod, Provider, ProviderError};
 use crate::transfer::Folder;
 use crate::transfer::store::Store;
 use crate::util::time::secs;
-use crate::util::{Result, Time, Usd, lock};
+use crate::util::{Result, Time, lock, process};
 
 /// How often the ledger is read for what other processes did.
 pub const TICK: Duration = secs(5);
 
-pub enum Event<'a> {
-    /// Always shown.
-    Message(&'a str),
-    /// Shown unless many runs share the terminal.
-    Note(&'a str),
-    /// No step is running any more.
-    Idle,
-    Warning(&'a str),
-    /// A step starts, with what the run has cost so far and costs per hour.
-    Begin {
-        step: &'a StageName,
-        spent: Usd,
-        rate: Usd,
-    },
-    Detail(&'a str),
-    Bytes {
-        done: u64,
-        total: u64,
-    },
-    Done {
-        stage: &'a Stage,
-        spent: Usd,
-    },
-    Output(Stream, &'a [u8]),
-}
-
-pub trait Reporter: Send + Sync {
-    fn report(&self, event: Event);
-}
-
-/// What a run needs of the machine that supervises it.
+/// The files and processes that a run needs on the machine that supervises it.
 pub trait Local: Send + Sync {
+    /// The secret that the run's agents require with each request.
     fn token(&self) -> &str;
     fn secrets(&self) -> Result<Secrets>;
     fn agent(&self) -> Result<Bundle>;
@@ -73,16 +46,18 @@ pub trait Local: Send + Sync {
     fn store(&self) -> Result<Option<Arc<dyn Store>>>;
     fn log(&self, attempt: u32) -> Arc<Log>;
     fn start_guardian(&self) -> Result<()>;
-    /// Where a pod on one of the user's own machines has its job's folder.
+    /// The path of the job's folder, for a pod on one of the user's own machines.
     fn folder_of(&self, pod: &str) -> std::path::PathBuf {
         pod.into()
     }
 }
 
+/// The signals that this process has received.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Interrupts {
-    /// The first asks to stop and save; a second to end the pod now.
+    /// The number of Ctrl-Cs. The first stops the job and saves its outputs; the second terminates the pod at once.
     pub stops: u32,
+    /// The terminal was closed.
     pub hung_up: bool,
 }
 
@@ -92,6 +67,7 @@ impl Interrupts {
     }
 }
 
+/// One process's access to a run. Every change to the run's record goes through it.
 pub struct RunHandle {
     pub provider: Arc<dyn Provider>,
     pub ledger: Arc<Ledger>,
@@ -100,8 +76,8 @@ pub struct RunHandle {
     pub reporter: Arc<dyn Reporter>,
     pub interrupts: watch::Sender<Interrupts>,
     record: watch::Sender<Arc<Run>>,
-    /// The ledger refused a write, so what is in memory is the newer.
-    is_ahead: Mutex<bool>,
+    /// A write to the ledger failed, so the record in memory is newer than the stored one.
+    has_unsaved_changes: Mutex<bool>,
 }
 
 /// A pod that exists, and the link to its agent.
@@ -139,16 +115,15 @@ impl RunHandle {
         local: Arc<dyn Local>,
         reporter: Arc<dyn Reporter>,
     ) -> Self {
-        let (interrupts, record) = (watch::Sender::default(), watch::Sender::new(Arc::new(run)));
         Self {
             provider,
             ledger,
             catalog,
             local,
             reporter,
-            interrupts,
-            record,
-            is_ahead: Mutex::default(),
+            interrupts: watch::Sender::default(),
+            record: watch::Sender::new(Arc::new(run)),
+            has_unsaved_changes: Mutex::default(),
         }
     }
 
@@ -156,7 +131,7 @@ impl RunHandle {
         self.provider.clock().now()
     }
 
-    /// Sets the clock by the provider's, before time alone is taken as the reason to end a pod.
+    /// Corrects the clock from the provider's. Call it before terminating a pod only because of the time.
     /// False if this process has never heard from the provider, and so cannot know the time.
     pub async fn check_clock(&self) -> bool {
         let _ = tokio::time::timeout(secs(1), self.provider.list()).await;
@@ -174,7 +149,7 @@ impl RunHandle {
         self.run().attempt(number).clone()
     }
 
-    /// Takes in what other processes have written.
+    /// Reloads the record, to see what other processes have written.
     pub fn refresh(&self) -> Arc<Run> {
         if self.is_recorded()
             && let Ok(run) = self.ledger.get(&self.run().id)
@@ -186,43 +161,45 @@ impl RunHandle {
 
     /// For a change that must be on disk before its effect: on an error, nothing has changed.
     pub fn commit(&self, change: impl Fn(&mut Run)) -> Result<()> {
-        let mut is_ahead = lock(&self.is_ahead);
+        let mut has_unsaved_changes = lock(&self.has_unsaved_changes);
         let mut run = Run::clone(&self.run());
-        if *is_ahead {
+        if *has_unsaved_changes {
             change(&mut run);
             self.ledger.put(&run)?;
         } else {
             run = self.ledger.update([&run.id], |runs| change(&mut runs[0]))?.remove(0);
         }
-        *is_ahead = false;
+        *has_unsaved_changes = false;
         log_changes(&self.run(), &run);
         self.record.send_replace(Arc::new(run));
         Ok(())
     }
 
-    /// For all other changes. A full disk must never keep a pod from being ended.
+    /// For all other changes. A full disk must never keep a pod from being terminated.
     pub fn update(&self, change: impl Fn(&mut Run)) {
         if let Err(failure) = self.commit(&change) {
-            if !std::mem::replace(&mut *lock(&self.is_ahead), true) {
+            if !std::mem::replace(&mut *lock(&self.has_unsaved_changes), true) {
                 self.warn(&failure.message);
             }
+            let before = self.run();
             self.record.send_modify(|run| change(Arc::make_mut(run)));
+            log_changes(&before, &self.run());
         }
     }
 
     /// False while the ledger refuses this process's changes.
     pub fn is_recorded(&self) -> bool {
-        !*lock(&self.is_ahead)
+        !*lock(&self.has_unsaved_changes)
     }
 
     pub fn update_attempt(&self, number: u32, change: impl Fn(&mut Attempt)) {
         self.update(|run| change(run.attempt_mut(number)));
     }
 
-    /// Waits until `test` gives something, looking again at each change and at the moment that `next_look` names.
+    /// Waits until `test` returns a value. It tests again at each change, and at the time that `next_check` returns.
     pub async fn until<T>(
         &self,
-        next_look: impl Fn(&Run) -> Time,
+        next_check: impl Fn(&Run) -> Time,
         test: impl Fn(&Run) -> Option<T>,
     ) -> T {
         let mut changes = self.record.subscribe();
@@ -232,7 +209,7 @@ impl RunHandle {
                 return found;
             }
             let _ = tokio::time::timeout(
-                next_look(&run).since(self.now()).clamp(Duration::from_millis(1), TICK),
+                next_check(&run).since(self.now()).clamp(Duration::from_millis(1), TICK),
                 changes.changed(),
             )
             .await;
@@ -251,13 +228,13 @@ impl RunHandle {
     }
 
     /// Records what the provider reports of an attempt's pod.
-    pub fn observe(&self, number: u32, pod: &crate::provider::Pod) {
+    pub fn observe(&self, number: u32, pod: &Pod) {
         let disk_rate = self.run().job.disk_usd_per_hour;
         let now = self.now();
         self.update_attempt(number, |attempt| attempt.observe(pod, disk_rate, now));
     }
 
-    /// What this machine's copy of a pod's log shows.
+    /// Looks for a known failure in this machine's copy of a pod's log.
     pub fn diagnose(&self, number: u32) -> Option<Diagnosis> {
         let mut reader = Reader::new(&self.catalog.failures).ok()?;
         Decoder::default().catch_up(&self.local.log(number), |_, data| reader.feed(data));
@@ -274,14 +251,15 @@ impl RunHandle {
             at: self.now(),
             before_attempt,
             message: message.into(),
-            recorded_by: crate::util::process::unique_id().into(),
+            recorded_by: process::unique_id().into(),
         };
         self.update(|run| run.events.push(event.clone()));
     }
 
-    /// Brings a pod's limits in line with the budget. The agent hears of it from whoever talks to it.
+    /// Updates a pod's limits from the budget. This does not tell the agent; the supervisor does that.
     ///
-    /// An earlier deadline holds at once. A later one holds only when the name shows it, or `gc` would end the pod too soon.
+    /// An earlier deadline applies at once. A later one applies only when the pod's name shows it,
+    /// or `gc` would terminate the pod too soon.
     pub async fn sync_deadline(&self, number: u32) -> Result<(), ProviderError> {
         let run = self.run();
         let attempt = run.attempt(number);
@@ -289,7 +267,7 @@ impl RunHandle {
         let limits = budget::limits(&run, attempt, self.now());
         let is_later = limits.deadline > attempt.limits.deadline;
         if !is_later && limits != attempt.limits {
-            // Worked out again on the stored record, which an `extend` may just have changed.
+            // Computed again from the stored record, which an `extend` may just have changed.
             self.update(|run| {
                 let fresh = budget::limits(run, run.attempt(number), self.now());
                 let attempt = run.attempt_mut(number);
@@ -334,82 +312,6 @@ impl RunHandle {
             spent: run.cost(self.now()),
             rate: run.usd_per_hour(),
         });
-        Step { handle: self, name: step, started: tokio::time::Instant::now() }
-    }
-}
-
-/// Writes every decision about a pod to the debug log, by comparing the record before and after it.
-fn log_changes(before: &Run, after: &Run) {
-    for attempt in &after.attempts {
-        let earlier = before.attempts.get(attempt.number as usize - 1);
-        let name = || {
-            attempt
-                .pod
-                .as_ref()
-                .map_or(format!("attempt {}", attempt.number), |id| format!("pod {id}"))
-        };
-        if let Some(fault) =
-            attempt.fault.as_ref().filter(|_| earlier.is_none_or(|earlier| earlier.fault.is_none()))
-        {
-            tracing::info!("{}: given up for {fault}", name());
-        }
-        if earlier.map(Attempt::state) != Some(attempt.state()) {
-            tracing::info!("{}: now {:?}", name(), attempt.state());
-        }
-        if earlier.map(|earlier| earlier.limits.deadline) != Some(attempt.limits.deadline) {
-            tracing::info!("{}: its deadline is {}", name(), attempt.limits.deadline);
-        }
-    }
-    if after.stop_requested && !before.stop_requested {
-        tracing::info!(by_down = after.stopped_by_down, "run {}: asked to stop", after.id);
-    }
-    if after.state != before.state {
-        let why = after.failure.as_ref().map(|failure| format!(" ({}): {failure}", failure.cause));
-        tracing::info!("run {}: {}{}", after.id, after.state.word(), why.unwrap_or_default());
-    }
-}
-
-/// A step that the user is watching.
-pub struct Step<'a> {
-    handle: &'a RunHandle,
-    pub name: StageName,
-    started: tokio::time::Instant,
-}
-
-impl Step<'_> {
-    pub fn seconds(&self) -> f64 {
-        self.started.elapsed().as_millis() as f64 / 1000.0
-    }
-
-    pub fn show(&self, stage: &Stage) {
-        tracing::info!(
-            seconds = stage.seconds,
-            "stage {} {}: {}",
-            stage.name,
-            stage.status.word(),
-            stage.detail
-        );
-        self.handle
-            .reporter
-            .report(Event::Done { stage, spent: self.handle.run().cost(self.handle.now()) });
-    }
-
-    pub fn done(self, summary: String) {
-        self.show(&crate::checks::Judgement { summary, ..Default::default() }.stage(
-            self.name.clone(),
-            self.seconds(),
-            false,
-        ));
-    }
-
-    /// A callback for a transfer of this many bytes.
-    pub fn counting(&self, total: u64) -> impl Fn(u64) + Sync {
-        let (done, reporter) = (std::sync::atomic::AtomicU64::new(0), self.handle.reporter.clone());
-        move |bytes| {
-            reporter.report(Event::Bytes {
-                done: done.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) + bytes,
-                total,
-            })
-        }
+        Step::start(self, step)
     }
 }

@@ -1,0 +1,195 @@
+//! Sends one create to the provider. After a crash at any line, the ledger holds enough to terminate the pod.
+
+use super::Supervisor;
+use super::late_pods::UnprovenRefusal;
+use super::outcome::stopped;
+use super::placement::Placement;
+use crate::ledger::{Attempt, PodState, budget};
+use crate::provider::{CreateError, ErrorKind, Pod, PodSpec, ProviderError, Refusal};
+use crate::util::time::secs;
+use crate::util::{Backoff, Cause, Exit, Failure, Result};
+use std::time::Duration;
+use tokio::time::{Instant, timeout};
+
+/// How long to look for the pod of a create that had no clear answer, before another create is sent.
+const LATE_POD_WAIT: Duration = secs(30);
+
+/// The agent's possible ports. The providers' images and common servers do not use them.
+const PORTS: std::ops::Range<u16> = 20_000..30_000;
+
+/// The result of one create.
+pub enum Created {
+    /// The attempt with this number has a pod.
+    Pod(u32),
+    /// The provider refused, but may accept another placement.
+    Refused(CreateError),
+    /// Every placement with this image would be refused too.
+    ImageRefused(CreateError),
+    /// It counts as an attempt, since it may yet become a pod.
+    Unanswered(CreateError),
+}
+
+impl Supervisor<'_> {
+    pub(super) async fn create(
+        self,
+        placement: &Placement,
+        unproven: &UnprovenRefusal,
+    ) -> Result<Created> {
+        self.unless_stopped(async {}).await?;
+        let agent = self.handle.local.agent()?;
+        self.handle.local.start_guardian()?;
+        let attempt = self.begin_attempt(placement)?;
+        let run = self.handle.run();
+        let number = attempt.number;
+        let spec = PodSpec {
+            name: &run.pod_name(number, attempt.limits.deadline),
+            candidate: &placement.candidate,
+            data_centers: &placement.data_centers,
+            disk_gb: run.job.disk_gb,
+            mount: run.job.mount.as_ref(),
+            registry: run.job.registry.as_deref(),
+            port: attempt.port,
+            token: self.handle.local.token(),
+            agent: &agent,
+            boot_deadline: attempt.boot_deadline,
+            span: attempt.limits.deadline.since(attempt.started_at + attempt.queued),
+            excluded: &run
+                .attempts
+                .iter()
+                .filter(|earlier| earlier.fault.is_some())
+                .filter_map(|earlier| earlier.node.clone())
+                .collect::<Vec<_>>(),
+            warn: &|message| self.handle.warn(message),
+        };
+        let pod = match self.send_create(&spec).await {
+            Ok(pod) => pod,
+            Err(error) if error.may_have_created_pod() => {
+                // An error that gives a reason is checked by one listing, and then watched as the run goes on.
+                let longest_wait =
+                    if error.refusal.is_some() { Duration::ZERO } else { LATE_POD_WAIT };
+                match self.wait_for_late_pod(number, longest_wait).await {
+                    Ok(Some(pod)) => pod,
+                    Ok(None) if error.refusal.is_some() => {
+                        unproven.send_replace(Some(attempt));
+                        return self.refused(number, error);
+                    }
+                    _ => {
+                        let now = self.handle.now();
+                        self.handle.update_attempt(number, |attempt| attempt.mark_unanswered(now));
+                        return self.unless_stopped(async { Created::Unanswered(error) }).await;
+                    }
+                }
+            }
+            Err(error) => return self.refused(number, error),
+        };
+        self.handle.observe(number, &pod);
+        self.check_price(&pod)?;
+        Ok(Created::Pod(number))
+    }
+
+    /// If the run is stopped meanwhile, this still waits briefly, because the reply says which pod to terminate.
+    async fn send_create(self, spec: &PodSpec<'_>) -> Result<Pod, CreateError> {
+        let mut creating = self.handle.provider.create(spec);
+        match self.unless_stopped(&mut creating).await {
+            Ok(reply) => reply,
+            Err(failure) => timeout(secs(3), creating).await.unwrap_or_else(|_| {
+                Err(ProviderError { kind: ErrorKind::OutcomeUnknown, failure }.into())
+            }),
+        }
+    }
+
+    /// Removes the attempt of a create that was refused, so that the next create has its number.
+    fn refused(self, number: u32, error: CreateError) -> Result<Created> {
+        self.handle.update(|run| run.attempts.truncate(number as usize - 1));
+        match error.refusal {
+            Some(Refusal::Image) => Ok(Created::ImageRefused(error)),
+            Some(Refusal::NoStock | Refusal::Candidate) => Ok(Created::Refused(error)),
+            None => Err(error.error.into()),
+        }
+    }
+
+    /// Puts the pod's name and deadline on disk. If that fails, nothing is rented.
+    fn begin_attempt(self, placement: &Placement) -> Result<Attempt> {
+        let run = self.handle.refresh();
+        let now = self.handle.now();
+        let rate = placement.candidate.usd_per_hour + run.job.disk_usd_per_hour;
+        let mut attempt = Attempt::new(
+            run.attempts.len() as u32 + 1,
+            placement.candidate.clone(),
+            rate,
+            fastrand::u16(PORTS),
+            now,
+        );
+        attempt.queued = run.job.target.queue_time;
+        attempt.limits = budget::limits(&run, &attempt, now);
+        attempt.named_deadline = run.pod_name(attempt.number, attempt.limits.deadline).deadline;
+        attempt.boot_deadline =
+            attempt.limits.stop_at.min(now + attempt.queued + run.job.boot_timeout);
+        if run.stop_requested {
+            return Err(stopped());
+        } else if attempt.limits.stop_at <= now
+            && run.attempts.iter().any(|earlier| earlier.state() == PodState::Unconfirmed)
+        {
+            let message = format!(
+                "{} gave no clear answer to a create, and the cap has no room for that pod and another",
+                run.job.target.site.title()
+            );
+            return Err(Failure::provider(
+                Cause::ProviderFailed,
+                message,
+                "try again; the guardian terminates that pod if it appears",
+            ));
+        } else if attempt.limits.stop_at <= now {
+            return Err(budget::capped(&run, &attempt, now));
+        }
+        self.handle.commit(|run| run.attempts.push(attempt.clone()))?;
+        Ok(attempt)
+    }
+
+    /// Looks for the pod of a create that had no clear answer, and returns the last result.
+    ///
+    /// One empty list proves nothing, because the pod may appear late.
+    async fn wait_for_late_pod(
+        self,
+        number: u32,
+        longest_wait: Duration,
+    ) -> Result<Option<Pod>, ProviderError> {
+        let started = Instant::now();
+        let mut backoff = Backoff::new(Duration::from_millis(500), secs(4));
+        loop {
+            let found = self.handle.teardown().look_for(number).await;
+            let is_over = match &found {
+                Ok(Some(_)) => true,
+                Ok(None) => started.elapsed() >= longest_wait,
+                Err(_) => started.elapsed() >= LATE_POD_WAIT,
+            };
+            if is_over || self.unless_stopped(backoff.wait()).await.is_err() {
+                return found;
+            }
+        }
+    }
+
+    /// A create has no price limit, so the price is checked on the pod itself.
+    pub fn check_price(self, pod: &Pod) -> Result<()> {
+        match pod
+            .usd_per_hour
+            .zip(self.handle.run().job.wanted.max_price)
+            .filter(|(billed, most)| billed > most)
+        {
+            Some((billed, most)) => {
+                let message = format!(
+                    "{} bills pod {} at {billed}/h, over the limit of {most}/h",
+                    self.handle.run().job.target.site.title(),
+                    pod.id
+                );
+                Err(Failure::new(
+                    Exit::NothingToRent,
+                    Cause::OverMaxPrice,
+                    message,
+                    "raise --max-price, or choose another GPU",
+                ))
+            }
+            None => Ok(()),
+        }
+    }
+}
