@@ -2,6 +2,7 @@
 
 mod metric;
 mod reader;
+mod row;
 mod series;
 mod statistics;
 #[cfg(test)]
@@ -10,5 +11,6 @@ mod verdict;
 
 pub use metric::{Better, Metric, MetricArgs, Rule, choose_metrics};
 pub use reader::Reader;
+pub use row::Row;
 pub use series::Readings;
-pub use verdict::{Comparison, Limits, Row, Sample, Side, Verdict, compare, unusable};
+pub use verdict::{Comparison, Limits, Sample, Side, Verdict, compare, unusable};

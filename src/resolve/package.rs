@@ -1,7 +1,7 @@
 //! Judges the files of a wheel or folder as a program would load them, which is never all of them.
 
 use super::Outcome;
-use super::verdict::Finding;
+use super::binary::Finding;
 use crate::catalog::Toolkits;
 use crate::cuda::{Binary, Format};
 
