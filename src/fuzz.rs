@@ -16,7 +16,8 @@ use crate::size;
 /// `PARSER` chooses one, so that those that are slow to set up do not take the time of the rest.
 pub fn parse(data: &[u8]) {
     let parser = std::env::var("PARSER").unwrap();
-    let (catalog, text) = (Catalog::built_in(), String::from_utf8_lossy(data));
+    let catalog = Catalog::built_in();
+    let text = String::from_utf8_lossy(data);
     match parser.as_str() {
         "program" => _ = inspect::bytes("program", data),
         "wheel" => _ = inspect::wheel::read("package.whl", data, None),

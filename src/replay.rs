@@ -99,7 +99,8 @@ fn a_healthy_gpu_passes_host_and_smoke_as_its_own_model_and_no_other() {
         let host = recording.host();
         let ordered_as = |name: &str| {
             let found = catalog.find_gpus(name).unwrap();
-            let (count, min_cuda) = (host.gpus.len() as u32, Some(host.cuda));
+            let count = host.gpus.len() as u32;
+            let min_cuda = Some(host.cuda);
             let order = Order { gpu: &found.gpus[0], count, min_cuda, upload_bytes: 0 };
             judge_host(&recording.host, Some(&order), catalog)
         };
@@ -140,7 +141,8 @@ fn the_resolver_foretells_the_drivers_answer_to_each_module_and_program() {
     for_each_recording(|_, recording| {
         for (path, file) in &recording.files {
             let source = Path::new(ROOT).join(path);
-            let (binary, data) = (inspect::file(&source).unwrap(), std::fs::read(&source).unwrap());
+            let binary = inspect::file(&source).unwrap();
+            let data = std::fs::read(&source).unwrap();
             if file.status.is_some() || !file.codes.is_empty() {
                 let verdict = recording.judge(binary.clone());
                 assert_eq!(verdict.outcome != Outcome::Runs, file.was_refused(), "{path}");
@@ -204,7 +206,8 @@ fn nvidia_smis_log_reads_as_nvml_did() {
         let rows = text.lines().count() - 1;
         assert_eq!(watch.usage.samples as usize, rows / recording.host().gpus.len());
 
-        let (theirs, ours) = (&watch.latest[0], &recording.monitor.reading);
+        let theirs = &watch.latest[0];
+        let ours = &recording.monitor.reading;
         assert_eq!((&theirs.name, &theirs.uuid), (&ours.name, &ours.uuid));
         assert!(theirs.throttle_bits.is_some());
         let counters = |gpu: &Reading| {

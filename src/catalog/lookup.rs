@@ -2,8 +2,7 @@
 
 use super::name_parts::Parts;
 use super::{Catalog, Class, Gpu};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result, text};
+use crate::util::{Cause, Exit, Failure, Result, text};
 
 /// Marks that make a different product: an RTX 4070 is never an RTX 4070 Ti.
 const DISTINGUISHING: [&str; 5] = ["ti", "super", "d", "v2", "sff"];

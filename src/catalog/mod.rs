@@ -121,7 +121,9 @@ fn overlay(base: &mut Table, changes: Table) {
         match (base.get_mut(&key), change) {
             (Some(Value::Table(table)), Value::Table(change)) => overlay(table, change),
             (Some(Value::Array(rows)), Value::Array(changes)) => {
-                changes.into_iter().for_each(|row| overlay_row(rows, row))
+                for row in changes {
+                    overlay_row(rows, row);
+                }
             }
             (_, change) => drop(base.insert(key, change)),
         }

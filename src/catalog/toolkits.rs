@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::cuda::{Binary, Driver, Runtime, Version};
+use crate::cuda::{Binary, Driver, Runtime, Version, library_stem};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -144,7 +144,7 @@ impl Toolkits {
 
     /// The start of the names of the files beside this library that it opens at run time.
     pub fn companions_of(&self, soname: &str) -> Option<&str> {
-        self.companions.get(crate::cuda::library_stem(soname)).map(String::as_str)
+        self.companions.get(library_stem(soname)).map(String::as_str)
     }
 
     /// The oldest shared CUDA runtime that has every function which this file calls.

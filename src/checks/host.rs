@@ -6,12 +6,11 @@ use super::observed::{Gpu, Host, Probed};
 use super::{Fault, Judgement};
 use crate::catalog::{self, Catalog};
 use crate::cuda::{Version, throttle};
-use crate::util::Cause;
-use crate::util::text;
+use crate::util::{Cause, text};
 
 /// Memory reads about 6.5% under the label, and more with ECC on.
-const LEAST_MEMORY_PCT: u64 = 88;
-const MOST_USED_MIB: u64 = 1024;
+const MIN_MEMORY_PCT: u64 = 88;
+const MAX_USED_MIB: u64 = 1024;
 /// Idle, application clocks and the power cap are normal.
 const FAULTY_THROTTLING: u64 = throttle::HARDWARE | throttle::HARDWARE_HEAT | throttle::POWER_BRAKE;
 
@@ -32,17 +31,21 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
         Err(failure) => return Judgement::failed(failure.into()),
     };
     let mut warnings: Vec<String> = host.repair.iter().cloned().collect();
-    let mut faults: Vec<Fault> =
-        order.and_then(|order| machine_fault(host, order)).into_iter().collect();
-    faults.extend(host.disk_error.iter().map(|error| {
-        Fault::of_host(Cause::DiskFault, format!("the disk cannot be written: {error}"))
-    }));
+    let mut faults = Vec::new();
+    if let Some(order) = order {
+        faults.extend(machine_fault(host, order));
+    }
+    if let Some(error) = &host.disk_error {
+        faults
+            .push(Fault::of_host(Cause::DiskFault, format!("the disk cannot be written: {error}")));
+    }
     let mut unread = BTreeSet::new();
     for (index, gpu) in host.gpus.iter().enumerate() {
-        faults
-            .extend(order.and_then(|order| identity_fault(gpu, order.gpu, catalog, &mut warnings)));
+        if let Some(order) = order {
+            faults.extend(identity_fault(gpu, order.gpu, catalog, &mut warnings));
+        }
         faults.extend(health_fault(index, gpu));
-        if let Some(used) = gpu.counters.used_mib.filter(|used| *used > MOST_USED_MIB) {
+        if let Some(used) = gpu.counters.used_mib.filter(|used| *used > MAX_USED_MIB) {
             let message = format!("something else holds {used} MiB of GPU {index}");
             if order.is_some() {
                 faults.push(Fault::of_host(Cause::GpuInUse, message))
@@ -113,7 +116,7 @@ fn identity_fault(
         (Ok(seen), Ok(cards)) => seen.iter().any(|seen| cards.contains(seen)),
         _ => {
             warnings.push(format!(
-                "the GPU calls itself `{}`, which is not in the catalog",
+                "the GPU reports the name `{}`, which is not in the catalog",
                 text::excerpt(&gpu.name)
             ));
             true
@@ -125,7 +128,7 @@ fn identity_fault(
             format!("{} was ordered, and the pod has {}", ordered.name, text::excerpt(&gpu.name)),
         ));
     }
-    let is_short = gpu.memory_mib * 100 < u64::from(ordered.vram_gb) * 1024 * LEAST_MEMORY_PCT;
+    let is_short = gpu.memory_mib * 100 < u64::from(ordered.vram_gb) * 1024 * MIN_MEMORY_PCT;
     is_short.then(|| {
         Fault::of_host(
             Cause::WrongGpu,

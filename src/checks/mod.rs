@@ -134,7 +134,7 @@ impl From<&ProbeFailure> for Fault {
 
 fn cuda_cause(code: i32) -> (Cause, &'static str) {
     match code {
-        2 | 46 => (Cause::GpuInUse, "end whatever else holds the GPU"),
+        2 | 46 => (Cause::GpuInUse, "stop the other process that is using the GPU"),
         34 => (Cause::StubDriver, "take lib/stubs off the library path"),
         35 | 36 => (Cause::DriverTooOld, "use a newer driver"),
         100 | 101 => {

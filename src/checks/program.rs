@@ -1,162 +1,185 @@
 //! The `program` stage: the resolver's rules again, on the real GPU, driver and files.
 
-use super::observed::{Host, Operated, Operation, ProbeFailure, Probed, Program};
+use std::collections::BTreeSet;
+
+use super::observed::{Host, Load, Operated, Operation, ProbeFailure, Probed, Program};
 use super::{Fault, Judgement};
 use crate::catalog::Catalog;
 use crate::cuda::{Place, Version};
 use crate::diagnose::Reader;
-use crate::resolve::{self, Device, Outcome};
-use crate::util::Cause;
-use crate::util::text;
+use crate::resolve::{self, Device, Outcome, Verdict};
+use crate::util::{Cause, text};
 
 const NO_BINARY_FOR_GPU: i32 = 209;
-const SUPPLY: &str = "upload it, install it with --apt PACKAGE, or name an --image that has it";
+const LIBRARY_FIX: &str =
+    "upload it, install it with --apt PACKAGE, or name an --image that has it";
 
+/// Decides whether the job's program can run on this pod.
 pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> Judgement {
     let program = match seen {
         Ok(program) => program,
         Err(failure) => return Judgement::failed(failure.into()),
     };
-    let (mut faults, mut warnings) = (Vec::new(), Vec::new());
-    let mut fail =
-        |cause, message: String, fix: &str| faults.push(Fault { cause, message, fix: fix.into() });
-    for problem in &program.unreadable {
-        fail(
-            Cause::ProgramUnreadable,
-            problem.clone(),
-            "check the path, and that the file was uploaded or is on the volume",
-        );
-    }
-
     let verdict = judge_code(program, host, catalog);
-    let has_worked =
-        !host.simulated && program.operations.iter().any(|tried| tried.result == Operated::Worked);
-    match (verdict.outcome, verdict.cause) {
-        // The job may never import the library that falls short, and its framework does run.
-        (Outcome::Partly, _)
-            if has_worked
-                && program
-                    .binaries
-                    .iter()
-                    .all(|binary| binary.is_packaged || !binary.uses_cuda()) =>
-        {
-            warnings.push(verdict.reason.clone())
-        }
-        (Outcome::Fails | Outcome::Partly, Some(cause)) => {
-            fail(cause, verdict.reason.clone(), verdict.fix.as_deref().unwrap_or_default())
-        }
-        (Outcome::Unknown, Some(Cause::CannotTell)) => warnings.push(verdict.reason.clone()),
-        _ => {}
+    let mut found = Problems::default();
+    for problem in &program.unreadable {
+        let fix = "check the path, and that the file was uploaded or is on the volume";
+        found.fail(Cause::ProgramUnreadable, problem.clone(), fix);
+    }
+    found.add_verdict(&verdict, program, host);
+    found.add_missing_libraries(program, host, catalog);
+    found.add_old_libraries(program, catalog);
+    for file in &program.unlisted {
+        found.warnings.push(format!("the libraries of {file} could not be listed"));
+    }
+    found.add_operations(program, catalog);
+    found.add_loads(program);
+    found.warnings.dedup();
+    let summary = summary(verdict.reason, program, host);
+    Judgement { fault: found.first_fault, summary, warnings: found.warnings }
+}
+
+/// What was found wrong so far. Only the first fault is reported.
+#[derive(Default)]
+struct Problems {
+    first_fault: Option<Fault>,
+    warnings: Vec<String>,
+}
+
+impl Problems {
+    fn fail(&mut self, cause: Cause, message: String, fix: &str) {
+        self.first_fault.get_or_insert_with(|| Fault { cause, message, fix: fix.into() });
     }
 
-    let mut left_to_image = Vec::new();
-    for (file, library) in &program.missing_libraries {
-        if host.simulated && catalog.toolkits.is_nvidia_library(library) {
-            left_to_image.push(library);
-        } else {
-            fail(
-                Cause::MissingLibrary,
-                format!("{file} needs {library}, which is not on the pod"),
-                SUPPLY,
-            );
+    fn add_verdict(&mut self, verdict: &Verdict, program: &Program, host: &Host) {
+        let has_worked = !host.simulated
+            && program.operations.iter().any(|tried| tried.result == Operated::Worked);
+        let is_all_packaged =
+            program.binaries.iter().all(|binary| binary.is_packaged || !binary.uses_cuda());
+        let reason = verdict.reason.clone();
+        match (verdict.outcome, verdict.cause.clone()) {
+            // The framework does run, and the job may never import the library that lacks code for this GPU.
+            (Outcome::Partly, _) if has_worked && is_all_packaged => self.warnings.push(reason),
+            (Outcome::Fails | Outcome::Partly, Some(cause)) => {
+                self.fail(cause, reason, verdict.fix.as_deref().unwrap_or_default())
+            }
+            (Outcome::Unknown, Some(Cause::CannotTell)) => self.warnings.push(reason),
+            _ => {}
         }
     }
-    for (file, library) in &program.unopenable {
-        if host.simulated && catalog.toolkits.is_nvidia_library(library) {
-            left_to_image.push(library);
-        } else {
-            warnings.push(format!("{file} may open {library} at run time, which is not on the pod; if the job uses it, {SUPPLY}"));
+
+    fn add_missing_libraries(&mut self, program: &Program, host: &Host, catalog: &Catalog) {
+        let is_only_in_image =
+            |library: &str| host.simulated && catalog.toolkits.is_nvidia_library(library);
+        let mut unchecked = BTreeSet::new();
+        for (file, library) in &program.missing_libraries {
+            if is_only_in_image(library) {
+                unchecked.insert(library);
+            } else {
+                let message = format!("{file} needs {library}, which is not on the pod");
+                self.fail(Cause::MissingLibrary, message, LIBRARY_FIX);
+            }
+        }
+        for (file, library) in &program.unopenable {
+            if is_only_in_image(library) {
+                unchecked.insert(library);
+            } else {
+                self.warnings.push(format!("{file} may open {library} at run time, which is not on the pod; if the job uses it, {LIBRARY_FIX}"));
+            }
+        }
+        if !unchecked.is_empty() {
+            let names = text::join(unchecked, ", ");
+            self.warnings.push(format!("not checked, since only the real image has them: {names}"));
         }
     }
-    left_to_image.sort();
-    left_to_image.dedup();
-    if !left_to_image.is_empty() {
-        warnings.push(format!(
-            "not checked, since only the real image has them: {}",
-            text::join(left_to_image, ", ")
-        ));
-    }
-    for complaint in &program.too_old {
+
+    fn add_old_libraries(&mut self, program: &Program, catalog: &Catalog) {
+        let Some(error) = program.too_old.first() else { return };
         let cause =
-            if complaint.contains("GLIBC_") { Cause::GlibcTooOld } else { Cause::LibraryTooOld };
+            if error.contains("GLIBC_") { Cause::GlibcTooOld } else { Cause::LibraryTooOld };
         let fix = match newest_glibc_named(&program.too_old) {
             Some(needed) => resolve::glibc_advice(needed, catalog),
             None => "name a newer --image, or build on an older system".into(),
         };
-        fail(cause, complaint.clone(), &fix);
+        self.fail(cause, error.clone(), &fix);
     }
-    warnings.extend(
-        program.unlisted.iter().map(|file| format!("the libraries of {file} could not be listed")),
-    );
 
-    let mut worked = Vec::new();
-    for Operation { framework, result } in &program.operations {
-        match result {
-            Operated::Worked => worked.push(framework),
-            Operated::CpuOnly => warnings.push(format!("{framework} is a build for the CPU alone")),
-            Operated::Slow => warnings.push(format!(
-                "time ran out while {framework} started, so whether it runs is unknown"
-            )),
-            Operated::Failed(output) => {
-                let (cause, line, fix) = explain_failed_operation(output, catalog);
-                fail(cause, format!("{framework} cannot use the GPU: {line}"), &fix);
+    fn add_operations(&mut self, program: &Program, catalog: &Catalog) {
+        for Operation { framework, result } in &program.operations {
+            match result {
+                Operated::Worked => {}
+                Operated::CpuOnly => {
+                    self.warnings.push(format!("{framework} is a build for the CPU alone"))
+                }
+                Operated::Slow => self.warnings.push(format!(
+                    "time ran out while {framework} started, so whether it runs is unknown"
+                )),
+                Operated::Failed(output) => {
+                    let fault = explain_failed_operation(output, catalog);
+                    let message = format!("{framework} cannot use the GPU: {}", fault.message);
+                    self.fail(fault.cause, message, &fault.fix);
+                }
             }
         }
     }
-    let mut loaded = 0;
-    for load in &program.loads {
-        // The runtime can link relocatable code again where the bare driver call cannot.
-        let can_relink = program.binaries.iter().any(|binary| {
-            binary.path == load.path
-                && binary.modules.iter().any(|module| module.place == Place::Relocatable)
-        });
-        // The verdict above has already judged whether the program can do without such a module.
-        let is_chip_variant = program
-            .binaries
-            .iter()
-            .filter(|binary| binary.path == load.path)
-            .flat_map(|binary| &binary.modules)
-            .any(|module| module.offset == load.offset && module.is_chip_variant());
-        match &load.result {
-            Some(Ok(())) => loaded += 1,
-            Some(Err(ProbeFailure::Cuda { code: NO_BINARY_FOR_GPU, .. }))
-                if can_relink || is_chip_variant => {}
-            Some(Err(failure)) => {
-                let fault = Fault::from(failure);
-                fail(
-                    fault.cause,
-                    format!("the driver refused a module of {}: {}", load.path, fault.message),
-                    &fault.fix,
-                );
+
+    fn add_loads(&mut self, program: &Program) {
+        for load in &program.loads {
+            match &load.result {
+                Some(Ok(())) => {}
+                Some(Err(ProbeFailure::Cuda { code: NO_BINARY_FOR_GPU, .. }))
+                    if may_be_refused(load, program) => {}
+                Some(Err(failure)) => {
+                    let fault = Fault::from(failure);
+                    let message =
+                        format!("the driver refused a module of {}: {}", load.path, fault.message);
+                    self.fail(fault.cause, message, &fault.fix);
+                }
+                None => self.warnings.push(format!(
+                    "time ran out while the driver compiled {}, so whether it loads is unknown",
+                    load.path
+                )),
             }
-            None => warnings.push(format!(
-                "time ran out while the driver compiled {}, so whether it loads is unknown",
-                load.path
-            )),
         }
     }
-    warnings.dedup();
-    let mut summary = match loaded {
-        0 => verdict.reason,
-        _ => format!("{}; {} loaded", verdict.reason, text::plural(loaded, "module")),
-    };
-    if !worked.is_empty() {
+}
+
+/// Whether the program can still work when the driver finds no code for the GPU in this module.
+fn may_be_refused(load: &Load, program: &Program) -> bool {
+    let files = program.binaries.iter().filter(|binary| binary.path == load.path);
+    files.flat_map(|binary| &binary.modules).any(|module| {
+        // The CUDA runtime can link relocatable code again, although a direct call to the driver cannot.
+        let can_relink = module.place == Place::Relocatable;
+        // The verdict on the code has already decided whether the program needs a variant for another chip.
+        can_relink || module.offset == load.offset && module.is_chip_variant()
+    })
+}
+
+fn summary(mut summary: String, program: &Program, host: &Host) -> String {
+    let loaded = program.loads.iter().filter(|load| load.result == Some(Ok(()))).count();
+    if loaded > 0 {
+        summary += &format!("; {} loaded", text::plural(loaded, "module"));
+    }
+    let worked = program.operations.iter().filter(|tried| tried.result == Operated::Worked);
+    let frameworks: Vec<&String> = worked.map(|tried| &tried.framework).collect();
+    if !frameworks.is_empty() {
         let place = if host.simulated { "CPU, since the GPU is simulated" } else { "GPU" };
-        summary +=
-            &format!("; {} multiplied two matrices on the {place}", text::join(worked, " and "));
+        summary += &format!(
+            "; {} multiplied two matrices on the {place}",
+            text::join(frameworks, " and ")
+        );
     }
-    Judgement { fault: faults.into_iter().next(), summary, warnings }
+    summary
 }
 
-/// From the loader's complaints, such as "version `GLIBC_2.38' not found".
-fn newest_glibc_named(complaints: &[String]) -> Option<Version> {
-    let named =
-        |complaint: &String| complaint.split_once("`GLIBC_")?.1.split('\'').next()?.parse().ok();
-    complaints.iter().filter_map(named).max()
+/// From the loader's errors, such as "version `GLIBC_2.38' not found".
+fn newest_glibc_named(errors: &[String]) -> Option<Version> {
+    let named = |error: &String| error.split_once("`GLIBC_")?.1.split('\'').next()?.parse().ok();
+    errors.iter().filter_map(named).max()
 }
 
-fn explain_failed_operation(output: &str, catalog: &Catalog) -> (Cause, String, String) {
-    const TELLING: [Cause; 6] = [
+fn explain_failed_operation(output: &str, catalog: &Catalog) -> Fault {
+    const GPU_SETUP_CAUSES: [Cause; 6] = [
         Cause::NoKernelImage,
         Cause::DriverTooOld,
         Cause::PtxTooNew,
@@ -168,22 +191,17 @@ fn explain_failed_operation(output: &str, catalog: &Catalog) -> (Cause, String, 
         reader.feed(output.as_bytes());
         reader.finish()
     });
-    match found
-        .and_then(|found| Some((TELLING.into_iter().find(|cause| *cause == found.cause)?, found)))
-    {
-        Some((cause, found)) => (cause, found.line, found.fix),
-        None => {
-            let last = text::excerpt(output.trim().lines().last().unwrap_or_default());
-            (
-                Cause::FrameworkFailed,
-                last,
-                "mend the installation, or pass --force if the job does not use it".into(),
-            )
-        }
+    match found.filter(|found| GPU_SETUP_CAUSES.contains(&found.cause)) {
+        Some(found) => Fault { cause: found.cause, message: found.line, fix: found.fix },
+        None => Fault {
+            cause: Cause::FrameworkFailed,
+            message: text::excerpt(output.trim().lines().last().unwrap_or_default()),
+            fix: "fix the installation, or pass --force if the job does not use it".into(),
+        },
     }
 }
 
-fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> resolve::Verdict {
+fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> Verdict {
     let toolkits = &catalog.toolkits;
     let gpu = host.gpus.first().cloned().unwrap_or_default();
     // CUDA started here, so the card and its driver suit each other whatever the catalog says.

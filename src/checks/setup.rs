@@ -1,7 +1,7 @@
 //! What a job's command does to its own environment, which no check that runs before it can see.
 
-/// Each runs a program in an environment of its own, or loads one, with one of `ENTERING`.
-const MANAGERS: [&str; 11] = [
+/// Each runs a program in an environment of its own, or loads one, with one of `ENTER_SUBCOMMANDS`.
+const ENVIRONMENT_MANAGERS: [&str; 11] = [
     "conda",
     "hatch",
     "mamba",
@@ -14,7 +14,7 @@ const MANAGERS: [&str; 11] = [
     "spack",
     "uv",
 ];
-const ENTERING: [&str; 4] = ["run", "sync", "load", "add"];
+const ENTER_SUBCOMMANDS: [&str; 4] = ["run", "sync", "load", "add"];
 /// The word after one of these is a command again.
 const BEFORE_A_COMMAND: [&str; 8] = ["{", "then", "else", "do", "-c", "-lc", "-ec", "-xc"];
 
@@ -69,8 +69,8 @@ impl Step<'_> {
         let names = || self.0.iter().filter_map(|word| word.rsplit('/').next());
         names().any(|name| ["activate", "uvx"].contains(&name))
             || names()
-                .skip_while(|name| !MANAGERS.contains(name))
-                .any(|name| ENTERING.contains(&name))
+                .skip_while(|name| !ENVIRONMENT_MANAGERS.contains(name))
+                .any(|name| ENTER_SUBCOMMANDS.contains(&name))
     }
 }
 

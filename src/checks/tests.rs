@@ -20,7 +20,8 @@ fn l40s() -> Host {
 }
 
 fn host_cause(ordered: &str, change: impl Fn(&mut Host)) -> Option<Cause> {
-    let (catalog, mut host) = (Catalog::built_in(), l40s());
+    let catalog = Catalog::built_in();
+    let mut host = l40s();
     change(&mut host);
     let gpu = catalog.gpu_of_offer(ordered).unwrap();
     let order =

@@ -32,7 +32,7 @@ fn count(quantity: &Value) -> u32 {
 }
 
 /// Init containers run one after another, and before the rest.
-fn asked_by(pod: &Value, resource: &str) -> u32 {
+fn requested_by(pod: &Value, resource: &str) -> u32 {
     let each = |kind: &str| {
         items(&pod["spec"][kind])
             .map(|container| count(&container["resources"]["limits"][resource]))
@@ -43,81 +43,92 @@ fn asked_by(pod: &Value, resource: &str) -> u32 {
         .fold(each("containers").into_iter().fold(0, u32::saturating_add), u32::max)
 }
 
-/// `pods` is `None` for a user who may not list them.
+/// The GPUs of each node. `pods` is `None` for a user who may not list Kubernetes pods.
 pub fn node_gpus(nodes: &Value, pods: Option<&Value>) -> Vec<NodeGpus> {
-    let mut on_node: HashMap<&str, Vec<&Value>> = HashMap::new();
-    let running = pods
-        .into_iter()
-        .flat_map(|pods| items(&pods["items"]))
-        .filter(|pod| !matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed")));
-    running.for_each(|pod| {
-        on_node.entry(pod["spec"]["nodeName"].as_str().unwrap_or_default()).or_default().push(pod)
-    });
-    let mut holdings = Vec::new();
+    let running = pods.map(running_pods_by_node);
+    let mut found = Vec::new();
     for node in items(&nodes["items"]) {
-        let (name, status) =
-            (node["metadata"]["name"].as_str().unwrap_or_default(), &node["status"]);
-        let label = |key: &str| node["metadata"]["labels"][key].as_str();
-        let dotted = |keys: &[&str]| {
-            keys.iter()
-                .map_while(|key| label(key).filter(|part| !part.is_empty()))
-                .collect::<Vec<_>>()
-                .join(".")
-        };
-        let drivers = label("nvidia.com/cuda.driver-version.full")
-            .map(String::from)
-            .into_iter()
-            .chain(DRIVER_PARTS.map(|parts| dotted(&parts)));
-        let driver = drivers.into_iter().find_map(|driver| Driver::parse_installed(&driver).ok());
-        let is_unready = items(&status["conditions"])
-            .any(|condition| condition["type"] == "Ready" && condition["status"] != "True");
-        let state = if node["spec"]["unschedulable"] == true {
-            "cordoned"
-        } else if is_unready {
-            "not ready"
-        } else {
-            "ready"
-        };
-        let product = PRODUCT.into_iter().find_map(label).unwrap_or_default();
-        for (resource, capacity) in status["capacity"]
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, capacity)| count(capacity) > 0)
-        {
-            let (label_of_type, memory) = match resource.strip_prefix("nvidia.com/mig-") {
-                Some(profile) => {
-                    (format!("{product}-MIG-{profile}"), label(&format!("{resource}.memory")))
-                }
-                None if resource.trim_end_matches(".shared") == RESOURCE => {
-                    (product.to_owned(), label(MEMORY))
-                }
-                None => continue,
+        let name = node["metadata"]["name"].as_str().unwrap_or_default();
+        let status = &node["status"];
+        let state = state_of(node);
+        for (resource, capacity) in status["capacity"].as_object().into_iter().flatten() {
+            let Some((label, memory_label)) =
+                gpu_type(node, resource).filter(|_| count(capacity) > 0)
+            else {
+                continue;
             };
-            let used = on_node
-                .get(name)
-                .into_iter()
-                .flatten()
-                .fold(0_u32, |sum, pod| sum.saturating_add(asked_by(pod, resource)));
-            holdings.push(NodeGpus {
+            let allocatable = count(status["allocatable"].get(resource).unwrap_or(capacity));
+            let free = running.as_ref().map(|running| {
+                let on_node = running.get(name).into_iter().flatten();
+                let used =
+                    on_node.map(|pod| requested_by(pod, resource)).fold(0, u32::saturating_add);
+                allocatable.saturating_sub(used)
+            });
+            found.push(NodeGpus {
                 node: name.into(),
                 state: state.into(),
-                label: label_of_type,
+                label,
                 total: count(capacity),
-                free: if state == "ready" {
-                    pods.map(|_| {
-                        count(status["allocatable"].get(resource).unwrap_or(capacity))
-                            .saturating_sub(used)
-                    })
-                } else {
-                    Some(0)
-                },
-                capability: dotted(&[COMPUTE_MAJOR, COMPUTE_MINOR]).parse().ok(),
-                memory_mib: memory.and_then(|mib| mib.parse().ok()),
-                driver,
+                free: if state == "ready" { free } else { Some(0) },
+                capability: dotted_labels(node, &[COMPUTE_MAJOR, COMPUTE_MINOR]).parse().ok(),
+                memory_mib: label_of(node, &memory_label).and_then(|mib| mib.parse().ok()),
+                driver: driver_of(node),
                 partitions: Vec::new(),
             });
         }
     }
-    holdings
+    found
+}
+
+fn running_pods_by_node(pods: &Value) -> HashMap<&str, Vec<&Value>> {
+    let mut by_node: HashMap<&str, Vec<&Value>> = HashMap::new();
+    for pod in items(&pods["items"]) {
+        if !matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed")) {
+            by_node
+                .entry(pod["spec"]["nodeName"].as_str().unwrap_or_default())
+                .or_default()
+                .push(pod);
+        }
+    }
+    by_node
+}
+
+fn label_of<'a>(node: &'a Value, key: &str) -> Option<&'a str> {
+    node["metadata"]["labels"][key].as_str()
+}
+
+/// Joins the labels' values with dots, up to the first that is missing or empty.
+fn dotted_labels(node: &Value, keys: &[&str]) -> String {
+    let parts = keys.iter().map_while(|key| label_of(node, key).filter(|part| !part.is_empty()));
+    parts.collect::<Vec<_>>().join(".")
+}
+
+fn driver_of(node: &Value) -> Option<Driver> {
+    let full = label_of(node, "nvidia.com/cuda.driver-version.full").map(String::from);
+    let from_parts = DRIVER_PARTS.map(|parts| dotted_labels(node, &parts));
+    full.into_iter().chain(from_parts).find_map(|driver| Driver::parse_installed(&driver).ok())
+}
+
+fn state_of(node: &Value) -> &'static str {
+    let is_unready = items(&node["status"]["conditions"])
+        .any(|condition| condition["type"] == "Ready" && condition["status"] != "True");
+    if node["spec"]["unschedulable"] == true {
+        "cordoned"
+    } else if is_unready {
+        "not ready"
+    } else {
+        "ready"
+    }
+}
+
+/// The GPU type of a resource, and the key of the label that has its memory. `None` if it is not an NVIDIA GPU.
+fn gpu_type(node: &Value, resource: &str) -> Option<(String, String)> {
+    let product = PRODUCT.into_iter().find_map(|key| label_of(node, key)).unwrap_or_default();
+    match resource.strip_prefix("nvidia.com/mig-") {
+        Some(profile) => Some((format!("{product}-MIG-{profile}"), format!("{resource}.memory"))),
+        None if resource.trim_end_matches(".shared") == RESOURCE => {
+            Some((product.into(), MEMORY.into()))
+        }
+        None => None,
+    }
 }

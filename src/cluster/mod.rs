@@ -50,12 +50,10 @@ pub fn total_of<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> u32 {
 /// Each label is looked up once, however many nodes have it.
 pub fn pools<'a>(holdings: &'a [NodeGpus], catalog: &Catalog) -> Vec<Pool<'a>> {
     let mut by_label: BTreeMap<_, Vec<&NodeGpus>> = BTreeMap::new();
-    holdings.iter().for_each(|holding| {
-        by_label
-            .entry((holding.label.as_str(), holding.capability, holding.memory_mib))
-            .or_default()
-            .push(holding)
-    });
+    for holding in holdings {
+        let key = (holding.label.as_str(), holding.capability, holding.memory_mib);
+        by_label.entry(key).or_default().push(holding);
+    }
     let pool = |((label, capability, memory_mib), holdings): (
         (&'a str, Option<Version>, Option<u64>),
         _,
@@ -125,10 +123,9 @@ impl Pool<'_> {
     pub fn by_partition(&self) -> BTreeMap<&str, Vec<&NodeGpus>> {
         let mut partitions: BTreeMap<&str, Vec<&NodeGpus>> = BTreeMap::new();
         for holding in &self.holdings {
-            holding
-                .partitions
-                .iter()
-                .for_each(|partition| partitions.entry(partition).or_default().push(holding));
+            for partition in &holding.partitions {
+                partitions.entry(partition).or_default().push(holding);
+            }
         }
         partitions
     }

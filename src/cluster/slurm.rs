@@ -1,6 +1,7 @@
 //! Slurm's nodes, from `sinfo`.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::NodeGpus;
@@ -23,11 +24,8 @@ pub(super) fn gpus_in(gres: &str) -> Vec<(&str, u32)> {
         };
         let rest = rest.split('(').next().unwrap_or_default();
         let (kind, count) = rest.rsplit_once(':').unwrap_or(("", rest));
-        let (kind, Ok(count)) =
-            (kind.trim_end_matches("no_consume").trim_end_matches(':'), count.parse::<u32>())
-        else {
-            continue;
-        };
+        let kind = kind.trim_end_matches("no_consume").trim_end_matches(':');
+        let Ok(count) = count.parse::<u32>() else { continue };
         match found.iter_mut().find(|(known, _)| *known == kind) {
             Some((_, sum)) => *sum = sum.saturating_add(count),
             None => found.push((kind, count)),
@@ -37,15 +35,15 @@ pub(super) fn gpus_in(gres: &str) -> Vec<(&str, u32)> {
 }
 
 /// A suffix marks a node that does not answer, is in maintenance, or is about to restart. One that is only powered down wakes up.
-fn takes_work(state: &str) -> bool {
+fn accepts_jobs(state: &str) -> bool {
     ["idle", "mixed", "allocated", "completing", "planned"]
         .contains(&state.to_lowercase().trim_end_matches(['~', '#', '+', '-']))
 }
 
 /// A node that is listed for each of its partitions counts once.
 pub fn node_gpus(listing: &str) -> Vec<NodeGpus> {
-    let (mut holdings, mut known) =
-        (Vec::<NodeGpus>::new(), HashMap::<&str, std::ops::Range<usize>>::new());
+    let mut holdings: Vec<NodeGpus> = Vec::new();
+    let mut known: HashMap<&str, Range<usize>> = HashMap::new();
     for line in listing.lines() {
         let [node, partition, state, gres, used, ref rest @ ..] =
             line.split_whitespace().collect::<Vec<_>>()[..]
@@ -53,14 +51,16 @@ pub fn node_gpus(listing: &str) -> Vec<NodeGpus> {
             continue;
         };
         let range = known.entry(node).or_insert_with(|| {
-            let (first, has, used) = (holdings.len(), gpus_in(gres), gpus_in(used));
+            let first = holdings.len();
+            let has = gpus_in(gres);
+            let used = gpus_in(used);
             for &(label, total) in &has {
                 // What is in use may be given without its type, and may then be of any.
                 let in_use = used
                     .iter()
                     .filter(|(kind, _)| *kind == label || kind.is_empty() || has.len() == 1)
                     .fold(0_u32, |sum, (_, count)| sum.saturating_add(*count));
-                let free = if takes_work(state) { total.saturating_sub(in_use) } else { 0 };
+                let free = if accepts_jobs(state) { total.saturating_sub(in_use) } else { 0 };
                 holdings.push(NodeGpus {
                     node: node.into(),
                     state: state.into(),
@@ -73,20 +73,19 @@ pub fn node_gpus(listing: &str) -> Vec<NodeGpus> {
             first..holdings.len()
         });
         if rest.first().is_none_or(|available| *available == "up") {
-            holdings[range.clone()].iter_mut().for_each(|holding| {
-                holding.partitions.push(partition.trim_end_matches('*').into())
-            });
+            for holding in &mut holdings[range.clone()] {
+                holding.partitions.push(partition.trim_end_matches('*').into());
+            }
         }
     }
-    holdings
-        .iter_mut()
-        .filter(|holding| holding.partitions.is_empty())
-        .for_each(|holding| holding.free = Some(0));
+    for holding in holdings.iter_mut().filter(|holding| holding.partitions.is_empty()) {
+        holding.free = Some(0);
+    }
     holdings
 }
 
 pub fn is_in_service(holding: &NodeGpus) -> bool {
-    takes_work(&holding.state)
+    accepts_jobs(&holding.state)
 }
 
 /// Reads `[DAYS-][HOURS:]MINUTES:SECONDS`. `None` for `UNLIMITED` and the like.

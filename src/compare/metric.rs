@@ -9,7 +9,7 @@ use crate::util::typed::{Percent, typed};
 use crate::util::{Failure, Result};
 
 /// Compared where the user names none, if the baseline reports them.
-const USUAL: [&str; 11] = [
+const DEFAULT_METRICS: [&str; 11] = [
     "loss",
     "train_loss",
     "val_loss",
@@ -70,19 +70,22 @@ pub struct Rule {
 
 /// `NAME`, `NAME:lower` or `NAME:lower:2%`. The name may hold colons of its own.
 #[derive(Clone, Debug)]
-pub struct Named(pub String, pub Rule);
+pub struct MetricFlag(pub String, pub Rule);
 
-impl FromStr for Named {
+impl FromStr for MetricFlag {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut name, mut rule) = (text.trim(), Rule::default());
+        let mut name = text.trim();
+        let mut rule = Rule::default();
         if let Some((rest, within)) = name.rsplit_once(':').filter(|(_, last)| last.ends_with('%'))
         {
-            (name, rule.within) = (rest, Some(within.parse()?));
+            name = rest;
+            rule.within = Some(within.parse()?);
         }
         if let Some((rest, better)) = name.rsplit_once(':') {
-            (name, rule.better) = (rest, Some(better.parse()?));
+            name = rest;
+            rule.better = Some(better.parse()?);
         }
         if name.is_empty() {
             Err("write it as NAME:lower or NAME:higher".into())
@@ -163,7 +166,7 @@ impl Metric {
 pub struct MetricArgs {
     /// Repeatable: NAME:lower or NAME:higher, and then perhaps :2% [default: the job file's, or the usual ones]
     #[arg(long = "metric", value_name = "NAME:WAY", help_heading = "Metrics")]
-    metrics: Vec<Named>,
+    metrics: Vec<MetricFlag>,
     /// Find a metric by a regular expression, whose first group is the number
     #[arg(long, value_name = "NAME=REGEX", help_heading = "Metrics")]
     pattern: Vec<String>,
@@ -174,7 +177,7 @@ pub struct MetricArgs {
 
 /// The flags replace the job file's list, and keep what it says of a metric that they name.
 pub fn choose_metrics(args: &MetricArgs, of_job: &BTreeMap<String, Rule>) -> Result<Vec<Metric>> {
-    let over_job = |Named(name, rule): &Named| {
+    let over_job = |MetricFlag(name, rule): &MetricFlag| {
         let known = of_job.get(name).cloned().unwrap_or_default();
         (
             name.clone(),
@@ -204,7 +207,7 @@ pub fn choose_metrics(args: &MetricArgs, of_job: &BTreeMap<String, Rule>) -> Res
     }
     let is_guess = rules.is_empty();
     if is_guess {
-        rules = USUAL.map(|name| (name.to_owned(), Rule::default())).into();
+        rules = DEFAULT_METRICS.map(|name| (name.to_owned(), Rule::default())).into();
     }
     let metric = |(name, rule): &(String, Rule)| {
         Metric::new(name, rule).map(|metric| Metric {

@@ -28,7 +28,7 @@ const DURATIONS: [&str; 9] = [
 const DELIMITERS: [u8; 3] = [b';', b'\t', b','];
 const LINES_SEARCHED_FOR_NAMES: u64 = 2000;
 
-struct PodRequirements {
+struct WantedValue {
     name: String,
     finder: Regex,
     has_own_pattern: bool,
@@ -49,8 +49,8 @@ pub struct Reader {
 
 struct Scanner {
     /// The metrics, and then the names of durations.
-    wanted: Vec<PodRequirements>,
-    metrics: usize,
+    wanted: Vec<WantedValue>,
+    metric_count: usize,
     any: RegexSet,
     /// Matches a line with a cell that may be a wanted name.
     heading: Regex,
@@ -63,12 +63,12 @@ struct Scanner {
     problem: Option<String>,
 }
 
-fn plain(name: &str) -> String {
+fn normalized(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
 /// Matches the name with spaces, `_` or `-` between its words.
-fn spelled(name: &str) -> String {
+fn name_pattern(name: &str) -> String {
     text::join(name.split([' ', '_', '-']).map(regex::escape), "[ _-]")
 }
 
@@ -80,11 +80,11 @@ fn names_a_runtime(before: &str) -> bool {
         .any(|product| before.ends_with(product))
 }
 
-fn finder(name: &str) -> String {
+fn default_pattern(name: &str) -> String {
     if name == "it/s" {
         return format!(r"(?P<value>{NUMBER}) ?(?P<unit>it/s|s/it)");
     }
-    let name = spelled(name);
+    let name = name_pattern(name);
     let wrapper = r"(?:(?:tensor|array|np\.float\d+)\()?";
     format!(r#"(?i)(?:^|[^0-9a-z_/.-]|\d\.? )(?:(?P<word>{QUALIFIERS}) |(?P<train>train)[_/])?{name}['"]?(?: *[=:] *|[ \t]+){wrapper}['"]?(?P<value>{NUMBER})(?: ?(?P<unit>ms|min|m|h)(?:[^a-z]|$))?"#)
         .replace(r"\d", "[0-9]")
@@ -98,7 +98,7 @@ impl Reader {
         let count = names.len();
         names.extend(DURATIONS.map(|name| (name, None)));
         let compile = |(name, own): (&str, Option<&str>)| {
-            let finder = Regex::new(&own.map_or_else(|| finder(name), String::from))
+            let finder = Regex::new(&own.map_or_else(|| default_pattern(name), String::from))
                 .map_err(|error| text::excerpt(&error.to_string()));
             let finder = finder.and_then(|regex| {
                 if regex.captures_len() > 1 { Ok(regex) } else { Err("it has no group".into()) }
@@ -107,19 +107,19 @@ impl Reader {
                 format_args!("the pattern of `{name}`"),
                 r"put the number in parentheses, as in 'score is (\S+)'",
             )?;
-            Ok(PodRequirements { name: name.into(), finder, has_own_pattern: own.is_some() })
+            Ok(WantedValue { name: name.into(), finder, has_own_pattern: own.is_some() })
         };
-        let wanted: Vec<PodRequirements> = names.into_iter().map(compile).collect::<Result<_>>()?;
+        let wanted: Vec<WantedValue> = names.into_iter().map(compile).collect::<Result<_>>()?;
         let fixed = |pattern: &str| Regex::new(pattern).expect("the pattern is fixed");
-        let any_name = text::join(wanted.iter().map(|wanted| spelled(&wanted.name)), "|");
+        let any_name = text::join(wanted.iter().map(|wanted| name_pattern(&wanted.name)), "|");
         let heading =
             format!(r#"(?i)(?:^|[,;\t])[ "]*(?:train[ _/])?(?:{any_name})[ "]*(?:$|[,;\t])"#);
         let scanner = Scanner {
-            heading: Regex::new(&heading).or_fail("the metrics", "name fewer")?,
+            heading: Regex::new(&heading).or_fail("the metrics", "name fewer metrics")?,
             any: RegexSet::new(wanted.iter().map(|wanted| wanted.finder.as_str()))
-                .or_fail("the metrics", "name fewer")?,
+                .or_fail("the metrics", "name fewer metrics")?,
             wanted,
-            metrics: count,
+            metric_count: count,
             timestamp: fixed(r"(?-u)20\d\d-\d\d-\d\d[ T]\d\d:\d\d"),
             names: fixed(r#"(?-u)([A-Za-z][\w/().]*)['"]? *[=: ] *['"]?-?\d"#),
             table: None,
@@ -133,23 +133,23 @@ impl Reader {
 
     /// Takes the next bytes, cut anywhere.
     pub fn feed(&mut self, data: &[u8]) {
-        self.lines.feed(data, |line| self.scanner.line(line, true));
+        self.lines.feed(data, |line| self.scanner.read_line(line, true));
     }
 
     /// Fails, with the reason, on a table that cannot be read with certainty.
     pub fn finish(mut self) -> Result<Readings, String> {
-        self.lines.flush(|line| self.scanner.line(line, false));
+        self.lines.flush(|line| self.scanner.read_line(line, false));
         self.scanner.problem.map_or(Ok(self.scanner.found), Err)
     }
 }
 
 impl Scanner {
-    fn line(&mut self, line: &str, is_whole: bool) {
+    fn read_line(&mut self, line: &str, is_whole: bool) {
         self.lines_read += 1;
         self.found.says_simulated |=
             ["SIMULATED run ", "SIMULATED: "].iter().any(|mark| line.starts_with(mark))
                 || line.starts_with("(run ") && line.ends_with(" is simulated)");
-        if self.row(line, is_whole) || self.header(line) {
+        if self.read_row(line, is_whole) || self.read_header(line) {
             return;
         }
         // A warning's timestamp can be glued to the last number of a progress bar.
@@ -160,7 +160,8 @@ impl Scanner {
             );
         }
         for index in self.any.matches(&line) {
-            let (wanted, mut values) = (&self.wanted[index], Vec::new());
+            let wanted = &self.wanted[index];
+            let mut values = Vec::new();
             for found in wanted.finder.captures_iter(&line) {
                 let part =
                     |name: &str| found.name(name).map_or("", |part| part.as_str()).to_lowercase();
@@ -170,32 +171,34 @@ impl Scanner {
                 let Some(value) = number(written, self.has_decimal_commas) else { continue };
                 let value = match part("unit").as_str() {
                     "s/it" => 1.0 / value,
-                    "ms" if index >= self.metrics => value / 1000.0,
-                    "m" | "min" if index >= self.metrics => value * 60.0,
-                    "h" if index >= self.metrics => value * 3600.0,
+                    "ms" if index >= self.metric_count => value / 1000.0,
+                    "m" | "min" if index >= self.metric_count => value * 60.0,
+                    "h" if index >= self.metric_count => value * 3600.0,
                     _ => value,
                 };
                 // `elapsed 1:02:03` and `1m30s` are not plain numbers.
                 let rest = &line[found.get_match().end()..];
-                let is_compound = index >= self.metrics
+                let is_compound = index >= self.metric_count
                     && (rest.starts_with(':')
                         || found[0].ends_with(|c: char| c.is_ascii_digit())
                             && found.name("unit").is_some());
-                let is_version =
-                    index >= self.metrics && names_a_runtime(&line[..found.get_match().start()]);
-                values.extend(
-                    (!is_compound && !is_version).then(|| (part("word") + &part("train"), value)),
-                );
+                let is_version = index >= self.metric_count
+                    && names_a_runtime(&line[..found.get_match().start()]);
+                if !is_compound && !is_version {
+                    values.push((part("word") + &part("train"), value));
+                }
             }
-            values.into_iter().for_each(|(qualifier, value)| self.record(index, &qualifier, value));
+            for (qualifier, value) in values {
+                self.record(index, &qualifier, value);
+            }
         }
     }
 
     fn record(&mut self, index: usize, qualifier: &str, value: f64) {
-        let is_own_time = |wanted: &PodRequirements| wanted.name == TIME && wanted.has_own_pattern;
+        let is_own_time = |wanted: &WantedValue| wanted.name == TIME && wanted.has_own_pattern;
         if is_own_time(&self.wanted[index]) {
             self.found.seconds = Some(value).filter(|value| value.is_finite());
-        } else if index < self.metrics {
+        } else if index < self.metric_count {
             self.found
                 .series
                 .entry(self.wanted[index].name.clone())
@@ -213,11 +216,11 @@ impl Scanner {
     }
 
     fn column_of(&self, cell: &str) -> Vec<(usize, &'static str)> {
-        let cell = plain(cell);
+        let cell = normalized(cell);
         let unqualified = cell.strip_prefix("train_").or(cell.strip_prefix("train/"));
         let matching = self.wanted.iter().enumerate().filter(|(_, wanted)| !wanted.has_own_pattern);
         matching
-            .filter_map(|(index, wanted)| match plain(&wanted.name) {
+            .filter_map(|(index, wanted)| match normalized(&wanted.name) {
                 name if name == cell => Some((index, "")),
                 name => (Some(&*name) == unqualified).then_some((index, "train")),
             })
@@ -225,7 +228,7 @@ impl Scanner {
     }
 
     /// A header is the first line with a cell that is a wanted name, whatever titles stand above it.
-    fn header(&mut self, line: &str) -> bool {
+    fn read_header(&mut self, line: &str) -> bool {
         let delimiter =
             DELIMITERS.into_iter().find(|delimiter| line.as_bytes().contains(delimiter));
         // Most lines of a log end here, before the cost of splitting them.
@@ -247,15 +250,15 @@ impl Scanner {
                 let is_first_row = self.lines_read <= 4
                     && names.len() > 1
                     && names.iter().all(|name| number(name, true).is_none());
-                self.found.names.extend(
-                    names.iter().filter(|_| is_first_row).take(64).map(|name| text::excerpt(name)),
-                );
+                if is_first_row {
+                    self.found.names.extend(names.iter().take(64).map(|name| text::excerpt(name)));
+                }
                 return false;
             }
             (&[(_, 0, _), ..], [_, value]) if let Some(value) = number(value, true) => {
-                columns
-                    .iter()
-                    .for_each(|&(index, _, qualifier)| self.record(index, qualifier, value));
+                for &(index, _, qualifier) in &columns {
+                    self.record(index, qualifier, value);
+                }
             }
             _ if names.iter().any(|name| number(name, true).is_some_and(f64::is_finite)) => {
                 return false;
@@ -273,7 +276,7 @@ impl Scanner {
         true
     }
 
-    fn row(&mut self, line: &str, is_whole: bool) -> bool {
+    fn read_row(&mut self, line: &str, is_whole: bool) -> bool {
         let Some(table) = &mut self.table else { return false };
         let row = cells(line, table.delimiter);
         let value = |cell: &str| match cell.trim_start_matches('\'').trim_end_matches('%') {
@@ -310,7 +313,9 @@ impl Scanner {
                 Some((index, qualifier, value(row.get(column)?)?))
             })
             .collect();
-        values.iter().for_each(|&(index, qualifier, value)| self.record(index, qualifier, value));
+        for &(index, qualifier, value) in &values {
+            self.record(index, qualifier, value);
+        }
         starts_with_number || !values.is_empty()
     }
 }

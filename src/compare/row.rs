@@ -109,8 +109,9 @@ fn explain_absence(metric: &Metric, sample: &Sample) -> String {
 }
 
 fn compare_values(old: &[f64], new: &[f64], better: Better, within_pct: f64) -> Row {
-    let ((verdict, p_value), baseline, candidate) =
-        (judge(old, new, better, within_pct), mean(old), mean(new));
+    let (verdict, p_value) = judge(old, new, better, within_pct);
+    let baseline = mean(old);
+    let candidate = mean(new);
     let change_pct =
         Some((candidate - baseline) / baseline.abs() * 100.0).filter(|change| change.is_finite());
     let way = if (candidate < baseline) == (better == Better::Lower) { "better" } else { "worse" };
@@ -123,7 +124,7 @@ fn compare_values(old: &[f64], new: &[f64], better: Better, within_pct: f64) -> 
         Verdict::Pass => change,
         Verdict::Fail => format!("{change}, over the limit of {within_pct}%"),
         Verdict::Inconclusive => format!(
-            "{change}, and the noise reaches across the limit of {within_pct}%; more repeats would tell"
+            "{change}, but the runs vary too much to tell if that is within the limit of {within_pct}%; add more repeats"
         ),
     };
     Row {

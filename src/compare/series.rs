@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::metric::{Better, Metric, Take};
 
-const MOST_POINTS: usize = 400;
+const MAX_POINTS: usize = 400;
 
 #[derive(Clone, Debug, Default)]
 pub struct Series {
@@ -26,17 +26,20 @@ impl Series {
             return;
         }
         if self.count == 0 {
-            (self.range, self.stride) = ((value, value), 1);
+            self.range = (value, value);
+            self.stride = 1;
         }
         self.range = (self.range.0.min(value), self.range.1.max(value));
         if self.count.is_multiple_of(self.stride) {
             self.points.push((self.count + 1, value));
         }
-        if self.points.len() > MOST_POINTS {
+        if self.points.len() > MAX_POINTS {
             self.stride *= 2;
             self.points.retain(|(number, _)| (number - 1).is_multiple_of(self.stride));
         }
-        (self.count, self.last, self.sum) = (self.count + 1, value, self.sum + value);
+        self.count = self.count + 1;
+        self.last = value;
+        self.sum = self.sum + value;
     }
 
     pub fn last(&self) -> Option<f64> {

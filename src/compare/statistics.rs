@@ -33,7 +33,8 @@ pub fn judge(
     let worse = if better == Better::Lower { 1.0 } else { -1.0 };
     let scale = 1.0 + worse * mean(baseline).signum() * within_pct / 100.0;
     let excess = worse * (mean(candidate) - scale * mean(baseline));
-    let (of_baseline, of_candidate) = (variance(baseline), variance(candidate));
+    let of_baseline = variance(baseline);
+    let of_candidate = variance(candidate);
     let share = |own: Option<f64>, other: Option<f64>, count: usize| {
         own.or(other).unwrap_or_default() / count as f64
     };

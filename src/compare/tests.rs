@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use super::metric::Named;
+use super::metric::MetricFlag;
 use super::statistics::{FALSE_PASS_RATE, judge};
 use super::*;
 use crate::util::Usd;
@@ -8,7 +8,7 @@ use crate::util::Usd;
 const LIMITS: Limits = Limits { quality_pct: 5.0, speed_pct: 5.0, min_saving_pct: None };
 
 fn metric(typed: &str) -> Metric {
-    let Named(name, rule) = typed.parse().unwrap();
+    let MetricFlag(name, rule) = typed.parse().unwrap();
     Metric::new(&name, &rule).unwrap()
 }
 
@@ -116,8 +116,8 @@ fn a_table_reads_alike_however_it_was_saved() {
 
 #[test]
 fn a_long_series_keeps_its_ends_and_a_bounded_curve() {
-    let (metric, log) =
-        (metric("loss"), (1..=5001).map(|step| format!("loss={step}\n")).collect::<String>());
+    let metric = metric("loss");
+    let log = (1..=5001).map(|step| format!("loss={step}\n")).collect::<String>();
     let curve = read(&log, &metric).unwrap().find(&metric, "").unwrap().curve();
     assert_eq!((curve[0], curve[curve.len() - 1]), ((1, 1.0), (5001, 5001.0)));
     assert!((200..=401).contains(&curve.len()));
@@ -183,7 +183,7 @@ fn a_cheaper_hour_is_not_a_cheaper_run() {
         (Some(26.0), Some(-11.0))
     );
     assert!(
-        found.notes[0].contains("11% dearer per run: the cheaper GPU costs more"),
+        found.notes[0].contains("11% more expensive per run: the cheaper GPU costs more"),
         "{:?}",
         found.notes
     );
@@ -262,7 +262,8 @@ fn a_candidate_at_its_limit_passes_no_more_often_than_stated() {
             });
             passes.count() as f64 / TRIES as f64
         };
-        let (at_limit, much_better) = (rate(0.05), rate(-0.3));
+        let at_limit = rate(0.05);
+        let much_better = rate(-0.3);
         println!("{old} against {new} runs: {:.1}% false passes", at_limit * 100.0);
         assert!(
             at_limit <= FALSE_PASS_RATE && much_better > 0.95,
@@ -297,7 +298,8 @@ fn a_name_implies_a_direction_only_by_whole_words() {
 
 #[test]
 fn a_time_that_was_asked_for_must_be_found_and_may_have_a_pattern() {
-    let (timed, untimed) = ([sample("loss=1 seconds=9", 1.0)], [sample("loss=1", 1.0)]);
+    let timed = [sample("loss=1 seconds=9", 1.0)];
+    let untimed = [sample("loss=1", 1.0)];
     assert_eq!(
         compare(&timed, &untimed, &[metric("loss"), metric("seconds")], LIMITS).verdict,
         Verdict::Inconclusive

@@ -86,8 +86,8 @@ impl Side {
     pub fn of(samples: &[Sample]) -> Self {
         let prices: Option<Vec<f64>> =
             samples.iter().map(|sample| sample.usd_per_hour.map(Usd::dollars)).collect();
-        let (seconds, price) =
-            (times(samples).map(|times| mean(&times)), prices.map(|prices| mean(&prices)));
+        let seconds = times(samples).map(|times| mean(&times));
+        let price = prices.map(|prices| mean(&prices));
         Self {
             sources: samples.iter().map(|sample| sample.source.clone()).collect(),
             gpu: samples.first().and_then(|sample| sample.gpu.clone()),
@@ -101,7 +101,10 @@ impl Side {
     }
 }
 
-/// Neither side is empty.
+/// One verdict that counts towards the whole comparison, with its reason.
+type PartialVerdict = (Verdict, String);
+
+/// Compares the candidate's runs with the baseline's. Neither side may be empty.
 pub fn compare(
     baseline: &[Sample],
     candidate: &[Sample],
@@ -113,64 +116,73 @@ pub fn compare(
         candidate: Side::of(candidate),
         ..Comparison::default()
     };
-    let mut problems: Vec<(Verdict, String)> = Vec::new();
     let is_wanted = |metric: &&Metric| {
         metric.name != TIME
             && (!metric.is_guess || baseline[0].readings.qualifier(metric).is_some())
     };
-    let mut quality = Vec::new();
+    let mut worst_quality = None;
     for metric in metrics.iter().filter(is_wanted) {
-        let usual = if metric.is_speed { limits.speed_pct } else { limits.quality_pct };
-        found.metrics.push(compare_metric(
-            metric,
-            metric.within_pct.unwrap_or(usual),
-            baseline,
-            candidate,
-        ));
-        quality.extend(found.metrics.last().filter(|_| !metric.is_speed).map(|row| row.verdict));
+        let default = if metric.is_speed { limits.speed_pct } else { limits.quality_pct };
+        let row = compare_metric(metric, metric.within_pct.unwrap_or(default), baseline, candidate);
+        if !metric.is_speed {
+            worst_quality = worst_quality.max(Some(row.verdict));
+        }
+        found.metrics.push(row);
     }
-    let of_time = metrics.iter().find(|metric| metric.name == TIME);
-    let speed_pct = of_time.and_then(|metric| metric.within_pct).unwrap_or(limits.speed_pct);
+    let time_metric = metrics.iter().find(|metric| metric.name == TIME);
+    let speed_pct = time_metric.and_then(|metric| metric.within_pct).unwrap_or(limits.speed_pct);
     found.time =
         times(baseline).zip(times(candidate)).map(|(old, new)| compare_time(&old, &new, speed_pct));
+    let has_any_metric = time_metric.is_some() || !found.metrics.is_empty();
     found.quality =
-        quality.into_iter().max().unwrap_or(if of_time.is_some() || !found.metrics.is_empty() {
-            Verdict::Pass
-        } else {
-            Verdict::Inconclusive
-        });
-    problems.extend(
-        found
-            .metrics
-            .iter()
-            .chain(&found.time)
-            .map(|row| (row.verdict, format!("{}: {}", row.name, row.reason))),
-    );
-    if found.metrics.is_empty() && (of_time.is_none() || found.time.is_none()) {
-        let hint = format!("name one with --metric, or --metric {TIME} to compare time alone");
-        problems.push((
-            Verdict::Inconclusive,
-            format!("no metric was found in {}; {hint}", baseline[0].source),
-        ));
-    }
-
-    if of_time.is_some() && found.time.is_none() && !found.metrics.is_empty() {
-        problems.push((Verdict::Inconclusive, format!("{TIME}: the time of a side is unknown")));
-    }
+        worst_quality.unwrap_or(if has_any_metric { Verdict::Pass } else { Verdict::Inconclusive });
 
     add_savings(&mut found);
-    match (limits.min_saving_pct, found.run_saving_pct) {
-        (Some(_), None) => problems.push((
-            Verdict::Inconclusive,
-            "the saving per run is unknown without both prices and both times".into(),
-        )),
-        (Some(least), Some(saving)) if saving < least => problems.push((
-            Verdict::Fail,
-            format!("it saves {saving:.1}% per run, and {least}% was asked for"),
-        )),
-        _ => {}
+    add_notes(&mut found, baseline.len() == 1 && candidate.len() == 1);
+    found.warnings = differences(baseline, candidate);
+    found.simulated = found.baseline.simulated || found.candidate.simulated;
+
+    let mut parts = metric_verdicts(&found, time_metric.is_some(), &baseline[0].source);
+    parts.extend(saving_verdict(limits.min_saving_pct, found.run_saving_pct));
+    if found.simulated && !baseline.iter().chain(candidate).all(|sample| sample.simulated) {
+        let reason = "a simulated run says nothing about one that was not";
+        parts = vec![(Verdict::Inconclusive, reason.into())];
+        found.quality = Verdict::Inconclusive;
     }
-    if baseline.len() == 1 && candidate.len() == 1 {
+    found.verdict = parts.iter().map(|(verdict, _)| *verdict).max().unwrap_or_default();
+    found.reason = overall_reason(&found, &parts);
+    found
+}
+
+/// The verdict of each row, and one more if something that should be compared is missing.
+fn metric_verdicts(found: &Comparison, is_time_asked: bool, source: &str) -> Vec<PartialVerdict> {
+    let rows = found.metrics.iter().chain(&found.time);
+    let mut parts: Vec<PartialVerdict> =
+        rows.map(|row| (row.verdict, format!("{}: {}", row.name, row.reason))).collect();
+    if found.metrics.is_empty() && (!is_time_asked || found.time.is_none()) {
+        let hint = format!("name one with --metric, or --metric {TIME} to compare time alone");
+        parts.push((Verdict::Inconclusive, format!("no metric was found in {source}; {hint}")));
+    }
+    if is_time_asked && found.time.is_none() && !found.metrics.is_empty() {
+        parts.push((Verdict::Inconclusive, format!("{TIME}: the time of a side is unknown")));
+    }
+    parts
+}
+
+/// `None` if no minimum saving was asked for, or if it is reached.
+fn saving_verdict(min_pct: Option<f64>, saving_pct: Option<f64>) -> Option<PartialVerdict> {
+    let min = min_pct?;
+    let Some(saving) = saving_pct else {
+        let reason = "the saving per run is unknown without both prices and both times";
+        return Some((Verdict::Inconclusive, reason.into()));
+    };
+    (saving < min).then(|| {
+        (Verdict::Fail, format!("it saves {saving:.1}% per run, and {min}% was asked for"))
+    })
+}
+
+fn add_notes(found: &mut Comparison, is_one_run_each: bool) {
+    if is_one_run_each {
         found.notes.push("Each side is one run, so the noise is unknown.".into());
     }
     if found.baseline.usd_per_hour.is_some() != found.candidate.usd_per_hour.is_some() {
@@ -179,17 +191,10 @@ pub fn compare(
     if found.time.is_none() {
         found.notes.push("The time of a side is unknown, so speed is not compared.".into());
     }
-    found.warnings = differences(baseline, candidate);
-    found.simulated = found.baseline.simulated || found.candidate.simulated;
-    if found.simulated && !baseline.iter().chain(candidate).all(|sample| sample.simulated) {
-        problems = vec![(
-            Verdict::Inconclusive,
-            "a simulated run says nothing about one that was not".into(),
-        )];
-        found.quality = Verdict::Inconclusive;
-    }
-    found.verdict = problems.iter().map(|(verdict, _)| *verdict).max().unwrap_or_default();
-    found.reason = match found.verdict {
+}
+
+fn overall_reason(found: &Comparison, parts: &[PartialVerdict]) -> String {
+    match found.verdict {
         Verdict::Pass if let Some(loss) = found.run_saving_pct.filter(|saving| *saving <= -0.5) => {
             format!(
                 "every metric is within its limit, but a run costs {:.0}% more; --min-saving 0% would fail it",
@@ -198,11 +203,10 @@ pub fn compare(
         }
         Verdict::Pass => "every metric is within its limit".into(),
         worst => text::join(
-            problems.iter().filter(|(verdict, _)| *verdict == worst).map(|(_, why)| why),
+            parts.iter().filter(|(verdict, _)| *verdict == worst).map(|(_, why)| why),
             "; ",
         ),
-    };
-    found
+    }
 }
 
 /// Why these samples could not be compared with any others: a metric that is absent or NaN.
@@ -228,8 +232,8 @@ fn add_savings(found: &mut Comparison) {
     else {
         return;
     };
-    let (price_ratio, times) =
-        (new.dollars() / old.dollars(), found.baseline.seconds.zip(found.candidate.seconds));
+    let price_ratio = new.dollars() / old.dollars();
+    let times = found.baseline.seconds.zip(found.candidate.seconds);
     let time_ratio = times
         .map(|(old, new)| if is_same_time(old, new) { 1.0 } else { new / old })
         .filter(|ratio| ratio.is_finite());
@@ -240,15 +244,22 @@ fn add_savings(found: &mut Comparison) {
         .run_saving_pct
         .zip(found.baseline.cost_per_run_usd)
         .map(|(saving, cost)| Usd::from_dollars(cost.dollars() * saving / 100.0));
-    found.notes.extend(found.saving_in_words().map(|words| format!("At {words}.")));
+    if let Some(words) = found.saving_in_words() {
+        found.notes.push(format!("At {words}."));
+    }
 }
 
 impl Comparison {
     pub fn saving_in_words(&self) -> Option<String> {
-        let (old, new, hourly) =
-            (self.baseline.usd_per_hour?, self.candidate.usd_per_hour?, self.hourly_saving_pct?);
+        let old = self.baseline.usd_per_hour?;
+        let new = self.candidate.usd_per_hour?;
+        let hourly = self.hourly_saving_pct?;
         let words = |saving: f64| {
-            format!("{:.0}% {}", saving.abs(), if saving < 0.0 { "dearer" } else { "cheaper" })
+            format!(
+                "{:.0}% {}",
+                saving.abs(),
+                if saving < 0.0 { "more expensive" } else { "cheaper" }
+            )
         };
         let per_run = match self.run_saving_pct {
             Some(saving) if saving < 0.0 && hourly > 0.0 => {
@@ -280,7 +291,7 @@ fn differences(baseline: &[Sample], candidate: &[Sample]) -> Vec<String> {
         .into_iter()
         .filter(differs)
         .map(|what| {
-            format!("the runs differ in their {what}, so a change may not be the GPU's doing")
+            format!("the runs differ in their {what}, so the GPU may not be the cause of a change")
         })
         .collect()
 }

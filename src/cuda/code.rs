@@ -95,7 +95,8 @@ pub enum Place {
     /// PTX text that the program hands to the driver.
     Text,
     /// A container found among other data, which the program may never load.
-    Stray,
+    #[serde(rename = "stray")]
+    Loose,
 }
 
 /// One fat binary container, usually from one source file.
@@ -218,9 +219,9 @@ impl Binary {
 
     /// Its targets of one kind, such as `sm_86`, lowest first. Stray containers count only when there is nothing else.
     pub fn targets(&self, kind: Kind) -> Vec<String> {
-        let only_strays = self.with_kernels().all(|module| module.place == Place::Stray);
+        let only_loose = self.with_kernels().all(|module| module.place == Place::Loose);
         let modules =
-            self.with_kernels().filter(|module| only_strays || module.place != Place::Stray);
+            self.with_kernels().filter(|module| only_loose || module.place != Place::Loose);
         let entries = modules.flat_map(|module| &module.entries).filter(|entry| entry.kind == kind);
         let distinct: BTreeSet<Entry> =
             entries.map(|entry| Entry::plain(kind, entry.target, None)).collect();

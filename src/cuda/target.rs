@@ -94,8 +94,8 @@ mod tests {
             ("101", "10.3", false, false),
         ];
         for (built, gpu, sass, ptx) in cases {
-            let (target, capability): (Target, Version) =
-                (built.parse().unwrap(), gpu.parse().unwrap());
+            let target: Target = built.parse().unwrap();
+            let capability: Version = gpu.parse().unwrap();
             assert_eq!(
                 (target.sass_loads_on(capability), target.ptx_compiles_for(capability)),
                 (sass, ptx),

@@ -8,8 +8,7 @@ use regex::bytes::Regex;
 use serde::Serialize;
 
 use crate::catalog::{Catalog, Cloud, Failures, FaultOf};
-use crate::util::Cause;
-use crate::util::{OrFail, Result, text};
+use crate::util::{Cause, OrFail, Result, text};
 
 /// A longer line is read in pieces.
 const LONGEST_LINE: usize = 1 << 20;

@@ -15,10 +15,10 @@ pub fn file(cache: &Path, kind: &str, identity: &str) -> PathBuf {
     cache.join(kind).join(key.to_hex().as_str())
 }
 
-pub fn recall<T: DeserializeOwned>(file: &Path) -> Option<T> {
+pub fn load<T: DeserializeOwned>(file: &Path) -> Option<T> {
     serde_json::from_slice(&std::fs::read(file).ok()?).ok()
 }
 
-pub fn keep(file: &Path, found: &impl Serialize) {
+pub fn store(file: &Path, found: &impl Serialize) {
     let _ = serde_json::to_vec(found).map(|json| write_private(file, &json));
 }

@@ -43,12 +43,11 @@ pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
     let mut binary = parse_linking(data).map_err(damage)?;
     let can_open_libraries = read_calls(&sections, data, &mut binary).map_err(damage)?;
 
-    let (mut code, mut constants) = (Vec::new(), Vec::new());
+    let mut code = Vec::new();
+    let mut constants = Vec::new();
     for section in sections.iter() {
-        let (name, content) = (
-            sections.section_name(LE, section).map_err(damage)?,
-            section.data(LE, data).map_err(damage)?,
-        );
+        let name = sections.section_name(LE, section).map_err(damage)?;
+        let content = section.data(LE, data).map_err(damage)?;
         let offset = base.saturating_add(section.sh_offset(LE));
         match name {
             b".nv_fatbin" => fatbin::read_all(content, offset, Place::Linked, &mut binary)?,
@@ -68,25 +67,36 @@ pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
     if sections.is_empty() {
         constants.push((data, base));
     }
+    search_sections(&code, constants, can_open_libraries, &mut binary);
+    Ok(binary)
+}
+
+/// Searches the constants for GPU code and library names, and finds which CUDA runtime the file uses.
+/// Each section of constants comes with its offset in the file.
+fn search_sections(
+    code: &[&[u8]],
+    mut constants: Vec<(&[u8], u64)>,
+    can_open_libraries: bool,
+    binary: &mut Binary,
+) {
     let has_fatbin = binary.with_kernels().next().is_some();
     constants.retain(|(content, _)| !has_fatbin || content.len() <= LARGEST_SEARCHED);
     let mut names_the_driver = false;
     for (content, offset) in constants {
-        search_constants(content, offset, &mut binary);
-        opened::add_by_function(content, &mut binary);
+        search_constants(content, offset, binary);
+        opened::add_by_function(content, binary);
         if can_open_libraries {
-            opened::add_by_file_name(content, &mut binary);
+            opened::add_by_file_name(content, binary);
         }
         names_the_driver |= memmem::find(content, b"libcuda.so").is_some();
     }
     binary.runtime = match binary.needs.iter().find_map(|library| runtime_major(library)) {
         Some(major) => Runtime::Shared(major),
         None if has_fatbin || names_the_driver => {
-            code.into_iter().find_map(static_runtime).map_or(Runtime::None, Runtime::Static)
+            code.iter().copied().find_map(static_runtime).map_or(Runtime::None, Runtime::Static)
         }
         None => Runtime::None,
     };
-    Ok(binary)
 }
 
 /// Everything but the GPU code and the strings.
@@ -178,7 +188,8 @@ pub fn cpu_of_header(start: &[u8]) -> Option<&'static str> {
 fn read_dynamic(sections: &Sections, data: &[u8], binary: &mut Binary) -> object::Result<()> {
     if let Some((entries, link)) = sections.dynamic(LE, data)? {
         let strings = sections.strings(LE, data, link)?;
-        let (mut rpath, mut runpath) = (None, None);
+        let mut rpath = None;
+        let mut runpath = None;
         for entry in entries {
             let text =
                 || entry.string(LE, strings).map(|text| String::from_utf8_lossy(text).into_owned());
@@ -232,9 +243,11 @@ fn search_constants(content: &[u8], offset: u64, binary: &mut Binary) {
     let before = binary.modules.len();
     fatbin::find_loose_modules(content, offset, binary);
     let mut texts = ptx::find_modules(content, offset);
-    let strays = &binary.modules[before..];
+    let loose = &binary.modules[before..];
     texts.retain(|text| {
-        !strays.iter().any(|stray| (stray.offset..stray.offset + stray.size).contains(&text.offset))
+        !loose
+            .iter()
+            .any(|module| (module.offset..module.offset + module.size).contains(&text.offset))
     });
     binary.modules.extend(texts);
 }

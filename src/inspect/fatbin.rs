@@ -83,7 +83,7 @@ pub fn find_loose_modules(data: &[u8], offset: u64, into: &mut Binary) {
     for start in memchr::memmem::find_iter(data, &header) {
         if start >= resume {
             let region = Region { data: &data[start..], offset: offset + start as u64 };
-            resume = start + read_container(region, Place::Stray, into).unwrap_or(0) as usize;
+            resume = start + read_container(region, Place::Loose, into).unwrap_or(0) as usize;
         }
     }
 }

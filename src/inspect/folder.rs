@@ -5,10 +5,9 @@ use std::path::Path;
 
 use super::in_parallel;
 use crate::cuda::{Binary, Format};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result, os};
+use crate::util::{Cause, Exit, Failure, Result, os};
 
-const MOST_ENTRIES: usize = 1_000_000;
+const MAX_ENTRIES: usize = 1_000_000;
 const NATIVE_ENDINGS: [&str; 9] =
     ["so", "a", "o", "cubin", "fatbin", "ptx", "engine", "plan", "trt"];
 
@@ -23,15 +22,17 @@ pub fn may_be_native(path: &str) -> bool {
 
 /// Links to files are followed and links to folders are not, so a loop cannot trap us.
 pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
-    let (mut files, mut wheels, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut files = Vec::new();
+    let mut wheels = Vec::new();
+    let mut seen = HashSet::new();
     let walker = ignore::WalkBuilder::new(folder)
         .standard_filters(false)
         .filter_entry(|entry| entry.file_name() != ".git")
         .build();
     for (count, entry) in walker.flatten().enumerate() {
-        if count > MOST_ENTRIES {
+        if count > MAX_ENTRIES {
             let message =
-                format!("{} holds more than the limit of {MOST_ENTRIES} files", folder.display());
+                format!("{} holds more than the limit of {MAX_ENTRIES} files", folder.display());
             return Err(Failure::new(
                 Exit::BadInput,
                 Cause::TooLarge,
@@ -48,8 +49,8 @@ pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
         if entry.path().metadata().is_ok_and(|file| {
             file.is_file() && is_code(&file) && os::file_id(&file).is_none_or(|id| seen.insert(id))
         }) {
-            if name.ends_with(".whl") { &mut wheels } else { &mut files }
-                .push(entry.path().to_owned());
+            let list = if name.ends_with(".whl") { &mut wheels } else { &mut files };
+            list.push(entry.path().to_owned());
         }
     }
     let mut binaries =

@@ -12,10 +12,9 @@ use tokio::runtime::Handle;
 
 use super::folder::may_be_native;
 use super::registry::Image;
-use super::wheel::{LARGEST_MEMBER, most_inflated};
+use super::wheel::{LARGEST_MEMBER, max_unpacked_size};
 use crate::cuda::{Binary, Format};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result};
+use crate::util::{Cause, Exit, Failure, Result};
 
 /// What one layer does to the files that matter here.
 #[derive(Default, Serialize, Deserialize)]
@@ -39,7 +38,7 @@ pub async fn read(image: &Image, cache: &Path, progress: impl Fn(usize)) -> Resu
     for (index, descriptor) in image.layers.iter().enumerate() {
         progress(index + 1);
         let file = super::cache::file(cache, "layers", &descriptor.digest);
-        if let Some(layer) = super::cache::recall(&file) {
+        if let Some(layer) = super::cache::load(&file) {
             layers.push(layer);
             continue;
         }
@@ -53,13 +52,11 @@ pub async fn read(image: &Image, cache: &Path, progress: impl Fn(usize)) -> Resu
             )
         };
         let stream = image.open(descriptor).await.map_err(|error| failed(&error))?;
-        let (source, size) = (
-            Blocking { stream, runtime: Handle::current(), part: Bytes::new() },
-            descriptor.size as u64,
-        );
+        let source = Blocking { stream, runtime: Handle::current(), part: Bytes::new() };
+        let size = descriptor.size as u64;
         let scanned = tokio::task::spawn_blocking(move || scan(source, size)).await;
         let layer = scanned.map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
-        super::cache::keep(&file, &layer);
+        super::cache::store(&file, &layer);
         layers.push(layer);
     }
     Ok(stack(layers))
@@ -91,7 +88,7 @@ pub fn scan(source: impl Read, packed_size: u64) -> io::Result<Layer> {
         [0x28, 0xB5, 0x2F, 0xFD, ..] => Box::new(zstd::Decoder::with_buffer(&mut source)?),
         _ => Box::new(&mut source),
     };
-    let mut archive = tar::Archive::new(plain.take(most_inflated(packed_size)));
+    let mut archive = tar::Archive::new(plain.take(max_unpacked_size(packed_size)));
     let scanned = scan_files(&mut archive);
     let mut rest = archive.into_inner();
     // Read to the end, which is where the digest is checked.

@@ -28,12 +28,11 @@ use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 
 use crate::cuda::{Binary, Format, Place};
-use crate::util::Cause;
 use crate::util::os::slashed;
-use crate::util::{Exit, Failure, OrFail, Result};
+use crate::util::{Cause, Exit, Failure, OrFail, Result};
 
 /// Each may hold a whole library in memory.
-const MOST_THREADS: usize = 4;
+const MAX_THREADS: usize = 4;
 
 /// Where and how a file breaks its format.
 #[derive(Debug, thiserror::Error)]
@@ -50,8 +49,8 @@ impl Damage {
 }
 
 pub fn map(path: &Path) -> Result<Mmap> {
-    let (what, next) =
-        (format!("could not read {}", path.display()), "check the path and its permissions");
+    let what = format!("could not read {}", path.display());
+    let next = "check the path and its permissions";
     // Opening a pipe or a device could wait for ever.
     if !path.metadata().or_fail(&what, next)?.is_file() {
         return Err(Failure::input(
@@ -112,8 +111,8 @@ fn damaged(path: &str, damage: &Damage) -> Failure {
 
 /// The results come in any order.
 pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let (next, threads) =
-        (AtomicUsize::new(0), std::thread::available_parallelism().map_or(1, usize::from));
+    let next = AtomicUsize::new(0);
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let share = || {
         std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed)))
             .map(&work)
@@ -121,7 +120,7 @@ pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync)
     };
     std::thread::scope(|scope| {
         let worker = || std::thread::Builder::new().stack_size(python::source::STACK_SIZE);
-        let workers: Vec<_> = (0..threads.min(MOST_THREADS).min(items.len()))
+        let workers: Vec<_> = (0..threads.min(MAX_THREADS).min(items.len()))
             .map(|_| worker().spawn_scoped(scope, share).expect("a thread can be started"))
             .collect();
         workers

@@ -20,7 +20,7 @@ const OPENED_BY_NAME: [(&str, &str); 11] = [
 ];
 const LONGEST_NAME: usize = 100;
 /// A file that names more is a table of libraries, and does not open them all.
-const MOST_NAMES: usize = 200;
+const MAX_NAMES: usize = 200;
 
 static FUNCTIONS: std::sync::LazyLock<aho_corasick::AhoCorasick> = std::sync::LazyLock::new(|| {
     let functions = OPENED_BY_NAME.map(|(function, _)| function);
@@ -30,7 +30,9 @@ static FUNCTIONS: std::sync::LazyLock<aho_corasick::AhoCorasick> = std::sync::La
 /// Adds the CUDA libraries whose functions are named in `strings`.
 pub fn add_by_function(strings: &[u8], binary: &mut Binary) {
     let mut is_named = [false; OPENED_BY_NAME.len()];
-    FUNCTIONS.find_iter(strings).for_each(|found| is_named[found.pattern()] = true);
+    for found in FUNCTIONS.find_iter(strings) {
+        is_named[found.pattern()] = true;
+    }
     for ((_, library), _) in OPENED_BY_NAME.iter().zip(is_named).filter(|(_, is_named)| *is_named) {
         if !binary.needs.iter().chain(&binary.may_open).any(|known| known.starts_with(library)) {
             binary.may_open.push((*library).into());
@@ -43,7 +45,7 @@ pub fn add_by_file_name(strings: &[u8], binary: &mut Binary) {
     for name in file_names(strings) {
         let is_known = binary.soname.as_deref() == Some(name)
             || binary.needs.iter().chain(&binary.opens).any(|known| known == name);
-        if !is_known && binary.opens.len() < MOST_NAMES {
+        if !is_known && binary.opens.len() < MAX_NAMES {
             binary.opens.push(name.into());
         }
     }

@@ -124,7 +124,8 @@ fn end_of_statements(text: &[u8], mut end: usize) -> usize {
 
 /// The length up to the `;` or `}` that ends a statement.
 fn rest_of_statement(text: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (0, 0_usize);
+    let mut at = 0;
+    let mut depth = 0_usize;
     loop {
         let skip_past = |end: &[u8]| Some(1 + memmem::find(&text[at + 1..], end)? + end.len());
         at += match &text[at..] {

@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use futures_util::stream::BoxStream;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError as OciError, OciErrorCode};
-use oci_client::manifest::{OciDescriptor, OciManifest};
+use oci_client::manifest::{OciDescriptor, OciImageIndex, OciManifest};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use serde::Serialize;
@@ -140,12 +140,9 @@ fn login(registry: &str) -> Option<RegistryAuth> {
 }
 
 async fn read(reference: &Reference, auth: &RegistryAuth) -> Result<Image, RegistryError> {
+    let is_local = is_loopback(reference.resolve_registry());
     let client = Client::try_from(ClientConfig {
-        protocol: if is_loopback(reference.resolve_registry()) {
-            ClientProtocol::Http
-        } else {
-            ClientProtocol::Https
-        },
+        protocol: if is_local { ClientProtocol::Http } else { ClientProtocol::Https },
         connect_timeout: Some(secs(5)),
         read_timeout: Some(secs(60)),
         user_agent: USER_AGENT,
@@ -155,23 +152,9 @@ async fn read(reference: &Reference, auth: &RegistryAuth) -> Result<Image, Regis
     let (mut manifest, digest) = client.pull_manifest(reference, auth).await?;
     let mut platforms = Vec::new();
     if let OciManifest::ImageIndex(index) = &manifest {
-        let named = index.manifests.iter().filter_map(|entry| {
-            let platform = entry.platform.as_ref()?;
-            Some((format!("{}/{}", platform.os, platform.architecture), &entry.digest))
-        });
-        // Attestations are listed as `unknown/unknown`.
-        let named: Vec<_> =
-            named.filter(|(platform, _)| !platform.starts_with("unknown")).collect();
-        let chosen = named.iter().find(|(platform, _)| platform == PLATFORM).or(named.first());
-        let chosen = chosen
-            .map(|(_, digest)| *digest)
-            .or(index.manifests.first().map(|entry| &entry.digest));
-        let mut child = reference.clone_with_digest(chosen.ok_or(RegistryError::Missing)?.clone());
-        if reference.namespace().is_some() {
-            child.set_mirror_registry(reference.resolve_registry().into());
-        }
-        platforms = named.into_iter().map(|(platform, _)| platform).collect();
-        manifest = client.pull_manifest(&child, auth).await?.0;
+        platforms = platforms_in(index).map(|(platform, _)| platform).collect();
+        let chosen = choose_manifest(index, reference)?;
+        manifest = client.pull_manifest(&chosen, auth).await?.0;
     }
     let manifest = match manifest {
         OciManifest::Image(manifest) if manifest.config.size <= LARGEST_CONFIG => manifest,
@@ -181,40 +164,70 @@ async fn read(reference: &Reference, auth: &RegistryAuth) -> Result<Image, Regis
             ));
         }
     };
+    let config = read_config(&client, reference, &manifest.config).await?;
+    let string = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let variable = |pair: &Value| {
+        pair.as_str()?.split_once('=').map(|(name, value)| (name.into(), value.into()))
+    };
+    let platform = format!("{}/{}", string(&config["os"]), string(&config["architecture"]));
+    let user = string(&config["config"]["User"]);
+    let layer_sizes = manifest.layers.iter().map(|layer| layer.size.max(0) as u64);
+    let steps = items(&config["history"]);
+    Ok(Image {
+        digest,
+        platforms: if platforms.is_empty() { vec![platform.clone()] } else { platforms },
+        platform,
+        size_bytes: layer_sizes.fold(0, u64::saturating_add),
+        user: if user.is_empty() { "root".into() } else { user },
+        is_private: false,
+        env: items(&config["config"]["Env"]).iter().filter_map(variable).collect(),
+        history: text::join(steps.iter().map(|step| string(&step["created_by"])), "\n"),
+        layers: manifest.layers,
+        source: (client, reference.clone()),
+    })
+}
+
+/// Each platform of a multi-platform image, with the digest of its manifest.
+fn platforms_in(index: &OciImageIndex) -> impl Iterator<Item = (String, &String)> {
+    let named = index.manifests.iter().filter_map(|entry| {
+        let platform = entry.platform.as_ref()?;
+        Some((format!("{}/{}", platform.os, platform.architecture), &entry.digest))
+    });
+    // Attestations are listed as `unknown/unknown`.
+    named.filter(|(platform, _)| !platform.starts_with("unknown"))
+}
+
+/// The manifest for [`PLATFORM`] if there is one, and otherwise the first.
+fn choose_manifest(
+    index: &OciImageIndex,
+    reference: &Reference,
+) -> Result<Reference, RegistryError> {
+    let digest = platforms_in(index)
+        .find(|(platform, _)| platform == PLATFORM)
+        .or_else(|| platforms_in(index).next())
+        .map(|(_, digest)| digest)
+        .or(index.manifests.first().map(|entry| &entry.digest));
+    let mut chosen = reference.clone_with_digest(digest.ok_or(RegistryError::Missing)?.clone());
+    if reference.namespace().is_some() {
+        chosen.set_mirror_registry(reference.resolve_registry().into());
+    }
+    Ok(chosen)
+}
+
+async fn read_config(
+    client: &Client,
+    reference: &Reference,
+    descriptor: &OciDescriptor,
+) -> Result<Value, RegistryError> {
     let mut config = Vec::new();
-    let mut stream = client.pull_blob_stream(reference, &manifest.config).await?.stream;
+    let mut stream = client.pull_blob_stream(reference, descriptor).await?.stream;
     while config.len() as i64 <= LARGEST_CONFIG
         && let Some(part) = stream.try_next().await.map_err(OciError::from)?
     {
         config.extend(part);
     }
-    let config: Value = serde_json::from_slice(&config).map_err(OciError::from)?;
-    let word = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
-    let variable = |pair: &Value| {
-        pair.as_str()?.split_once('=').map(|(name, value)| (name.into(), value.into()))
-    };
-    let platform = format!("{}/{}", word(&config["os"]), word(&config["architecture"]));
-    Ok(Image {
-        digest,
-        platforms: if platforms.is_empty() { vec![platform.clone()] } else { platforms },
-        platform,
-        size_bytes: manifest
-            .layers
-            .iter()
-            .fold(0, |sum: u64, layer| sum.saturating_add(layer.size.max(0) as u64)),
-        user: Some(word(&config["config"]["User"]))
-            .filter(|user| !user.is_empty())
-            .unwrap_or_else(|| "root".into()),
-        is_private: false,
-        env: items(&config["config"]["Env"]).iter().filter_map(variable).collect(),
-        history: text::join(
-            items(&config["history"]).iter().map(|step| word(&step["created_by"])),
-            "\n",
-        ),
-        layers: manifest.layers,
-        source: (client, reference.clone()),
-    })
+    Ok(serde_json::from_slice(&config).map_err(OciError::from)?)
 }
 
 impl Image {

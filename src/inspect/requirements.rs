@@ -10,7 +10,7 @@ use super::requirement_line::{Line, Role};
 use crate::resolve::Package;
 use crate::util::{Failure, OrFail, Result, text};
 
-const MOST_FILES: usize = 64;
+const MAX_FILES: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Kind {
@@ -216,9 +216,9 @@ impl Requirements {
                 if let Some(path) =
                     line.path.as_ref().filter(|path| !self.companions.contains(path))
                 {
-                    if self.companions.len() >= MOST_FILES {
+                    if self.companions.len() >= MAX_FILES {
                         let message = format!(
-                            "{} includes more than the limit of {MOST_FILES} files",
+                            "{} includes more than the limit of {MAX_FILES} files",
                             self.path.display()
                         );
                         return Err(Failure::input(
@@ -241,9 +241,11 @@ impl Requirements {
             }
         }
         let index = self.lines.iter().rev().find_map(Line::index_tag);
-        let from_index =
-            self.pins.iter_mut().filter(|pin| pin.name == "torch" && !pin.version.contains('+'));
-        from_index.zip(index).for_each(|(torch, tag)| torch.version += &format!("+{tag}"));
+        let torch =
+            self.pins.iter_mut().find(|pin| pin.name == "torch" && !pin.version.contains('+'));
+        if let Some((torch, tag)) = torch.zip(index) {
+            torch.version += &format!("+{tag}");
+        }
         Ok(())
     }
 }

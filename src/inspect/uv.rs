@@ -1,6 +1,6 @@
 //! Asks uv which packages a project would install on a pod. It reads their metadata, and builds nothing.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 
 use toml::{Table, Value};
@@ -14,7 +14,7 @@ use crate::util::time::secs;
 use crate::util::{env_var, os, text};
 
 const PLATFORM: &str = "x86_64-manylinux_2_39";
-const MOST_FROM_SOURCE: usize = 32;
+const MAX_FROM_SOURCE: usize = 32;
 /// pip looks for a package in every index, and uv by default only in the first that has its name. With this, uv goes on
 /// to the next index when no version in the first one fits, so a private package still wins over a public namesake.
 pub const INDEX_STRATEGY: &str = "unsafe-first-match";
@@ -59,7 +59,7 @@ pub struct Uv<'a> {
     pub catalog: &'a Catalog,
 }
 
-fn word<'a>(row: &'a Value, key: &str) -> &'a str {
+fn string_at<'a>(row: &'a Value, key: &str) -> &'a str {
     row.get(key).and_then(Value::as_str).unwrap_or_default()
 }
 
@@ -77,6 +77,17 @@ fn read_lock(path: &Path) -> Result<Table, Unresolved> {
     Ok(lock)
 }
 
+/// A lock file with these packages. uv prefers the versions that it finds in the file that it is about to write.
+fn lock_of(packages: &[Package]) -> String {
+    let rows = packages.iter().map(|package| {
+        format!("{{ name = {:?}, version = {:?} }}", package.name, package.release())
+    });
+    format!(
+        "lock-version = '1.0'\ncreated-by = 'gpudeploy'\npackages = [{}]",
+        text::join(rows, ", ")
+    )
+}
+
 impl Resolved {
     fn of(mut lock: Table, mut from_source: Vec<String>, folder: &Path) -> Self {
         let (rows, built): (Vec<_>, Vec<_>) = take_rows(&mut lock)
@@ -84,17 +95,19 @@ impl Resolved {
             .partition(|row| row.get("wheels").or(row.get("archive")).is_some());
         let (folders, built): (Vec<_>, Vec<_>) =
             built.iter().partition(|row| row.get("directory").is_some());
-        from_source.extend(built.iter().map(|row| word(row, "name").to_owned()));
+        from_source.extend(built.iter().map(|row| string_at(row, "name").to_owned()));
         let wheel = |row: &Value| {
             let file = row.get("archive").or_else(|| row.get("wheels")?.get(0))?;
             let url = file.get("url").and_then(Value::as_str).map(String::from);
             Some((
-                word(row, "name").to_owned(),
-                url.unwrap_or_else(|| os::slashed(&folder.join(word(file, "path")))),
+                string_at(row, "name").to_owned(),
+                url.unwrap_or_else(|| os::slashed(&folder.join(string_at(file, "path")))),
             ))
         };
-        let packages =
-            rows.iter().map(|row| Package::new(word(row, "name"), word(row, "version"))).collect();
+        let packages = rows
+            .iter()
+            .map(|row| Package::new(string_at(row, "name"), string_at(row, "version")))
+            .collect();
         let wheels = rows.iter().filter_map(wheel).collect();
         lock.insert("packages".into(), rows.into());
         Self { packages, from_source, wheels, has_unknown_sources: !folders.is_empty(), lock }
@@ -104,7 +117,7 @@ impl Resolved {
     fn extend(&mut self, mut later: Self) {
         let is_replaced = |name: &str| later.packages.iter().any(|package| package.name == name);
         let mut rows = take_rows(&mut self.lock);
-        rows.retain(|row| !is_replaced(word(row, "name")));
+        rows.retain(|row| !is_replaced(string_at(row, "name")));
         self.packages.retain(|package| !is_replaced(&package.name));
         rows.extend(take_rows(&mut later.lock));
         self.lock.insert("packages".into(), rows.into());
@@ -155,13 +168,7 @@ impl Uv<'_> {
         let scratch = self.scratch()?;
         let [lock_file, excluded_file, lines_file] =
             ["pylock.toml", "excluded.txt", "lines.txt"].map(|name| scratch.path().join(name));
-        let preferred = installed.iter().map(|package| {
-            format!("{{ name = {:?}, version = {:?} }}", package.name, package.release())
-        });
-        let preferred = format!(
-            "lock-version = '1.0'\ncreated-by = 'gpudeploy'\npackages = [{}]",
-            text::join(preferred, ", ")
-        );
+        let preferred = lock_of(installed);
         let sources: Vec<&Line> = lists.iter().flat_map(|list| list.sources()).collect();
         let is_first_match = lists.iter().any(|list| list.has_extra_index())
             && env_var("UV_INDEX_STRATEGY").is_none();
@@ -179,20 +186,9 @@ impl Uv<'_> {
                 arguments.extend([Path::new("--excludes"), &excluded_file]);
             }
             arguments.extend([Path::new("--"), &lines_file]);
-            let mut lines = Vec::new();
-            for list in lists {
-                if list.kind == Kind::Project {
-                    arguments.push(Path::new("pyproject.toml"));
-                    continue;
-                }
-                let folder = std::path::absolute(list.folder())?;
-                let kept =
-                    list.lines.iter().filter(|line| !skips_sources || line.role != Role::Source);
-                lines.extend(kept.map(|line| line.written(&folder)));
-            }
-            let known =
-                from_source.iter().filter_map(|name| self.catalog.python.from_source.get(name));
-            lines.extend(known.flat_map(|dependencies| dependencies.iter().map(String::from)));
+            let projects = lists.iter().filter(|list| list.kind == Kind::Project);
+            arguments.extend(projects.map(|_| Path::new("pyproject.toml")));
+            let lines = self.requirement_lines(lists, &from_source, skips_sources)?;
             std::fs::write(&lock_file, &preferred)?;
             std::fs::write(&excluded_file, from_source.join("\n"))?;
             std::fs::write(&lines_file, lines.join("\n"))?;
@@ -207,7 +203,7 @@ impl Uv<'_> {
                     return Ok(resolved);
                 }
                 Err(Unresolved::NoWheel(name))
-                    if from_source.len() < MOST_FROM_SOURCE && !from_source.contains(&name) =>
+                    if from_source.len() < MAX_FROM_SOURCE && !from_source.contains(&name) =>
                 {
                     from_source.push(name)
                 }
@@ -220,6 +216,24 @@ impl Uv<'_> {
         }
     }
 
+    /// The lines of the text lists, and the known dependencies of the packages that are built from source.
+    fn requirement_lines(
+        &self,
+        lists: &[&Requirements],
+        from_source: &[String],
+        skips_sources: bool,
+    ) -> std::io::Result<Vec<String>> {
+        let mut lines = Vec::new();
+        for list in lists.iter().filter(|list| list.kind != Kind::Project) {
+            let folder = std::path::absolute(list.folder())?;
+            let kept = list.lines.iter().filter(|line| !skips_sources || line.role != Role::Source);
+            lines.extend(kept.map(|line| line.written(&folder)));
+        }
+        let known = from_source.iter().filter_map(|name| self.catalog.python.from_source.get(name));
+        lines.extend(known.flat_map(|dependencies| dependencies.iter().map(String::from)));
+        Ok(lines)
+    }
+
     fn folder(&self) -> &Path {
         self.lists[0].folder()
     }
@@ -230,7 +244,8 @@ impl Uv<'_> {
         resolved: &Resolved,
         except: Option<&str>,
     ) -> Result<Vec<Binary>, Unresolved> {
-        let (scratch, mut lock) = (self.scratch()?, resolved.lock.clone());
+        let scratch = self.scratch()?;
+        let mut lock = resolved.lock.clone();
         if let Some(rows) = lock.get_mut("packages").and_then(Value::as_array_mut) {
             rows.retain(|row| {
                 row.get("name")
@@ -263,8 +278,8 @@ impl Uv<'_> {
         flag: &str,
         scratch: &Path,
     ) -> Result<String, Unresolved> {
-        let (file, site): (PathBuf, PathBuf) =
-            (scratch.join("pylock.chosen.toml"), scratch.join("site"));
+        let file = scratch.join("pylock.chosen.toml");
+        let site = scratch.join("site");
         std::fs::write(&file, lock.to_string())?;
         std::fs::create_dir_all(&site)?;
         self.run(
@@ -297,21 +312,20 @@ impl Uv<'_> {
             Err(_) => return Err(Unresolved::NotHere("uv did not finish in time".into())),
             Ok(output) => output?,
         };
-        let said = String::from_utf8_lossy(&output.stderr).into_owned();
+        let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
         if output.status.success() {
-            return Ok(said);
+            return Ok(stderr);
         }
-        Err(classify(&said))
+        Err(classify(&stderr))
     }
 }
 
-fn classify(said: &str) -> Unresolved {
-    let complaint = said.find("error:").or(said.find('×')).map_or(said, |start| &said[start..]);
-    let words = text::excerpt(complaint.trim_start_matches("error: "));
-    let has = |phrases: &[&str]| phrases.iter().any(|phrase| complaint.contains(phrase));
-    let unbuilt = complaint
-        .split_once("Wheels are required for `")
-        .and_then(|(_, rest)| rest.split('`').next());
+fn classify(stderr: &str) -> Unresolved {
+    let error = stderr.find("error:").or(stderr.find('×')).map_or(stderr, |start| &stderr[start..]);
+    let words = text::excerpt(error.trim_start_matches("error: "));
+    let has = |phrases: &[&str]| phrases.iter().any(|phrase| error.contains(phrase));
+    let unbuilt =
+        error.split_once("Wheels are required for `").and_then(|(_, rest)| rest.split('`').next());
     if let Some(name) = unbuilt {
         Unresolved::NoWheel(name.into())
     // The pod has the network, may have a login, and can build.

@@ -8,17 +8,16 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::{Damage, damaged, in_parallel};
 use crate::cuda::Binary;
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result};
+use crate::util::{Cause, Exit, Failure, Result};
 
 pub(super) const LARGEST_MEMBER: u64 = 4 << 30;
 const LARGEST_TOTAL: u64 = 32 << 30;
 /// Native code packs to no less than about a twentieth. A small wheel may do as it likes.
-const MOST_INFLATION: u64 = 100;
+const MAX_INFLATION: u64 = 100;
 const SMALL: u64 = 64 << 20;
 
-pub(super) fn most_inflated(packed_size: u64) -> u64 {
-    LARGEST_TOTAL.min(packed_size.saturating_mul(MOST_INFLATION).saturating_add(SMALL))
+pub(super) fn max_unpacked_size(packed_size: u64) -> u64 {
+    LARGEST_TOTAL.min(packed_size.saturating_mul(MAX_INFLATION).saturating_add(SMALL))
 }
 
 struct Member<'data> {
@@ -34,7 +33,7 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
     let mut members = native_members(data).map_err(|damage| damaged(path, &damage))?;
     let total = members.iter().fold(0_u64, |total, member| total.saturating_add(member.size));
 
-    if total > most_inflated(data.len() as u64)
+    if total > max_unpacked_size(data.len() as u64)
         || members.iter().any(|member| member.size > LARGEST_MEMBER)
     {
         let message = format!(
@@ -52,8 +51,8 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
         .map(|member| (&member.name, member.size, member.crc, member.packed.len()))
         .collect();
     let cached = cache.map(|folder| super::cache::file(folder, "wheels", &format!("{identity:?}")));
-    let remembered = cached.as_deref().and_then(super::cache::recall);
-    let binaries: Vec<Binary> = match remembered {
+    let cached_entry = cached.as_deref().and_then(super::cache::load);
+    let binaries: Vec<Binary> = match cached_entry {
         Some(binaries) => binaries,
         None => {
             // The largest first, so that no thread is left with it at the end.
@@ -66,7 +65,9 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
                 })
             };
             let binaries = in_parallel(&members, one).into_iter().collect::<Result<Vec<_>>>()?;
-            cached.inspect(|file| super::cache::keep(file, &binaries));
+            if let Some(file) = &cached {
+                super::cache::store(file, &binaries);
+            }
             binaries
         }
     };

@@ -87,108 +87,123 @@ impl Point {
     }
 }
 
+/// The mean of each GPU's counters over a window of samples.
+struct Means {
+    /// By the GPU's index: for each [`Counter`], the sum and the number of its readings.
+    sums: BTreeMap<u32, [(f64, usize); 6]>,
+    samples: usize,
+}
+
+impl Means {
+    fn of(window: &[&[Point]]) -> Self {
+        let mut sums: BTreeMap<u32, [(f64, usize); 6]> = BTreeMap::new();
+        for point in window.iter().copied().flatten() {
+            for (sum, value) in sums.entry(point.index).or_default().iter_mut().zip(point.values) {
+                *sum = value.map_or(*sum, |value| (sum.0 + value, sum.1 + 1));
+            }
+        }
+        Self { sums, samples: window.len() }
+    }
+
+    /// `None` if the counter could not be read in most of the samples.
+    fn get(&self, gpu: u32, counter: Counter) -> Option<f64> {
+        let (sum, count) = self.sums[&gpu][counter as usize];
+        (count * 2 >= self.samples).then(|| sum / count as f64)
+    }
+}
+
+/// What is checked, in the order in which findings are reported.
+const CHECKS: [(Kind, Counter); 8] = [
+    (Kind::IdleGpus, Counter::Utilization),
+    (Kind::LowUtilization, Counter::Utilization),
+    (Kind::LowPower, Counter::Power),
+    (Kind::MemoryHigh, Counter::Memory),
+    (Kind::MemoryLow, Counter::Memory),
+    (Kind::Hot, Counter::Temperature),
+    (Kind::Throttled, Counter::Slowed),
+    (Kind::Throttled, Counter::BusyClock),
+];
+
+/// The findings in one window of samples. `at` is the time since the job started.
 pub(super) fn find(
     window: &[&[Point]],
     usage: &Usage,
     health: &Health,
     at: Duration,
 ) -> Vec<Finding> {
-    let mut sums: BTreeMap<u32, [(f64, usize); 6]> = BTreeMap::new();
-    for point in window.iter().copied().flatten() {
-        for (sum, value) in sums.entry(point.index).or_default().iter_mut().zip(point.values) {
-            *sum = value.map_or(*sum, |value| (sum.0 + value, sum.1 + 1));
+    let means = Means::of(window);
+    let peak_memory_pct = percent(usage.peak_memory_mib, usage.memory_total_mib);
+    let is_past_limit = |kind: Kind, counter: Counter, gpu: u32, mean: f64| {
+        let is_idle =
+            means.get(gpu, Counter::Utilization).is_some_and(|busy| busy <= health.idle_pct);
+        match (kind, counter) {
+            (Kind::IdleGpus, _) => is_idle,
+            (Kind::LowUtilization, _) => !is_idle && mean < health.low_utilization_pct,
+            (Kind::LowPower, _) => !is_idle && mean < health.low_power_pct,
+            (Kind::MemoryHigh, _) => mean > health.memory_high_pct,
+            (Kind::MemoryLow, _) => {
+                !is_idle && peak_memory_pct.is_some_and(|peak| peak < health.memory_low_pct)
+            }
+            (Kind::Hot, _) => mean > health.hot_c,
+            (Kind::Throttled, Counter::Slowed) => mean > 50.0,
+            (Kind::Throttled, _) => mean < health.slow_clock_pct,
         }
-    }
-    // A counter that was mostly unreadable says nothing.
-    let mean = |gpu: u32, counter: Counter| {
-        Some(sums[&gpu][counter as usize])
-            .filter(|(_, count)| count * 2 >= window.len())
-            .map(|(sum, count)| sum / count as f64)
     };
-    let is_idle = |gpu: u32| {
-        mean(gpu, Counter::Utilization).is_some_and(|percent| percent <= health.idle_pct)
-    };
+    let gpu_count = means.sums.len();
     let mut findings = Vec::new();
-    let mut look = |kind: Kind,
-                    counter: Counter,
-                    is_past: &dyn Fn(u32, f64) -> bool,
-                    words: &dyn Fn(&str, f64) -> String| {
-        let past: Vec<(u32, f64)> = sums
-            .keys()
-            .filter_map(|&gpu| Some((gpu, mean(gpu, counter)?)))
-            .filter(|&(gpu, value)| is_past(gpu, value))
-            .collect();
-        let gpus: Vec<u32> = past.iter().map(|(gpu, _)| *gpu).collect();
-        let who = match gpus[..] {
-            [] => return,
-            [only] if sums.len() == 1 || kind != Kind::IdleGpus => format!("GPU {only} is"),
-            _ if kind == Kind::IdleGpus => format!(
-                "{} of {} GPUs {}",
-                gpus.len(),
-                sums.len(),
-                if gpus.len() == 1 { "is" } else { "are" }
-            ),
-            _ => format!("GPUs {} are", text::join(&gpus, ", ")),
+    for (kind, counter) in CHECKS {
+        let (gpus, values): (Vec<u32>, Vec<f64>) = (means.sums.keys())
+            .filter_map(|&gpu| Some((gpu, means.get(gpu, counter)?)))
+            .filter(|&(gpu, mean)| is_past_limit(kind, counter, gpu, mean))
+            .unzip();
+        if gpus.is_empty() {
+            continue;
+        }
+        let value = match kind {
+            Kind::MemoryLow => peak_memory_pct.unwrap_or_default(),
+            _ => values.iter().sum::<f64>() / values.len() as f64,
         };
-        let message =
-            words(&who, past.iter().map(|(_, value)| value).sum::<f64>() / past.len() as f64);
         findings.push(Finding {
             kind,
-            message,
+            message: message(kind, counter, &subject(kind, &gpus, gpu_count), value),
             gpus,
-            gpu_count: sums.len(),
+            gpu_count,
             after_seconds: at.as_secs(),
             wasted_usd_per_hour: None,
         });
-    };
-    look(Kind::IdleGpus, Counter::Utilization, &|gpu, _| is_idle(gpu), &|who, _| {
-        format!("{who} idle")
-    });
-    look(
-        Kind::LowUtilization,
-        Counter::Utilization,
-        &|gpu, value| !is_idle(gpu) && value < health.low_utilization_pct,
-        &|who, value| format!("{who} {value:.0}% busy: starved by the CPU, or by small batches"),
-    );
-    look(
-        Kind::LowPower,
-        Counter::Power,
-        &|gpu, value| !is_idle(gpu) && value < health.low_power_pct,
-        &|who, value| format!("{who} drawing {value:.0}% of the power limit: underused"),
-    );
-    look(
-        Kind::MemoryHigh,
-        Counter::Memory,
-        &|_, value| value > health.memory_high_pct,
-        &|who, value| {
-            format!(
-                "{who} at {value:.0}% of memory: about to run out, unless the job reserves it on purpose"
-            )
-        },
-    );
-    let peak = percent(usage.peak_memory_mib, usage.memory_total_mib)
-        .filter(|peak| *peak < health.memory_low_pct);
-    look(Kind::MemoryLow, Counter::Memory, &|gpu, _| !is_idle(gpu) && peak.is_some(), &|who, _| {
-        format!(
-            "{who} using at most {:.0}% of memory: a smaller GPU would do",
-            peak.unwrap_or_default()
-        )
-    });
-    look(Kind::Hot, Counter::Temperature, &|_, value| value > health.hot_c, &|who, value| {
-        format!("{who} at {value:.0} °C, hot enough to be slowed")
-    });
-    look(Kind::Throttled, Counter::Slowed, &|_, value| value > 50.0, &|who, _| {
-        format!("{who} being slowed for heat, or by the hardware")
-    });
-    look(
-        Kind::Throttled,
-        Counter::BusyClock,
-        &|_, value| value < health.slow_clock_pct,
-        &|who, value| {
-            format!(
-                "{who} at {value:.0}% of the highest clock while busy: slowed for heat or power"
-            )
-        },
-    );
+    }
     findings
+}
+
+/// The start of a message, such as "GPU 0 is" or "7 of 8 GPUs are".
+fn subject(kind: Kind, gpus: &[u32], gpu_count: usize) -> String {
+    match gpus {
+        [only] if gpu_count == 1 || kind != Kind::IdleGpus => format!("GPU {only} is"),
+        [_] => format!("1 of {gpu_count} GPUs is"),
+        _ if kind == Kind::IdleGpus => format!("{} of {gpu_count} GPUs are", gpus.len()),
+        _ => format!("GPUs {} are", text::join(gpus, ", ")),
+    }
+}
+
+fn message(kind: Kind, counter: Counter, who: &str, value: f64) -> String {
+    match (kind, counter) {
+        (Kind::IdleGpus, _) => format!("{who} idle"),
+        (Kind::LowUtilization, _) => {
+            format!("{who} {value:.0}% busy: starved by the CPU, or by small batches")
+        }
+        (Kind::LowPower, _) => format!("{who} drawing {value:.0}% of the power limit: underused"),
+        (Kind::MemoryHigh, _) => format!(
+            "{who} at {value:.0}% of memory: about to run out, unless the job reserves it on purpose"
+        ),
+        (Kind::MemoryLow, _) => {
+            format!("{who} using at most {value:.0}% of memory: a smaller GPU would do")
+        }
+        (Kind::Hot, _) => format!("{who} at {value:.0} °C, hot enough to be slowed"),
+        (Kind::Throttled, Counter::Slowed) => {
+            format!("{who} being slowed for heat, or by the hardware")
+        }
+        (Kind::Throttled, _) => format!(
+            "{who} at {value:.0}% of the highest clock while busy: slowed for heat or power"
+        ),
+    }
 }

@@ -7,10 +7,10 @@ use crate::cuda::throttle::REASONS;
 use crate::util::lines::{cells, number};
 use crate::util::{Time, text};
 
-const MOST_GPUS: usize = 1024;
+const MAX_GPUS: usize = 1024;
 /// Where nothing tells rows apart, more than a machine holds are one GPU over time.
-const MOST_ANONYMOUS: usize = 16;
-const COMPLAINTS: [&str; 5] = [
+const MAX_ANONYMOUS: usize = 16;
+const ERROR_MESSAGES: [&str; 5] = [
     "NVIDIA-SMI has failed",
     "Failed to initialize NVML",
     "Unable to determine the device handle",
@@ -36,7 +36,7 @@ pub struct Log {
     has_guessed: bool,
 }
 
-fn field(name: &str) -> String {
+fn field_name(name: &str) -> String {
     name.split('[')
         .next()
         .unwrap_or_default()
@@ -58,21 +58,86 @@ fn is_unknown(cell: &str) -> bool {
 }
 
 /// In milliseconds. Only differences matter, so the time zone does not.
-fn moment(cell: &str) -> Option<i64> {
+fn timestamp_ms(cell: &str) -> Option<i64> {
     Time::parse(&format!("{}Z", cell.trim_end_matches('Z').replace('/', "-").replace(',', ".")))
         .map(|time| time.0)
+}
+
+/// One row of the log, with the names of its columns.
+struct Row<'a> {
+    columns: &'a [String],
+    cells: &'a [String],
+}
+
+impl Row<'_> {
+    /// The first known value in a column that has one of these names.
+    fn cell(&self, names: &[&str]) -> Option<&str> {
+        let mut cells = self.columns.iter().zip(self.cells);
+        let (_, cell) =
+            cells.find(|(column, cell)| names.contains(&column.as_str()) && !is_unknown(cell))?;
+        Some(cell)
+    }
+
+    fn number(&self, names: &[&str]) -> Option<f64> {
+        let without_unit = self.cell(names)?.trim_end_matches(|c: char| !c.is_ascii_digit());
+        number(without_unit, names[0].starts_with("power")).filter(|value| value.is_finite())
+    }
+
+    /// Newer drivers call these columns event reasons.
+    fn throttle_reason(&self, name: &str) -> Option<&str> {
+        self.cell(&[
+            &format!("clocks_throttle_reasons.{name}"),
+            &format!("clocks_event_reasons.{name}"),
+        ])
+    }
+
+    fn reading(&self) -> Reading {
+        let bits_from_columns = REASONS
+            .iter()
+            .filter_map(|(bit, _, name)| {
+                Some(if self.throttle_reason(name)? == "Active" { *bit } else { 0 })
+            })
+            .reduce(|all, bit| all | bit);
+        Reading {
+            name: self.cell(&["name"]).map(text::excerpt),
+            uuid: self.cell(&["uuid"]).map(text::excerpt),
+            utilization_pct: self.number(&["utilization.gpu"]),
+            memory_used_mib: self
+                .number(&["memory.used"])
+                .or_else(|| Some(self.number(&["memory.total"])? - self.number(&["memory.free"])?)),
+            memory_total_mib: self
+                .number(&["memory.total"])
+                .or_else(|| Some(self.number(&["memory.used"])? + self.number(&["memory.free"])?)),
+            temperature_c: self.number(&["temperature.gpu"]),
+            power_w: self.number(&["power.draw", "power.draw.average", "power.draw.instant"]),
+            power_limit_w: self.number(&["power.limit", "enforced.power.limit"]),
+            sm_clock_mhz: self.number(&["clocks.sm", "clocks.graphics", "clocks.gr"]),
+            max_sm_clock_mhz: self.number(&[
+                "clocks.max.sm",
+                "clocks.max.graphics",
+                "clocks.max.gr",
+            ]),
+            memory_clock_mhz: self.number(&["clocks.memory", "clocks.mem"]),
+            throttle_bits: self
+                .throttle_reason("active")
+                .and_then(|bits| u64::from_str_radix(bits.trim_start_matches("0x"), 16).ok())
+                .or(bits_from_columns),
+            ..Reading::default()
+        }
+    }
 }
 
 impl Log {
     /// `query` is what was given to `--query-gpu`, for a log with no header.
     pub fn new(query: Option<&str>, interval: Duration) -> Self {
-        let columns = query.map(|query| query.split(',').map(field).collect()).unwrap_or_default();
+        let columns =
+            query.map(|query| query.split(',').map(field_name).collect()).unwrap_or_default();
         Self { columns, interval, ..Self::default() }
     }
 
     /// Calls `emit` with each whole sample, and its time since the first.
     pub fn line(&mut self, line: &str, is_whole: bool, emit: impl FnMut(Duration, Vec<Reading>)) {
-        if COMPLAINTS.iter().any(|words| line.contains(words)) {
+        if ERROR_MESSAGES.iter().any(|words| line.contains(words)) {
             self.complaint.get_or_insert_with(|| text::excerpt(line));
             return;
         }
@@ -83,12 +148,13 @@ impl Log {
         let names: Vec<String> = if line.starts_with(|c: char| c.is_ascii_digit()) {
             Vec::new()
         } else {
-            cells(line, found).iter().map(|name| field(name)).collect()
+            cells(line, found).iter().map(|name| field_name(name)).collect()
         };
         if names.iter().any(|name| is_field(name)) {
             // A header that is printed again starts a new sample.
             self.flush(emit);
-            (self.columns, self.delimiter) = (names, Some(found));
+            self.columns = names;
+            self.delimiter = Some(found);
             return;
         }
         let row = cells(line, self.delimiter.unwrap_or(found));
@@ -103,54 +169,17 @@ impl Log {
             && !is_cut
             && row.iter().any(|cell| !cell.is_empty())
         {
-            self.row(&row, emit);
+            self.add_row(&row, emit);
         }
     }
 
-    fn row(&mut self, row: &[String], mut emit: impl FnMut(Duration, Vec<Reading>)) {
-        let cell = |names: &[&str]| {
-            let known = self
-                .columns
-                .iter()
-                .zip(row)
-                .find(|(column, cell)| names.contains(&column.as_str()) && !is_unknown(cell));
-            known.map(|(_, cell)| cell.as_str())
-        };
-        let value = |names: &[&str]| {
-            let written = cell(names)?.trim_end_matches(|c: char| !c.is_ascii_digit());
-            number(written, names[0].starts_with("power")).filter(|value| value.is_finite())
-        };
-        let reason = |name: &str| {
-            cell(&[
-                &format!("clocks_throttle_reasons.{name}"),
-                &format!("clocks_event_reasons.{name}"),
-            ])
-        };
-        let one_by_one = REASONS
-            .iter()
-            .filter_map(|(bit, _, name)| Some(if reason(name)? == "Active" { *bit } else { 0 }))
-            .reduce(|all, bit| all | bit);
-        let mut reading = Reading {
-            name: cell(&["name"]).map(text::excerpt),
-            uuid: cell(&["uuid"]).map(text::excerpt),
-            utilization_pct: value(&["utilization.gpu"]),
-            memory_used_mib: value(&["memory.used"])
-                .or_else(|| Some(value(&["memory.total"])? - value(&["memory.free"])?)),
-            memory_total_mib: value(&["memory.total"])
-                .or_else(|| Some(value(&["memory.used"])? + value(&["memory.free"])?)),
-            temperature_c: value(&["temperature.gpu"]),
-            power_w: value(&["power.draw", "power.draw.average", "power.draw.instant"]),
-            power_limit_w: value(&["power.limit", "enforced.power.limit"]),
-            sm_clock_mhz: value(&["clocks.sm", "clocks.graphics", "clocks.gr"]),
-            max_sm_clock_mhz: value(&["clocks.max.sm", "clocks.max.graphics", "clocks.max.gr"]),
-            memory_clock_mhz: value(&["clocks.memory", "clocks.mem"]),
-            throttle_bits: reason("active")
-                .and_then(|bits| u64::from_str_radix(bits.trim_start_matches("0x"), 16).ok())
-                .or(one_by_one),
-            ..Reading::default()
-        };
-        let (at, index) = (cell(&["timestamp"]).and_then(moment), value(&["index"]));
-        let key = cell(&["index", "uuid", "pci.bus_id", "bus_id", "serial"])
+    fn add_row(&mut self, row: &[String], mut emit: impl FnMut(Duration, Vec<Reading>)) {
+        let row = Row { columns: &self.columns, cells: row };
+        let mut reading = row.reading();
+        let at = row.cell(&["timestamp"]).and_then(timestamp_ms);
+        let index = row.number(&["index"]);
+        let key = row
+            .cell(&["index", "uuid", "pci.bus_id", "bus_id", "serial"])
             .unwrap_or_default()
             .to_owned();
         // With nothing to tell GPUs apart, rows of one sample are those within half a second of its first.
@@ -161,13 +190,13 @@ impl Log {
         };
         // Nothing says which GPU the row is of, or when.
         let is_anonymous = key.is_empty() && at.is_none();
-        if is_anonymous && (self.is_one_gpu || self.sample.len() >= MOST_ANONYMOUS) {
+        if is_anonymous && (self.is_one_gpu || self.sample.len() >= MAX_ANONYMOUS) {
             self.is_one_gpu = true;
             for (key, earlier) in std::mem::take(&mut self.sample) {
                 self.sample.push((key, Reading { index: 0, ..earlier }));
                 self.flush(&mut emit);
             }
-        } else if is_next || self.sample.len() >= MOST_GPUS {
+        } else if is_next || self.sample.len() >= MAX_GPUS {
             self.flush(emit);
         }
         reading.index = index.map_or(self.sample.len() as u32, |index| index as u32);
@@ -209,29 +238,33 @@ impl Log {
 
 /// With no header, only what a cell's own form proves. One amount of memory could be the used or the total.
 fn guess_columns(row: &[String]) -> Vec<String> {
-    let is_only = |unit: &str| row.iter().filter(|cell| cell.ends_with(unit)).count() == 1;
-    let guess = |(place, cell): (usize, &String)| match () {
-        () if moment(cell).is_some() => "timestamp",
-        () if cell.starts_with("GPU-") => "uuid",
-        () if ["NVIDIA", "Tesla", "Quadro", "GeForce"]
-            .iter()
-            .any(|start| cell.starts_with(start)) =>
-        {
-            "name"
-        }
-        () if cell.ends_with('%')
-            && row.iter().position(|cell| cell.ends_with('%')) == Some(place) =>
-        {
-            "utilization.gpu"
-        }
-        () if cell.ends_with(" W") && is_only(" W") => "power.draw",
-        () if cell == "0" && row[..place].iter().all(|before| moment(before).is_some()) => "index",
-        () => "",
-    };
-    let columns: Vec<String> = row.iter().enumerate().map(guess).map(String::from).collect();
+    let columns: Vec<String> =
+        (0..row.len()).map(|index| guess_column(row, index).into()).collect();
     if columns.iter().any(|column| column == "name" || column.contains('.')) {
         columns
     } else {
         Vec::new()
+    }
+}
+
+/// The field name of one cell, or "" if it cannot be guessed.
+fn guess_column(row: &[String], index: usize) -> &'static str {
+    let cell = &row[index];
+    let is_first_percent = row.iter().position(|cell| cell.ends_with('%')) == Some(index);
+    let power_cells = row.iter().filter(|cell| cell.ends_with(" W")).count();
+    if timestamp_ms(cell).is_some() {
+        "timestamp"
+    } else if cell.starts_with("GPU-") {
+        "uuid"
+    } else if ["NVIDIA", "Tesla", "Quadro", "GeForce"].iter().any(|start| cell.starts_with(start)) {
+        "name"
+    } else if is_first_percent {
+        "utilization.gpu"
+    } else if cell.ends_with(" W") && power_cells == 1 {
+        "power.draw"
+    } else if cell == "0" && row[..index].iter().all(|before| timestamp_ms(before).is_some()) {
+        "index"
+    } else {
+        ""
     }
 }

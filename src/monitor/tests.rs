@@ -94,8 +94,9 @@ fn what_is_held_does_not_grow_with_the_job() {
 
 /// Each sample as `seconds: index/busy/used …`.
 fn read(saved: &str, query: Option<&str>) -> String {
-    let (mut log, mut lines, mut samples) =
-        (smi::Log::new(query, secs(1)), Lines::default(), Vec::new());
+    let mut log = smi::Log::new(query, secs(1));
+    let mut lines = Lines::default();
+    let mut samples = Vec::new();
     let mut take = |at: std::time::Duration, gpus: Vec<Reading>| {
         let known = |value: Option<f64>| value.map_or("?".into(), |value| value.to_string());
         let gpus = gpus.iter().map(|gpu| {

@@ -10,7 +10,7 @@ use crate::util::time::secs;
 
 const JUDGED_EVERY: Duration = secs(5);
 /// A faster log is thinned to this many samples in a window.
-const MOST_IN_WINDOW: u32 = 600;
+const MAX_IN_WINDOW: u32 = 600;
 
 #[derive(Default)]
 pub struct Watch {
@@ -30,14 +30,15 @@ impl Watch {
 
     /// `at` is the time since the job's start. Returns whether there is a new finding.
     pub fn add(&mut self, at: Duration, gpus: Vec<Reading>) -> bool {
-        let (health, hold) = (&self.health, secs(self.health.hold_s));
+        let health = &self.health;
+        let hold = secs(self.health.hold_s);
         if self.busy_since.is_none()
             && gpus.iter().any(|gpu| gpu.utilization_pct > Some(health.idle_pct))
         {
             self.busy_since = Some(at);
             self.window.clear();
         }
-        if self.window.back().is_none_or(|(last, _)| at >= *last + hold / MOST_IN_WINDOW) {
+        if self.window.back().is_none_or(|(last, _)| at >= *last + hold / MAX_IN_WINDOW) {
             self.window.push_back((at, gpus.iter().map(Point::of).collect()));
         }
         // Two samples stay whatever their age, so that one odd reading of a slow log is not a trend.
@@ -68,10 +69,8 @@ impl Watch {
     }
 
     fn judge(&mut self, at: Duration) -> bool {
-        let (known, window) = (
-            self.findings.len(),
-            self.window.iter().map(|(_, points)| &points[..]).collect::<Vec<_>>(),
-        );
+        let known = self.findings.len();
+        let window = self.window.iter().map(|(_, points)| &points[..]).collect::<Vec<_>>();
         for finding in findings::find(&window, &self.usage, &self.health, at) {
             if !self.findings.iter().any(|earlier| earlier.kind == finding.kind) {
                 self.findings.push(finding);

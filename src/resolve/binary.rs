@@ -21,6 +21,10 @@ pub(super) struct Finding {
 }
 
 impl Finding {
+    fn failed(reason: Reason) -> Self {
+        Self { problem: Some((Outcome::Fails, reason)), ..Self::default() }
+    }
+
     /// Lower is better.
     pub fn rank(&self) -> (Option<Outcome>, bool, Option<Need>) {
         (self.problem.as_ref().map(|(outcome, _)| *outcome), self.compiled, self.need)
@@ -35,7 +39,7 @@ pub(super) fn release_of(binary: &Binary, toolkits: &Toolkits) -> Option<Version
 }
 
 /// Such a library has code only for what its own toolkit can build.
-fn calls_kernels_of_nvidias(binary: &Binary) -> bool {
+fn links_nvidia_kernel_library(binary: &Binary) -> bool {
     const LIBRARIES: [&str; 6] =
         ["libcublas", "libcufft", "libcurand", "libcusolver", "libcusparse", "libnpp"];
     binary.needs.iter().any(|need| LIBRARIES.iter().any(|library| need.starts_with(library)))
@@ -49,12 +53,10 @@ pub(super) fn judge_binary(
     toolkits: &Toolkits,
 ) -> Option<Finding> {
     let gpu = device.capability?;
-    let fails =
-        |reason| Some(Finding { problem: Some((Outcome::Fails, reason)), ..Finding::default() });
     if let Some(built_for) =
         binary.cpu.clone().filter(|built| device.cpu.is_some_and(|host| host != built))
     {
-        return fails(Reason::WrongPlatform { built_for });
+        return Some(Finding::failed(Reason::WrongPlatform { built_for }));
     }
     let fits = module_fits(binary, gpu, toolkits);
     if fits.is_empty() && binary.runtime == Runtime::None {
@@ -66,47 +68,106 @@ pub(super) fn judge_binary(
     // A program that was built for this GPU too does not pick the variants for other chips on it.
     let has_own_code =
         fits.iter().any(|(_, fit)| matches!(fit, Fit::Loads { compiled: false, .. }));
-    let other_variants = if has_own_code && missing.iter().all(|module| module.is_chip_variant()) {
-        missing.drain(..).count()
-    } else {
-        0
+    let only_variants = has_own_code && missing.iter().all(|module| module.is_chip_variant());
+    let other_variants = if only_variants { missing.drain(..).count() } else { 0 };
+    let no_image = no_kernel_image(&missing, fits.len(), toolkit);
+    let is_dropped = binary.runtime != Runtime::None && has_dropped(toolkit, gpu, toolkits);
+    if !fits.is_empty() && missing.len() == fits.len()
+        || is_dropped && (!missing.is_empty() || links_nvidia_kernel_library(binary))
+    {
+        return Some(Finding::failed(no_image));
+    }
+
+    let needs = DriverNeeds::of(binary, &fits, toolkit, toolkits);
+    let mut problems = module_problems(binary, &fits);
+    if needs.is_release_unknown {
+        problems.push((Outcome::Unknown, Reason::Unsure(Doubt::UnknownRelease)));
+    }
+    let too_old = |need: Option<Need>| {
+        need.zip(driver)
+            .filter(|(need, driver)| *driver < need.driver)
+            .map(|(need, driver)| Reason::DriverTooOld { need, driver })
     };
+    if let Some(reason) = too_old(needs.all_modules) {
+        let loads_none = too_old(needs.any_module).is_some();
+        problems.push((if loads_none { Outcome::Fails } else { Outcome::Partly }, reason));
+    }
+    if !missing.is_empty() {
+        problems.push((Outcome::Partly, no_image));
+    }
+    if let Some(reason) = too_old(needs.runtime) {
+        problems.push((Outcome::Fails, reason));
+    }
+    Some(Finding {
+        problem: problems.into_iter().max_by_key(|(outcome, _)| *outcome),
+        need: needs.runtime.max(needs.all_modules),
+        compiled: fits.iter().any(|(_, fit)| matches!(fit, Fit::Loads { compiled: true, .. })),
+        has_own_code,
+        other_variants,
+    })
+}
+
+/// Whether the toolkit's major version no longer supports this GPU.
+fn has_dropped(toolkit: Option<Version>, gpu: Version, toolkits: &Toolkits) -> bool {
+    let last_cuda = toolkits.architecture(gpu).and_then(|chip| chip.last_cuda);
+    last_cuda.zip(toolkit).is_some_and(|(last, used)| used.major > last.major)
+}
+
+fn no_kernel_image(missing: &[&Module], module_count: usize, toolkit: Option<Version>) -> Reason {
     let targets: BTreeSet<Entry> = missing
         .iter()
         .flat_map(|module| &module.entries)
         .map(|entry| Entry::plain(entry.kind, entry.target, None))
         .collect();
     let has = targets.iter().map(Entry::to_string).collect();
-    let no_image = Reason::NoKernelImage { has, missing: missing.len(), of: fits.len(), toolkit };
-    let is_dropped = binary.runtime != Runtime::None
-        && toolkits
-            .architecture(gpu)
-            .and_then(|chip| chip.last_cuda)
-            .zip(toolkit)
-            .is_some_and(|(last, used)| used.major > last.major);
-    if !fits.is_empty() && missing.len() == fits.len()
-        || is_dropped && (!missing.is_empty() || calls_kernels_of_nvidias(binary))
-    {
-        return fails(no_image);
-    }
+    Reason::NoKernelImage { has, missing: missing.len(), of: module_count, toolkit }
+}
 
-    let loading = || {
-        fits.iter().filter_map(|(_, fit)| {
-            if let Fit::Loads { need, compiled } = fit { Some((*need, *compiled)) } else { None }
-        })
-    };
-    // PTX text alone asks nothing of the driver beyond its own version.
-    let floor_applies = binary.runtime != Runtime::None || loading().any(|(_, compiled)| !compiled);
-    let floor = toolkit
-        .filter(|_| floor_applies)
-        .map(|cuda| Some(Need { driver: toolkits.floor(cuda)?, why: Why::Runtime(cuda.major) }));
-    let mut problems: Vec<Problem> = Vec::new();
-    for (_, fit) in &fits {
+/// The oldest drivers that the parts of one file need.
+struct DriverNeeds {
+    /// To start its CUDA runtime.
+    runtime: Option<Need>,
+    /// `runtime` is not known, because the catalog lacks the file's CUDA release.
+    is_release_unknown: bool,
+    /// To load every module that has code for the GPU.
+    all_modules: Option<Need>,
+    /// To load at least one of those modules.
+    any_module: Option<Need>,
+}
+
+impl DriverNeeds {
+    fn of(
+        binary: &Binary,
+        fits: &[(&Module, Fit)],
+        toolkit: Option<Version>,
+        toolkits: &Toolkits,
+    ) -> Self {
+        let costs = || fits.iter().filter_map(|(_, fit)| load_cost(*fit));
+        // A file with only PTX text needs a driver that reads that PTX version, and nothing more.
+        let needs_runtime =
+            binary.runtime != Runtime::None || costs().any(|(compiled, _)| !compiled);
+        let release = toolkit.filter(|_| needs_runtime);
+        let runtime = release.and_then(|cuda| {
+            Some(Need { driver: toolkits.floor(cuda)?, why: Why::Runtime(cuda.major) })
+        });
+        Self {
+            runtime,
+            is_release_unknown: release.is_some() && runtime.is_none(),
+            all_modules: costs().map(|(_, need)| need).max().flatten(),
+            any_module: costs().map(|(_, need)| need).min().flatten(),
+        }
+    }
+}
+
+/// The problems of modules that are invalid, or that cannot be judged.
+fn module_problems(binary: &Binary, fits: &[(&Module, Fit)]) -> Vec<Problem> {
+    let any_loads = fits.iter().any(|(_, fit)| matches!(fit, Fit::Loads { .. }));
+    let mut problems = Vec::new();
+    for (_, fit) in fits {
         match *fit {
             Fit::Unsure(doubt) => problems.push((Outcome::Unknown, Reason::Unsure(doubt))),
             Fit::Broken { isa, target } => {
-                let outcome =
-                    if loading().next().is_none() { Outcome::Fails } else { Outcome::Partly };
+                let outcome = if any_loads { Outcome::Partly } else { Outcome::Fails };
                 problems.push((outcome, Reason::BrokenPtx { isa, target }));
             }
             Fit::Loads { .. } | Fit::Missing => {}
@@ -115,32 +176,7 @@ pub(super) fn judge_binary(
     if fits.is_empty() && binary.format == Format::Described {
         problems.push((Outcome::Unknown, Reason::Unsure(Doubt::UnknownBuild)));
     }
-    if floor == Some(None) {
-        problems.push((Outcome::Unknown, Reason::Unsure(Doubt::UnknownRelease)));
-    }
-    let (floor, hardest, easiest) = (
-        floor.flatten(),
-        loading().map(|fit| fit.0).max().flatten(),
-        loading().map(|fit| fit.0).min().flatten(),
-    );
-    let too_old = |need: Option<Need>| {
-        need.zip(driver)
-            .filter(|(need, driver)| *driver < need.driver)
-            .map(|(need, driver)| Reason::DriverTooOld { need, driver })
-    };
-    problems.extend(too_old(hardest).map(|reason| {
-        (if too_old(easiest).is_some() { Outcome::Fails } else { Outcome::Partly }, reason)
-    }));
-    problems.extend((!missing.is_empty()).then_some((Outcome::Partly, no_image)));
-    problems.extend(too_old(floor).map(|reason| (Outcome::Fails, reason)));
-    let problem = problems.into_iter().max_by_key(|(outcome, _)| *outcome);
-    Some(Finding {
-        problem,
-        need: floor.max(hardest),
-        compiled: loading().any(|(_, compiled)| compiled),
-        has_own_code,
-        other_variants,
-    })
+    problems
 }
 
 /// The modules that decide the verdict, each with how it would load.
@@ -168,33 +204,37 @@ fn module_fits<'a>(
         let results = fits.iter_mut().filter(|(module, fit)| {
             *fit == Fit::Missing && module.entries.iter().all(is_in_inputs)
         });
-        results.for_each(|(_, fit)| *fit = relinked);
+        for (_, fit) in results {
+            *fit = relinked;
+        }
     }
-    let only_strays = fits.is_empty();
-    if only_strays || toolkits.is_self_selecting(binary.name()) {
-        fits.extend(in_place(Place::Stray).map(with_fit));
+    let only_loose = fits.is_empty();
+    if only_loose || toolkits.is_self_selecting(binary.name()) {
+        fits.extend(in_place(Place::Loose).map(with_fit));
         if let Some(best) = fits
             .iter()
-            .filter_map(|&(module, fit)| Some((ease(fit)?, module, fit)))
-            .min_by_key(|(ease, ..)| *ease)
+            .filter_map(|&(module, fit)| Some((load_cost(fit)?, module, fit)))
+            .min_by_key(|(cost, ..)| *cost)
         {
             return vec![(best.1, best.2)];
         }
-        if only_strays {
-            fits.iter_mut().for_each(|(_, fit)| *fit = Fit::Unsure(Doubt::StrayCode));
+        if only_loose {
+            for (_, fit) in &mut fits {
+                *fit = Fit::Unsure(Doubt::LooseCode);
+            }
         }
     }
     fits
 }
 
 /// Lower is easier; `None` if it does not load.
-fn ease(fit: Fit) -> Option<(bool, Option<Need>)> {
+fn load_cost(fit: Fit) -> Option<(bool, Option<Need>)> {
     if let Fit::Loads { need, compiled } = fit { Some((compiled, need)) } else { None }
 }
 
 /// The driver can link relocatable code again, provided that every input loads.
 fn relink(inputs: &[(&Module, Fit)]) -> Option<Fit> {
     let needs: Vec<Option<Need>> =
-        inputs.iter().map(|(_, fit)| Some(ease(*fit)?.1)).collect::<Option<_>>()?;
+        inputs.iter().map(|(_, fit)| Some(load_cost(*fit)?.1)).collect::<Option<_>>()?;
     Some(Fit::Loads { need: needs.into_iter().max()?, compiled: true })
 }

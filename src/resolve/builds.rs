@@ -88,7 +88,7 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
             .builds
             .find(&package.name, &release, cuda)
             .filter(|_| !release.any_prerelease());
-        Some(of_build(
+        Some(describe_build(
             &format!("{} {} (CUDA {cuda})", package.name, package.release()),
             &package.name,
             cuda,
@@ -101,7 +101,7 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
     if let Some(&cuda) =
         runtimes.iter().max().filter(|cuda| Some(cuda.major) > newest.map(|newest| newest.major))
     {
-        binaries.push(of_build(
+        binaries.push(describe_build(
             &format!("a package that brings CUDA {cuda}"),
             "",
             cuda,
@@ -111,17 +111,18 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
     }
     let has_triton =
         packages.iter().any(|package| package.name == "triton" || package.name.contains("nvrtc"));
-    binaries
-        .iter_mut()
-        .filter(|_| has_triton)
-        .for_each(|binary| binary.may_open.push("libnvrtc".into()));
+    if has_triton {
+        for binary in &mut binaries {
+            binary.may_open.push("libnvrtc".into());
+        }
+    }
     for (package, needs) in library_needs(packages, catalog) {
         if !binaries.iter().any(|binary| binary.path.starts_with(&format!("{} ", package.name))) {
             let name = format!("{} {} (CUDA {})", package.name, package.release(), needs.cuda);
-            binaries.push(of_build(&name, "", needs.cuda, None, catalog));
+            binaries.push(describe_build(&name, "", needs.cuda, None, catalog));
         }
     }
-    binaries.extend(packages.iter().filter_map(|package| with_floor(package, catalog)));
+    binaries.extend(packages.iter().filter_map(|package| describe_source_build(package, catalog)));
     // What they need of the image is found by `library_needs`.
     binaries.into_iter().map(|binary| Binary { is_packaged: true, ..binary }).collect()
 }
@@ -149,8 +150,8 @@ pub fn conflicts(packages: &[Package], catalog: &Catalog) -> Vec<String> {
         })
     };
     let warnings = catalog.builds.conflicts.iter().filter_map(|row| {
-        let (one, other) =
-            (find(&row.package, &row.versions)?, find(&row.other, &row.other_versions)?);
+        let one = find(&row.package, &row.versions)?;
+        let other = find(&row.other, &row.other_versions)?;
         Some(format!(
             "{} {} cannot use {} {}, which would be installed with it; require `{}`",
             one.name, one.version, other.name, other.version, row.fix
@@ -160,7 +161,7 @@ pub fn conflicts(packages: &[Package], catalog: &Catalog) -> Vec<String> {
 }
 
 /// A package that is compiled on the pod has code for every GPU from its floor on. No version means the newest.
-fn with_floor(package: &Package, catalog: &Catalog) -> Option<Binary> {
+fn describe_source_build(package: &Package, catalog: &Catalog) -> Option<Binary> {
     let release = package.release().parse::<Release>().ok();
     let floor = catalog.builds.floors.iter().find(|floor| {
         floor.names.has(&package.name)
@@ -212,7 +213,7 @@ pub fn explain_cpu_only(binary: &Binary) -> Option<(String, &'static str)> {
     Some((format!("the requirements install a {build} for the CPU alone"), fix))
 }
 
-fn of_build(
+fn describe_build(
     name: &str,
     package: &str,
     cuda: Version,
@@ -251,7 +252,7 @@ pub fn judge_and_advise(
     let instead = package.and_then(|(package, _)| {
         catalog.builds.of(package).find_map(|build| {
             let (install, &cuda) = build.install.as_ref().zip(build.cuda.first())?;
-            let other = of_build(install, package, cuda, Some(build), catalog);
+            let other = describe_build(install, package, cuda, Some(build), catalog);
             let image = build
                 .image
                 .as_ref()

@@ -63,7 +63,8 @@ impl ImageFacts {
         match (pinned, env.get("PYTORCH_VERSION")) {
             (Some(pinned), _) => self.with_torch(Some(&pinned), index),
             (None, Some(version)) => {
-                let (release, cuda) = (version.split('+').next(), self.cuda);
+                let release = version.split('+').next();
+                let cuda = self.cuda;
                 self.with_torch(release, cuda)
             }
             (None, None) => self,

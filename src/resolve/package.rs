@@ -18,7 +18,7 @@ pub fn as_loaded<'a>(
     judged: Vec<(&'a Binary, Finding)>,
     toolkits: &Toolkits,
 ) -> Vec<(&'a Binary, Finding)> {
-    let (mut packaged, loose): (Vec<_>, Vec<_>) = judged
+    let (mut packaged, unpackaged): (Vec<_>, Vec<_>) = judged
         .into_iter()
         .partition(|(binary, _)| binary.is_packaged && binary.format != Format::Described);
     packaged.sort_by_key(|(_, finding)| finding.rank());
@@ -29,23 +29,24 @@ pub fn as_loaded<'a>(
 
     // A framework installs NVIDIA's libraries for every GPU, and calls only those that suit the one it finds.
     let is_own = |binary: &Binary| !toolkits.is_nvidia_library(binary.name());
-    if packaged.iter().any(|(binary, _)| is_own(binary) && weight(binary) > 0) {
+    if packaged.iter().any(|(binary, _)| is_own(binary) && gpu_code_size(binary) > 0) {
         packaged.retain(|(binary, _)| is_own(binary));
     }
-    let heaviest = packaged.iter().map(|(binary, _)| weight(binary)).max();
-    for (_, finding) in packaged.iter_mut().filter(|(binary, _)| Some(weight(binary)) < heaviest) {
-        finding
-            .problem
-            .iter_mut()
-            .for_each(|(outcome, _)| *outcome = Outcome::Partly.min(*outcome));
+    let largest = packaged.iter().map(|(binary, _)| gpu_code_size(binary)).max();
+    for (_, finding) in
+        packaged.iter_mut().filter(|(binary, _)| Some(gpu_code_size(binary)) < largest)
+    {
+        if let Some((outcome, _)) = &mut finding.problem {
+            *outcome = Outcome::Partly.min(*outcome);
+        }
     }
-    loose.into_iter().chain(packaged).collect()
+    unpackaged.into_iter().chain(packaged).collect()
 }
 
 /// Names the packaged libraries that need their PTX compiled, if the one with the most GPU code has machine code.
 pub fn compiled_only_if_used(judged: &[(&Binary, Finding)]) -> Option<String> {
     let (_, main) =
-        judged.iter().max_by_key(|(binary, finding)| (weight(binary), finding.compiled))?;
+        judged.iter().max_by_key(|(binary, finding)| (gpu_code_size(binary), finding.compiled))?;
     let compiled: Vec<&Binary> =
         judged.iter().filter(|(_, finding)| finding.compiled).map(|(binary, _)| *binary).collect();
     let is_optional = |binary: &&Binary| binary.is_packaged && binary.format != Format::Described;
@@ -56,6 +57,6 @@ pub fn compiled_only_if_used(judged: &[(&Binary, Finding)]) -> Option<String> {
     })
 }
 
-fn weight(binary: &Binary) -> u64 {
+fn gpu_code_size(binary: &Binary) -> u64 {
     binary.with_kernels().map(|module| module.size).sum()
 }

@@ -1,15 +1,16 @@
 //! Turns offers into the pods to try, cheapest first, and keeps the reason for each one left out.
 
+use std::cmp::Reverse;
+
 use serde::{Deserialize, Serialize};
 
-use super::planner::{Planner, choices};
+use super::planner::{Planner, Rejection};
 use super::{ImageFacts, Measured, Needs, Outcome, Pick};
 use crate::catalog::sizing::Workload;
 use crate::catalog::{Catalog, Cloud, Gpu, Offer};
 use crate::cuda::{Binary, Version};
 use crate::size::matrix::{self, Status};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Usd, text};
+use crate::util::{Cause, Exit, Failure, Usd, text};
 
 /// What the user asks of a pod.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -90,6 +91,7 @@ impl Plan {
         failure
     }
 
+    /// Like [`Self::refusal`], for output that already lists the reason for each GPU.
     pub fn refusal_beside_table(&self) -> Failure {
         let distance = |rejected: &&Rejected| match rejected.cause {
             Cause::OutOfStock => 0,
@@ -115,6 +117,10 @@ impl Plan {
     }
 }
 
+/// An offer, with its GPU if the catalog knows it.
+type OfferedGpu<'a> = (&'a Offer, Option<Gpu>);
+
+/// Ranks the offers that suit the job, and records why each of the others does not.
 pub fn plan(
     wanted: &PodRequirements,
     program: &[Binary],
@@ -123,32 +129,15 @@ pub fn plan(
 ) -> Plan {
     let has_gpu_code = program.iter().any(|binary| binary.with_kernels().next().is_some());
     let needs = Needs::of(program, &wanted.tools, wanted.has_command && !has_gpu_code, catalog);
-    let planner = Planner {
-        wanted,
-        program,
-        catalog,
-        needs: &needs,
-        choices: choices(wanted, &needs, catalog),
-    };
-    let mut plan = Plan::default();
+    let planner = Planner::new(wanted, program, &needs, catalog);
+    let offers = cheapest_first(offers, catalog);
 
-    let mut offers: Vec<(&Offer, Option<Gpu>)> =
-        offers.iter().map(|offer| (offer, catalog.gpu_of_offer(&offer.id))).collect();
-    offers.sort_by_key(|(offer, gpu)| {
-        (
-            offer.usd_per_gpu_hour,
-            offer.cloud,
-            std::cmp::Reverse(gpu.as_ref().map(|gpu| gpu.bandwidth)),
-        )
-    });
-    let is_named = |name: &String, offer: &Offer, gpu: &Option<Gpu>| {
-        *name == offer.id || gpu.as_ref().is_some_and(|gpu| gpu.name == *name)
-    };
+    let mut plan = Plan::default();
     for (offer, gpu) in offers.iter().filter(|(offer, _)| wanted.clouds.contains(&offer.cloud)) {
         if wanted.gpus.is_empty() || wanted.gpus.iter().any(|name| is_named(name, offer, gpu)) {
             match planner.consider(offer, gpu.as_ref(), &mut plan.notes) {
                 Ok(candidate) => plan.candidates.push(candidate),
-                Err((cause, reason, fix)) => {
+                Err(Rejection { cause, reason, fix }) => {
                     let gpu = gpu.as_ref().map_or(&offer.id, |gpu| &gpu.name).clone();
                     plan.rejected.push(Rejected {
                         gpu,
@@ -161,58 +150,72 @@ pub fn plan(
             }
         }
     }
-    for name in &wanted.gpus {
-        let clouds: Vec<Cloud> = offers
-            .iter()
-            .filter(|(offer, gpu)| is_named(name, offer, gpu))
-            .map(|(offer, _)| offer.cloud)
-            .collect();
-        if !clouds.iter().any(|cloud| wanted.clouds.contains(cloud)) {
-            let fix = clouds
-                .first()
-                .map_or("`gpudeploy gpus --on runpod` lists what it rents".into(), |cloud| {
-                    format!("use --cloud {cloud}")
-                });
-            let reason = format!(
-                "Runpod does not rent {name} in its {} cloud",
-                text::join(&wanted.clouds, " or ")
-            );
-            plan.rejected.push(Rejected {
-                gpu: name.clone(),
-                cloud: None,
-                cause: Cause::NotOffered,
-                reason,
-                fix,
-            });
-        }
-    }
+    plan.rejected.extend(wanted.gpus.iter().filter_map(|name| not_offered(name, wanted, &offers)));
     plan.notes.extend(super::pick::order(&mut plan.candidates, wanted.pick, &wanted.measured));
-    // A forced GPU is still tried only after every one that should work.
+    // A GPU that only --force allows is tried after every one that should work.
     plan.candidates.sort_by_key(|candidate| candidate.verdict.max(Outcome::Unknown));
-    let first_image = plan.candidates.first().and_then(|first| catalog.images.find(&first.image));
-    if let Some(image) = first_image {
-        let lacking = text::join(needs.startup_in(image, catalog).lacking, ", ");
-        plan.notes.extend((!lacking.is_empty()).then(|| {
-            format!(
-                "{} lacks {lacking}, or has too old a version, so the job must install that",
-                image.name
-            )
-        }));
-    }
-    let first = plan.candidates.first().and_then(|first| {
-        Some((
-            catalog.gpu_of_offer(&first.provider_id)?,
-            Usd(first.usd_per_hour.0 / i64::from(first.count.max(1))),
-        ))
-    });
-    if let Some((workload, (gpu, price))) = wanted.workload.as_ref().zip(first) {
-        let cell = matrix::cell(workload, &gpu, wanted.count, Some(price), &catalog.workloads);
-        match cell.status {
-            Status::Full => plan.notes.extend(
-                (!cell.reason.is_empty()).then(|| format!("{}: {}", workload.name, cell.reason)),
-            ),
-            Status::IdleGpus | Status::NoFit => plan.warnings.push(cell.reason),
-        }
-    }
+    note_missing_libraries(&mut plan, &needs, catalog);
+    note_workload_fit(&mut plan, wanted, catalog);
     plan
+}
+
+/// At the same price and in the same cloud, the GPU with faster memory comes first.
+fn cheapest_first<'a>(offers: &'a [Offer], catalog: &Catalog) -> Vec<OfferedGpu<'a>> {
+    let mut offers: Vec<OfferedGpu> =
+        offers.iter().map(|offer| (offer, catalog.gpu_of_offer(&offer.id))).collect();
+    offers.sort_by_key(|(offer, gpu)| {
+        let bandwidth = gpu.as_ref().map(|gpu| gpu.bandwidth);
+        (offer.usd_per_gpu_hour, offer.cloud, Reverse(bandwidth))
+    });
+    offers
+}
+
+fn is_named(name: &str, offer: &Offer, gpu: &Option<Gpu>) -> bool {
+    name == offer.id || gpu.as_ref().is_some_and(|gpu| gpu.name == name)
+}
+
+/// Rejects a GPU that the user named, if none of the allowed clouds offers it.
+fn not_offered(name: &str, wanted: &PodRequirements, offers: &[OfferedGpu]) -> Option<Rejected> {
+    let clouds: Vec<Cloud> = offers
+        .iter()
+        .filter(|(offer, gpu)| is_named(name, offer, gpu))
+        .map(|(offer, _)| offer.cloud)
+        .collect();
+    if clouds.iter().any(|cloud| wanted.clouds.contains(cloud)) {
+        return None;
+    }
+    let fix = match clouds.first() {
+        Some(cloud) => format!("use --cloud {cloud}"),
+        None => "`gpudeploy gpus --on runpod` lists what it rents".into(),
+    };
+    let allowed = text::join(&wanted.clouds, " or ");
+    let reason = format!("Runpod does not rent {name} in its {allowed} cloud");
+    Some(Rejected { gpu: name.into(), cloud: None, cause: Cause::NotOffered, reason, fix })
+}
+
+/// Notes the libraries that the first candidate's image lacks.
+fn note_missing_libraries(plan: &mut Plan, needs: &Needs, catalog: &Catalog) {
+    let Some(first) = plan.candidates.first() else { return };
+    let Some(image) = catalog.images.find(&first.image) else { return };
+    let lacking = text::join(needs.startup_in(image, catalog).lacking, ", ");
+    if !lacking.is_empty() {
+        plan.notes.push(format!(
+            "{} lacks {lacking}, or has too old a version, so the job must install that",
+            image.name
+        ));
+    }
+}
+
+/// Says how well the job's workload would use the first candidate.
+fn note_workload_fit(plan: &mut Plan, wanted: &PodRequirements, catalog: &Catalog) {
+    let Some(workload) = &wanted.workload else { return };
+    let Some(first) = plan.candidates.first() else { return };
+    let Some(gpu) = catalog.gpu_of_offer(&first.provider_id) else { return };
+    let price_per_gpu = Usd(first.usd_per_hour.0 / i64::from(first.count.max(1)));
+    let cell = matrix::cell(workload, &gpu, wanted.count, Some(price_per_gpu), &catalog.workloads);
+    match cell.status {
+        Status::Full if cell.reason.is_empty() => {}
+        Status::Full => plan.notes.push(format!("{}: {}", workload.name, cell.reason)),
+        Status::IdleGpus | Status::NoFit => plan.warnings.push(cell.reason),
+    }
 }

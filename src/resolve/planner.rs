@@ -9,18 +9,35 @@ use crate::cuda::{Binary, Driver, Version};
 use crate::size::matrix::{self, Status};
 use crate::util::Cause;
 
-type Refusal = (Cause, String, String);
+/// Why an offer is not a candidate, and what the user can do about it.
+#[derive(Clone)]
+pub(super) struct Rejection {
+    pub cause: Cause,
+    pub reason: String,
+    pub fix: String,
+}
+
+impl Rejection {
+    fn new(cause: Cause, reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { cause, reason: reason.into(), fix: fix.into() }
+    }
+
+    fn out_of_stock(reason: String) -> Self {
+        Self::new(Cause::OutOfStock, reason, "add --wait, or allow more GPU types")
+    }
+}
 
 /// The catalog images to choose among; none where the user named an image.
-pub(super) fn choices<'a>(
+fn image_choices<'a>(
     wanted: &PodRequirements,
     needs: &Needs,
     catalog: &'a Catalog,
-) -> Result<Vec<Choice<'a>>, Refusal> {
+) -> Result<Vec<Choice<'a>>, Rejection> {
     let too_old = |image: &Image| {
         let needed =
             needs.startup_in(image, catalog).glibc.filter(|needed| *needed > image.glibc)?;
-        let (name, has) = (&image.name, image.glibc);
+        let name = &image.name;
+        let has = image.glibc;
         let reason = match wanted.image {
             Some(_) => format!("the program needs glibc {needed}, and {name} has {has}"),
             None => {
@@ -28,148 +45,102 @@ pub(super) fn choices<'a>(
             }
         };
         let fix = match catalog.images.images.iter().any(|other| other.glibc >= needed) {
-            true => "leave out --image, and one that has it is chosen".into(),
+            true => "leave out --image, and gpudeploy chooses an image that has it".into(),
             false => glibc_advice(needed, catalog),
         };
-        Some((Cause::GlibcTooOld, reason, fix))
+        Some(Rejection::new(Cause::GlibcTooOld, reason, fix))
     };
     if let Some(named) = &wanted.image {
-        let refusal = catalog.images.find(&named.name).and_then(too_old).filter(|_| !wanted.force);
-        return refusal.map_or(Ok(Vec::new()), Err);
+        let rejection =
+            catalog.images.find(&named.name).and_then(too_old).filter(|_| !wanted.force);
+        return rejection.map_or(Ok(Vec::new()), Err);
     }
     let mut choices = needs.choices(catalog);
     let any_would_do = !choices.is_empty();
     choices.retain(|choice| !wanted.missing_images.contains(&choice.image.name));
     let fix = "name an image that has all that the job needs with --image".to_owned();
-    if !choices.is_empty() || wanted.force && fullest(wanted, catalog).is_some() {
+    if !choices.is_empty() || wanted.force && fallback_image(wanted, catalog).is_some() {
         Ok(choices)
     } else if any_would_do {
         let reason = format!(
             "every image that suits the job is missing from its registry: {}",
             wanted.missing_images.join(", ")
         );
-        Err((Cause::ImagePullFailed, reason, fix))
+        Err(Rejection::new(Cause::ImagePullFailed, reason, fix))
     } else {
         let no_image =
-            (Cause::MissingLibrary, "no image has all that the program needs".into(), fix);
-        Err(fullest(wanted, catalog).and_then(too_old).unwrap_or(no_image))
+            Rejection::new(Cause::MissingLibrary, "no image has all that the program needs", fix);
+        Err(fallback_image(wanted, catalog).and_then(too_old).unwrap_or(no_image))
     }
 }
 
 /// The image to try with `--force` when none would do.
-fn fullest<'a>(wanted: &PodRequirements, catalog: &'a Catalog) -> Option<&'a Image> {
+fn fallback_image<'a>(wanted: &PodRequirements, catalog: &'a Catalog) -> Option<&'a Image> {
     let images =
         catalog.images.images.iter().filter(|image| !wanted.missing_images.contains(&image.name));
     images.max_by_key(|image| (image.glibc, image.has_development_tools(), image.cuda))
 }
 
+/// What is needed to judge each offer for one job.
 pub(super) struct Planner<'a> {
-    pub wanted: &'a PodRequirements,
-    pub program: &'a [Binary],
-    pub catalog: &'a Catalog,
-    pub needs: &'a Needs<'a>,
-    pub choices: Result<Vec<Choice<'a>>, Refusal>,
+    wanted: &'a PodRequirements,
+    program: &'a [Binary],
+    catalog: &'a Catalog,
+    needs: &'a Needs<'a>,
+    choices: Result<Vec<Choice<'a>>, Rejection>,
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
+    pub fn new(
+        wanted: &'a PodRequirements,
+        program: &'a [Binary],
+        needs: &'a Needs<'a>,
+        catalog: &'a Catalog,
+    ) -> Self {
+        Self { wanted, program, catalog, needs, choices: image_choices(wanted, needs, catalog) }
+    }
+
+    /// Turns an offer into a candidate, or gives the first reason against it.
     pub fn consider(
         &self,
         offer: &Offer,
         gpu: Option<&Gpu>,
         notes: &mut Vec<String>,
-    ) -> Result<Candidate, Refusal> {
-        let (wanted, toolkits) = (self.wanted, &self.catalog.toolkits);
+    ) -> Result<Candidate, Rejection> {
+        let toolkits = &self.catalog.toolkits;
         let Some(gpu) = gpu else {
-            return Err((
-                Cause::UnknownGpu,
-                format!("{} is not in the catalog", offer.id),
-                "add it to gpus.toml, or update gpudeploy".into(),
-            ));
+            let reason = format!("{} is not in the catalog", offer.id);
+            let fix = "add it to gpus.toml, or update gpudeploy";
+            return Err(Rejection::new(Cause::UnknownGpu, reason, fix));
         };
-        let name = &gpu.name;
         let device = Device {
             cpu: Some(if gpu.arm_host { "aarch64" } else { "x86_64" }),
             ..Device::of(gpu, toolkits)
         };
-        let mut verdict = judge_and_advise(self.program, &device, Host::default(), self.catalog);
-        if gpu.capability.is_none() || verdict.outcome >= Outcome::Partly && !wanted.force {
-            return Err((
-                verdict.cause.unwrap_or(Cause::CannotTell),
-                verdict.reason,
-                verdict.fix.unwrap_or_default(),
-            ));
-        }
-        if !wanted.has_command && self.program.is_empty() {
-            (verdict.outcome, verdict.reason) =
-                (Outcome::Runs, "only the smoke kernel is run".into());
-        }
+        let verdict = self.check_program(&device)?;
         for note in verdict.notes {
             if !notes.contains(&note) {
                 notes.push(note);
             }
         }
-        if gpu.vram_gb < wanted.min_vram_gb {
-            let reason = format!(
-                "{name} has {} GB, under the {} GB asked for",
-                gpu.vram_gb, wanted.min_vram_gb
-            );
-            return Err((Cause::TooLittleMemory, reason, "lower --min-vram".into()));
-        }
-        let cell = wanted.workload.as_ref().map(|workload| {
-            matrix::cell(workload, gpu, wanted.count, None, &self.catalog.workloads)
-        });
-        if let Some(cell) = cell.filter(|cell| cell.status == Status::NoFit && !wanted.force) {
-            return Err((Cause::TooLittleMemory, cell.reason, "choose another GPU".into()));
-        }
-        if offer.max_count < wanted.count {
-            return Err((
-                Cause::TooFewGpus,
-                format!("a pod holds at most {} of {name}", offer.max_count),
-                "lower --gpu-count".into(),
-            ));
-        }
-        let usd_per_hour = offer.usd_per_gpu_hour * wanted.count;
-        if let Some(most) = wanted.max_price.filter(|most| usd_per_hour > *most) {
-            return Err((
-                Cause::OverMaxPrice,
-                format!("{name} costs {usd_per_hour}/h, over the limit of {most}/h"),
-                "raise --max-price".into(),
-            ));
-        }
-        if wanted.measured.cleared.as_ref().is_some_and(|cleared| !cleared.contains(name))
-            && !wanted.force
-        {
-            let reason = format!(
-                "the job file requires a validation, and none of this program has passed on a real {name}"
-            );
-            return Err((
-                Cause::NotValidated,
-                reason,
-                format!("run `gpudeploy validate --to '{name}'`, or pass --force"),
-            ));
-        }
-        let program_cuda = verdict.min_driver.and_then(|driver| toolkits.cuda_needed_for(driver));
-        let program_cuda =
-            program_cuda.max(wanted.workload.as_ref().map(|_| self.catalog.workloads.min_cuda));
-        let newest_cuda = device
-            .last_branch
-            .and_then(|last| toolkits.cuda_of(crate::cuda::Driver::newest_of(last)));
-        let (image, min_cuda) = self.pick_image(offer, gpu, program_cuda, newest_cuda)?;
-        let data_centers = match (&offer.data_centers, &wanted.data_center) {
-            (Some(stocked), Some(asked)) if !stocked.contains(asked) => {
-                return Err(sold_out(format!("{name} has no stock in {asked}")));
-            }
-            _ if !offer.in_stock => return Err(sold_out(format!("{name} is out of stock"))),
-            (_, Some(asked)) => vec![asked.clone()],
-            (stocked, None) => stocked.clone().unwrap_or_default(),
-        };
+        self.check_memory(gpu)?;
+        self.check_count_and_price(offer, &gpu.name)?;
+        self.check_validated(&gpu.name)?;
+
+        let driver_cuda = verdict.min_driver.and_then(|driver| toolkits.cuda_needed_for(driver));
+        let workload_cuda = self.wanted.workload.as_ref().map(|_| self.catalog.workloads.min_cuda);
+        let newest_cuda =
+            device.last_branch.and_then(|last| toolkits.cuda_of(Driver::newest_of(last)));
+        let (image, min_cuda) =
+            self.pick_image(offer, gpu, driver_cuda.max(workload_cuda), newest_cuda)?;
+        let data_centers = self.data_centers_with_stock(offer, &gpu.name)?;
         Ok(Candidate {
-            gpu: name.clone(),
+            gpu: gpu.name.clone(),
             provider_id: offer.id.clone(),
             cloud: offer.cloud,
-            count: wanted.count,
+            count: self.wanted.count,
             vram_gb: gpu.vram_gb,
-            usd_per_hour,
+            usd_per_hour: offer.usd_per_gpu_hour * self.wanted.count,
             price_date: offer.date.clone(),
             min_cuda,
             verdict: verdict.outcome,
@@ -181,13 +152,84 @@ impl Planner<'_> {
         })
     }
 
+    fn check_program(&self, device: &Device) -> Result<Verdict, Rejection> {
+        let mut verdict = judge_and_advise(self.program, device, Host::default(), self.catalog);
+        if device.capability.is_none() || verdict.outcome >= Outcome::Partly && !self.wanted.force {
+            let cause = verdict.cause.unwrap_or(Cause::CannotTell);
+            return Err(Rejection::new(cause, verdict.reason, verdict.fix.unwrap_or_default()));
+        }
+        if !self.wanted.has_command && self.program.is_empty() {
+            verdict.outcome = Outcome::Runs;
+            verdict.reason = "only the smoke kernel is run".into();
+        }
+        Ok(verdict)
+    }
+
+    fn check_memory(&self, gpu: &Gpu) -> Result<(), Rejection> {
+        let wanted = self.wanted;
+        if gpu.vram_gb < wanted.min_vram_gb {
+            let reason = format!(
+                "{} has {} GB, under the {} GB asked for",
+                gpu.name, gpu.vram_gb, wanted.min_vram_gb
+            );
+            return Err(Rejection::new(Cause::TooLittleMemory, reason, "lower --min-vram"));
+        }
+        if let Some(workload) = &wanted.workload {
+            let cell = matrix::cell(workload, gpu, wanted.count, None, &self.catalog.workloads);
+            if cell.status == Status::NoFit && !wanted.force {
+                return Err(Rejection::new(
+                    Cause::TooLittleMemory,
+                    cell.reason,
+                    "choose another GPU",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_count_and_price(&self, offer: &Offer, name: &str) -> Result<(), Rejection> {
+        if offer.max_count < self.wanted.count {
+            let reason = format!("a pod holds at most {} of {name}", offer.max_count);
+            return Err(Rejection::new(Cause::TooFewGpus, reason, "lower --gpu-count"));
+        }
+        let usd_per_hour = offer.usd_per_gpu_hour * self.wanted.count;
+        if let Some(limit) = self.wanted.max_price.filter(|limit| usd_per_hour > *limit) {
+            let reason = format!("{name} costs {usd_per_hour}/h, over the limit of {limit}/h");
+            return Err(Rejection::new(Cause::OverMaxPrice, reason, "raise --max-price"));
+        }
+        Ok(())
+    }
+
+    fn check_validated(&self, name: &String) -> Result<(), Rejection> {
+        let cleared = self.wanted.measured.cleared.as_ref();
+        if self.wanted.force || cleared.is_none_or(|cleared| cleared.contains(name)) {
+            return Ok(());
+        }
+        let reason = format!(
+            "the job file requires a validation, and none of this program has passed on a real {name}"
+        );
+        let fix = format!("run `gpudeploy validate --to '{name}'`, or pass --force");
+        Err(Rejection::new(Cause::NotValidated, reason, fix))
+    }
+
+    fn data_centers_with_stock(&self, offer: &Offer, name: &str) -> Result<Vec<String>, Rejection> {
+        match (&offer.data_centers, &self.wanted.data_center) {
+            (Some(stocked), Some(asked)) if !stocked.contains(asked) => {
+                Err(Rejection::out_of_stock(format!("{name} has no stock in {asked}")))
+            }
+            _ if !offer.in_stock => Err(Rejection::out_of_stock(format!("{name} is out of stock"))),
+            (_, Some(asked)) => Ok(vec![asked.clone()]),
+            (stocked, None) => Ok(stocked.clone().unwrap_or_default()),
+        }
+    }
+
     /// The images for one GPU, best first. `program` is the oldest host that the program runs on.
     fn images_for(
         &self,
         offer: &Offer,
         gpu: &Gpu,
         program: Option<Version>,
-    ) -> Result<Vec<ImageFacts>, Refusal> {
+    ) -> Result<Vec<ImageFacts>, Rejection> {
         let choices = self.choices.as_ref().map_err(Clone::clone)?;
         if let Some(named) = &self.wanted.image {
             return Ok(vec![named.clone()]);
@@ -206,15 +248,15 @@ impl Planner<'_> {
                     gpu.name,
                     capability.arch()
                 );
-                return Err((
+                return Err(Rejection::new(
                     Cause::MissingTool,
                     reason,
-                    "choose another GPU, or name an --image that has one".into(),
+                    "choose another GPU, or name an --image that has one",
                 ));
             }
         }
         if images.is_empty() {
-            images.extend(fullest(self.wanted, self.catalog));
+            images.extend(fallback_image(self.wanted, self.catalog));
         }
         let facts = |image: &Image| ImageFacts {
             name: image.name.clone(),
@@ -231,7 +273,7 @@ impl Planner<'_> {
         gpu: &Gpu,
         program: Option<Version>,
         newest: Option<Version>,
-    ) -> Result<(String, Option<Version>), Refusal> {
+    ) -> Result<(String, Option<Version>), Rejection> {
         let images = self.images_for(offer, gpu, program)?;
         let gpu = &gpu.name;
         let first_on = |with_room: bool| {
@@ -248,9 +290,9 @@ impl Planner<'_> {
             images.iter().map(|image| image.cuda.max(program)).min().flatten().unwrap_or_default();
         match (first_on(true), first_on(false), images.first()) {
             (Some(image), ..) => Ok((image.name.clone(), image.cuda.max(program))),
-            (None, Some(_), _) => {
-                Err(sold_out(format!("every {gpu} host with CUDA {least} or later is taken")))
-            }
+            (None, Some(_), _) => Err(Rejection::out_of_stock(format!(
+                "every {gpu} host with CUDA {least} or later is taken"
+            ))),
             (None, None, Some(image)) if self.wanted.force => Ok((image.name.clone(), None)),
             _ => {
                 let best = offer
@@ -267,12 +309,12 @@ impl Planner<'_> {
                     true => format!("name an --image with CUDA {best} or older"),
                     false => format!("build with CUDA {best} or older"),
                 };
-                Err((Cause::DriverTooOld, reason, format!("choose another GPU, or {other_way}")))
+                Err(Rejection::new(
+                    Cause::DriverTooOld,
+                    reason,
+                    format!("choose another GPU, or {other_way}"),
+                ))
             }
         }
     }
-}
-
-fn sold_out(reason: String) -> Refusal {
-    (Cause::OutOfStock, reason, "add --wait, or allow more GPU types".into())
 }

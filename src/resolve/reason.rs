@@ -24,7 +24,7 @@ pub enum Doubt {
     UnknownRelease,
     UnknownBuild,
     EmbeddedChip(Target),
-    StrayCode,
+    LooseCode,
     RuntimeCompiler { toolkit: Version, driver: Driver },
     CompatBoard,
     CompatBranch { toolkit: Version, branch: u32 },
@@ -65,7 +65,8 @@ impl Reason {
 
     /// What is wrong with `file` on `device`, and the cheapest change that cures it.
     pub fn explain(&self, file: &str, device: &Device, toolkits: &Toolkits) -> (String, String) {
-        let (gpu, capability) = (&device.name, device.capability.unwrap_or_default());
+        let gpu = &device.name;
+        let capability = device.capability.unwrap_or_default();
         match self {
             Self::NotCuda => (format!("{gpu} does not run CUDA"), "choose an NVIDIA GPU".into()),
             Self::WrongPlatform { built_for } => {
@@ -137,7 +138,8 @@ fn explain_old_driver(
     driver: Driver,
     toolkits: &Toolkits,
 ) -> (String, String) {
-    let (gpu, needed) = (&device.name, need.driver);
+    let gpu = &device.name;
+    let needed = need.driver;
     let older = toolkits
         .cuda_of(driver)
         .map_or("an older CUDA".into(), |cuda| format!("CUDA {cuda} or older"));
@@ -181,7 +183,7 @@ fn explain_old_driver(
 }
 
 fn explain_doubt(doubt: Doubt, file: &str, gpu: &str, capability: Version) -> (String, String) {
-    let try_it = "try it with a short `--smoke` command".to_owned();
+    let try_it = "try it with a short `--trial` command".to_owned();
     match doubt {
         Doubt::NoGpuCode => (
             format!("no GPU code was found in {file}"),
@@ -206,7 +208,7 @@ fn explain_doubt(doubt: Doubt, file: &str, gpu: &str, capability: Version) -> (S
             format!("reports disagree on whether sm_{target} code loads on {gpu}"),
             format!("rebuild with {}", gencode(capability)),
         ),
-        Doubt::StrayCode => (
+        Doubt::LooseCode => (
             format!(
                 "the GPU code among the data of {file} does not cover {gpu}, but it may have other ways to run"
             ),

@@ -153,10 +153,10 @@ fn one_covering_module_is_enough_only_for_a_library_that_selects() {
 
 #[test]
 fn code_that_we_cannot_read_or_place_never_refuses() {
-    let mut stray = fixture("cuda12.9-sm86-sass-only");
-    stray.modules.iter_mut().for_each(|module| module.place = Place::Stray);
-    assert_eq!(short(&verdict(&stray, "A40", "")), "runs");
-    assert_eq!(short(&verdict(&stray, "H100", "")), "unknown cannot-tell");
+    let mut loose = fixture("cuda12.9-sm86-sass-only");
+    loose.modules.iter_mut().for_each(|module| module.place = Place::Loose);
+    assert_eq!(short(&verdict(&loose, "A40", "")), "runs");
+    assert_eq!(short(&verdict(&loose, "H100", "")), "unknown cannot-tell");
     let mut newer = fixture("cuda12.9-sm86-sass-only");
     newer.modules[1].entries.push(Entry::plain(Kind::Unknown, "80".parse().unwrap(), None));
     assert_eq!(short(&verdict(&newer, "H100", "")), "unknown cannot-tell");

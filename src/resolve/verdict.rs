@@ -43,29 +43,15 @@ pub struct Verdict {
 /// Something that stops a program, or may stop it, and how bad that is.
 pub(super) type Problem = (Outcome, Reason);
 
+/// The files that decide the verdict, each with what was found in it.
+type JudgedFiles<'a> = Vec<(&'a Binary, Finding)>;
+
+/// Decides whether the program runs on this GPU and driver.
 pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkits) -> Verdict {
     let toolkit = program.iter().filter_map(|binary| release_of(binary, toolkits)).max();
     let (driver, host_problem) = judge_host(device, host, toolkit, toolkits);
-    let loaded =
-        program.iter().filter(|binary| package::is_loaded(binary) && !binary.is_opened_only());
-    let judged = loaded
-        .filter_map(|binary| Some((binary, judge_binary(binary, device, driver, toolkits)?)))
-        .collect();
-    let mut judged = package::as_loaded(judged, toolkits);
     let mut notes = notes(program, toolkits);
-    if let Some((plugin, finding)) = best_plugin(program, device, driver, toolkits) {
-        // The program may do without it, unless it has no other way to use the GPU.
-        match finding.problem.as_ref().filter(|_| !judged.is_empty()) {
-            Some((_, reason)) => notes.push(reason.explain(&plugin.path, device, toolkits).0),
-            None => judged.push((plugin, finding)),
-        }
-    }
-    for (binary, _) in judged.iter().filter(|(_, finding)| finding.other_variants > 0) {
-        notes.push(format!(
-            "{} also has kernels for particular other chips (such as sm_90a); a job that calls one of those fails",
-            binary.file_name()
-        ));
-    }
+    let judged = judge_files(program, device, driver, toolkits, &mut notes);
     let compiler = runtime_compiler_need(program, toolkits);
 
     let subject = if let [only] = program { only.path.as_str() } else { "the program" };
@@ -83,63 +69,92 @@ pub fn judge(program: &[Binary], device: &Device, host: Host, toolkits: &Toolkit
         problems.push((subject, (Outcome::Unknown, Reason::Unsure(doubt))));
     }
     problems.extend(host_problem.map(|problem| (subject, problem)));
-    // Among equals, report what stops CUDA from starting, and then what no driver cures.
-    let worst = problems.into_iter().max_by_key(|(_, (outcome, reason))| {
-        let order = match reason {
-            Reason::NotCuda
-            | Reason::CompatRefusesGpu
-            | Reason::CompatIsStale { .. }
-            | Reason::CompatRefusesBranch { .. } => 2,
-            Reason::DriverTooOld { .. } | Reason::DriverTooNew { .. } => 0,
-            _ => 1,
-        };
-        (*outcome, order)
-    });
+    let worst =
+        problems.into_iter().max_by_key(|(_, (outcome, reason))| (*outcome, priority(reason)));
 
-    let needed = judged
-        .iter()
-        .filter_map(|(_, finding)| finding.need)
-        .map(|need| need.driver)
-        .max()
-        .max(compiler.map(|(_, driver)| driver))
-        .max(device.first_driver);
-    let is_hopeless = |(outcome, reason): &Problem| {
-        *outcome == Outcome::Fails && !matches!(reason, Reason::DriverTooOld { .. })
-    };
-    let can_run = device.capability.is_some()
-        && !judged.iter().flat_map(|(_, finding)| &finding.problem).any(is_hopeless);
-    let min_driver = needed
-        .filter(|needed| can_run && device.last_branch.is_none_or(|last| needed.branch <= last));
+    let min_driver = min_driver(&judged, device, compiler.map(|(_, driver)| driver));
     match worst {
         Some((file, (outcome, reason))) => {
             let (text, fix) = reason.explain(file, device, toolkits);
-            Verdict {
-                outcome,
-                cause: Some(reason.cause()),
-                reason: text,
-                fix: Some(fix),
-                min_driver,
-                notes,
-            }
+            let cause = Some(reason.cause());
+            Verdict { outcome, cause, reason: text, fix: Some(fix), min_driver, notes }
         }
         None => {
-            let reason = if let Some(files) = package::compiled_only_if_used(&judged) {
-                format!(
-                    "it has machine code for {}; the driver compiles PTX in {files} only if the job uses that code",
-                    device.name
-                )
-            } else if judged.iter().any(|(_, finding)| finding.compiled) {
-                format!(
-                    "the driver compiles its PTX for {} at the first start, which takes time",
-                    device.name
-                )
-            } else if program.iter().any(|binary| binary.with_kernels().next().is_some()) {
-                format!("it has machine code for {}", device.name)
-            } else {
-                "it has no kernels of its own, and its CUDA runtime starts".to_owned()
-            };
+            let reason = why_it_runs(program, &judged, &device.name);
             Verdict { outcome: Outcome::Runs, cause: None, reason, fix: None, min_driver, notes }
         }
+    }
+}
+
+/// Judges each file that the program would load. Problems that do not change the verdict go to `notes`.
+fn judge_files<'a>(
+    program: &'a [Binary],
+    device: &Device,
+    driver: Option<Driver>,
+    toolkits: &Toolkits,
+    notes: &mut Vec<String>,
+) -> JudgedFiles<'a> {
+    let loaded =
+        program.iter().filter(|binary| package::is_loaded(binary) && !binary.is_opened_only());
+    let judged = loaded
+        .filter_map(|binary| Some((binary, judge_binary(binary, device, driver, toolkits)?)))
+        .collect();
+    let mut judged = package::as_loaded(judged, toolkits);
+    if let Some((plugin, finding)) = best_plugin(program, device, driver, toolkits) {
+        // The program may work without the plugin, unless it has no other way to use the GPU.
+        match finding.problem.as_ref().filter(|_| !judged.is_empty()) {
+            Some((_, reason)) => notes.push(reason.explain(&plugin.path, device, toolkits).0),
+            None => judged.push((plugin, finding)),
+        }
+    }
+    for (binary, _) in judged.iter().filter(|(_, finding)| finding.other_variants > 0) {
+        notes.push(format!(
+            "{} also has kernels for particular other chips (such as sm_90a); a job that calls one of those fails",
+            binary.file_name()
+        ));
+    }
+    judged
+}
+
+/// Among equally bad problems, the highest is reported: what stops CUDA from starting, then what no driver fixes.
+fn priority(reason: &Reason) -> u8 {
+    match reason {
+        Reason::NotCuda
+        | Reason::CompatRefusesGpu
+        | Reason::CompatIsStale { .. }
+        | Reason::CompatRefusesBranch { .. } => 2,
+        Reason::DriverTooOld { .. } | Reason::DriverTooNew { .. } => 0,
+        _ => 1,
+    }
+}
+
+/// The oldest driver that runs all the files on this GPU. `None` if no driver does.
+fn min_driver(
+    judged: &JudgedFiles,
+    device: &Device,
+    for_runtime_compiler: Option<Driver>,
+) -> Option<Driver> {
+    let for_files = judged.iter().filter_map(|(_, finding)| Some(finding.need?.driver)).max();
+    let needed = for_files.max(for_runtime_compiler).max(device.first_driver);
+    let fails_on_every_driver = |(outcome, reason): &Problem| {
+        *outcome == Outcome::Fails && !matches!(reason, Reason::DriverTooOld { .. })
+    };
+    let can_run = device.capability.is_some()
+        && !judged.iter().flat_map(|(_, finding)| &finding.problem).any(fails_on_every_driver);
+    needed.filter(|needed| can_run && device.last_branch.is_none_or(|last| needed.branch <= last))
+}
+
+fn why_it_runs(program: &[Binary], judged: &JudgedFiles, gpu: &str) -> String {
+    if let Some(files) = package::compiled_only_if_used(judged) {
+        format!(
+            "it has machine code for {gpu}; the driver compiles PTX in {files} only if the job uses that code"
+        )
+    } else if judged.iter().any(|(_, finding)| finding.compiled) {
+        format!("the driver compiles its PTX for {gpu} at the first start, which takes time")
+    } else if program.iter().any(|binary| binary.with_kernels().next().is_some()) {
+        format!("it has machine code for {gpu}")
+    } else {
+        "it has no kernels of its own, and its CUDA runtime starts".to_owned()
     }
 }
 

@@ -134,9 +134,9 @@ impl Setup<'_> {
             .quantizations
             .iter()
             .find(|known| known.name == self.quantization && self.applies_it);
-        nearest
-            .and_then(|known| known.vllm.as_ref())
-            .inspect(|method| settings["quantization"] = json!(method));
+        if let Some(method) = nearest.and_then(|known| known.vllm.as_ref()) {
+            settings["quantization"] = json!(method);
+        }
         settings
     }
 }

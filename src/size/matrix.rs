@@ -35,8 +35,10 @@ pub fn cell(
     price: Option<Usd>,
     table: &Workloads,
 ) -> Cell {
-    let (name, idle) = (&workload.name, workload.idle_of(count));
-    let (wasted, speedup) = (price.map(|price| price * idle), workload.speedup_on(count));
+    let name = &workload.name;
+    let idle = workload.idle_of(count);
+    let wasted = price.map(|price| price * idle);
+    let speedup = workload.speedup_on(count);
     let (status, reason) = if gpu.capability < Some(table.min_capability) {
         (Status::NoFit, format!("{name} needs compute capability {} or more", table.min_capability))
     } else if gpu.vram_gb < workload.min_vram_gb {

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::sizing::{Config, Feature, Level, Profile, TrainingRow};
+use crate::catalog::sizing::{Config, Feature, Level, MemoryRow, Profile, TrainingRow, Tuning};
 use crate::catalog::{Catalog, Gpu};
 use crate::cuda::Version;
+use crate::util::text;
 
 pub const CONFIG_FILE: &str = "gpu_config.json";
 pub const SCRIPT_FILE: &str = "set_gpu_env.sh";
 const AMPERE: Version = Version::new(8, 0);
 const VOLTA: Version = Version::new(7, 0);
-const MOST_THREADS: u32 = 8;
+const MAX_THREADS: u32 = 8;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Card {
@@ -102,13 +103,12 @@ impl Tuned {
 }
 
 pub fn script(env: &BTreeMap<String, String>) -> String {
-    let export = |(name, value): (&String, &String)| {
-        format!("export {name}={}\n", crate::util::text::quote(value))
-    };
+    let export =
+        |(name, value): (&String, &String)| format!("export {name}={}\n", text::quote(value));
     env.iter().map(export).collect()
 }
 
-/// `cpus` is what the cgroup allows. Several GPUs get the settings of the weakest.
+/// Chooses the training settings. `cpus` is the number of cores that the cgroup allows.
 pub fn tune(
     hardware: Hardware,
     cpus: u32,
@@ -116,93 +116,121 @@ pub fn tune(
     force_cpu: bool,
     catalog: &Catalog,
 ) -> Tuned {
-    let (tuning, cpus) = (&catalog.tuning, cpus.max(1));
-    let cards = if force_cpu || profile.device.as_deref() == Some("cpu") {
-        &[][..]
-    } else {
-        &hardware.devices
-    };
-    let models: Vec<(String, u32)> = cards.iter().map(|card| card.model(catalog)).collect();
-    let (name, gb) = models.iter().min_by_key(|(_, gb)| *gb).cloned().unwrap_or_default();
-    let (capability, has_gpu) =
-        (cards.iter().map(|card| card.compute_capability).min(), !cards.is_empty());
-    let is_ampere = capability >= Some(AMPERE);
-    let lacks_tensor_cores = |(name, _): &(String, u32)| {
-        tuning.without_tensor_cores.iter().any(|start| name.starts_with(start))
-    };
-    let has_tensor_cores = capability >= Some(VOLTA) && !models.iter().any(lacks_tensor_cores);
+    let cpus = cpus.max(1);
+    let is_cpu_only = force_cpu || profile.device.as_deref() == Some("cpu");
+    let cards = if is_cpu_only { &[][..] } else { &hardware.devices };
+    let gpu = WeakestGpu::of(cards, catalog);
+    let memory = memory_row(gpu.vram_gb, &catalog.tuning);
+    let cores_per_gpu = cpus / cards.len().max(1) as u32;
 
-    let is_its_row = |row: &&TrainingRow| {
+    let mut config = profile.over(default_config(&gpu, memory, cores_per_gpu, &catalog.tuning));
+    let multiplier = profile.batch_size_multiplier.unwrap_or(1.0);
+    config.batch_size = ((f64::from(config.batch_size) * multiplier) as u32).max(1);
+    limit_to_hardware(&mut config, &gpu);
+
+    let threads = if gpu.is_present() { (cores_per_gpu / 4).clamp(1, MAX_THREADS) } else { cpus };
+    let mut env = BTreeMap::from([
+        ("OMP_NUM_THREADS".into(), threads.to_string()),
+        ("MKL_NUM_THREADS".into(), threads.to_string()),
+        ("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into()),
+    ]);
+    if let Some(memory) = memory.filter(|_| gpu.is_present()) {
+        env.insert("CUDA_MEMORY_FRACTION".into(), memory.fraction.to_string());
+    }
+    Tuned { gpu_info: hardware, config, env }
+}
+
+/// The least that each of the machine's GPUs can do. All of them get the same settings.
+struct WeakestGpu {
+    name: String,
+    vram_gb: u32,
+    /// `None` when no GPU is used.
+    capability: Option<Version>,
+    has_tensor_cores: bool,
+}
+
+impl WeakestGpu {
+    fn of(cards: &[Card], catalog: &Catalog) -> Self {
+        let models: Vec<(String, u32)> = cards.iter().map(|card| card.model(catalog)).collect();
+        let (name, vram_gb) = models.iter().min_by_key(|(_, gb)| *gb).cloned().unwrap_or_default();
+        let capability = cards.iter().map(|card| card.compute_capability).min();
+        let lacks_tensor_cores = |(name, _): &(String, u32)| {
+            catalog.tuning.without_tensor_cores.iter().any(|start| name.starts_with(start))
+        };
+        let has_tensor_cores = capability >= Some(VOLTA) && !models.iter().any(lacks_tensor_cores);
+        Self { name, vram_gb, capability, has_tensor_cores }
+    }
+
+    fn is_present(&self) -> bool {
+        self.capability.is_some()
+    }
+
+    fn is_ampere_or_later(&self) -> bool {
+        self.capability >= Some(AMPERE)
+    }
+
+    /// Whether the row is for this model and memory size.
+    fn matches(&self, row: &TrainingRow) -> bool {
+        let size = format!("{}GB", self.vram_gb);
+        let is_variant = |word: &str| ["Laptop", "SXM", "PCIe", &size].contains(&word);
         let rest = row
             .gpu
             .as_deref()
-            .and_then(|model| name.strip_prefix(model))
+            .and_then(|model| self.name.strip_prefix(model))
             .filter(|rest| rest.is_empty() || rest.starts_with(' '));
-        row.gb == gb
-            && rest.is_some_and(|rest| {
-                rest.split_whitespace()
-                    .all(|word| ["Laptop", "SXM", "PCIe", &format!("{gb}GB")].contains(&word))
-            })
-    };
-    let own_row = tuning.rows.iter().rfind(is_its_row);
-    let row =
-        own_row.or(tuning.tiers.iter().filter(|tier| gb >= tier.gb).max_by_key(|tier| tier.gb));
-    let memory = tuning
-        .memory
-        .iter()
-        .rev()
-        .filter(|row| row.up_to_gb.is_none_or(|most| gb <= most))
-        .min_by_key(|row| row.up_to_gb.unwrap_or(u32::MAX));
-    // The tiers are for recent cards; an older one gets what its listed peers do.
-    let is_modest = own_row.is_none() && !is_ampere;
-    let is_on = |feature| has_gpu && row.is_some_and(|row| row.on.contains(&feature));
-    let cores_each = cpus / cards.len().max(1) as u32;
+        row.gb == self.vram_gb && rest.is_some_and(|rest| rest.split_whitespace().all(is_variant))
+    }
+}
 
-    let mut config = profile.over(Config {
+fn memory_row(vram_gb: u32, tuning: &Tuning) -> Option<&MemoryRow> {
+    let rows = tuning.memory.iter().rev();
+    rows.filter(|row| row.up_to_gb.is_none_or(|limit| vram_gb <= limit))
+        .min_by_key(|row| row.up_to_gb.unwrap_or(u32::MAX))
+}
+
+/// The catalog's settings for the GPU, before the profile is applied.
+fn default_config(
+    gpu: &WeakestGpu,
+    memory: Option<&MemoryRow>,
+    cores_per_gpu: u32,
+    tuning: &Tuning,
+) -> Config {
+    let own_row = tuning.rows.iter().rfind(|row| gpu.matches(row));
+    let tier = tuning.tiers.iter().filter(|tier| gpu.vram_gb >= tier.gb).max_by_key(|tier| tier.gb);
+    let row = own_row.or(tier);
+    // The tiers are for recent cards. An older card with no row is treated like the older cards that have one.
+    let is_old_and_unlisted = own_row.is_none() && !gpu.is_ampere_or_later();
+    let is_on = |feature| gpu.is_present() && row.is_some_and(|row| row.on.contains(&feature));
+    Config {
         device: String::new(),
         mixed_precision: true,
         batch_size: row.map_or(1, |row| row.batch),
-        num_workers: memory.map_or(0, |memory| memory.workers).min(cores_each / 2),
+        num_workers: memory.map_or(0, |memory| memory.workers).min(cores_per_gpu / 2),
         pin_memory: true,
-        optimization_level: row.filter(|_| !is_modest).map_or(Level::O1, |row| row.level),
+        optimization_level: row.filter(|_| !is_old_and_unlisted).map_or(Level::O1, |row| row.level),
         gradient_checkpointing: is_on(Feature::Checkpointing),
         use_tf32: is_on(Feature::Tf32),
-        compile_model: is_on(Feature::Compile) && !is_modest,
-        use_channels_last: has_tensor_cores && memory.is_some_and(|memory| memory.channels_last),
+        compile_model: is_on(Feature::Compile) && !is_old_and_unlisted,
+        use_channels_last: gpu.has_tensor_cores
+            && memory.is_some_and(|memory| memory.channels_last),
         use_flash_attention: is_on(Feature::Flash),
         max_split_size_mb: memory.map_or(0, |memory| memory.max_split_size_mb),
         persistent_workers: true,
         prefetch_factor: 2,
-    });
-    config.batch_size = ((f64::from(config.batch_size)
-        * profile.batch_size_multiplier.unwrap_or(1.0)) as u32)
-        .max(1);
-    config.device = if has_gpu { "cuda" } else { "cpu" }.into();
-    config.use_tf32 &= is_ampere;
-    config.use_flash_attention &= is_ampere;
-    config.mixed_precision &= has_tensor_cores;
-    config.pin_memory &= has_gpu;
-    // PyTorch refuses persistent workers where there are none, and its compiler needs Volta.
+    }
+}
+
+/// Turns off what the hardware cannot do, whatever the catalog or the profile says.
+fn limit_to_hardware(config: &mut Config, gpu: &WeakestGpu) {
+    config.device = if gpu.is_present() { "cuda" } else { "cpu" }.into();
+    config.use_tf32 &= gpu.is_ampere_or_later();
+    config.use_flash_attention &= gpu.is_ampere_or_later();
+    config.mixed_precision &= gpu.has_tensor_cores;
+    config.pin_memory &= gpu.is_present();
+    // PyTorch refuses persistent workers when there are no workers, and its compiler needs Volta.
     config.persistent_workers &= config.num_workers > 0;
-    config.compile_model &= !has_gpu || capability >= Some(VOLTA);
+    config.compile_model &= !gpu.is_present() || gpu.capability >= Some(VOLTA);
     if !config.mixed_precision {
         config.optimization_level = Level::O0;
-    }
-
-    let threads = if has_gpu { (cores_each / 4).clamp(1, MOST_THREADS) } else { cpus }.to_string();
-    let mut env = BTreeMap::from([
-        ("OMP_NUM_THREADS", threads.clone()),
-        ("MKL_NUM_THREADS", threads),
-        ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-    ]);
-    env.extend(
-        memory
-            .filter(|_| has_gpu)
-            .map(|memory| ("CUDA_MEMORY_FRACTION", memory.fraction.to_string())),
-    );
-    Tuned {
-        gpu_info: hardware,
-        config,
-        env: env.into_iter().map(|(name, value)| (name.into(), value)).collect(),
     }
 }

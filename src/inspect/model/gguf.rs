@@ -6,7 +6,7 @@ use crate::size::model::{LARGEST_DIMENSION, Model, Weights};
 
 pub const MAGIC: &[u8] = b"GGUF";
 /// Of an array, which is kept only as a value for each layer.
-const MOST_KEPT: u64 = 4096;
+const MAX_KEPT: u64 = 4096;
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;
 /// Each tensor type's number, name and bits for one weight.
@@ -71,13 +71,16 @@ impl<'data> Cursor<'data> {
 }
 
 pub fn parse(data: &[u8]) -> Result<Header, Fault> {
-    let (mut cursor, mut header) = (Cursor(data), Header::default());
+    let mut cursor = Cursor(data);
+    let mut header = Header::default();
     if cursor.take(4)? != MAGIC || !(2..=3).contains(&cursor.number(4)?) {
         return Err(Fault::Wrong("it is not little-endian GGUF of version 2 or 3".into()));
     }
-    let (tensors, keys) = (cursor.number(8)?, cursor.number(8)?);
+    let tensors = cursor.number(8)?;
+    let keys = cursor.number(8)?;
     for _ in 0..keys {
-        let (key, kind) = (String::from_utf8_lossy(cursor.text()?), cursor.number(4)?);
+        let key = String::from_utf8_lossy(cursor.text()?);
+        let kind = cursor.number(4)?;
         if key == "general.architecture" && kind == STRING {
             header.architecture = String::from_utf8_lossy(cursor.text()?).into_owned();
             continue;
@@ -86,25 +89,27 @@ pub fn parse(data: &[u8]) -> Result<Header, Fault> {
             if kind == ARRAY { (cursor.number(4)?, cursor.number(8)?) } else { (kind, 1) };
         let mut numbers = Vec::new();
         for _ in 0..count {
-            numbers.extend(cursor.scalar(kind)?.filter(|_| count <= MOST_KEPT));
+            numbers.extend(cursor.scalar(kind)?.filter(|_| count <= MAX_KEPT));
         }
-        if !numbers.is_empty() && header.numbers.len() < MOST_KEPT as usize {
+        if !numbers.is_empty() && header.numbers.len() < MAX_KEPT as usize {
             header.numbers.insert(key.into_owned(), numbers);
         }
     }
     for _ in 0..tensors {
-        let (name, dimensions) = (cursor.text()?, cursor.number(4)?);
+        let name = cursor.text()?;
+        let dimensions = cursor.number(4)?;
         let elements = (0..dimensions)
             .try_fold(1.0, |product, _| cursor.number(8).map(|size| product * size as f64))?;
-        let (kind, _offset) = (cursor.number(4)?, cursor.number(8)?);
+        let kind = cursor.number(4)?;
+        let _offset = cursor.number(8)?;
         let &(_, kind, bits) = TYPES.iter().find(|known| known.0 == kind).ok_or_else(|| {
             Fault::Wrong(format!(
                 "it has a tensor of type {kind}, which is newer than this release"
             ))
         })?;
         let weights = &mut header.weights;
-        (weights.parameters, weights.bytes) =
-            (weights.parameters + elements, weights.bytes + elements * bits / 8.0);
+        weights.parameters = weights.parameters + elements;
+        weights.bytes = weights.bytes + elements * bits / 8.0;
         weights.in_vectors += if dimensions < 2 { elements } else { 0.0 };
         if name == b"token_embd.weight" {
             weights.in_output = elements;
@@ -126,8 +131,9 @@ impl Header {
                 .filter(|size| (1.0..=LARGEST_DIMENSION).contains(size))
         };
         let needed = |key: &str| number(key).ok_or_else(|| format!("it has no usable `{key}`"));
-        let (layers, width, heads) =
-            (needed("block_count")?, needed("embedding_length")?, needed("attention.head_count")?);
+        let layers = needed("block_count")?;
+        let width = needed("embedding_length")?;
+        let heads = needed("attention.head_count")?;
         // A model that mixes kinds of layers lists a count for each.
         let kv_heads = match all("attention.head_count_kv").map(Vec::as_slice) {
             Some(&[each]) => {
@@ -136,10 +142,8 @@ impl Header {
             Some(listed) => listed.iter().map(|count| *count as f64).sum(),
             None => layers * heads,
         };
-        let (key, value) = (
-            number("attention.key_length").unwrap_or(width / heads),
-            number("attention.value_length").unwrap_or(width / heads),
-        );
+        let key = number("attention.key_length").unwrap_or(width / heads);
+        let value = number("attention.value_length").unwrap_or(width / heads);
         let is_latent = number("attention.key_length_mla").is_some();
         let commonest =
             self.by_type.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(kind, _)| *kind);

@@ -10,19 +10,18 @@ use serde_json::Value;
 
 use self::source::Source;
 use crate::size::model::{Model, Weights, from_config};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, OrFail, Result, text};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
 const LARGEST_HEADER: u64 = 128 << 20;
 const LARGEST_CONFIG: u64 = 32 << 20;
-const MOST_SHARDS: usize = 1000;
+const MAX_SHARDS: usize = 1000;
 
 fn damaged(name: &str, why: impl std::fmt::Display) -> Failure {
     Failure::new(
         Exit::BadInput,
         Cause::DamagedFile,
         format!("{name} cannot be read as a model: {why}"),
-        "check that it is whole, and not a Git LFS pointer",
+        "check that it is complete, and not a Git LFS pointer",
     )
 }
 
@@ -64,10 +63,10 @@ pub async fn read(named: &str) -> Result<Model> {
         }
         (None, None) => vec!["model.safetensors".into()],
     };
-    if shards.len() > MOST_SHARDS {
+    if shards.len() > MAX_SHARDS {
         return Err(damaged(
             named,
-            format_args!("it has more than the limit of {MOST_SHARDS} shards"),
+            format_args!("it has more than the limit of {MAX_SHARDS} shards"),
         ));
     }
     let counted: Vec<Option<Weights>> = stream::iter(&shards)
@@ -143,7 +142,7 @@ async fn read_gguf(source: &Source, name: &str) -> Result<Model> {
         .strip_suffix(".gguf")
         .and_then(|stem| stem.rsplit_once("-of-"))
         .and_then(|(start, count)| Some((start.rsplit_once('-')?.0, count.parse::<usize>().ok()?)));
-    let names = match split.filter(|(_, count)| (1..=MOST_SHARDS).contains(count)) {
+    let names = match split.filter(|(_, count)| (1..=MAX_SHARDS).contains(count)) {
         Some((stem, count)) => {
             (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
         }

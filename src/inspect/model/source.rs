@@ -3,11 +3,10 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::util::Cause;
 use crate::util::failure::chain;
 use crate::util::http::Network;
 use crate::util::time::secs;
-use crate::util::{Failure, OrFail, Result, env_var, text};
+use crate::util::{Cause, Failure, OrFail, Result, env_var, text};
 
 const HUB: &str = "https://huggingface.co";
 
@@ -72,14 +71,14 @@ impl Source {
     }
 
     /// At most so many bytes from the file's start; `None` if there is no such file.
-    pub async fn read(&self, name: &str, most: u64) -> Result<Option<Vec<u8>>> {
+    pub async fn read(&self, name: &str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         let mut start = Vec::new();
         let (client, base) = match self {
             Self::Hub(client, base) => (client, base),
             Self::Folder(folder) if !folder.join(name).is_file() => return Ok(None),
             Self::Folder(folder) => {
                 let read = std::fs::File::open(folder.join(name))
-                    .and_then(|file| file.take(most).read_to_end(&mut start));
+                    .and_then(|file| file.take(max_bytes).read_to_end(&mut start));
                 return read
                     .or_fail(format_args!("could not read {name}"), "check its permissions")
                     .map(|_| Some(start));
@@ -88,21 +87,19 @@ impl Source {
         let unreachable = |why: String| {
             Failure::provider(
                 Cause::HubUnreachable,
-                format!("Hugging Face did not give {name}: {why}"),
+                format!("could not download {name} from Hugging Face: {why}"),
                 "check the network, or name a local copy",
             )
         };
         let broken = |error: reqwest::Error| unreachable(chain(&error.without_url()));
-        let request = client
+        let mut request = client
             .get(format!("{base}/{name}"))
-            .header("range", format!("bytes=0-{}", most - 1))
+            .header("range", format!("bytes=0-{}", max_bytes - 1))
             .timeout(secs(180));
-        let mut reply = token()
-            .into_iter()
-            .fold(request, |request, token| request.bearer_auth(token))
-            .send()
-            .await
-            .map_err(broken)?;
+        if let Some(token) = token() {
+            request = request.bearer_auth(token);
+        }
+        let mut reply = request.send().await.map_err(broken)?;
         match reply.status().as_u16() {
             200 | 206 => {}
             404 => return Ok(None),
@@ -115,12 +112,12 @@ impl Source {
             status => return Err(unreachable(format!("it answered {status}"))),
         }
         // A server may ignore the range, and is then left after what was asked for.
-        while (start.len() as u64) < most
+        while (start.len() as u64) < max_bytes
             && let Some(part) = reply.chunk().await.map_err(broken)?
         {
             start.extend(part);
         }
-        start.truncate(most as usize);
+        start.truncate(max_bytes as usize);
         Ok(Some(start))
     }
 }

@@ -19,8 +19,8 @@ pub async fn of_wheel(place: &str, network: &Network, cache: &Path) -> Option<BT
         let path = reqwest::Url::parse(place).ok().and_then(|url| url.to_file_path().ok());
         return top_level(&inspect::map(&path.unwrap_or_else(|| place.into())).ok()?);
     }
-    let remembered = cache::file(cache, "modules", place);
-    if let Some(modules) = cache::recall(&remembered) {
+    let cache_file = cache::file(cache, "modules", place);
+    if let Some(modules) = cache::load(&cache_file) {
         return modules;
     }
     for size in TAILS {
@@ -30,7 +30,7 @@ pub async fn of_wheel(place: &str, network: &Network, cache: &Path) -> Option<BT
         whole.get_mut(total.checked_sub(tail.len())?..)?.copy_from_slice(&tail);
         if holds_table(&tail) {
             let modules = top_level(&whole);
-            cache::keep(&remembered, &modules);
+            cache::store(&cache_file, &modules);
             return modules;
         }
     }
