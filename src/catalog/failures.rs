@@ -40,6 +40,8 @@ impl Patterns {
             RegexBuilder::new(&either)
                 .unicode(false)
                 .multi_line(true)
+                // Many lines are searched at once, and a progress bar ends its lines with a carriage return.
+                .crlf(true)
                 .dfa_size_limit(8 << 20)
                 .build()
         };

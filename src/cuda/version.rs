@@ -119,6 +119,10 @@ fn components(text: &str) -> Option<Vec<u32>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -131,5 +135,55 @@ mod tests {
         assert!(Driver::parse_installed("535").unwrap() < drivers[3]);
         assert!("12.11".parse::<Version>().unwrap() > "12.2".parse().unwrap());
         assert!("12.4".parse::<Driver>().is_err(), "a CUDA version is not a driver");
+    }
+
+    /// A driver's branch, and up to two more numbers.
+    fn driver_parts() -> impl Strategy<Value = Vec<u32>> {
+        (570..573_u32, vec(0..200_u32, 0..3))
+            .prop_map(|(branch, rest)| [vec![branch], rest].concat())
+    }
+
+    fn as_nvidia_writes(parts: &[u32]) -> String {
+        parts.iter().map(|part| format!("{part:02}")).collect::<Vec<_>>().join(".")
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn a_version_parses_from_its_own_text(major: u16, minor: u16) {
+            let version = Version::new(major.into(), minor.into());
+            prop_assert_eq!(version.to_string().parse::<Version>(), Ok(version));
+        }
+
+        #[test]
+        fn a_driver_keeps_its_text_and_its_numbers(parts in driver_parts()) {
+            let text = as_nvidia_writes(&parts);
+            for driver in [text.parse::<Driver>(), Driver::parse_installed(&text)] {
+                let driver = driver.unwrap();
+                prop_assert_eq!(driver.to_string(), text.as_str());
+                prop_assert_eq!(driver.parts(), parts.clone());
+            }
+        }
+
+        #[test]
+        fn drivers_are_ordered_by_their_numbers(one in driver_parts(), other in driver_parts()) {
+            let parse = |parts: &[u32]| as_nvidia_writes(parts).parse::<Driver>().unwrap();
+            prop_assert_eq!(parse(&one).cmp(&parse(&other)), one.cmp(&other));
+        }
+
+        #[test]
+        fn any_text_is_refused_or_keeps_its_value(text in r"[r ]?[0-9]{0,6}(\.[0-9]{0,6}){0,3}") {
+            if let Ok(version) = text.parse::<Version>() {
+                prop_assert_eq!(version.to_string().parse::<Version>(), Ok(version));
+            }
+            if let Ok(driver) = text.parse::<Driver>() {
+                prop_assert_eq!(driver.to_string().parse::<Driver>(), Ok(driver));
+            }
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Finds the first cause of a failure in a log, in one pass and constant memory.
 
+mod advice;
 #[cfg(test)]
 mod tests;
 
@@ -7,14 +8,14 @@ use memchr::{memchr, memchr2, memrchr2};
 use regex::bytes::Regex;
 use serde::Serialize;
 
-use crate::catalog::{Catalog, Cloud, Failures, FaultOf};
+use crate::catalog::{Failures, FaultOf};
 use crate::util::{Cause, OrFail, Result, text};
 
 /// A longer line is read in pieces.
 const LONGEST_LINE: usize = 1 << 20;
 const ESCAPE: u8 = 0x1B;
 /// How much of a long line is shown before the words that matched.
-const LEAD: usize = 120;
+const CONTEXT_BEFORE_MATCH: usize = 120;
 /// The cause of an exception that only carries another's error, which may be printed before it or after.
 const WRAPPER: &str = "wrapper";
 
@@ -34,7 +35,7 @@ pub struct Reader<'a> {
     unfinished: Vec<u8>,
     lines_read: u64,
     /// For each signature: whether its `after` has been seen, and its first line that still counts.
-    is_armed: Vec<bool>,
+    is_enabled: Vec<bool>,
     found: Vec<Option<Diagnosis>>,
     order: Vec<usize>,
 }
@@ -49,7 +50,7 @@ impl<'a> Reader<'a> {
             colours: Regex::new(r"(?-u)\x1B\[[0-9;?]*[A-Za-z]").expect("the pattern is fixed"),
             unfinished: Vec::new(),
             lines_read: 0,
-            is_armed: failures.log.iter().map(|signature| signature.after.is_empty()).collect(),
+            is_enabled: failures.log.iter().map(|signature| signature.after.is_empty()).collect(),
             found: vec![None; failures.log.len()],
             order: Vec::new(),
             failures,
@@ -108,7 +109,7 @@ impl<'a> Reader<'a> {
             let start = memrchr2(b'\n', b'\r', &rest[..hit]).map_or(0, |before| before + 1);
             let end = memchr2(b'\n', b'\r', &rest[hit..]).map_or(rest.len(), |after| hit + after);
             self.lines_read += newlines(&rest[..start]);
-            self.consider(&rest[start..end]);
+            self.match_line(&rest[start..end]);
             let next = rest.len().min(end + 1);
             self.lines_read += newlines(&rest[start..next]);
             rest = &rest[next..];
@@ -116,12 +117,12 @@ impl<'a> Reader<'a> {
         self.lines_read += newlines(rest);
     }
 
-    fn consider(&mut self, line: &[u8]) {
+    fn match_line(&mut self, line: &[u8]) {
         let signatures = &self.failures.log;
         let matching = signatures
             .iter()
-            .zip(&self.is_armed)
-            .position(|(signature, is_armed)| *is_armed && signature.patterns.match_in(line));
+            .zip(&self.is_enabled)
+            .position(|(signature, is_enabled)| *is_enabled && signature.patterns.match_in(line));
         if let Some(index) = matching
             .filter(|index| self.found[*index].is_none() && !self.failures.harmless.match_in(line))
         {
@@ -140,50 +141,19 @@ impl<'a> Reader<'a> {
                     signature.cause.clone()
                 },
                 fault_of: signature.fault_of,
-                line: text::excerpt(&String::from_utf8_lossy(&line[at.saturating_sub(LEAD)..])),
+                line: text::excerpt(&String::from_utf8_lossy(
+                    &line[at.saturating_sub(CONTEXT_BEFORE_MATCH)..],
+                )),
                 line_number: self.lines_read + 1,
                 fix: signature.fix.clone(),
             });
         }
         for (index, signature) in signatures.iter().enumerate() {
-            self.is_armed[index] = self.is_armed[index] || signature.after.match_in(line);
+            self.is_enabled[index] = self.is_enabled[index] || signature.after.match_in(line);
             if self.found[index].is_some() && signature.cleared_by.match_in(line) {
                 self.found[index] = None;
                 self.order.retain(|other| *other != index);
             }
         }
-    }
-}
-
-impl Diagnosis {
-    /// After the GPU's memory ran out, adds the cheapest GPU with more. PyTorch's message has the size, if `vram_gb` does not.
-    pub fn with_larger_gpu(mut self, vram_gb: Option<u32>, catalog: &Catalog) -> Self {
-        let stated = || {
-            let (_, rest) = self.line.split_once("total capacity of ")?;
-            // The label is up to a tenth more than what is usable.
-            Some((rest.split(" GiB").next()?.parse::<f64>().ok()? * 1.1) as u32)
-        };
-        let Some(has) = vram_gb.or_else(stated).filter(|_| self.cause == Cause::GpuOutOfMemory)
-        else {
-            return self;
-        };
-        let offers =
-            catalog.prices.offers().into_iter().filter(|offer| offer.cloud == Cloud::Secure);
-        let larger = offers.filter_map(|offer| {
-            Some((
-                catalog
-                    .gpu_of_offer(&offer.id)
-                    .filter(|gpu| gpu.vram_gb > has && gpu.capability.is_some())?,
-                offer,
-            ))
-        });
-        if let Some((gpu, offer)) = larger.min_by_key(|(_, offer)| offer.usd_per_gpu_hour) {
-            let date = offer.date.unwrap_or_default();
-            self.fix += &format!(
-                "; or use the cheapest larger GPU, {} with {} GB ({}/h on {date})",
-                gpu.name, gpu.vram_gb, offer.usd_per_gpu_hour
-            );
-        }
-        self
     }
 }

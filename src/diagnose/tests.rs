@@ -1,4 +1,10 @@
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
+
 use super::*;
+use crate::catalog::Catalog;
 
 fn read(log: &[u8], size: usize) -> Option<Diagnosis> {
     let mut reader = Reader::new(&Catalog::built_in().failures).unwrap();
@@ -7,7 +13,7 @@ fn read(log: &[u8], size: usize) -> Option<Diagnosis> {
 }
 
 #[test]
-fn the_first_cause_wins_and_talk_of_failure_is_not_failure() {
+fn the_first_cause_wins_and_a_line_that_only_mentions_a_failure_is_ignored() {
     let cases = [
         (
             "peak memory 21.3 GiB, no OOM\nTo avoid CUDA out of memory. errors, lower the batch\n",
@@ -36,6 +42,7 @@ fn the_first_cause_wins_and_talk_of_failure_is_not_failure() {
         ("No GPU/TPU found, falling back to CPU.\nstep 1", "cpu-fallback"),
         ("Disk\u{a0}quota\u{a0}exceeded", "disk-full"),
         ("loading\r\nKilled\r\n", "host-out-of-memory"),
+        ("loading\n 50%|##\rKilled\n", "host-out-of-memory"),
         (
             "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 80 GiB",
             "host-out-of-memory",
@@ -52,7 +59,7 @@ fn the_first_cause_wins_and_talk_of_failure_is_not_failure() {
 }
 
 #[test]
-fn a_wrapper_yields_to_the_error_that_it_carries() {
+fn the_original_error_wins_over_an_exception_that_wraps_it() {
     let wrappers = [
         "torch.multiprocessing.spawn.ProcessRaisedException: ",
         "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with exit code 1",
@@ -98,7 +105,7 @@ fn two_ranks_on_one_gpu_are_told_to_take_one_each() {
 }
 
 #[test]
-fn the_answer_does_not_depend_on_where_the_reads_fall() {
+fn the_line_and_its_number_do_not_depend_on_the_size_of_the_reads() {
     let log = "one\r\n 1%|#\r 2%|##\nthree\n\x1b[31m[rank3]: OSError: [Errno 28] No space left on device\x1b[0m\nKilled";
     for size in [1, 2, 7, 16, 1000] {
         let found = read(log.as_bytes(), size).unwrap();
@@ -122,4 +129,80 @@ fn running_out_of_gpu_memory_names_the_cheapest_larger_gpu() {
     );
     assert!(fix(Some(48)).contains("A100 PCIe 80GB"));
     assert!(!fix(Some(288)).contains("larger GPU"));
+}
+
+#[test]
+fn a_missing_python_module_names_the_package_to_add() {
+    let cases = [
+        ("ModuleNotFoundError: No module named 'numpy'", "add numpy to --requirements"),
+        ("ModuleNotFoundError: No module named 'cv2'", "add opencv-python-headless to"),
+        ("ModuleNotFoundError: No module named 'yaml'", "add pyyaml to"),
+        ("[rank1]: ModuleNotFoundError: No module named 'sklearn.svm'", "add scikit-learn to"),
+        ("ModuleNotFoundError: No module named 'my_models.vit'", "add my_models to"),
+        ("ImportError: No module named numpy.linalg", "add numpy to"),
+        ("ModuleNotFoundError: No module named 'imp'", "use a Python that includes `imp`"),
+    ];
+    let diagnose = |line: &str| {
+        read(line.as_bytes(), 4096).unwrap().with_larger_gpu(Some(24), Catalog::built_in())
+    };
+    for (line, start) in cases {
+        let found = diagnose(line);
+        assert_eq!(found.cause, Cause::UserError, "{line}");
+        assert!(found.fix.starts_with(start), "{line}: {}", found.fix);
+        assert!(found.fix.ends_with("or upload it, if it is your own module"), "{}", found.fix);
+    }
+    for line in ["KeyError: 'numpy'", "ModuleNotFoundError: No module named ''"] {
+        assert!(diagnose(line).fix.starts_with("fix the job"), "{line}");
+    }
+}
+
+/// A log of errors, lines that change how errors are read, and noise, with every kind of line end.
+fn any_log() -> impl Strategy<Value = String> {
+    let known_line = select(vec![
+        "Killed",
+        "Error: no such key",
+        "MemoryError",
+        "AssertionError",
+        "CUDA out of memory. Tried to allocate 2 GiB",
+        "reducing batch size to 8",
+        "Retrying in 1s",
+        "hint: CUDA out of memory.",
+        "LD_LIBRARY_PATH=/usr/local/cuda/compat",
+        "RuntimeError: Error 803",
+        "ChildFailedError: ",
+        "[rank0]: NCCL error",
+        "CUDA error: \x1b[1;31mout\x1b[0m of memory",
+        "Disk\u{a0}quota\u{a0}exceeded",
+        " 50%|██",
+    ]);
+    let line = prop_oneof![known_line.prop_map(String::from), "[ -~]{0,20}"];
+    let end = select(vec!["\n", "\r\n", "\r", " "]);
+    vec((line, end), 0..10)
+        .prop_map(|lines| lines.into_iter().map(|(line, end)| line + end).collect::<String>())
+}
+
+proptest! {
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
+
+    #[test]
+    fn the_answer_is_the_same_wherever_the_log_is_cut(
+        log in any_log(),
+        sizes in vec(1..60_usize, 1..8),
+    ) {
+        let mut reader = Reader::new(&Catalog::built_in().failures).unwrap();
+        let mut rest = log.as_bytes();
+        for size in sizes.into_iter().cycle() {
+            let (chunk, after) = rest.split_at(size.min(rest.len()));
+            reader.feed(chunk);
+            rest = after;
+            if rest.is_empty() {
+                break;
+            }
+        }
+        prop_assert_eq!(reader.finish(), read(log.as_bytes(), usize::MAX));
+    }
 }

@@ -1,3 +1,9 @@
+use std::cell::Cell;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
 use super::*;
 use crate::cuda::Kind;
 
@@ -23,38 +29,43 @@ fn a_truncated_file_is_an_error_and_never_a_smaller_program() {
     }
 }
 
+/// A few bytes to overwrite, as (position, value). Half of them are in the first module's headers.
+fn any_damage(file_size: usize, first_module: usize) -> impl Strategy<Value = Vec<(usize, u8)>> {
+    let position = prop_oneof![0..file_size, first_module..file_size.min(first_module + 200)];
+    let value = prop_oneof![Just(0_u8), Just(0xFF_u8), any::<u8>()];
+    vec((position, value), 1..6)
+}
+
 #[test]
 fn random_damage_gives_an_error_or_modules_inside_the_file() {
-    let mut random = fastrand::Rng::with_seed(1);
-    let mut refused = 0;
-    for (name, clean) in fixtures() {
-        let first_module = bytes(&name, &clean)
-            .unwrap()
-            .modules
-            .first()
-            .map_or(0, |module| module.offset as usize);
-        for _ in 0..150 {
+    let refused = Cell::new(0);
+    for (seed, (name, clean)) in (1..).zip(fixtures()) {
+        let modules = bytes(&name, &clean).unwrap().modules;
+        let first_module = modules.first().map_or(0, |module| module.offset as usize);
+        let mut runner = TestRunner::new(Config {
+            cases: 150,
+            rng_seed: RngSeed::Fixed(seed),
+            failure_persistence: None,
+            ..Config::default()
+        });
+        let result = runner.run(&any_damage(clean.len(), first_module), |damage| {
             let mut data = clean.clone();
-            for _ in 0..random.usize(1..6) {
-                let at = if random.bool() {
-                    random.usize(..data.len())
-                } else {
-                    first_module + random.usize(..200)
-                };
-                data[at] = [0, 0xFF, random.u8(..)][random.usize(..3)];
+            for (position, value) in damage {
+                data[position] = value;
             }
             match bytes(&name, &data) {
-                Ok(binary) => assert!(
-                    binary
-                        .modules
-                        .iter()
-                        .all(|module| module.offset + module.size <= data.len() as u64)
-                ),
-                Err(_) => refused += 1,
+                Ok(binary) => {
+                    for module in binary.modules {
+                        prop_assert!(module.offset + module.size <= data.len() as u64);
+                    }
+                }
+                Err(_) => refused.set(refused.get() + 1),
             }
-        }
+            Ok(())
+        });
+        result.unwrap_or_else(|error| panic!("{name}: {error}"));
     }
-    assert!(refused > 100);
+    assert!(refused.get() > 100);
 }
 
 #[test]
