@@ -1,4 +1,4 @@
-//! What `cargo fuzz` calls: each parser of ours, none of which may panic, hang or fill memory.
+//! The entry point for `cargo fuzz`. None of our parsers may panic, hang or fill memory.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::job;
 use crate::monitor;
 use crate::size;
 
-/// `PARSER` chooses one, so that those that are slow to set up do not take the time of the rest.
+/// Runs the parser that `PARSER` names. One is run at a time, so that those with a slow setup do not slow the rest.
 pub fn parse(data: &[u8]) {
     let parser = std::env::var("PARSER").unwrap();
     let catalog = Catalog::built_in();

@@ -14,6 +14,7 @@ use crate::diagnose;
 use crate::inspect;
 use crate::monitor::{Reading, Watch, smi};
 use crate::resolve::{self, Device, Outcome};
+use crate::util::Cause;
 use crate::util::time::secs;
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -25,7 +26,7 @@ struct Recording {
     smoke: Probed<Smoke>,
     /// By their path in this repository.
     files: BTreeMap<String, File>,
-    /// The GPU code of the Python frameworks. Not every recording has these two.
+    /// The GPU code of the Python frameworks. Some recordings lack this field and the next.
     packages: Option<Probed<Vec<Binary>>>,
     #[serde(default)]
     works_without_ptx_compiler: BTreeMap<String, bool>,
@@ -34,18 +35,18 @@ struct Recording {
 
 #[derive(Deserialize)]
 struct File {
-    /// As `check` gave it.
+    /// The cause that `check` reported.
     cause: Option<String>,
     program: Program,
     /// The driver's answer to each module, by the module's SHA-256.
     codes: BTreeMap<String, i32>,
-    /// What it printed, if it is a program.
+    /// The CUDA status that it printed, if it is a program.
     status: Option<i32>,
 }
 
 #[derive(Deserialize)]
 struct Monitor {
-    /// Ours, through NVML, at the end of nvidia-smi's log.
+    /// Our own reading through NVML, taken at the end of nvidia-smi's log.
     reading: Reading,
 }
 
@@ -137,7 +138,7 @@ fn the_program_stage_fails_just_what_the_driver_refused() {
 }
 
 #[test]
-fn the_resolver_foretells_the_drivers_answer_to_each_module_and_program() {
+fn the_resolver_predicts_the_drivers_answer_to_each_module_and_program() {
     for_each_recording(|_, recording| {
         for (path, file) in &recording.files {
             let source = Path::new(ROOT).join(path);
@@ -156,16 +157,15 @@ fn the_resolver_foretells_the_drivers_answer_to_each_module_and_program() {
                 let mut alone = binary.clone();
                 alone.modules.retain(|other| other == module || other.place == Place::Relocatable);
                 let is_packed = module.entries.iter().any(|entry| entry.concatenated);
-                let foretold =
-                    match recording.judge(alone).cause.as_ref().map(crate::util::Cause::as_str) {
-                        None => 0,
-                        Some("no-kernel-image") => 209,
-                        // A driver that cannot unpack the entries finds no image.
-                        Some("driver-too-old") if is_packed => 209,
-                        Some("ptx-too-new") => 222,
-                        Some(cause) => panic!("{path}: {cause}, and the driver said {code}"),
-                    };
-                assert_eq!(foretold, *code, "{path}");
+                let predicted = match recording.judge(alone).cause.as_ref().map(Cause::as_str) {
+                    None => 0,
+                    Some("no-kernel-image") => 209,
+                    // A driver that cannot unpack the entries finds no image.
+                    Some("driver-too-old") if is_packed => 209,
+                    Some("ptx-too-new") => 222,
+                    Some(cause) => panic!("{path}: {cause}, and the driver said {code}"),
+                };
+                assert_eq!(predicted, *code, "{path}");
             }
         }
     });
@@ -177,7 +177,7 @@ fn each_real_error_gets_its_cause() {
         let logs: Vec<Log> = serde_json::from_str(&read(folder, "logs.json")).unwrap();
         assert!(!logs.is_empty());
         for Log { name, cause, log } in logs {
-            // A recording may name `check`'s deeper cause, which a bare status cannot show.
+            // A recording may have the more exact cause from `check`, which a status code alone cannot show.
             let cause =
                 if log.starts_with("cuda status 209 ") { "no-kernel-image" } else { &cause };
             let mut reader = diagnose::Reader::new(&Catalog::built_in().failures).unwrap();

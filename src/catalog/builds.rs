@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::Names;
 use crate::cuda::Version;
 
+/// Some releases of a Python package, with the CUDA releases and GPU targets that they were built for.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Build {
@@ -20,7 +21,7 @@ pub struct Build {
     pub image: Option<String>,
 }
 
-/// The libraries that some releases of a package take from the image.
+/// The libraries that some releases of a package need from the image.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LibraryNeeds {
@@ -30,7 +31,7 @@ pub struct LibraryNeeds {
     pub libraries: Names,
 }
 
-/// Two packages whose metadata allows what does not work.
+/// Two packages that can be installed together, but do not work together.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Conflict {
@@ -51,6 +52,7 @@ pub struct Floor {
     pub capability: Version,
 }
 
+/// The contents of `builds.toml`, which explains each field.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Builds {

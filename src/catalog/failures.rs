@@ -1,4 +1,4 @@
-//! The wordings by which failures are recognised.
+//! The error messages by which failures are recognised.
 
 use std::sync::OnceLock;
 
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::util::Cause;
 pub use crate::util::FaultOf;
 
-/// Alternatives, compiled at first use, since most commands never look at a log.
+/// Regular expressions, any of which may match. They are compiled at first use, since most commands read no log.
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "OneOrMany")]
 pub struct Patterns {
@@ -57,6 +57,7 @@ impl Patterns {
     }
 }
 
+/// One known failure: the log lines that show it, its cause and its fix.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Signature {
@@ -64,14 +65,18 @@ pub struct Signature {
     pub fault_of: FaultOf,
     pub patterns: Patterns,
     pub fix: String,
+    /// It counts only if no other signature matches anywhere in the log.
     #[serde(default)]
     pub is_symptom: bool,
+    /// It counts only if an earlier line matched one of these.
     #[serde(default)]
     pub after: Patterns,
+    /// It no longer counts once a later line matches one of these.
     #[serde(default)]
     pub cleared_by: Patterns,
 }
 
+/// The contents of `failures.toml`: known failures of containers and of jobs.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Failures {

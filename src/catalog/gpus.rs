@@ -1,4 +1,4 @@
-//! GPU models, and the slices that can be cut from them.
+//! GPU models, and their MIG slices.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::name_parts::{Parts, Vocabulary};
 use crate::cuda::{Driver, Version};
 
+/// The product line of a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Class {
@@ -18,7 +19,7 @@ pub enum Class {
 }
 
 impl Class {
-    /// `None` where it depends on the board.
+    /// Whether NVIDIA's forward-compatibility libraries work on it. `None` if that depends on the board.
     pub fn allows_forward_compat(self) -> Option<bool> {
         match self {
             Self::DataCenter | Self::Jetson => Some(true),
@@ -28,6 +29,7 @@ impl Class {
     }
 }
 
+/// One GPU model in the catalog.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gpu {
@@ -36,11 +38,12 @@ pub struct Gpu {
     /// `None` for a GPU that does not run CUDA.
     pub capability: Option<Version>,
     pub vram_gb: u32,
-    /// GB/s.
+    /// Memory bandwidth in GB/s.
     pub bandwidth: u32,
     pub min_driver: Option<Driver>,
     #[serde(default)]
     pub arm_host: bool,
+    /// A rare variant, which matches only a name that gives its memory or its tag.
     #[serde(default)]
     pub named_only: bool,
     #[serde(default)]
@@ -50,7 +53,7 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// A driver reports up to an eighth less than the label.
+    /// The memory sizes that a driver may report for it: up to an eighth less than the advertised size.
     pub fn reported_mib(&self) -> std::ops::Range<u64> {
         Self::least_reported_mib(self.vram_gb)..u64::from(self.vram_gb) * 1024 * 102 / 100
     }
@@ -63,7 +66,7 @@ impl Gpu {
         self.reported_mib().contains(&memory_mib)
     }
 
-    /// The MIG instance with this memory, if the card can be cut that way.
+    /// The MIG instance with this memory, if the card can be divided that way.
     pub(super) fn mig_slice(&self, compute: Option<u32>, vram_gb: u32) -> Option<Self> {
         // Pairs of compute slices and eighths of the memory.
         let profiles: &[(u32, u32)] = match self.mig_slices {
@@ -78,7 +81,7 @@ impl Gpu {
         Some(self.with_memory(&format!("MIG {slices}g.{vram_gb}gb"), vram_gb))
     }
 
-    /// A part of this card, or a card rebuilt with more memory.
+    /// A slice of this card, or the same card modified to have more memory.
     pub(super) fn with_memory(&self, suffix: &str, vram_gb: u32) -> Self {
         let board = self
             .name
@@ -94,6 +97,7 @@ impl Gpu {
     }
 }
 
+/// The contents of `gpus.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct GpuFile {
@@ -103,6 +107,7 @@ pub struct GpuFile {
     pools: BTreeMap<String, Vec<String>>,
 }
 
+/// The GPU models, indexed by the parts of their names.
 pub struct Gpus {
     pub source: String,
     pub(super) rows: Vec<(Gpu, Parts)>,

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The contents of `health.toml`: the limits outside which a busy GPU gets a finding.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Health {

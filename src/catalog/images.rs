@@ -6,9 +6,10 @@ use serde::Deserialize;
 
 use crate::cuda::{Version, covers_version, library_stem};
 
-/// For each library, the newest symbol version of each series.
+/// For each library, the newest symbol version with each prefix, such as `GLIBCXX_`.
 type SymbolVersions = BTreeMap<String, Vec<String>>;
 
+/// A container image that gpudeploy can choose.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Image {
@@ -16,7 +17,7 @@ pub struct Image {
     pub cuda: Version,
     pub glibc: Version,
     pub layers: Vec<String>,
-    /// Chosen only for a GPU whose hosts can start no other suitable image.
+    /// The image is chosen only if the GPU's hosts can start no other suitable image.
     #[serde(default)]
     pub last_resort: bool,
 }
@@ -39,6 +40,7 @@ pub struct System {
     versions: SymbolVersions,
 }
 
+/// The contents of `images.toml`: the images, and the libraries and programs that each has.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Images {
@@ -53,7 +55,7 @@ pub struct Images {
 }
 
 impl Images {
-    /// A pinned name, with `@sha256:…`, finds its image too.
+    /// Finds an image by name. A digest (`@sha256:…`) after the name is ignored.
     pub fn find(&self, name: &str) -> Option<&Image> {
         self.images.iter().find(|image| Some(&*image.name) == name.split('@').next())
     }
@@ -90,7 +92,7 @@ impl Images {
         starts.flatten().any(|start| library.starts_with(start))
     }
 
-    /// The images that have these programs, leaving aside those that no image has.
+    /// The images that have these programs. A program that no image has is ignored.
     pub fn with_tools<'a>(&'a self, tools: &[String]) -> impl Iterator<Item = &'a Image> + use<'a> {
         let tools: Vec<String> =
             tools.iter().filter(|tool| self.any_provides(tool)).cloned().collect();

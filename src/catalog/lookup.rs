@@ -4,15 +4,16 @@ use super::name_parts::Parts;
 use super::{Catalog, Class, Gpu};
 use crate::util::{Cause, Exit, Failure, Result, text};
 
-/// Marks that make a different product: an RTX 4070 is never an RTX 4070 Ti.
+/// Words that make a different product: an RTX 4070 is never an RTX 4070 Ti.
 const DISTINGUISHING: [&str; 5] = ["ti", "super", "d", "v2", "sff"];
 
 type Row<'a> = &'a (Gpu, Parts);
 
+/// The GPUs that a typed name can mean.
 #[derive(Debug)]
 pub struct Found {
     pub gpus: Vec<Gpu>,
-    /// From a name such as `8xH100`.
+    /// The number of GPUs, if the name gives one, as in `8xH100`.
     pub count: Option<u32>,
 }
 
@@ -37,7 +38,7 @@ impl Catalog {
             .ok_or_else(|| self.unknown(typed))
     }
 
-    /// As [`Self::find_gpus`], but refuses a name that cards of different generations share.
+    /// Like [`Self::find_gpus`], but refuses a name that cards of different generations share.
     pub fn choose_gpus(&self, typed: &str) -> Result<Found> {
         let found = self.find_gpus(typed)?;
         let is_pool = self.gpus.pools.keys().any(|pool| pool.eq_ignore_ascii_case(typed.trim()));
@@ -113,7 +114,7 @@ impl Catalog {
     }
 }
 
-/// What a tool leaves unsaid, where the shape of the name shows which tool wrote it.
+/// Adds the details that Lambda, GKE and SkyPilot leave out. The form of the name shows which one wrote it.
 fn apply_conventions(typed: &str, wanted: &mut Parts, rows: &[Row]) {
     let is_lambda = typed.starts_with("gpu_") && wanted.count.is_some();
     let is_gke = typed.starts_with("nvidia-h");
@@ -150,7 +151,7 @@ fn narrow_by_marks(rows: &mut Vec<Row>, wanted: &mut Parts) {
     for mark in DISTINGUISHING {
         rows.retain(|(_, parts)| parts.marks.contains(mark) == wanted.marks.contains(mark));
     }
-    // Other marks choose among the members that there are, and otherwise only describe.
+    // Any other mark narrows the choice if some row has it, and is ignored otherwise.
     for mark in wanted.marks.iter().filter(|mark| *mark != "laptop") {
         if any_has(rows, mark) {
             rows.retain(|(_, parts)| parts.marks.contains(mark));
@@ -181,7 +182,7 @@ fn narrow_by_memory(rows: Vec<Row>, wanted: &Parts) -> Vec<Gpu> {
     if !exact.is_empty() {
         return exact;
     }
-    // GeForce cards are sold, and rebuilt, with twice the memory.
+    // Some GeForce cards are sold or modified with twice the memory.
     let doubled = gpus.filter(|gpu| gpu.class == Class::Geforce && gpu.vram_gb * 2 == memory);
     doubled.map(|gpu| gpu.with_memory(&format!("{memory}GB"), memory)).collect()
 }

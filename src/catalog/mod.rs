@@ -1,4 +1,4 @@
-//! The data under `catalog/`, with the user's overrides laid over it.
+//! The data files in `catalog/`, merged with the user's overrides.
 
 mod builds;
 mod failures;
@@ -47,6 +47,7 @@ impl Names {
     }
 }
 
+/// Everything that gpudeploy knows about GPUs, CUDA, images, prices and packages without asking a server.
 pub struct Catalog {
     pub gpus: Gpus,
     pub toolkits: Toolkits,
@@ -60,7 +61,7 @@ pub struct Catalog {
     pub workloads: sizing::Workloads,
     pub serving: sizing::Serving,
     pub health: Health,
-    /// Offers are looked up again at every plan.
+    /// A cache for [`Self::gpu_of_offer`], since every plan looks up the same offers.
     offered: Mutex<HashMap<String, Option<Gpu>>>,
 }
 
@@ -93,7 +94,7 @@ impl Catalog {
         CATALOG.get_or_init(|| Self::load(None).expect("the built-in catalog is checked by tests"))
     }
 
-    /// The GPU behind one of the provider's ids, if it is exactly one that we know.
+    /// The GPU that a provider's id names, if it matches exactly one in the catalog.
     pub fn gpu_of_offer(&self, id: &str) -> Option<Gpu> {
         let only = |found: lookup::Found| <[Gpu; 1]>::try_from(found.gpus).ok().map(|[gpu]| gpu);
         lock(&self.offered)
@@ -109,7 +110,7 @@ fn table<T: DeserializeOwned>(overrides: Option<&Path>, file: &str, built_in: &s
     };
     let mut merged: Table = text::parse_toml(built_in, Path::new(file))?;
     overlay(&mut merged, text::parse_toml(&text::read(&path)?, &path)?);
-    // Through text, since a second kind of deserializer for every table makes the binary much larger.
+    // Convert to text and parse again: a second deserializer for every table would make the binary much larger.
     let merged =
         toml::from_str(&merged.to_string()).map_err(|error| text::excerpt(error.message()));
     merged.or_fail(path.display(), "correct that row, or remove the file to use the built-in table")

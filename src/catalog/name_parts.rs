@@ -62,9 +62,11 @@ const MARKS: [&str; 22] = [
 ];
 const LONGEST_NAME: usize = 200;
 
+/// A GPU's name, split into its parts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Parts {
     pub model: Option<String>,
+    /// Words that tell the members of a family apart, such as `ti` or `sxm`.
     pub marks: BTreeSet<String>,
     /// The last size in the name, apart from a MIG profile's.
     pub memory_gb: Option<u32>,
@@ -75,6 +77,7 @@ pub struct Parts {
     pub count: Option<u32>,
 }
 
+/// The words that the catalog's GPU names are made of.
 pub struct Vocabulary {
     models: BTreeSet<String>,
     tags: BTreeSet<String>,
@@ -86,7 +89,7 @@ impl Vocabulary {
         Self { models: BTreeSet::new(), tags: BTreeSet::new(), synonyms }
     }
 
-    /// Takes in a catalog name, whose model is whatever is not a mark, noise or a size.
+    /// Adds a catalog name. Its model is the first word that is not a mark or noise.
     pub fn learn(&mut self, name: &str, tags: &[String]) -> Parts {
         let name = name.to_lowercase().replace("titan ", "titan").replace("max-q", "maxq");
         let mut parts = Parts::default();
@@ -166,7 +169,7 @@ impl Vocabulary {
         words
     }
 
-    /// Cuts a run-together word into known tokens, trying the longest first so that L40S is never L4.
+    /// Splits a word such as `rtx4070ti` into known tokens. Longer tokens come first, so L40S is never read as L4.
     fn segment(&self, word: &str) -> Option<Vec<String>> {
         let mut from: Vec<Option<Vec<String>>> = vec![None; word.len() + 1];
         from[word.len()] = Some(Vec::new());

@@ -1,4 +1,4 @@
-//! What can be rented, and the dated snapshot of it that serves offline.
+//! Offers of GPUs, and the dated price list that is used offline.
 
 use std::fmt;
 
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::cuda::Version;
 use crate::util::Usd;
 
+/// Runpod's two kinds of host: data centres (secure) and independent owners (community).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Cloud {
@@ -28,14 +29,15 @@ pub struct Offer {
     pub usd_per_gpu_hour: Usd,
     pub max_count: u32,
     pub in_stock: bool,
-    /// The CUDA versions of its hosts, and whether each has room. Empty when not known.
+    /// The CUDA versions of its hosts, and whether each has a free GPU. Empty when not known.
     pub host_cuda: Vec<(Version, bool)>,
     /// Data centres with stock, best first. `None` when not known.
     pub data_centers: Option<Vec<String>>,
-    /// The day of a snapshot price; `None` for a live one.
+    /// The date of a price from the built-in list. `None` for a live price.
     pub date: Option<String>,
 }
 
+/// The hourly price of one GPU in one cloud, and the most GPUs that a pod can have.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
@@ -44,6 +46,7 @@ pub struct Price {
     date: Option<String>,
 }
 
+/// One GPU type in the price list.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Listing {
@@ -56,6 +59,7 @@ pub struct Listing {
     pub host_cuda: Vec<Version>,
 }
 
+/// The contents of `prices.toml`: Runpod's price list on one date.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Prices {
@@ -90,7 +94,7 @@ impl Prices {
         offers
     }
 
-    /// Per hour, by a month of 30 days, which errs on the high side.
+    /// The hourly price of a disk. A month counts as 30 days, so the estimate is never too low.
     pub fn disk_rate(&self, disk_gb: u32) -> Usd {
         Usd((self.disk_usd_per_gb_month * disk_gb).0 / 720)
     }

@@ -1,4 +1,4 @@
-//! Python's standard modules, the packages behind common imports, and the Python of the catalog's images.
+//! Python's standard modules, the packages that provide common imports, and the Python in each catalog image.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::Names;
 use crate::cuda::Version;
 
+/// The contents of `python.toml`, which explains each field.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Python {
@@ -51,7 +52,7 @@ impl Python {
         added.or(removed.map(|removed| Version::new(3, removed.minor.saturating_sub(1))))
     }
 
-    /// The packages known to provide a module, the one to suggest first.
+    /// The packages known to provide a module. The first is the one to suggest.
     pub fn packages_of(&self, module: &str) -> Vec<String> {
         match self.packages.get(module) {
             Some(names) => names.iter().map(String::from).collect(),
@@ -60,7 +61,7 @@ impl Python {
         }
     }
 
-    /// What to write under `packages` for a module. Its own name is a guess where the catalog has none.
+    /// The requirement that provides a module. If the catalog has none, the module's own name is used as a guess.
     pub fn requirement_for(&self, module: &str) -> String {
         let name = self.packages_of(module).into_iter().next().unwrap_or_else(|| module.into());
         self.for_gpu.get(&name).cloned().unwrap_or(name)

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::cuda::Version;
 use crate::util::{Failure, Result, text};
 
+/// A PyTorch feature that the training table can turn on.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Feature {
@@ -16,6 +17,7 @@ pub enum Feature {
     Compile,
 }
 
+/// A mixed-precision optimization level. `O0` is full precision.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub enum Level {
     #[serde(alias = "o0")]
@@ -28,6 +30,7 @@ pub enum Level {
     O3,
 }
 
+/// The training settings for one GPU model, or for a tier of memory sizes.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TrainingRow {
@@ -38,6 +41,7 @@ pub struct TrainingRow {
     pub on: Vec<Feature>,
 }
 
+/// The allocator and data loader settings for GPUs up to some memory size.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MemoryRow {
@@ -48,7 +52,7 @@ pub struct MemoryRow {
     pub channels_last: bool,
 }
 
-/// Defines a job's settings, and a profile as any of them.
+/// Defines `Config` with all of these settings, and `Profile` with each of them optional.
 macro_rules! settings {
     ($($key:ident: $type:ty,)*) => {
         /// The `config` of `gpu_config.json`.
@@ -57,6 +61,7 @@ macro_rules! settings {
             $(pub $key: $type,)*
         }
 
+        /// A named set of changes to the training settings.
         #[derive(Clone, Debug, Default, Serialize, Deserialize)]
         #[serde(default, deny_unknown_fields)]
         pub struct Profile {
@@ -90,6 +95,7 @@ settings! {
     prefetch_factor: u32,
 }
 
+/// The contents of `tuning.toml`: the tables that `tune` chooses settings from.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tuning {
@@ -102,6 +108,7 @@ pub struct Tuning {
     pub multiprocessors: BTreeMap<String, u32>,
 }
 
+/// A kind of GPU work, with the memory that it needs and the number of GPUs that it can use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Workload {
@@ -116,11 +123,12 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// How many of `count` GPUs this workload leaves idle.
     pub fn idle_of(&self, count: u32) -> u32 {
         count.saturating_sub(self.max_gpus.unwrap_or(count))
     }
 
-    /// Against one GPU; `None` where it is not known.
+    /// The speedup compared with one GPU. `None` if it is not known.
     pub fn speedup_on(&self, count: u32) -> Option<f64> {
         match count - self.idle_of(count) {
             1 => Some(1.0),
@@ -131,6 +139,7 @@ impl Workload {
     }
 }
 
+/// The contents of `workloads.toml`, which explains each field.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Workloads {
@@ -160,6 +169,7 @@ impl Workloads {
     }
 }
 
+/// The default serving settings for GPUs with at least `from_gb` of memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ServingTier {
@@ -168,16 +178,20 @@ pub struct ServingTier {
     pub context: u64,
 }
 
+/// A way to store a model's weights in fewer bits.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Quantization {
     pub name: String,
     pub bits: f64,
+    /// It is tried automatically when the model does not fit as it is stored.
     #[serde(default)]
     pub tried: bool,
+    /// The most similar method that vLLM can apply while it loads a model.
     pub vllm: Option<String>,
 }
 
+/// The contents of `serving.toml`: the rules for the memory that serving a model needs.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Serving {

@@ -6,12 +6,15 @@ use serde::Deserialize;
 
 use crate::cuda::{Binary, Driver, Runtime, Version, library_stem};
 
+/// One CUDA release, and the drivers that it needs.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Toolkit {
     pub cuda: Version,
     pub ptx_isa: Version,
+    /// The driver that was released with it. Compiling its PTX needs this driver.
     pub native: Driver,
+    /// The oldest driver that runs its machine code.
     pub floor: Driver,
     compat: Option<Vec<u32>>,
     #[serde(default)]
@@ -29,6 +32,7 @@ impl Toolkit {
     }
 }
 
+/// One compute capability, and the CUDA releases and drivers that support it.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Architecture {
@@ -42,6 +46,7 @@ pub struct Architecture {
     pub own_sass_only: bool,
 }
 
+/// The contents of `toolkits.toml`, which explains each field.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Toolkits {
@@ -67,7 +72,7 @@ impl Toolkits {
         self.architectures.iter().find(|architecture| architecture.capability == capability)
     }
 
-    /// The oldest driver that starts this runtime. A minor release that we do not list shares its major's floor.
+    /// The oldest driver that starts this runtime. An unlisted minor release gets that of its major version.
     pub fn floor(&self, cuda: Version) -> Option<Driver> {
         let same_major = self
             .toolkits
@@ -95,7 +100,7 @@ impl Toolkits {
             .min()
     }
 
-    /// The newest release that this driver is native to.
+    /// The newest CUDA release that this driver fully supports.
     pub fn cuda_of(&self, driver: Driver) -> Option<Version> {
         self.toolkits
             .iter()
@@ -114,7 +119,7 @@ impl Toolkits {
         branches.max().map(Driver::newest_of)
     }
 
-    /// The release that a file was built with, as far as the file shows it.
+    /// The CUDA release that a file was built with, if the file shows it.
     pub fn built_with(&self, binary: &Binary) -> Option<Version> {
         let compiler =
             binary.compiler.or_else(|| Some(self.first_with_isa(binary.ptx_isa()?)?.cuda));
@@ -142,7 +147,7 @@ impl Toolkits {
         self.driver_libraries.iter().any(|prefix| soname.starts_with(prefix))
     }
 
-    /// The start of the names of the files beside this library that it opens at run time.
+    /// The name prefix of the files that this library opens at run time from its own folder.
     pub fn companions_of(&self, soname: &str) -> Option<&str> {
         self.companions.get(library_stem(soname)).map(String::as_str)
     }
@@ -159,7 +164,7 @@ impl Toolkits {
         used.map(|(release, _)| *release).filter(|release| release.major == major).max()
     }
 
-    /// The release of an NVRTC library, which shows in the name of the file that it opens.
+    /// The CUDA release of an NVRTC library, taken from the name of the builtins file that it opens.
     pub fn nvrtc_release(&self, binary: &Binary) -> Option<&Toolkit> {
         let mut opened = binary.opens.iter().filter(|_| binary.name().starts_with("libnvrtc"));
         let builtins = opened.find(|name| name.starts_with("libnvrtc-builtins"))?;
@@ -180,7 +185,7 @@ impl Toolkits {
         known.filter(|known| *known <= capability && self.supports(cuda, *known)).max()
     }
 
-    /// Whether a library is part of CUDA or its driver, and so NVIDIA's to get right.
+    /// Whether a library is part of CUDA or its driver, and not the user's own code.
     pub fn is_nvidia_library(&self, soname: &str) -> bool {
         self.is_self_selecting(soname)
             || self.is_runtime_compiler(soname)

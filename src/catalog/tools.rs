@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::Names;
 
+/// The contents of `tools.toml`: programs that jobs start by name, and the package that provides each.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tools {

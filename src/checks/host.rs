@@ -1,4 +1,4 @@
-//! The `host` stage: is this the machine that was ordered, and is it well?
+//! The `host` stage: is this the machine that was ordered, and is it healthy?
 
 use std::collections::BTreeSet;
 
@@ -8,12 +8,13 @@ use crate::catalog::{self, Catalog};
 use crate::cuda::{Version, throttle};
 use crate::util::{Cause, text};
 
-/// Memory reads about 6.5% under the label, and more with ECC on.
+/// A GPU reports about 6.5% less memory than advertised, and even less with ECC on.
 const MIN_MEMORY_PCT: u64 = 88;
 const MAX_USED_MIB: u64 = 1024;
-/// Idle, application clocks and the power cap are normal.
+/// The throttle reasons that show a fault. Idle, application clocks and the power cap are normal.
 const FAULTY_THROTTLING: u64 = throttle::HARDWARE | throttle::HARDWARE_HEAT | throttle::POWER_BRAKE;
 
+/// What was ordered from the provider, which the host must match.
 pub struct Order<'a> {
     pub gpu: &'a catalog::Gpu,
     pub count: u32,
@@ -21,7 +22,7 @@ pub struct Order<'a> {
     pub upload_bytes: u64,
 }
 
-/// With no order, the machine is the user's own: it may be any GPU, and others may use it.
+/// Judges a host. With no `order`, it is the user's own machine: it may have any GPU, and others may be using it.
 pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog) -> Judgement {
     let host = match seen {
         Ok(host) if host.gpus.is_empty() => {

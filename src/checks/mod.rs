@@ -1,4 +1,4 @@
-//! Pure verdicts on what the stages observed.
+//! Judges what the stages observed on a pod. This module does no I/O.
 
 mod host;
 pub mod observed;
@@ -17,6 +17,7 @@ use observed::ProbeFailure;
 pub use program::judge_program;
 pub use smoke::judge_smoke;
 
+/// How a stage ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
@@ -67,6 +68,7 @@ pub struct Stage {
     pub warnings: Vec<String>,
 }
 
+/// Why a check failed, and how to fix it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
     pub cause: Cause,
@@ -80,6 +82,7 @@ impl Fault {
     }
 }
 
+/// The result of a check. It passed if there is no fault.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Judgement {
     pub fault: Option<Fault>,
@@ -135,7 +138,7 @@ impl From<&ProbeFailure> for Fault {
 fn cuda_cause(code: i32) -> (Cause, &'static str) {
     match code {
         2 | 46 => (Cause::GpuInUse, "stop the other process that is using the GPU"),
-        34 => (Cause::StubDriver, "take lib/stubs off the library path"),
+        34 => (Cause::StubDriver, "remove lib/stubs from the library path"),
         35 | 36 => (Cause::DriverTooOld, "use a newer driver"),
         100 | 101 => {
             (Cause::NoGpuVisible, "check CUDA_VISIBLE_DEVICES, and that the container has the GPU")
@@ -145,15 +148,15 @@ fn cuda_cause(code: i32) -> (Cause, &'static str) {
         218 => (Cause::InvalidPtx, "run ptxas on the PTX for this GPU to see why"),
         221 | 223 => (
             Cause::JitUnavailable,
-            "ship SASS, or repair the driver's files and CUDA_DISABLE_PTX_JIT",
+            "build with SASS, or repair the driver's files and CUDA_DISABLE_PTX_JIT",
         ),
-        222 => (Cause::PtxTooNew, "ship SASS for this GPU, or use a newer driver"),
+        222 => (Cause::PtxTooNew, "build with SASS for this GPU, or use a newer driver"),
         802 => (Cause::NoGpuVisible, "start the host's Fabric Manager"),
         803 => (
             Cause::DriverLibraryMismatch,
-            "take any compat folder off the library path, or restart after a driver update",
+            "remove any compat folder from the library path, or restart after a driver update",
         ),
-        804 => (Cause::ForwardCompatUnsupported, "take the compat folder off the library path"),
+        804 => (Cause::ForwardCompatUnsupported, "remove the compat folder from the library path"),
         _ => (Cause::HardwareFault, "reset the GPU or restart the machine"),
     }
 }

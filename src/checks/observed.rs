@@ -1,10 +1,11 @@
-//! What the checks see on a machine, before anyone judges it.
+//! What the checks observe on a machine. The other modules here judge it.
 
 use serde::{Deserialize, Serialize};
 
 use crate::cuda::{Binary, Driver, Version};
 use crate::size::tune::{Card, Hardware};
 
+/// Why a check could not run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[serde(rename_all = "kebab-case")]
 pub enum ProbeFailure {
@@ -18,27 +19,29 @@ pub enum ProbeFailure {
     Cuda { call: String, code: i32, text: String },
 }
 
+/// What a check observed, or why it could not run.
 pub type Probed<T> = Result<T, ProbeFailure>;
 
+/// What the `host` stage observes: the driver, GPUs, disk and CPUs of a machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     pub simulated: bool,
     pub driver: Option<Driver>,
-    /// What the loaded `libcuda` speaks, which under forward compatibility is more than the driver's.
+    /// The CUDA version of the loaded `libcuda`. With forward compatibility, it is newer than the driver's.
     pub cuda: Version,
     pub gpus: Vec<Gpu>,
     pub disk_free_bytes: Option<u64>,
     pub disk_error: Option<String>,
-    /// What was changed for CUDA to start.
+    /// What the agent had to change so that CUDA would start.
     pub repair: Option<String>,
-    /// As many as the job may use.
+    /// The number of CPU cores that the job may use.
     pub cpus: u32,
     pub cudnn: Option<u64>,
     #[serde(default)]
     pub is_arm: bool,
 }
 
-/// All that was seen on one more node of a cluster.
+/// What the checks observed on one of the other nodes of a multi-node job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
@@ -60,6 +63,7 @@ impl Host {
     }
 }
 
+/// One GPU, as the driver reports it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub name: String,
@@ -70,7 +74,7 @@ pub struct Gpu {
     pub counters: Counters,
 }
 
-/// `None` is a counter that was denied or is not supported.
+/// The health counters of a GPU. A counter is `None` if reading it was denied or is not supported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub used_mib: Option<u64>,
@@ -78,25 +82,29 @@ pub struct Counters {
     pub retirement_pending: Option<bool>,
     pub remap_pending_or_failed: Option<bool>,
     pub throttle_bits: Option<u64>,
-    /// Watts: in force, and the default.
+    /// The current power limit and the default one, in watts.
     pub power_limit: Option<(u32, u32)>,
 }
 
+/// What the `smoke` stage observes: the test of each GPU, and of the copies between GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Smoke {
     pub gpus: Vec<Exercise>,
     pub peers: Vec<PeerCopy>,
 }
 
+/// The result of the test kernels on one GPU.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Exercise {
     pub wrong_answers: u64,
     pub tested_mib: u64,
+    /// The number of memory words that did not keep the test pattern.
     pub wrong_words: u64,
-    /// GB/s, read plus written; `None` on a simulated device.
+    /// Memory bandwidth in GB/s, reads plus writes. `None` on a simulated device.
     pub bandwidth: Option<f64>,
 }
 
+/// The result of a test copy from one GPU to another.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PeerCopy {
     pub from: usize,
@@ -105,6 +113,7 @@ pub struct PeerCopy {
     pub bandwidth: Option<f64>,
 }
 
+/// What the `program` stage observes: the job's files, their libraries, and whether their GPU code loads.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Program {
     pub binaries: Vec<Binary>,
@@ -112,7 +121,7 @@ pub struct Program {
     pub unreadable: Vec<String>,
     /// Pairs of file and the library that the loader cannot find for it.
     pub missing_libraries: Vec<(String, String)>,
-    /// The loader's complaints about symbol versions.
+    /// The loader's errors about symbol versions that a library lacks.
     pub too_old: Vec<String>,
     /// Files whose libraries could not be listed.
     pub unlisted: Vec<String>,
@@ -121,29 +130,30 @@ pub struct Program {
     pub unopenable: Vec<(String, String)>,
     pub loads: Vec<Load>,
     pub operations: Vec<Operation>,
-    /// Of the programs named by an absolute path, which the client cannot read.
+    /// A digest of the programs that are named by an absolute path, since the client cannot read those.
     pub digest: Option<String>,
 }
 
 /// One small calculation through a Python framework.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
-    /// With its version.
+    /// The framework's name and version.
     pub framework: String,
     pub result: Operated,
 }
 
+/// The result of an [`Operation`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Operated {
     Worked,
     CpuOnly,
     Slow,
-    /// With the end of what it printed.
+    /// It failed. The text is the end of its output.
     Failed(String),
 }
 
-/// One module handed to the driver.
+/// One attempt to load a module of GPU code with the driver.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Load {
     pub path: String,

@@ -1,4 +1,4 @@
-//! The `program` stage: the resolver's rules again, on the real GPU, driver and files.
+//! The `program` stage: applies the resolver's rules again, to the real GPU, driver and files.
 
 use std::collections::BTreeSet;
 
@@ -172,7 +172,7 @@ fn summary(mut summary: String, program: &Program, host: &Host) -> String {
     summary
 }
 
-/// From the loader's errors, such as "version `GLIBC_2.38' not found".
+/// The newest glibc version in the loader's errors, such as "version `GLIBC_2.38' not found".
 fn newest_glibc_named(errors: &[String]) -> Option<Version> {
     let named = |error: &String| error.split_once("`GLIBC_")?.1.split('\'').next()?.parse().ok();
     errors.iter().filter_map(named).max()
@@ -204,7 +204,7 @@ fn explain_failed_operation(output: &str, catalog: &Catalog) -> Fault {
 fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> Verdict {
     let toolkits = &catalog.toolkits;
     let gpu = host.gpus.first().cloned().unwrap_or_default();
-    // CUDA started here, so the card and its driver suit each other whatever the catalog says.
+    // CUDA has started here, so the driver supports the card, whatever the catalog says.
     let device = Device {
         name: gpu.name,
         first_driver: None,
@@ -212,7 +212,7 @@ fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> Verdict {
         cpu: Some(if host.is_arm { "aarch64" } else { "x86_64" }),
         ..Device::with_capability(gpu.capability, toolkits)
     };
-    // What counts is the libcuda that was loaded, which may be a newer compat one.
+    // Judge by the libcuda that was loaded. It may be a newer one, from the forward-compatibility package.
     let driver = host
         .driver
         .filter(|driver| toolkits.cuda_of(*driver) >= Some(host.cuda))

@@ -1,6 +1,6 @@
-//! What a job's command does to its own environment, which no check that runs before it can see.
+//! Guesses whether a job's command changes its own environment. The checks run earlier, so they cannot see such changes.
 
-/// Each runs a program in an environment of its own, or loads one, with one of `ENTER_SUBCOMMANDS`.
+/// Tools that run a program in their own environment, or load one, when given one of `ENTER_SUBCOMMANDS`.
 const ENVIRONMENT_MANAGERS: [&str; 11] = [
     "conda",
     "hatch",
@@ -15,7 +15,7 @@ const ENVIRONMENT_MANAGERS: [&str; 11] = [
     "uv",
 ];
 const ENTER_SUBCOMMANDS: [&str; 4] = ["run", "sync", "load", "add"];
-/// The word after one of these is a command again.
+/// The word after one of these starts another command.
 const BEFORE_A_COMMAND: [&str; 8] = ["{", "then", "else", "do", "-c", "-lc", "-ec", "-xc"];
 
 pub fn may_bring_libraries(command: &str) -> bool {
@@ -41,7 +41,7 @@ pub fn enters_an_environment(words: &[&str]) -> bool {
     Step(words.to_vec()).enters_an_environment()
 }
 
-/// The words of one simple command. Quotes are dropped, so that what `bash -c` is given counts too.
+/// The words of one simple command. Quotes are removed, so that the argument of `bash -c` is read too.
 struct Step<'a>(Vec<&'a str>);
 
 fn steps(command: &str) -> impl Iterator<Item = Step<'_>> {

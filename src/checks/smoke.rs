@@ -1,14 +1,14 @@
-//! The `smoke` stage: does every GPU compute, remember and move data as it should?
+//! The `smoke` stage: does every GPU compute, store and copy data correctly?
 
 use super::observed::{Gpu, Host, Probed, Smoke};
 use super::{Fault, Judgement};
 use crate::catalog::Catalog;
 use crate::util::{Cause, text};
 
-/// A copy reaches well over half of the data sheet's figure on a healthy card. The limits leave a wide margin.
+/// Shares of the data sheet's bandwidth. A healthy card reaches well over half, so these leave a wide margin.
 const BROKEN_BANDWIDTH: f64 = 0.2;
 const SLOW_BANDWIDTH: f64 = 0.5;
-/// GB/s. Even a copy through the host's memory is several times faster.
+/// In GB/s. Even a copy through the host's memory is several times faster.
 const SLOW_PEER_COPY: f64 = 0.5;
 
 pub fn judge_smoke(seen: &Probed<Smoke>, host: &Host, catalog: &Catalog) -> Judgement {

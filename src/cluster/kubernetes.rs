@@ -1,4 +1,4 @@
-//! Kubernetes' nodes, by the labels of NVIDIA's feature discovery, GKE and CoreWeave.
+//! The GPUs of Kubernetes nodes, read from the labels that NVIDIA's feature discovery, GKE and CoreWeave set.
 
 use std::collections::HashMap;
 
@@ -31,7 +31,7 @@ fn count(quantity: &Value) -> u32 {
     quantity.as_str().and_then(|count| count.parse().ok()).unwrap_or(0)
 }
 
-/// Init containers run one after another, and before the rest.
+/// How much of a resource a pod uses. Init containers run one at a time and before the rest, so they do not add up.
 fn requested_by(pod: &Value, resource: &str) -> u32 {
     let each = |kind: &str| {
         items(&pod["spec"][kind])

@@ -1,4 +1,4 @@
-//! What a cluster says of its GPUs, read from its own tools' output. Pure.
+//! The GPUs of a Slurm or Kubernetes cluster, parsed from the output of its tools. This module does no I/O.
 
 pub mod kubernetes;
 pub mod site;
@@ -20,22 +20,23 @@ pub struct NodeGpus {
     pub node: String,
     pub partitions: Vec<String>,
     pub state: String,
-    /// The site's own name for the type; empty where it has none.
+    /// The cluster's own name for the GPU type. Empty if it has none.
     pub label: String,
     pub total: u32,
-    /// None are free on a node that takes no work. `None` where it cannot be told.
+    /// The number of free GPUs: zero on a node that accepts no jobs, and `None` if it is not known.
     pub free: Option<u32>,
     pub capability: Option<Version>,
     pub memory_mib: Option<u64>,
     pub driver: Option<Driver>,
 }
 
-/// All holdings of one type.
+/// All of a cluster's GPUs of one type.
 #[derive(Debug)]
 pub struct Pool<'a> {
     pub label: &'a str,
-    /// The members of the family that the label may mean.
+    /// The catalog GPUs that the label may mean.
     pub gpus: Vec<Gpu>,
+    /// One entry for each node that has this type.
     pub holdings: Vec<&'a NodeGpus>,
 }
 
@@ -47,7 +48,7 @@ pub fn total_of<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> u32 {
     holdings.into_iter().fold(0, |sum, holding| sum.saturating_add(holding.total))
 }
 
-/// Each label is looked up once, however many nodes have it.
+/// Groups the nodes' GPUs by type. Each label is looked up in the catalog only once.
 pub fn pools<'a>(holdings: &'a [NodeGpus], catalog: &Catalog) -> Vec<Pool<'a>> {
     let mut by_label: BTreeMap<_, Vec<&NodeGpus>> = BTreeMap::new();
     for holding in holdings {
@@ -67,7 +68,7 @@ pub fn pools<'a>(holdings: &'a [NodeGpus], catalog: &Catalog) -> Vec<Pool<'a>> {
         if gpus.iter().any(has_the_memory) {
             gpus.retain(has_the_memory);
         }
-        // A name that several generations share says nothing.
+        // A name that several generations share does not identify the GPU.
         if gpus.iter().any(|gpu| gpu.capability != gpus[0].capability) {
             gpus.clear();
         }
@@ -77,7 +78,7 @@ pub fn pools<'a>(holdings: &'a [NodeGpus], catalog: &Catalog) -> Vec<Pool<'a>> {
 }
 
 impl Pool<'_> {
-    /// The catalog's name, or as much of it as all its possible members share.
+    /// The GPU's catalog name. If the label matches several GPUs, the words that their names share.
     pub fn name(&self) -> String {
         let Some(first) = self.gpus.first() else {
             return if self.label.is_empty() { "GPU".into() } else { self.label.into() };
@@ -105,7 +106,7 @@ impl Pool<'_> {
             .map(|device| Device { name: self.name(), ..device })
     }
 
-    /// `None` where the type is not known.
+    /// Whether the program runs on this type of GPU. `None` if the type is not known.
     pub fn judge(
         &self,
         program: &[Binary],

@@ -1,24 +1,25 @@
-//! A Slurm site's rules: which partitions preempt jobs, and what a job gets when it asks for no CPUs or memory.
+//! A Slurm cluster's rules: which partitions preempt jobs, and the default CPUs and memory of a job.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::slurm::{duration, gpus_in};
 
-/// Hidden partitions are included, since their jobs can preempt ours. A command that fails leaves its part unknown.
+/// The script that prints a cluster's rules. Hidden partitions are included, since their jobs can preempt
+/// ours. If one command fails, only its part is unknown.
 pub const SURVEY: &str = "scontrol show config | sed 's/^/config /'
 scontrol --all --oneliner show partition | sed 's/^/partition /'
 sinfo --all -h -N -O 'NodeList:256 ,PartitionName:128 ,CPUs:16 ,Memory:16 ,Gres:1024' | sed 's/^/node /'";
 
-/// Parts of the names that sites give to partitions whose jobs can be preempted.
+/// Words that clusters use in the names of partitions whose jobs can be preempted.
 const PREEMPTIBLE_NAMES: [&str; 7] =
     ["preempt", "scaveng", "requeue", "killable", "ckpt", "spot", "owners"];
 
-/// Whether another job can end ours in a partition, from best to worst.
+/// Whether another job can preempt ours in a partition, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Preemption {
     Never,
-    /// It is switched on, but nothing is known to outrank the partition.
+    /// Preemption is on, but no partition is known to have a higher priority.
     Possible,
     Expected,
 }
@@ -34,12 +35,13 @@ pub struct Share {
 struct Node {
     partitions: BTreeSet<String>,
     size: Share,
-    /// Each type's count, by the site's name for it.
+    /// The number of GPUs of each type, by the cluster's name for the type.
     gpus: Vec<(String, u32)>,
 }
 
 type Settings = BTreeMap<String, String>;
 
+/// The settings, partitions and nodes of a Slurm cluster.
 #[derive(Debug, Default)]
 pub struct Rules {
     config: Settings,
@@ -82,7 +84,7 @@ impl Rules {
         self.partitions.get(partition)?.get(name).map(String::as_str)
     }
 
-    /// The partition's number, or else the cluster's. `None` where both are unlimited or unset.
+    /// A numeric setting of the partition, or else of the cluster. `None` if both are unlimited or unset.
     fn number(&self, partition: &str, name: &str) -> Option<u64> {
         let of = |settings: &Settings| number_in(settings, name);
         self.partitions.get(partition).and_then(of).or_else(|| of(&self.config))
@@ -98,7 +100,7 @@ impl Rules {
                 .values()
                 .filter(|node| node.partitions.contains(partition))
                 .any(|node| node.partitions.iter().any(|other| tier(other) > tier(partition)));
-        // Preemption by QOS is recorded only in the accounting database, which leaves the name.
+        // Preemption by QOS is recorded only in the accounting database, so we guess from the partition's name.
         let name = partition.to_lowercase();
         if mode.is_some_and(is_off) {
             Preemption::Never
@@ -113,7 +115,7 @@ impl Rules {
         duration(self.own_setting(partition, "maxtime")?)
     }
 
-    /// What falls to `count` GPUs of the type `label`, on the node of these partitions where that is least.
+    /// The proportional share of CPUs and memory for `count` GPUs of type `label`. The smallest share on any node counts.
     pub fn share_of_node(&self, partitions: &[String], label: &str, count: u32) -> Option<Share> {
         let is_usable = |node: &&Node| {
             partitions.iter().any(|partition| node.partitions.contains(partition))
@@ -136,8 +138,8 @@ impl Rules {
         self.number(partition, "defcpupergpu").is_some()
     }
 
-    /// The memory of a job with this many CPUs on a node that asks for none.
-    /// `None` where the site gives memory by the GPU, or sets no limit.
+    /// The memory that a job gets on a node if it asks for this many CPUs, and does not ask for memory.
+    /// `None` if the cluster gives memory per GPU, or sets no limit.
     pub fn default_memory_mib(&self, partition: &str, cpus: u64) -> Option<u64> {
         if self.number(partition, "defmempergpu").is_some() {
             return None;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::NodeGpus;
 
-/// With no width, `sinfo` would cut each field at 20 characters.
+/// The command that lists nodes. Without widths, `sinfo` would cut each field at 20 characters.
 pub const SINFO: &str = "sinfo -h -N -O 'NodeList:256 ,PartitionName:128 ,StateLong:64 ,Gres:1024 ,GresUsed:1024 ,Available:8'";
 
 /// Each type and its count, from a list such as `gpu:a100:4(S:0-1),gpu:2,shard:8`. An untyped GPU's type is empty.
@@ -34,13 +34,13 @@ pub(super) fn gpus_in(gres: &str) -> Vec<(&str, u32)> {
     found
 }
 
-/// A suffix marks a node that does not answer, is in maintenance, or is about to restart. One that is only powered down wakes up.
+/// Most suffixes mean not responding, in maintenance or about to restart. A powered-down node starts when needed.
 fn accepts_jobs(state: &str) -> bool {
     ["idle", "mixed", "allocated", "completing", "planned"]
         .contains(&state.to_lowercase().trim_end_matches(['~', '#', '+', '-']))
 }
 
-/// A node that is listed for each of its partitions counts once.
+/// Parses the output of [`SINFO`]. A node is listed once for each of its partitions, but is counted once.
 pub fn node_gpus(listing: &str) -> Vec<NodeGpus> {
     let mut holdings: Vec<NodeGpus> = Vec::new();
     let mut known: HashMap<&str, Range<usize>> = HashMap::new();
@@ -55,7 +55,7 @@ pub fn node_gpus(listing: &str) -> Vec<NodeGpus> {
             let has = gpus_in(gres);
             let used = gpus_in(used);
             for &(label, total) in &has {
-                // What is in use may be given without its type, and may then be of any.
+                // GPUs in use may be listed without a type. They then count against every type.
                 let in_use = used
                     .iter()
                     .filter(|(kind, _)| *kind == label || kind.is_empty() || has.len() == 1)

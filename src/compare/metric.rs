@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::util::typed::{Percent, typed};
 use crate::util::{Failure, Result};
 
-/// Compared where the user names none, if the baseline reports them.
+/// The metrics that are compared when the user names none, if the baseline reports them.
 const DEFAULT_METRICS: [&str; 11] = [
     "loss",
     "train_loss",
@@ -27,6 +27,7 @@ const TIME_WORDS: &str = "latency time second";
 const LOWER_WORDS: &str = "loss error perplexity ppl mse rmse mae mape smape wer cer";
 const HIGHER_WORDS: &str = "acc accuracy f1 map auc auroc reward precision recall";
 
+/// Whether a lower or a higher value of a metric is better.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Better {
@@ -42,7 +43,7 @@ typed! {
     };
 }
 
-/// Which of the values that a run reports stands for it.
+/// Which of the values that a run reports is compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Take {
@@ -63,12 +64,12 @@ pub struct Rule {
     better: Option<Direction>,
     within: Option<Percent>,
     pub pattern: Option<String>,
-    /// An output to read it from, in place of the log.
+    /// An output file to read the metric from, instead of the log.
     pub file: Option<String>,
     take: Take,
 }
 
-/// `NAME`, `NAME:lower` or `NAME:lower:2%`. The name may hold colons of its own.
+/// The value of `--metric`: `NAME`, `NAME:lower` or `NAME:lower:2%`. The name may contain colons.
 #[derive(Clone, Debug)]
 pub struct MetricFlag(pub String, pub Rule);
 
@@ -95,26 +96,27 @@ impl FromStr for MetricFlag {
     }
 }
 
+/// A metric to compare, and how to find and judge it.
 #[derive(Clone, Debug)]
 pub struct Metric {
     pub name: String,
     pub better: Better,
     pub within_pct: Option<f64>,
-    /// It measures speed, and so has the speed's limit.
+    /// It measures speed, so the limit for speed applies.
     pub is_speed: bool,
     pub pattern: Option<String>,
     pub file: Option<String>,
     pub take: Take,
-    /// Nobody asked for it, so its absence from the baseline means nothing.
+    /// It is a default that the user did not ask for, so it is skipped if the baseline lacks it.
     pub is_guess: bool,
 }
 
-/// Which way is better, where the name's words agree on it, and whether it measures speed.
+/// Guesses from a name which direction is better, and whether it measures speed.
 fn implied_by(name: &str) -> (Option<Better>, bool) {
     let has = |known: &str| {
         name.split(|c: char| !c.is_alphanumeric()).any(|word| {
             let stem = word.trim_end_matches(|c: char| c.is_ascii_digit());
-            // A longer word may be glued to another, as in `valloss` and `runtime`.
+            // A longer word may be joined to another, as in `valloss` and `runtime`.
             known.split(' ').any(|known| {
                 [word, stem, stem.trim_end_matches('s')]
                     .iter()
@@ -161,10 +163,11 @@ impl Metric {
     }
 }
 
+/// The flags that choose metrics.
 #[derive(clap::Args, Clone, Debug, Default)]
 #[group(skip)]
 pub struct MetricArgs {
-    /// Repeatable: NAME:lower or NAME:higher, and then perhaps :2% [default: the job file's, or the usual ones]
+    /// A metric to compare: NAME:lower or NAME:higher, with an optional limit such as :2%. Repeatable [default: the job file's, or common ones]
     #[arg(long = "metric", value_name = "NAME:WAY", help_heading = "Metrics")]
     metrics: Vec<MetricFlag>,
     /// Find a metric by a regular expression, whose first group is the number
@@ -175,7 +178,7 @@ pub struct MetricArgs {
     metrics_file: Option<String>,
 }
 
-/// The flags replace the job file's list, and keep what it says of a metric that they name.
+/// The metrics to compare. Flags replace the job file's list, but a metric that both name keeps its other settings.
 pub fn choose_metrics(args: &MetricArgs, of_job: &BTreeMap<String, Rule>) -> Result<Vec<Metric>> {
     let over_job = |MetricFlag(name, rule): &MetricFlag| {
         let known = of_job.get(name).cloned().unwrap_or_default();
@@ -199,7 +202,7 @@ pub fn choose_metrics(args: &MetricArgs, of_job: &BTreeMap<String, Rule>) -> Res
             .find_map(|(name, rule)| Some((pattern.strip_prefix(&format!("{name}="))?, rule)));
         let (regex, rule) = named.ok_or_else(|| {
             Failure::input(
-                "--pattern is for a metric that is not named",
+                "--pattern must start with the name of a metric that is compared",
                 "write --metric NAME:lower --pattern 'NAME=REGEX'",
             )
         })?;

@@ -1,4 +1,4 @@
-//! Pure decisions on whether one set of runs is as good as another: their metrics, their time and their cost.
+//! Decides whether one set of runs is as good as another, in metrics, time and cost. This module does no I/O.
 
 mod metric;
 mod reader;

@@ -10,7 +10,7 @@ use crate::util::{OrFail, Result, text};
 
 const NUMBER: &str =
     r"[-+]?(?:(?:\d+(?:,\d+)*(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b)";
-/// Words that make another metric of a name.
+/// Words that make a different metric when they come before a name, as in `val loss`.
 const QUALIFIERS: &str =
     "train|training|val|valid|validation|eval|test|best|avg|average|mean|min|max|total|lm|aux";
 /// What logs call the time of a whole run. A plain `time` is usually one step's.
@@ -28,12 +28,14 @@ const DURATIONS: [&str; 9] = [
 const DELIMITERS: [u8; 3] = [b';', b'\t', b','];
 const LINES_SEARCHED_FOR_NAMES: u64 = 2000;
 
+/// A metric or a duration to look for.
 struct WantedValue {
     name: String,
     finder: Regex,
     has_own_pattern: bool,
 }
 
+/// A CSV or TSV table whose header has been read.
 struct Table {
     delimiter: u8,
     width: usize,
@@ -42,6 +44,7 @@ struct Table {
     starts_with_number: bool,
 }
 
+/// A reader that takes a log or a table in chunks, and collects the values of metrics.
 pub struct Reader {
     lines: Lines,
     scanner: Scanner,
@@ -67,12 +70,12 @@ fn normalized(name: &str) -> String {
     name.trim().to_lowercase().replace([' ', '-'], "_")
 }
 
-/// Matches the name with spaces, `_` or `-` between its words.
+/// A pattern that matches the name with spaces, `_` or `-` between its words.
 fn name_pattern(name: &str) -> String {
     text::join(name.split([' ', '_', '-']).map(regex::escape), "[ _-]")
 }
 
-/// Whether the words before `runtime 12.4` make a version of it.
+/// Whether the text before `runtime 12.4` shows that the number is a version, and not a duration.
 fn names_a_runtime(before: &str) -> bool {
     let before = before.trim_end().to_lowercase();
     ["cuda", "onnx", "hip", "tensorrt", "container", "java"]
@@ -131,7 +134,7 @@ impl Reader {
         Ok(Self { lines: Lines::default(), scanner })
     }
 
-    /// Takes the next bytes, cut anywhere.
+    /// Takes the next chunk. A chunk may end anywhere.
     pub fn feed(&mut self, data: &[u8]) {
         self.lines.feed(data, |line| self.scanner.read_line(line, true));
     }
@@ -152,7 +155,7 @@ impl Scanner {
         if self.read_row(line, is_whole) || self.read_header(line) {
             return;
         }
-        // A warning's timestamp can be glued to the last number of a progress bar.
+        // A warning's timestamp can directly follow the last number of a progress bar.
         let line = self.timestamp.replace_all(line, " ");
         if self.lines_read <= LINES_SEARCHED_FOR_NAMES {
             self.found.names.extend(
@@ -227,11 +230,11 @@ impl Scanner {
             .collect()
     }
 
-    /// A header is the first line with a cell that is a wanted name, whatever titles stand above it.
+    /// Returns whether the line is a table's header: a line with a wanted name as a cell. Titles may come before it.
     fn read_header(&mut self, line: &str) -> bool {
         let delimiter =
             DELIMITERS.into_iter().find(|delimiter| line.as_bytes().contains(delimiter));
-        // Most lines of a log end here, before the cost of splitting them.
+        // Most lines of a log return here, which saves the time to split them.
         if self.lines_read > 4 && !self.heading.is_match(line) {
             return false;
         }
@@ -295,7 +298,7 @@ impl Scanner {
                 .get_or_insert(words + "; decimal commas need semicolons between the cells");
             return true;
         }
-        // A row of totals, or a last one that was cut short, is not a report.
+        // Skip a row of totals, and a last row that is incomplete.
         let is_footer = table.starts_with_number
             && !starts_with_number
             && row.first().is_some_and(|first| !first.is_empty());

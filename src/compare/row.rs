@@ -7,9 +7,10 @@ use super::statistics::{judge, mean};
 use super::verdict::{Sample, TIME, Verdict};
 use crate::util::text;
 
-/// A smaller difference in time is not the GPU's doing.
+/// A smaller difference in time is noise, and is not caused by the GPU.
 const IGNORED_SECONDS: f64 = 2.0;
 
+/// The comparison of one metric.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Row {
@@ -22,7 +23,7 @@ pub struct Row {
     pub p_value: Option<f64>,
     pub verdict: Verdict,
     pub reason: String,
-    /// Of each run of the baseline, and of the candidate.
+    /// The curve of each run: first the baseline's runs, then the candidate's.
     #[serde(skip)]
     pub curves: [Vec<Vec<(u64, f64)>>; 2],
 }
@@ -33,7 +34,7 @@ pub(super) fn compare_metric(
     baseline: &[Sample],
     candidate: &[Sample],
 ) -> Row {
-    // Both sides must mean the same thing by the name.
+    // Use the baseline's qualifier for both sides, so that `train loss` is never compared with `val loss`.
     let qualifier = baseline[0].readings.qualifier(metric).unwrap_or_default();
     let value = |sample: &Sample, if_absent: Verdict| match sample.readings.find(metric, qualifier)
     {

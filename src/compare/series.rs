@@ -6,15 +6,16 @@ use super::metric::{Better, Metric, Take};
 
 const MAX_POINTS: usize = 400;
 
+/// The values of one metric in one run: a summary, and a limited number of points for a chart.
 #[derive(Clone, Debug, Default)]
 pub struct Series {
     count: u64,
     last: f64,
     sum: f64,
     range: (f64, f64),
-    /// A NaN or an infinity was among them.
+    /// One of the values was NaN or infinite.
     pub is_broken: bool,
-    /// Every `stride`th value, by its number.
+    /// Every `stride`th value, with its position in the series.
     points: Vec<(u64, f64)>,
     stride: u64,
 }
@@ -46,7 +47,7 @@ impl Series {
         (!self.is_broken).then_some(self.last)
     }
 
-    /// `None` if it is broken.
+    /// The value that represents the run. `None` if any value was NaN or infinite.
     pub fn value(&self, metric: &Metric) -> Option<f64> {
         self.last().map(|last| match (metric.take, metric.better) {
             (Take::Last, _) => last,
@@ -66,21 +67,22 @@ impl Series {
     }
 }
 
-/// All that was read of one run, log or file.
+/// Everything that was read from one run, log or file.
 #[derive(Clone, Debug, Default)]
 pub struct Readings {
-    /// By the metric's name, and then by the word that stood before it, such as `val`, or by "".
+    /// The series by metric name, and then by qualifier: the word before the name, such as `val`, or "" for none.
     pub series: BTreeMap<String, BTreeMap<String, Series>>,
-    /// How long the whole run took, where it says so.
+    /// How long the whole run took, if the log says.
     pub seconds: Option<f64>,
-    /// Other names that had numbers, to suggest.
+    /// Other names that were followed by a number. They are suggested when a metric is not found.
     pub names: BTreeSet<String>,
     /// It is the saved output of a simulated run.
     pub says_simulated: bool,
 }
 
 impl Readings {
-    /// The plain name, or else its only qualified form: `loss` finds `lm loss`, and never picks between two.
+    /// The qualifier to use: "" if the plain name was seen, else the only one. So `loss` finds `lm loss`, but
+    /// never chooses between two.
     pub fn qualifier(&self, metric: &Metric) -> Option<&str> {
         let forms = self.series.get(&metric.name)?;
         let first = forms.keys().next()?;

@@ -5,7 +5,7 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 use super::Verdict;
 use super::metric::Better;
 
-/// The most that a candidate exactly at its limit passes.
+/// The highest probability that a candidate which is exactly at its limit passes.
 pub const FALSE_PASS_RATE: f64 = 0.05;
 
 pub fn mean(values: &[f64]) -> f64 {
@@ -19,11 +19,12 @@ fn variance(values: &[f64]) -> Option<f64> {
     })
 }
 
-/// The one side of an equivalence test that matters, since better never fails. Returns the verdict and, with
+/// A one-sided equivalence test, since a better candidate never fails. Returns the verdict and, with
 /// repeats, the p-value of "the candidate is at the limit or worse".
 ///
-/// The statistic is Welch's. Its degrees of freedom are the smaller side's, because Welch's own pass too often on few
-/// runs. A side with one run is taken to be as noisy as the other.
+/// The statistic is Welch's. The degrees of freedom are the smaller side's, because Welch's formula passes
+/// too often with few
+/// runs. A side with one run is assumed to be as noisy as the other.
 pub fn judge(
     baseline: &[f64],
     candidate: &[f64],

@@ -176,7 +176,7 @@ fn the_verdict_on_each_side_of_each_limit() {
 }
 
 #[test]
-fn a_cheaper_hour_is_not_a_cheaper_run() {
+fn a_lower_hourly_price_can_cost_more_per_run() {
     let found = compared("loss=1 seconds=100", "loss=1 seconds=150");
     assert_eq!(
         (found.hourly_saving_pct.map(f64::round), found.run_saving_pct.map(f64::round)),

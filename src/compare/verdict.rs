@@ -1,4 +1,4 @@
-//! Compares two sides, each of one run or of repeats.
+//! Compares a baseline with a candidate. Each side is one run, or several repeats.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,7 @@ use crate::util::{Usd, text};
 /// The name under which time is compared.
 pub(super) const TIME: &str = "seconds";
 
-/// From best to worst.
+/// The result of a comparison, from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
@@ -27,15 +27,16 @@ impl Verdict {
     }
 }
 
+/// How much worse the candidate may be, in percent, and how much it must save.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub quality_pct: f64,
     pub speed_pct: f64,
-    /// Of the cost per run.
+    /// The minimum saving in the cost of one run.
     pub min_saving_pct: Option<f64>,
 }
 
-/// One run, log or file.
+/// The metrics and the price of one run, log or file.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
     pub source: String,
@@ -47,6 +48,7 @@ pub struct Sample {
     pub setup: Vec<(&'static str, String)>,
 }
 
+/// A summary of the baseline's runs, or of the candidate's.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Side {
@@ -58,11 +60,12 @@ pub struct Side {
     pub cost_per_run_usd: Option<Usd>,
 }
 
+/// The result of comparing a candidate with a baseline.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Comparison {
     pub verdict: Verdict,
-    /// Of the metrics that are not about speed.
+    /// The verdict of only those metrics that do not measure speed.
     pub quality: Verdict,
     pub reason: String,
     pub metrics: Vec<Row>,

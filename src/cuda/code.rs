@@ -1,4 +1,4 @@
-//! What inspection finds in a file, which is all that the resolver knows of it.
+//! What inspection finds in a file. The resolver knows nothing else about the file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{COPIES_FOLDER, OPENED_MARK, Scope, Target, Version};
 
+/// The type of an inspected file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Format {
@@ -18,22 +19,26 @@ pub enum Format {
     Fatbin,
     Ptx,
     TensorrtEngine,
-    /// Known from a catalog or from flags, and not from a file.
+    /// Not a real file: the code is described by the catalog or by flags.
     Described,
     #[default]
     Other,
 }
 
+/// The form of a piece of GPU code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
+    /// Machine code for one GPU architecture.
     Sass,
     Ptx,
+    /// Intermediate code for link-time optimization.
     Lto,
-    /// A kind newer than this release.
+    /// A kind that this release of gpudeploy does not know.
     Unknown,
 }
 
+/// How a piece of GPU code is compressed.
 #[derive(
     Clone,
     Copy,
@@ -56,7 +61,7 @@ pub enum Compression {
     Zstd,
 }
 
-/// One image of a module, for one target.
+/// The code of one module for one target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Entry {
     pub kind: Kind,
@@ -85,6 +90,7 @@ impl fmt::Display for Entry {
     }
 }
 
+/// Where in a file a module was found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Place {
@@ -94,7 +100,7 @@ pub enum Place {
     Relocatable,
     /// PTX text that the program hands to the driver.
     Text,
-    /// A container found among other data, which the program may never load.
+    /// A fat binary found among other data. The program may never load it.
     #[serde(rename = "stray")]
     Loose,
 }
@@ -110,32 +116,34 @@ pub struct Module {
 }
 
 impl Module {
-    /// It has only `a` and `f` targets, which a program picks only on the chips that they are for.
+    /// Whether it has only `a` and `f` targets. A program uses such a module only on those chips.
     pub fn is_chip_variant(&self) -> bool {
         self.entries.iter().all(|entry| entry.target.scope != Scope::Portable)
     }
 }
 
+/// How a file links the CUDA runtime.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Runtime {
     #[default]
     None,
-    /// The soname gives only the major version.
+    /// Linked as a shared library, whose name gives only the major version.
     Shared(u32),
     Static(Version),
 }
 
+/// One inspected file: its GPU code, and what it needs from the system.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Binary {
     pub path: String,
     pub format: Format,
-    /// Found in a wheel or a folder, and so not certain to be loaded.
+    /// It was found in a wheel or a folder, so the job may never load it.
     pub is_packaged: bool,
     pub cpu: Option<String>,
     pub soname: Option<String>,
-    /// `DT_NEEDED`.
+    /// The shared libraries that it links (`DT_NEEDED`).
     pub needs: Vec<String>,
     /// CUDA libraries named among its strings, which it may open at run time.
     pub may_open: Vec<String>,
@@ -143,28 +151,28 @@ pub struct Binary {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub opens: Vec<String>,
     pub runpath: Vec<String>,
-    /// The run path is a `DT_RPATH`, which also serves the libraries that this file loads.
+    /// The run path is a `DT_RPATH`, which also applies to the libraries that this file loads.
     pub is_rpath: bool,
     /// The path of the loader that starts it.
     pub interpreter: Option<String>,
-    /// For each library but glibc, the symbol versions that it needs, such as `GLIBCXX_3.4.32`.
+    /// For each library except glibc, the symbol versions that it needs, such as `GLIBCXX_3.4.32`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub needed_versions: BTreeMap<String, Vec<String>>,
     /// The symbol versions that it offers as a library.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub defined_versions: Vec<String>,
-    /// The functions that it takes from a shared CUDA runtime or NVRTC.
+    /// The functions that it imports from a shared CUDA runtime or NVRTC.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cuda_calls: Vec<String>,
     pub glibc: Option<Version>,
     pub runtime: Runtime,
-    /// The compiler's release, where the code shows it.
+    /// The CUDA release of the compiler, if the code records it.
     pub compiler: Option<Version>,
     pub modules: Vec<Module>,
 }
 
 impl Binary {
-    /// The name that the loader knows it by.
+    /// The name that the dynamic loader uses for it.
     pub fn name(&self) -> &str {
         self.soname.as_deref().unwrap_or(self.file_name())
     }
@@ -173,12 +181,12 @@ impl Binary {
         self.path.trim_end_matches(OPENED_MARK).rsplit('/').next().unwrap_or_default()
     }
 
-    /// This machine's copy of a library, which the pod uses only if its own is absent or too old.
+    /// Whether it is a local copy of a library. The pod uses a copy only if its own is missing or too old.
     pub fn is_copy(&self) -> bool {
         self.path.starts_with(COPIES_FOLDER)
     }
 
-    /// The program starts without it, and may open it later.
+    /// Whether the program starts without this library, and may open it later.
     pub fn is_opened_only(&self) -> bool {
         self.path.ends_with(OPENED_MARK)
     }
@@ -188,7 +196,7 @@ impl Binary {
         self.needed_versions.get(library).map_or(&[], Vec::as_slice)
     }
 
-    /// The loader accepts a library that has no symbol versions at all.
+    /// Whether it defines these symbol versions. The loader also accepts a library that defines none at all.
     pub fn has_versions(&self, needed: &[String]) -> bool {
         self.defined_versions.is_empty()
             || needed.iter().all(|version| self.defined_versions.contains(version))
@@ -217,7 +225,7 @@ impl Binary {
         self.modules.iter().filter(|module| module.has_kernels)
     }
 
-    /// Its targets of one kind, such as `sm_86`, lowest first. Stray containers count only when there is nothing else.
+    /// Its targets of one kind, such as `sm_86`, lowest first. Loose modules count only if there are no others.
     pub fn targets(&self, kind: Kind) -> Vec<String> {
         let only_loose = self.with_kernels().all(|module| module.place == Place::Loose);
         let modules =

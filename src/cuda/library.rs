@@ -1,8 +1,8 @@
 //! The names of shared libraries and of their symbol versions.
 
-/// The folder, inside the job's, for this machine's copies of libraries that the pod may lack.
+/// The folder, inside the job's folder, for local copies of libraries that the pod may lack.
 pub const COPIES_FOLDER: &str = ".gpudeploy-libraries";
-/// Ends the path by which a library is reported when a program opens it only at run time.
+/// Added to a library's path when the program opens that library only at run time.
 pub const OPENED_MARK: &str = " (opened at run time)";
 
 /// `libcublas` for `libcublas.so.12`.
@@ -11,7 +11,7 @@ pub fn library_stem(name: &str) -> &str {
 }
 
 /// Whether a library whose newest symbol versions are `newest` has `needed`, such as `GLIBCXX_3.4.32`.
-/// A version of a series that is not listed is taken to be there.
+/// If `newest` has no version with the same prefix, the library is assumed to have it.
 pub fn covers_version(newest: &[String], needed: &str) -> bool {
     let Some((series, number)) = split_version(needed) else { return true };
     let mut listed = newest.iter().filter_map(|version| split_version(version));

@@ -6,8 +6,10 @@ use std::str::FromStr;
 use super::Version;
 use crate::util::serde_as_text;
 
+/// Which chips a target covers, as shown by the suffix of its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
+    /// No suffix: the normal compatibility rules apply.
     Portable,
     /// `f`: later chips of the same major version.
     Family,
@@ -15,6 +17,7 @@ pub enum Scope {
     ExactChip,
 }
 
+/// The GPU architecture that code was built for, such as the `90a` of `sm_90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Target {
     pub capability: Version,
@@ -37,7 +40,7 @@ impl Target {
         }
     }
 
-    /// CUDA 13 renamed 10.1 to 11.0; it was never of the 10.x family.
+    /// CUDA 13 renamed 10.1 to 11.0. That chip was never part of the 10.x family.
     fn current_name(self) -> Version {
         if self.capability == Version::new(10, 1) { Version::new(11, 0) } else { self.capability }
     }

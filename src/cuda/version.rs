@@ -1,11 +1,11 @@
-//! Version numbers that compare as integers per component. Semver rejects both kinds.
+//! Version numbers that compare component by component, as integers. Neither kind here is valid semver.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::util::serde_as_text;
 
-/// `major.minor`: a CUDA release, a PTX ISA, a compute capability or a glibc.
+/// A `major.minor` version: a CUDA release, a PTX ISA, a compute capability or a glibc release.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version {
     pub major: u32,
@@ -17,12 +17,12 @@ impl Version {
         Self { major, minor }
     }
 
-    /// From the form that the CUDA API uses: 12090 is 12.9.
+    /// Converts the number that the CUDA API uses: 12090 is 12.9.
     pub fn from_cuda_api(number: u32) -> Self {
         Self::new(number / 1000, number % 1000 / 10)
     }
 
-    /// From the form in a target's name: 120 is 12.0.
+    /// Converts the number in a target's name: the 120 of `sm_120` is 12.0.
     pub fn from_arch(number: u32) -> Self {
         Self::new(number / 10, number % 10)
     }
@@ -51,7 +51,7 @@ impl fmt::Display for Version {
 }
 serde_as_text!(Version);
 
-/// A driver such as 535.104.05. A bare branch parses as its first build.
+/// An NVIDIA driver version, such as 535.104.05. A branch alone, such as 535, parses as its first build.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Driver {
     pub branch: u32,
@@ -65,7 +65,7 @@ impl Driver {
         Self { branch, build: Self::NEWEST_BUILD }
     }
 
-    /// Its numbers, as far as it has them.
+    /// The branch, then the build and the patch number if they are known.
     pub fn parts(self) -> Vec<u32> {
         let build = self.build.filter(|_| self.build != Self::NEWEST_BUILD);
         [Some(self.branch), build.map(|(build, _)| build), build.and_then(|(_, patch)| patch)]
@@ -74,7 +74,7 @@ impl Driver {
             .collect()
     }
 
-    /// Reads the driver that a host has, where a bare branch means its newest build.
+    /// Parses the driver that a host has. Here a branch alone means its newest build.
     pub fn parse_installed(text: &str) -> Result<Self, String> {
         let driver: Self = text.parse()?;
         Ok(if driver.build.is_none() { Self::newest_of(driver.branch) } else { driver })

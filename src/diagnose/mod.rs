@@ -14,11 +14,12 @@ use crate::util::{Cause, OrFail, Result, text};
 /// A longer line is read in pieces.
 const LONGEST_LINE: usize = 1 << 20;
 const ESCAPE: u8 = 0x1B;
-/// How much of a long line is shown before the words that matched.
+/// How many bytes of a long line are shown before the text that matched.
 const CONTEXT_BEFORE_MATCH: usize = 120;
-/// The cause of an exception that only carries another's error, which may be printed before it or after.
+/// The cause of an exception that only wraps another error. That error may be printed before or after it.
 const WRAPPER: &str = "wrapper";
 
+/// The cause of a failure, the log line that shows it, and the fix.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Diagnosis {
     pub cause: Cause,
@@ -28,15 +29,18 @@ pub struct Diagnosis {
     pub fix: String,
 }
 
+/// A reader that takes a log in chunks, and finds its first known failure.
 pub struct Reader<'a> {
     failures: &'a Failures,
     of_interest: &'a Regex,
     colours: Regex,
     unfinished: Vec<u8>,
     lines_read: u64,
-    /// For each signature: whether its `after` has been seen, and its first line that still counts.
+    /// For each signature, whether it can match: it has no `after`, or a line has matched that.
     is_enabled: Vec<bool>,
+    /// For each signature, the first line that matched it and has not been cleared.
     found: Vec<Option<Diagnosis>>,
+    /// The indexes of the signatures in `found`, in the order in which they matched.
     order: Vec<usize>,
 }
 
@@ -57,7 +61,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Takes the next bytes of the log, cut anywhere.
+    /// Takes the next chunk of the log. A chunk may end anywhere.
     pub fn feed(&mut self, data: &[u8]) {
         let Some((first, last)) = memchr2(b'\n', b'\r', data).zip(memrchr2(b'\n', b'\r', data))
         else {

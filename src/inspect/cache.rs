@@ -1,4 +1,4 @@
-//! What an archive holds, kept under its content's identity. Any fault only means that it is read again.
+//! A cache of inspection results, keyed by the archive's content. After any cache error, the archive is just read again.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::util::home::write_private;
 
-/// Raised whenever an entry gains a field, since an older entry would read as if the field were empty.
+/// Increase this when an entry gains a field. Otherwise an older entry would be read as if the field were empty.
 const FORMAT: u32 = 2;
 
 pub fn file(cache: &Path, kind: &str, identity: &str) -> PathBuf {

@@ -29,6 +29,7 @@ enum Dependency {
     Pip { pip: Option<Vec<String>> },
 }
 
+/// A conda environment file.
 #[derive(Clone, Debug, Default)]
 pub struct Conda {
     channels: Vec<String>,
@@ -113,7 +114,7 @@ impl Conda {
         self.specs.iter().map(|spec| Spec::parse(spec))
     }
 
-    /// Its conda packages, by the names that they have on PyPI where we know them to differ.
+    /// The names of its conda packages. The PyPI name is used where we know that it differs.
     pub fn names(&self) -> Vec<String> {
         let name = |spec: Spec| {
             if TORCH_PACKAGES.contains(&&*spec.name) {
@@ -158,14 +159,14 @@ impl Conda {
         }
     }
 
-    /// A build string of another system, which `conda env export` writes on Windows and macOS.
+    /// A package that exists only on Windows or macOS. `conda env export` lists such packages on those systems.
     pub fn foreign_package(&self) -> Option<String> {
         const FOREIGN: [&str; 6] =
             ["vc", "vs2015_runtime", "ucrt", "pywin32", "appnope", "wincertstore"];
         self.parsed().map(|spec| spec.name).find(|name| FOREIGN.contains(&name.as_str()))
     }
 
-    /// The file without its pip packages, which are installed afterwards. `python` replaces its own.
+    /// The file without its pip packages, which are installed afterwards. `python` replaces the file's Python version.
     pub fn without_pip(&self, python: Option<Version>, needs_python: bool) -> String {
         let is_python = |spec: &&String| Spec::parse(spec).name == "python";
         let mut specs: Vec<String> = self

@@ -9,7 +9,7 @@ use crate::cuda::{Scope, Target, Version};
 
 type Header = FileHeader64<object::LittleEndian>;
 
-/// From this ABI on, the architecture moved within `e_flags` and the compiler's version into a note.
+/// From this ABI version on, the architecture is in other bits of `e_flags`, and the compiler's version is in a note.
 const NEW_ABI: u8 = 8;
 const ENTRY_POINT: u8 = 0x10;
 

@@ -12,7 +12,7 @@ use crate::cuda::{Binary, Entry, Format, Kind, Module, Place, Runtime, Version};
 type Header = elf::FileHeader64<object::LittleEndian>;
 type Sections<'data> = SectionTable<'data, Header>;
 
-/// Beside a fat binary, a larger section is not searched: that would cost far more than all the rest.
+/// In a file that has a fat binary, larger sections are not searched: that would take far longer than all the rest.
 const LARGEST_SEARCHED: usize = 32 << 20;
 /// The first glibc that reads packed relocations, which a file asks for as `GLIBC_ABI_DT_RELR`.
 const PACKED_RELOCATIONS: Version = Version::new(2, 36);
@@ -20,7 +20,7 @@ const PACKED_RELOCATIONS: Version = Version::new(2, 36);
 /// The names in a file's dynamic symbol table.
 #[derive(Default)]
 pub struct Symbols {
-    /// Without the weak ones, which may be absent.
+    /// The imported symbols, except weak ones, which may be missing.
     pub imported: HashSet<String>,
     pub exported: HashSet<String>,
 }
@@ -99,7 +99,7 @@ fn search_sections(
     };
 }
 
-/// Everything but the GPU code and the strings.
+/// Reads everything except the GPU code and the strings.
 pub fn parse_linking(data: &[u8]) -> object::Result<Binary> {
     let header = Header::parse(data)?;
     let cpu = cpu_of_header(data).unwrap_or("other");
@@ -252,7 +252,7 @@ fn search_constants(content: &[u8], offset: u64, binary: &mut Binary) {
     binary.modules.extend(texts);
 }
 
-/// Other libraries' numbers mislead: libcusparse.so.12 belongs to CUDA 13 too.
+/// The CUDA major version in the name of libcudart. Other libraries do not show it: CUDA 13 also has libcusparse.so.12.
 /// A wheel's own copy has a hash in its name, as in `libcudart-9335f6a2.so.12`.
 fn runtime_major(library: &str) -> Option<u32> {
     let (stem, version) = library.split_once(".so.")?;

@@ -9,11 +9,11 @@ pub const MAGIC: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
 const CONTAINER_HEADER: u64 = 16;
 const ENTRY_HEADER: u64 = 64;
 const CONCATENATED: u64 = 0x100;
-/// Modules without kernels are tiny. One whose smallest image is larger counts as having some, and is never unpacked.
+/// Modules without kernels are tiny. If the smallest image is larger than this, we assume kernels and do not unpack it.
 const LARGEST_UNPACKED: u64 = 64 << 10;
 const LARGEST_UNPACKED_GROUP: u64 = 1 << 20;
 
-/// Bytes and their place in the file. Every bounds check is here.
+/// Some bytes, and their offset in the file. All bounds checks are in this type.
 #[derive(Clone, Copy)]
 struct Region<'data> {
     data: &'data [u8],
@@ -43,12 +43,12 @@ impl<'data> Region<'data> {
     }
 }
 
-/// An entry and the way to its bytes.
+/// An entry, and what is needed to unpack its code.
 struct Image<'data> {
     entry: Entry,
     packed: &'data [u8],
     unpacked_size: u64,
-    /// Where it starts once unpacked; not 0 only among concatenated entries.
+    /// Its offset in the unpacked data. It is zero unless entries are concatenated.
     start: u64,
 }
 
@@ -65,7 +65,7 @@ impl<'data> Image<'data> {
     }
 }
 
-/// Adds the containers that lie one after another in `data`.
+/// Adds the containers that follow one another in `data`.
 pub fn read_all(data: &[u8], offset: u64, place: Place, into: &mut Binary) -> Result<(), Damage> {
     let mut rest = Region { data, offset };
     while let Some(padding) = rest.data.iter().position(|&byte| byte != 0) {
@@ -76,7 +76,7 @@ pub fn read_all(data: &[u8], offset: u64, place: Place, into: &mut Binary) -> Re
     Ok(())
 }
 
-/// Adds the containers that lie among other data. What only looks like one is passed over.
+/// Adds the containers found among other data. Bytes that only look like a container are skipped.
 pub fn find_loose_modules(data: &[u8], offset: u64, into: &mut Binary) {
     let mut resume = 0;
     let header = [&MAGIC[..], &[1, 0, CONTAINER_HEADER as u8, 0]].concat();

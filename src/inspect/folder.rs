@@ -1,4 +1,4 @@
-//! A folder or a virtual environment: every native file and wheel in it, each read once.
+//! Inspects every native file and wheel in a folder or a virtual environment, once each.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -11,7 +11,7 @@ const MAX_ENTRIES: usize = 1_000_000;
 const NATIVE_ENDINGS: [&str; 9] =
     ["so", "a", "o", "cubin", "fatbin", "ptx", "engine", "plan", "trt"];
 
-/// By its name: a library, GPU code, or a program, which has no ending.
+/// Whether the name could be that of a library, GPU code, or a program (which has no extension).
 pub fn may_be_native(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or_default();
     !name.is_empty()
@@ -20,7 +20,7 @@ pub fn may_be_native(path: &str) -> bool {
             .is_none_or(|(_, ending)| NATIVE_ENDINGS.contains(&ending) || name.contains(".so."))
 }
 
-/// Links to files are followed and links to folders are not, so a loop cannot trap us.
+/// Inspects a folder. Links to files are followed. Links to folders are not, since they can form a loop.
 pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
     let mut files = Vec::new();
     let mut wheels = Vec::new();

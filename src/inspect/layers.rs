@@ -1,4 +1,4 @@
-//! The libraries in an image, read from its layers as they stream by. Nothing is written out.
+//! Finds the libraries in an image while its layers are downloaded. No file is unpacked to disk.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
@@ -16,7 +16,7 @@ use super::wheel::{LARGEST_MEMBER, max_unpacked_size};
 use crate::cuda::{Binary, Format};
 use crate::util::{Cause, Exit, Failure, Result};
 
-/// What one layer does to the files that matter here.
+/// The GPU libraries and Python packages that one image layer adds or removes.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Layer {
     /// Files and folders of earlier layers that are gone or replaced.
@@ -26,10 +26,11 @@ pub struct Layer {
     packages: Vec<String>,
 }
 
+/// The GPU libraries and Python packages in a whole image.
 #[derive(Default)]
 pub struct Contents {
     pub binaries: Vec<Binary>,
-    /// As `…/python3.11/site-packages/torch-2.1.0+cu118.dist-info`.
+    /// Paths such as `…/python3.11/site-packages/torch-2.1.0+cu118.dist-info`.
     pub packages: Vec<String>,
 }
 
@@ -118,7 +119,7 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
             layer.packages.push(folder.into());
         } else if may_be_native(name) && !entry.header().entry_type().is_dir() {
             layer.removed.push(path.clone());
-            // Stubs and compat libraries stand in for the driver, and package caches are never loaded.
+            // Stubs and compat libraries only replace the driver, and files in package caches are never loaded.
             let is_unused = ["/stubs/", "/compat/", "/.cache/", "/conda/pkgs/"]
                 .iter()
                 .any(|part| path.contains(part));
@@ -129,7 +130,7 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
             entry.by_ref().take(4).read_to_end(&mut content)?;
             if content == object::elf::ELFMAG {
                 entry.read_to_end(&mut content)?;
-                // An image holds many files that nothing runs, so a damaged one is not its fault.
+                // An image has many files that nothing runs, so a damaged one is ignored.
                 let binary = super::bytes(&path, &content).ok();
                 let is_gpu_code =
                     |binary: &Binary| binary.uses_cuda() && binary.format != Format::ElfObject;
@@ -142,7 +143,7 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
     Ok(layer)
 }
 
-/// A stream, read from a thread that may block.
+/// An adapter that reads an async stream from a thread that may block.
 struct Blocking {
     stream: BoxStream<'static, io::Result<Bytes>>,
     runtime: Handle,

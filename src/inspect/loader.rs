@@ -30,9 +30,9 @@ struct Folder {
 pub struct Object {
     pub source: PathBuf,
     pub binary: Binary,
-    /// `DT_RPATH`: its own, and then that of each file that led to it.
+    /// `DT_RPATH`: its own, and then that of each file in the chain that loaded it.
     rpath: Vec<Folder>,
-    /// `DT_RUNPATH`, which serves this file alone.
+    /// `DT_RUNPATH`, which applies only to this file.
     runpath: Vec<Folder>,
 }
 
@@ -74,7 +74,7 @@ impl Object {
         if self.runpath.is_empty() { &self.rpath } else { &[] }
     }
 
-    /// Where its run path looks for a library, relative to the job: pairs of place and local path.
+    /// Where its run path looks for a library: pairs of the path in the job's folder and the local path.
     pub fn relative_paths<'a>(
         &'a self,
         name: &'a str,
@@ -86,13 +86,14 @@ impl Object {
     }
 }
 
-/// A library that the loader would take.
+/// A library that the dynamic loader would use.
 pub struct Found {
     pub path: PathBuf,
     /// Installed for the whole machine, and not named by a run path or `LD_LIBRARY_PATH`.
     pub is_system: bool,
 }
 
+/// A search for shared libraries that follows the rules of glibc's dynamic loader.
 pub struct Loader {
     library_path: Vec<PathBuf>,
     cache: OnceCell<Vec<u8>>,
@@ -124,7 +125,7 @@ impl Loader {
     }
 }
 
-/// The loader passes over a file that is for another processor. CUDA's stubs are only for linking.
+/// Whether `user` can load this file. The loader skips files for another CPU, and CUDA's stubs are only for linking.
 pub fn is_library_for(path: &Path, user: &Binary) -> bool {
     let mut start = [0; 20];
     path.is_file()

@@ -31,10 +31,10 @@ use crate::cuda::{Binary, Format, Place};
 use crate::util::os::slashed;
 use crate::util::{Cause, Exit, Failure, OrFail, Result};
 
-/// Each may hold a whole library in memory.
+/// The thread count is limited because each thread may hold a whole library in memory.
 const MAX_THREADS: usize = 4;
 
-/// Where and how a file breaks its format.
+/// An error in a file's format, and its position.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem} (at byte {offset})")]
 pub struct Damage {
@@ -67,12 +67,12 @@ pub fn file(path: &Path) -> Result<Binary> {
     bytes(&slashed(path), &map(path)?)
 }
 
-/// Only what the loader reads of a program or shared library, which is much faster than [`file()`].
+/// Reads only the linking information of a program or shared library. This is much faster than [`file()`].
 pub fn linking(path: &Path) -> Option<Binary> {
     Some(Binary { path: slashed(path), ..elf::parse_linking(&map(path).ok()?).ok()? })
 }
 
-/// The symbols that a program or shared library takes from others, and those that it offers.
+/// The symbols that a program or shared library imports and exports.
 pub fn symbols(path: &Path) -> Option<elf::Symbols> {
     elf::symbols(&map(path).ok()?).ok()
 }
@@ -81,7 +81,7 @@ pub fn is_package(path: &Path) -> bool {
     path.is_dir() || path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("whl"))
 }
 
-/// A file, or every native file of a wheel or a folder. `cache` keeps what wheels hold.
+/// Inspects a file, or every native file of a wheel or a folder. The results for wheels are stored in `cache`.
 pub fn all(path: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
     let mut binaries = match is_package(path) {
         false => vec![file(path)?],
@@ -109,7 +109,7 @@ fn damaged(path: &str, damage: &Damage) -> Failure {
     )
 }
 
-/// The results come in any order.
+/// Runs `work` on each item, on several threads. The results come in any order.
 pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -166,7 +166,7 @@ fn archive(data: &[u8]) -> Result<Binary, Damage> {
     Ok(whole)
 }
 
-/// Programs for other systems get named, since people do point us at their laptop's build.
+/// Recognises Windows and macOS programs, since users sometimes name the build from their laptop.
 fn foreign_platform(data: &[u8]) -> Option<String> {
     match data {
         [b'M', b'Z', ..]

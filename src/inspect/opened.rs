@@ -19,7 +19,7 @@ const OPENED_BY_NAME: [(&str, &str); 11] = [
     ("nvrtcCreateProgram", "libnvrtc"),
 ];
 const LONGEST_NAME: usize = 100;
-/// A file that names more is a table of libraries, and does not open them all.
+/// A file that names more libraries than this only has a list of them, and does not open them all.
 const MAX_NAMES: usize = 200;
 
 static FUNCTIONS: std::sync::LazyLock<aho_corasick::AhoCorasick> = std::sync::LazyLock::new(|| {

@@ -52,7 +52,7 @@ pub fn parse_file(data: &[u8]) -> Result<Option<Binary>, Damage> {
         return Ok(None);
     }
     let mut modules = find_modules(data, 0);
-    // The driver is handed the whole file, whatever it ends with.
+    // The driver gets the whole file, including any text after the last statement.
     if let [only] = modules.as_mut_slice() {
         let text = until_nul(&data[only.offset as usize..]);
         only.size = text.len() as u64;

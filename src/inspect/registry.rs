@@ -1,4 +1,4 @@
-//! A container image, through its registry's API and with the user's Docker credentials.
+//! Reads a container image through its registry's API, with the user's Docker credentials.
 
 use std::collections::BTreeMap;
 
@@ -18,22 +18,23 @@ use crate::util::http::USER_AGENT;
 use crate::util::time::secs;
 use crate::util::{env_var, text};
 
-/// Asked in place of every registry that is not on this machine.
+/// Names a registry to use instead of every registry that is not on this machine.
 const MIRROR_VARIABLE: &str = "GPUDEPLOY_REGISTRY_MIRROR";
 const LARGEST_CONFIG: i64 = 16 << 20;
-/// Two replies that may come from a private registry, and as well from a firewall or a server in trouble.
+/// These two replies can mean a private image, but also a firewall or a failing server.
 const NO_TOKEN: &str = "it gave no token";
 const FORBIDDEN: &str = "it answered 403";
-/// What every Runpod host runs.
+/// The platform of every Runpod host.
 pub const PLATFORM: &str = "linux/amd64";
 
+/// Why an image could not be read from its registry.
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error("it is not an image's name: {0}")]
     BadName(String),
     #[error("its registry has no such image or tag")]
     Missing,
-    /// Registries say the same of an image that does not exist.
+    /// A login is needed. Registries give the same reply for an image that does not exist.
     #[error("it needs a login that this machine does not have, or does not exist")]
     Denied,
     #[error("its registry could not be asked: {0}")]
@@ -53,7 +54,7 @@ impl From<OciError> for RegistryError {
         match &error {
             OciError::UnauthorizedError { .. } => Self::Denied,
             OciError::AuthenticationFailure(words) if refuses(words) => Self::Denied,
-            // A token server's own words could quote the login.
+            // Do not show the token server's message, since it could contain the login.
             OciError::AuthenticationFailure(_) => Self::Unreachable(NO_TOKEN.into()),
             OciError::RegistryError { envelope, .. } => {
                 match envelope.errors.first().map(|first| &first.code) {
@@ -69,18 +70,19 @@ impl From<OciError> for RegistryError {
     }
 }
 
+/// A container image's manifest and configuration.
 #[derive(Serialize)]
 pub struct Image {
     pub digest: String,
-    /// That of the manifest read: Runpod's, where the image has it.
+    /// The platform of the manifest that was read: [`PLATFORM`], if the image has it.
     pub platform: String,
     pub platforms: Vec<String>,
-    /// Compressed, as it is pulled.
+    /// The compressed size, which is what a pull downloads.
     pub size_bytes: u64,
     pub user: String,
-    /// It took the user's login to read it.
+    /// The image could be read only with the user's login.
     pub is_private: bool,
-    /// May hold secrets, so only chosen variables are ever shown.
+    /// The environment variables. They may contain secrets, so only selected ones are ever shown.
     #[serde(skip)]
     pub env: BTreeMap<String, String>,
     #[serde(skip)]
@@ -91,7 +93,7 @@ pub struct Image {
     source: (Client, Reference),
 }
 
-/// Tries without a login first, which is how Runpod will pull it.
+/// Looks up an image. It tries without a login first, since that is how Runpod will pull it.
 pub async fn look_up(name: &str) -> Result<Image, RegistryError> {
     let mut reference: Reference =
         name.parse().map_err(|error| RegistryError::BadName(chain(&error)))?;
@@ -112,7 +114,7 @@ pub async fn look_up(name: &str) -> Result<Image, RegistryError> {
                 return Err(RegistryError::Unreachable(why));
             };
             let image = read_as(login).await?;
-            // The first reply may have been a passing fault.
+            // The first reply may have been a temporary error.
             Ok(Image { is_private: read_as(RegistryAuth::Anonymous).await.is_err(), ..image })
         }
         other => other,
@@ -124,7 +126,7 @@ fn is_loopback(registry: &str) -> bool {
 }
 
 fn login(registry: &str) -> Option<RegistryAuth> {
-    // Docker files its own hub under an address, and every other registry under its host.
+    // Docker stores the Docker Hub login under a URL, and every other login under the registry's host name.
     let servers = [registry.to_owned(), format!("https://{registry}/v1/")];
     let found = servers.iter().find_map(|server| {
         docker_credential::get_credential(server)

@@ -10,6 +10,7 @@ use crate::util::os::slashed;
 
 const ARCHIVES: [&str; 4] = [".whl", ".tar.gz", ".zip", ".tgz"];
 
+/// What a line of a requirements file does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
     /// A package from an index, or a wheel.
@@ -24,10 +25,11 @@ pub enum Role {
     OtherOption,
 }
 
+/// One parsed line of a requirements file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Line {
     pub role: Role,
-    /// Normalised. For a source with no name, a guess from its address.
+    /// The normalised package name. For a source with no name, it is guessed from the address.
     pub name: Option<String>,
     /// The whole line, or the part before `path`.
     before: String,
@@ -44,7 +46,7 @@ fn is_relative_path(word: &str) -> bool {
         && !word.starts_with('/')
 }
 
-/// The package that a wheel, folder or repository is probably called.
+/// Guesses the package's name from the address of a wheel, folder or repository.
 fn name_in(address: &str) -> Option<String> {
     let last = match address.split_once("egg=") {
         Some((_, egg)) => egg.split(['&', '[']).next()?,
@@ -63,7 +65,7 @@ fn name_in(address: &str) -> Option<String> {
 }
 
 impl Line {
-    /// `folder` is that of the file which holds the line. `None` for a blank line or a comment.
+    /// Parses a line of a file that is in `folder`. `None` for a blank line or a comment.
     pub fn parse(written: &str, folder: &Path) -> Option<Self> {
         let spaced = format!(" {}", written.replace('\t', " "));
         let text = spaced.split(" #").next()?.split(" --hash").next()?.trim();
@@ -144,7 +146,7 @@ impl Line {
         }
     }
 
-    /// The line as it would be written in any other folder. `folder` is that of the first list.
+    /// The line's text, with its relative path put under `folder`, the folder of the first requirements file.
     pub fn written(&self, folder: &Path) -> String {
         let path = self.path.as_ref().map(|path| slashed(&folder.join(path))).unwrap_or_default();
         format!("{}{path}{}", self.before, self.after)
@@ -155,7 +157,7 @@ impl Line {
         self.path.is_none() && !self.before.contains(['=', '<', '>', '@', '/', ';'])
     }
 
-    /// Catches several names in one, and a single `=`. uv checks the rest.
+    /// False for several names on one line, and for a single `=`. uv checks everything else.
     pub fn is_well_formed(&self) -> bool {
         let requirement = self.before.split(';').next().unwrap_or_default();
         if self.role != Role::Package || self.path.is_some() || requirement.contains(['@', '/']) {
@@ -200,7 +202,7 @@ impl Line {
         Some(tag.trim_end_matches('/').to_owned())
     }
 
-    /// `None` for a range, and for a pin under a marker other than Linux's.
+    /// The exact version that the line requires. `None` for a range, and for a pin with a marker other than Linux.
     pub fn pin(&self) -> Option<Package> {
         static PIN: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r#"^([[:word:].-]+) *(?:\[.*\])? *===? *([0-9][[:word:].+!]*) *(?:; *[[:word:]]+ *== *['"][Ll]inux['"] *)?$"#)

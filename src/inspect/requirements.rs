@@ -12,6 +12,7 @@ use crate::util::{Failure, OrFail, Result, text};
 
 const MAX_FILES: usize = 64;
 
+/// The format of a requirements file: requirements.txt, pyproject.toml, uv.lock or environment.yml.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Kind {
     #[default]
@@ -32,6 +33,7 @@ impl Kind {
     }
 }
 
+/// A file that lists Python packages, with the files that it includes.
 #[derive(Clone, Debug, Default)]
 pub struct Requirements {
     pub path: PathBuf,
@@ -143,7 +145,7 @@ impl Requirements {
                     .extend(word(row.get("version")).map(|version| Package::new(&name, &version))),
             }
         }
-        // Which of several versions applies is for uv to say.
+        // If the lock has several versions of a package, only uv can tell which applies.
         let is_only =
             |one: &&Package| all.iter().filter(|other| other.name == one.name).count() == 1;
         self.pins = all.iter().filter(is_only).cloned().collect();
@@ -169,7 +171,7 @@ impl Requirements {
         for text in items(lookup(file, &["project", "dependencies"])).filter_map(Value::as_str) {
             let Some(mut line) = Line::parse(text, Path::new("")) else { continue };
             match source_of(&line) {
-                // With a source of its own, a pin does not say which build it is.
+                // If the package has its own source, its version does not show which build it is.
                 Some(source) => {
                     let path = source.get("path").and_then(Value::as_str).map(PathBuf::from);
                     if ["path", "git", "workspace"].iter().any(|key| source.get(key).is_some()) {

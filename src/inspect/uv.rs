@@ -16,19 +16,22 @@ use crate::util::{env_var, os, text};
 const PLATFORM: &str = "x86_64-manylinux_2_39";
 const MAX_FROM_SOURCE: usize = 32;
 /// pip looks for a package in every index, and uv by default only in the first that has its name. With this, uv goes on
-/// to the next index when no version in the first one fits, so a private package still wins over a public namesake.
+/// to the next index when no version in the first one fits. A private package still wins over a public one of
+/// the same name.
 pub const INDEX_STRATEGY: &str = "unsafe-first-match";
 
+/// Why uv could not resolve the requirements.
 #[derive(Debug, thiserror::Error)]
 pub enum Unresolved {
     /// They would not install on the pod either.
     #[error("{0}")]
     Impossible(String),
-    /// Another version of Python may do.
+    /// They may resolve with another version of Python.
     #[error("{0}")]
     NotForThisPython(String),
     #[error("{0} has no wheel")]
     NoWheel(String),
+    /// They cannot be resolved on this machine, but may install on the pod.
     #[error("{0}")]
     NotHere(String),
 }
@@ -39,6 +42,7 @@ impl From<std::io::Error> for Unresolved {
     }
 }
 
+/// The packages that uv would install on the pod.
 pub struct Resolved {
     pub packages: Vec<Package>,
     /// Packages with no wheel, which the pod builds and which nothing here can judge.
@@ -50,8 +54,9 @@ pub struct Resolved {
     lock: Table,
 }
 
+/// The settings for running uv on a job's requirements.
 pub struct Uv<'a> {
-    /// The job's list, its `packages`, or both.
+    /// The job's requirements file, its `packages`, or both.
     pub lists: &'a [&'a Requirements],
     pub python: Version,
     pub offline: bool,
@@ -72,7 +77,7 @@ fn take_rows(lock: &mut Table) -> Vec<Value> {
 
 fn read_lock(path: &Path) -> Result<Table, Unresolved> {
     let mut lock: Table = std::fs::read_to_string(path)?.parse().map_err(std::io::Error::other)?;
-    // uv would hold this machine's Python to it, and not the pod's.
+    // uv would check this against the local Python, and not against the pod's.
     lock.remove("requires-python");
     Ok(lock)
 }
@@ -129,7 +134,7 @@ impl Resolved {
 }
 
 impl Uv<'_> {
-    /// `installed` is kept where the requirements allow it, as it would be on the pod.
+    /// Resolves the requirements. As on the pod, the `installed` versions are kept if the requirements allow them.
     pub async fn resolve(&self, installed: &[Package]) -> Result<Resolved, Unresolved> {
         match self.lists {
             [lock] if lock.kind == Kind::Lock => self.export().await,
@@ -159,7 +164,7 @@ impl Uv<'_> {
         Ok(resolved)
     }
 
-    /// Leaves out, one by one, what uv would have to build.
+    /// Runs `uv pip compile`. Each time that a package would have to be built, it is excluded and uv runs again.
     async fn compile(
         &self,
         lists: &[&Requirements],
@@ -238,7 +243,7 @@ impl Uv<'_> {
         self.lists[0].folder()
     }
 
-    /// Downloads the wheels and reads their real code. NVIDIA's own are left out, since they never decide.
+    /// Downloads the wheels and inspects their code. NVIDIA's wheels are skipped, since they never change the verdict.
     pub async fn download(
         &self,
         resolved: &Resolved,
@@ -266,7 +271,7 @@ impl Uv<'_> {
         Ok(found.into_iter().map(relative).collect())
     }
 
-    /// Beside our cache and not in /tmp, which may be too small for a framework.
+    /// A temporary folder in our cache. /tmp may be too small for a framework.
     fn scratch(&self) -> std::io::Result<tempfile::TempDir> {
         os::create_private_dir(self.cache)?;
         tempfile::tempdir_in(self.cache)
@@ -296,7 +301,7 @@ impl Uv<'_> {
         )
     }
 
-    /// Returns what uv said on stderr.
+    /// Runs uv, and returns its stderr.
     async fn run(&self, words: &str, paths: &[&Path]) -> Result<String, Unresolved> {
         let mut command = tokio::process::Command::new("uv");
         command
@@ -328,7 +333,7 @@ fn classify(stderr: &str) -> Unresolved {
         error.split_once("Wheels are required for `").and_then(|(_, rest)| rest.split('`').next());
     if let Some(name) = unbuilt {
         Unresolved::NoWheel(name.into())
-    // The pod has the network, may have a login, and can build.
+    // These may not happen on the pod, which has a network, may have a login, and can build packages.
     } else if has(&[
         "network was disabled",
         "could not be queried",

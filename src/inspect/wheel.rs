@@ -1,4 +1,4 @@
-//! A Python wheel, read in place: only its native files are inflated, and only into memory.
+//! Inspects a Python wheel. Only its native files are decompressed, and only into memory.
 
 use std::io::Cursor;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::util::{Cause, Exit, Failure, Result};
 
 pub(super) const LARGEST_MEMBER: u64 = 4 << 30;
 const LARGEST_TOTAL: u64 = 32 << 30;
-/// Native code packs to no less than about a twentieth. A small wheel may do as it likes.
+/// The highest compression ratio allowed. Native code reaches about 20. `SMALL` bytes are allowed at any ratio.
 const MAX_INFLATION: u64 = 100;
 const SMALL: u64 = 64 << 20;
 
@@ -28,7 +28,7 @@ struct Member<'data> {
     crc: u32,
 }
 
-/// `cache` is a folder for the result, which is filed under the members' names, sizes and checksums.
+/// Inspects a wheel. The result is stored in `cache`, keyed by the members' names, sizes and checksums.
 pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>> {
     let mut members = native_members(data).map_err(|damage| damaged(path, &damage))?;
     let total = members.iter().fold(0_u64, |total, member| total.saturating_add(member.size));
@@ -55,7 +55,7 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
     let binaries: Vec<Binary> = match cached_entry {
         Some(binaries) => binaries,
         None => {
-            // The largest first, so that no thread is left with it at the end.
+            // Start with the largest file, so that the other threads do not wait for it at the end.
             members.sort_by_key(|member| std::cmp::Reverse(member.size));
             let one = |member: &Member| {
                 let content = inflate(member).map_err(|damage| damaged(path, &damage))?;
@@ -110,7 +110,7 @@ fn native_members(data: &[u8]) -> Result<Vec<Member<'_>>, Damage> {
     Ok(members)
 }
 
-/// Never writes past the size that the directory declared.
+/// Decompresses a member. It never writes more than the size that the zip directory declares.
 fn inflate(member: &Member) -> Result<Vec<u8>, Damage> {
     let mut content = Vec::with_capacity(member.size as usize);
     if member.is_deflated {

@@ -1,4 +1,4 @@
-//! What is wrong with GPUs over one window of time.
+//! Finds problems with GPUs in one window of time.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,9 +10,10 @@ use crate::catalog::Health;
 use crate::cuda::throttle::{HARDWARE, HARDWARE_HEAT, HEAT, POWER_BRAKE};
 use crate::util::{Usd, text};
 
-/// A power cap is normal at full load, and shows only in the clock.
+/// The throttle reasons that are a problem. A power cap is normal at full load, so only its effect on the clock counts.
 const SLOWED: u64 = HARDWARE | HEAT | HARDWARE_HEAT | POWER_BRAKE;
 
+/// The type of problem that a finding reports.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
@@ -25,6 +26,7 @@ pub enum Kind {
     Throttled,
 }
 
+/// A problem with how a job uses its GPUs, such as idle or hot GPUs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: Kind,
@@ -57,12 +59,12 @@ enum Counter {
     Memory,
     Power,
     Temperature,
-    /// Only while busy, since an idle GPU lowers its clock by itself.
+    /// The clock, counted only while the GPU is busy. An idle GPU lowers its clock by itself.
     BusyClock,
     Slowed,
 }
 
-/// A reading, cut down to the shares that are judged.
+/// One reading, reduced to a value for each [`Counter`].
 pub(super) struct Point {
     index: u32,
     values: [Option<f64>; 6],

@@ -1,4 +1,4 @@
-//! Pure judgements on GPUs at work: what their counters say, over time.
+//! Finds problems in the counters of busy GPUs over time. This module does no I/O.
 
 mod findings;
 pub mod smi;
@@ -15,7 +15,7 @@ pub use watch::Watch;
 
 use crate::cuda::throttle::REASONS;
 
-/// One GPU at one moment. `None` is a counter that could not be read.
+/// The counters of one GPU at one moment. A counter that could not be read is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Reading {
@@ -35,6 +35,7 @@ pub struct Reading {
     pub processes: Option<Vec<Process>>,
 }
 
+/// A process that is using a GPU.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pub pid: u32,

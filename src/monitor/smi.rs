@@ -8,7 +8,7 @@ use crate::util::lines::{cells, number};
 use crate::util::{Time, text};
 
 const MAX_GPUS: usize = 1024;
-/// Where nothing tells rows apart, more than a machine holds are one GPU over time.
+/// With no index or timestamp, more rows than this cannot be one machine's GPUs. They are read as one GPU over time.
 const MAX_ANONYMOUS: usize = 16;
 const ERROR_MESSAGES: [&str; 5] = [
     "NVIDIA-SMI has failed",
@@ -18,20 +18,21 @@ const ERROR_MESSAGES: [&str; 5] = [
     "is not a valid field to query",
 ];
 
+/// A parser that turns the lines of an `nvidia-smi` log into samples.
 #[derive(Default)]
 pub struct Log {
     /// The field names, without their units.
     columns: Vec<String>,
     delimiter: Option<u8>,
-    /// Between samples, where the log has no timestamps.
+    /// The time between samples, for a log that has no timestamps.
     interval: Duration,
-    /// The sample that is being put together, what its rows are known by, and when it was taken.
+    /// The rows of the current sample, each with the text that identifies its GPU.
     sample: Vec<(String, Reading)>,
     sample_at: Option<i64>,
     first_at: Option<i64>,
     samples: u32,
     is_one_gpu: bool,
-    /// What nvidia-smi said in place of a table.
+    /// The error that nvidia-smi printed instead of a table.
     pub complaint: Option<String>,
     has_guessed: bool,
 }
@@ -57,7 +58,7 @@ fn is_unknown(cell: &str) -> bool {
     cell.is_empty() || cell.starts_with('[') || cell == "N/A"
 }
 
-/// In milliseconds. Only differences matter, so the time zone does not.
+/// Parses a timestamp. The time zone is ignored, since only differences are used.
 fn timestamp_ms(cell: &str) -> Option<i64> {
     Time::parse(&format!("{}Z", cell.trim_end_matches('Z').replace('/', "-").replace(',', ".")))
         .map(|time| time.0)
@@ -188,7 +189,7 @@ impl Log {
             (Some((at, began)), true) => at.abs_diff(began) >= 500,
             (None, true) => false,
         };
-        // Nothing says which GPU the row is of, or when.
+        // The row has neither a GPU id nor a time.
         let is_anonymous = key.is_empty() && at.is_none();
         if is_anonymous && (self.is_one_gpu || self.sample.len() >= MAX_ANONYMOUS) {
             self.is_one_gpu = true;
@@ -204,7 +205,7 @@ impl Log {
         self.sample.push((key, reading));
     }
 
-    /// Gives the last sample.
+    /// Emits the current sample. Call it also at the end of the log.
     pub fn flush(&mut self, mut emit: impl FnMut(Duration, Vec<Reading>)) {
         self.first_at = self.first_at.or(self.sample_at);
         let stamped = self
@@ -225,7 +226,7 @@ impl Log {
         let caveats = [
             (
                 self.has_guessed,
-                "the log has no header, so only the cells that name their own unit are read; --query-gpu names its fields",
+                "the log has no header, so only the cells that name their own unit are read; name its fields with --query-gpu",
             ),
             (
                 self.is_one_gpu,
@@ -236,7 +237,8 @@ impl Log {
     }
 }
 
-/// With no header, only what a cell's own form proves. One amount of memory could be the used or the total.
+/// Guesses the columns of a log with no header, from the form of each cell. Memory is never guessed, since it
+/// could be the used or the total amount.
 fn guess_columns(row: &[String]) -> Vec<String> {
     let columns: Vec<String> =
         (0..row.len()).map(|index| guess_column(row, index).into()).collect();

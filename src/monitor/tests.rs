@@ -1,8 +1,8 @@
 use super::*;
 use crate::catalog::Catalog;
-use crate::util::Usd;
 use crate::util::lines::Lines;
 use crate::util::time::secs;
+use crate::util::{Usd, text};
 
 fn working(index: u32, busy: f64) -> Reading {
     Reading {
@@ -29,7 +29,7 @@ fn watched(seconds: u64, gpus: u32, reading: impl Fn(u64, u32) -> Reading) -> Wa
 }
 
 fn kinds(watch: &Watch) -> String {
-    crate::util::text::join(
+    text::join(
         watch
             .findings
             .iter()
@@ -87,7 +87,7 @@ fn each_limit_gives_its_finding_only_once_it_is_passed() {
 }
 
 #[test]
-fn what_is_held_does_not_grow_with_the_job() {
+fn memory_use_does_not_grow_with_the_length_of_the_job() {
     let held = |seconds| watched(seconds, 1, |_, gpu| working(gpu, 90.0)).samples_held();
     assert_eq!(held(600), held(20_000));
 }

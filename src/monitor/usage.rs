@@ -1,18 +1,19 @@
-//! What a job made of its GPUs, over its whole run.
+//! How much a job used its GPUs, over its whole run.
 
 use serde::{Deserialize, Serialize};
 
 use super::Reading;
 
-/// Stored in the ledger.
+/// The mean and peak use of a job's GPUs. It is stored in the ledger.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
     pub samples: u64,
-    /// Over all GPUs, and the number of readings behind it.
+    /// The mean over all GPUs.
     pub mean_utilization_pct: Option<f64>,
+    /// The number of readings in that mean.
     readings: u64,
-    /// Of the fullest GPU.
+    /// The most memory that any one GPU used.
     pub peak_memory_mib: Option<f64>,
     pub memory_total_mib: Option<f64>,
     pub peak_temperature_c: Option<f64>,

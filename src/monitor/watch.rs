@@ -1,4 +1,4 @@
-//! Follows a series of samples in bounded memory, and makes each finding once.
+//! Follows a stream of samples in bounded memory, and reports each kind of finding once.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,9 +9,10 @@ use crate::catalog::Health;
 use crate::util::time::secs;
 
 const JUDGED_EVERY: Duration = secs(5);
-/// A faster log is thinned to this many samples in a window.
+/// If samples arrive faster, some are dropped, so that a window holds at most this many.
 const MAX_IN_WINDOW: u32 = 600;
 
+/// The recent samples of a job's GPUs, with the usage and the findings so far.
 #[derive(Default)]
 pub struct Watch {
     health: Health,
@@ -41,7 +42,7 @@ impl Watch {
         if self.window.back().is_none_or(|(last, _)| at >= *last + hold / MAX_IN_WINDOW) {
             self.window.push_back((at, gpus.iter().map(Point::of).collect()));
         }
-        // Two samples stay whatever their age, so that one odd reading of a slow log is not a trend.
+        // Always keep two samples, so that one odd reading in a slow log does not make a finding.
         while self.window.len() > 2
             && self.window.front().is_some_and(|(first, _)| *first + hold < at)
         {
@@ -61,7 +62,7 @@ impl Watch {
         self.judge(at)
     }
 
-    /// For a log or a glance that was too short to outlast the warm-up: judges what there is.
+    /// Judges the samples that there are, if they ended before the warm-up did.
     pub fn conclude(&mut self) {
         if let Some(&(at, _)) = self.window.back().filter(|_| self.judged_at.is_none()) {
             self.judge(at);

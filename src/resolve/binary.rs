@@ -9,10 +9,13 @@ use super::verdict::{Outcome, Problem};
 use crate::catalog::Toolkits;
 use crate::cuda::{Binary, Driver, Entry, Format, Kind, Module, Place, Runtime, Version};
 
+/// The result of judging one file.
 #[derive(Default)]
 pub(super) struct Finding {
     pub problem: Option<Problem>,
+    /// The oldest driver that runs the file.
     pub need: Option<Need>,
+    /// The driver must compile some module from PTX.
     pub compiled: bool,
     /// Some module loads without being compiled.
     pub has_own_code: bool,
@@ -38,14 +41,14 @@ pub(super) fn release_of(binary: &Binary, toolkits: &Toolkits) -> Option<Version
     })
 }
 
-/// Such a library has code only for what its own toolkit can build.
+/// These libraries have code only for the GPUs that their own CUDA release supports.
 fn links_nvidia_kernel_library(binary: &Binary) -> bool {
     const LIBRARIES: [&str; 6] =
         ["libcublas", "libcufft", "libcurand", "libcusolver", "libcusparse", "libnpp"];
     binary.needs.iter().any(|need| LIBRARIES.iter().any(|library| need.starts_with(library)))
 }
 
-/// `None` for a file that has nothing to do with the GPU.
+/// Judges one file. `None` if the file does not use the GPU.
 pub(super) fn judge_binary(
     binary: &Binary,
     device: &Device,
@@ -65,7 +68,7 @@ pub(super) fn judge_binary(
     let toolkit = release_of(binary, toolkits);
     let mut missing: Vec<&Module> =
         fits.iter().filter(|(_, fit)| *fit == Fit::Missing).map(|(module, _)| *module).collect();
-    // A program that was built for this GPU too does not pick the variants for other chips on it.
+    // If the program also has code for this GPU, it does not use the variants for other chips.
     let has_own_code =
         fits.iter().any(|(_, fit)| matches!(fit, Fit::Loads { compiled: false, .. }));
     let only_variants = has_own_code && missing.iter().all(|module| module.is_chip_variant());
@@ -227,7 +230,7 @@ fn module_fits<'a>(
     fits
 }
 
-/// Lower is easier; `None` if it does not load.
+/// Whether loading needs compiling, and the driver that it needs. Lower is better. `None` if it does not load.
 fn load_cost(fit: Fit) -> Option<(bool, Option<Need>)> {
     if let Fit::Loads { need, compiled } = fit { Some((compiled, need)) } else { None }
 }

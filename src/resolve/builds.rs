@@ -1,4 +1,4 @@
-//! Programs that are known by name: what a list of Python packages amounts to, and which build to use instead.
+//! The GPU code of Python packages, known from their names and versions, and which build to suggest instead.
 
 use pep440_rs::Version as Release;
 use serde::{Deserialize, Serialize};
@@ -38,8 +38,8 @@ pub fn cuda_of_tag(tag: &str) -> Option<Version> {
     format!("{}.{}", digits.get(..2)?, digits.get(2..3)?).parse().ok()
 }
 
-/// The program that has these targets, such as `sm_86` and `compute_86`. With none, they are unknown.
-/// Fails with the word that is not a target.
+/// Describes a program by its targets, such as `sm_86` and `compute_86`. An empty list means that they are unknown.
+/// The error is the first word that is not a target.
 pub fn describe<'a>(
     name: &str,
     cuda: Version,
@@ -64,9 +64,9 @@ pub fn describe<'a>(
     })
 }
 
-/// The GPU code that these packages bring, as far as the catalog and their versions tell.
+/// The GPU code in these packages, as far as the catalog and their versions show it.
 pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
-    // The runtime that was resolved beside a package is better evidence than a table.
+    // The CUDA runtime that is installed with a package is better evidence than the catalog.
     let runtimes: Vec<Version> = packages
         .iter()
         .filter(|package| package.name.starts_with("nvidia-cuda-runtime"))
@@ -160,7 +160,7 @@ pub fn conflicts(packages: &[Package], catalog: &Catalog) -> Vec<String> {
     warnings.collect()
 }
 
-/// A package that is compiled on the pod has code for every GPU from its floor on. No version means the newest.
+/// A package that is compiled on the pod has code for every GPU that it supports. No version means the newest.
 fn describe_source_build(package: &Package, catalog: &Catalog) -> Option<Binary> {
     let release = package.release().parse::<Release>().ok();
     let floor = catalog.builds.floors.iter().find(|floor| {
@@ -226,7 +226,8 @@ fn describe_build(
     Binary { soname: catalog.builds.libraries.get(package).cloned(), ..binary.unwrap_or_default() }
 }
 
-/// As [`judge`]. Nobody rebuilds PyTorch, so where it is at fault the fix is a build of it that runs.
+/// Like [`judge`]. If a package such as PyTorch is the problem, the fix names a build that runs, since users
+/// do not rebuild it.
 pub fn judge_and_advise(
     program: &[Binary],
     device: &Device,

@@ -6,6 +6,7 @@ use super::verdict::{Outcome, Problem};
 use crate::catalog::{Gpu, Toolkits};
 use crate::cuda::{Driver, Version};
 
+/// A GPU to judge a program against, with the drivers that support it.
 #[derive(Clone, Debug)]
 pub struct Device {
     pub name: String,
@@ -13,7 +14,7 @@ pub struct Device {
     pub first_driver: Option<Driver>,
     pub last_branch: Option<u32>,
     pub forward_compat: Option<bool>,
-    /// The processor of its hosts, where known.
+    /// The CPU architecture of its hosts, if known.
     pub cpu: Option<&'static str>,
 }
 
@@ -43,15 +44,16 @@ impl Device {
     }
 }
 
+/// The driver setup to judge a program against.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Host {
-    /// `None` asks about the best driver for the GPU.
+    /// `None` means the best driver for the GPU.
     pub driver: Option<Driver>,
-    /// The compat libraries of the program's toolkit are loaded.
+    /// The forward-compatibility libraries of the program's CUDA release are loaded.
     pub forward_compat: bool,
 }
 
-/// The user-space driver that the program would meet, and whatever is wrong before it starts.
+/// The user-space driver that the program would use, and any problem that stops CUDA from starting.
 pub(super) fn judge_host(
     device: &Device,
     host: Host,

@@ -1,16 +1,17 @@
-//! Which entry of a module a GPU would load, and the driver that this takes.
+//! Decides which entry of a module a GPU would load, and which driver that needs.
 
 use super::reason::{Doubt, Why};
 use crate::catalog::Toolkits;
 use crate::cuda::{Compression, Driver, Entry, Kind, Module, Target, Version};
 
-/// The oldest driver that will do, and what sets it.
+/// A minimum driver version, and the reason for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
     pub driver: Driver,
     pub why: Why,
 }
 
+/// Whether one module loads on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fit {
     Loads {

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::catalog::{Catalog, Image};
 use crate::cuda::{Binary, Runtime, Version, library_stem};
 
-/// The release whose libraries serve a program that we cannot see.
+/// The CUDA release to assume for a program that cannot be inspected.
 const USUAL_CUDA: Version = Version::new(12, 9);
-/// Hardly any host is older, so an older image wins no more hosts.
+/// Very few hosts have an older CUDA, so an older image would not start on more hosts.
 pub(super) const OLDEST_USUAL_HOST: Version = Version::new(12, 2);
 const COMPILER: &str = "nvcc";
 
@@ -20,12 +20,12 @@ pub fn has_library(image: &Image, name: &str, user: &Binary, catalog: &Catalog) 
             || catalog.toolkits.runtime_needed_by(user) <= Some(image.cuda))
 }
 
-/// What a program asks of its image.
+/// What a program needs from its image.
 #[derive(Debug)]
 pub struct Needs<'a> {
     program: &'a [Binary],
     tools: &'a [String],
-    /// The CUDA libraries that it may open while it runs: each stem, with the sonames that it tries.
+    /// The CUDA libraries that it may open at run time: each name without a version, and the sonames that it tries.
     optional: BTreeMap<&'a str, BTreeSet<&'a str>>,
     /// The release that it was built with.
     cuda: Option<Version>,
@@ -38,18 +38,18 @@ pub(super) struct Startup<'a> {
     pub glibc: Option<Version>,
     /// Libraries that the image supplies.
     from_image: BTreeSet<&'a str>,
-    /// Libraries that only other images have, or have new enough, and that we do not send.
+    /// Libraries that this image lacks or has too old, that other images have, and that we do not upload.
     pub lacking: BTreeSet<&'a str>,
     /// Libraries of the image that are too old, and for which our copy is used.
     replaced: BTreeSet<&'a str>,
 }
 
-/// An image that would do, with what ranks it.
+/// A suitable image, with the facts that it is ranked by.
 pub(super) struct Choice<'a> {
     pub image: &'a Image,
-    /// How many libraries the program would not find in it: NVIDIA's, and in all.
+    /// How many libraries the program would not find in it: the number of NVIDIA's, and the total.
     lacking: (usize, usize),
-    /// Optional libraries that it lacks, and then libraries that are too old.
+    /// The number of optional libraries that it lacks, and the number of its libraries that are too old.
     shortfall: (usize, usize),
     /// The job uses the image's compiler or CUDA libraries, so their release matters.
     uses_toolkit: bool,
@@ -57,7 +57,8 @@ pub(super) struct Choice<'a> {
 }
 
 impl<'a> Needs<'a> {
-    /// `tools` are the programs that the command starts by name. `is_opaque`: the GPU work is done by something we cannot see.
+    /// `tools` are the programs that the command starts by name. `is_opaque` means that the code which uses
+    /// the GPU cannot be inspected.
     pub fn of(
         program: &'a [Binary],
         tools: &'a [String],
@@ -95,7 +96,7 @@ impl<'a> Needs<'a> {
         needs
     }
 
-    /// A package brings its own libraries, and keeps them to itself.
+    /// The files outside packages. A package has its own libraries, which other files do not use.
     fn files(&self) -> impl Iterator<Item = &'a Binary> + use<'a> {
         self.program.iter().filter(|binary| !binary.is_packaged)
     }
@@ -104,7 +105,7 @@ impl<'a> Needs<'a> {
         self.tools.iter().any(|tool| tool == COMPILER)
     }
 
-    /// Follows the needs as the pod would: the job's own files, then the image's, then our copies.
+    /// Looks for each library in the same order as the pod: the job's own files, then the image's, then our copies.
     pub(super) fn startup_in(&self, image: &Image, catalog: &Catalog) -> Startup<'a> {
         let mut startup = Startup::default();
         let mut loaded: Vec<&Binary> =
@@ -137,8 +138,8 @@ impl<'a> Needs<'a> {
         startup
     }
 
-    /// The images that would do, best first, when the GPU is not known.
-    /// None would if the tools rule out every image with the program's CUDA libraries.
+    /// The suitable images, best first, for when the GPU is not known.
+    /// There are none if no image has both the tools and the program's CUDA libraries.
     pub fn suitable<'c>(&self, catalog: &'c Catalog) -> Vec<&'c Image> {
         let with_any_tools = Self { tools: &[], optional: BTreeMap::new(), ..*self };
         let least = with_any_tools.choices(catalog).first().map(|choice| choice.lacking.0);
@@ -148,7 +149,7 @@ impl<'a> Needs<'a> {
     }
 
     /// The images that have the tools and the glibc, and of those the ones that lack the fewest libraries.
-    /// Whether the job can do without a library is decided with its uploads, where `apt` and `setup` are known.
+    /// Whether the job can run without a library is decided later, with the uploads, where `apt` and `setup` are known.
     pub(super) fn choices<'c>(&self, catalog: &'c Catalog) -> Vec<Choice<'c>> {
         let lack = |startup: &Startup| {
             let large =
@@ -192,7 +193,7 @@ impl<'a> Needs<'a> {
         self.optional.iter().filter(|(stem, sonames)| !has(stem, sonames)).count() + too_new.count()
     }
 
-    /// Best first. Hosts older than `oldest_host` are out of reach whatever the image, and
+    /// Sorts images, best first. Hosts older than `oldest_host` cannot be used with any image.
     /// `knows_gpu` says whether a CUDA release has code for the GPU.
     pub(super) fn rank<'c>(
         &self,
@@ -201,7 +202,7 @@ impl<'a> Needs<'a> {
         knows_gpu: impl Fn(Version) -> bool,
     ) -> Vec<&'c Image> {
         let mut ranked: Vec<&Choice> = choices.iter().collect();
-        // Among images with development tools, the job's packages bring the CUDA release that matters.
+        // If every image has development tools, the CUDA release that matters comes with the job's packages.
         let has_tools = choices.iter().all(|choice| choice.image.has_development_tools());
         ranked.sort_by_cached_key(|choice| {
             let cuda = choice.image.cuda;
@@ -217,7 +218,7 @@ impl<'a> Needs<'a> {
                 }
                 _ => (cuda.major, false, cuda.minor),
             };
-            // A program that needs no more than the runtime must not lose hosts to its image.
+            // If the program needs only the runtime, avoid a newer image, since fewer hosts can start it.
             let lost_hosts = (!choice.uses_toolkit).then(|| cuda.max(oldest_host));
             let is_wrong_release = choice.uses_toolkit && !knows_gpu(cuda);
             (

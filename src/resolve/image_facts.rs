@@ -1,4 +1,4 @@
-//! What an image's name and configuration say of it.
+//! Reads the CUDA, Python and torch versions of an image from its name and configuration.
 
 use std::collections::BTreeMap;
 
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::builds::{Package, cuda_of_tag};
 use crate::cuda::Version;
 
-/// What is known of an image that the user named.
+/// What is known about an image that the user named.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ImageFacts {
     pub name: String,
-    /// The oldest host that starts it.
+    /// The lowest CUDA version that a host needs to start the image.
     pub cuda: Option<Version>,
     pub python: Option<Version>,
     pub torch: Option<Package>,
@@ -44,13 +44,13 @@ impl ImageFacts {
         facts.with_torch(torch.as_deref(), cuda)
     }
 
-    /// Adds what the image's own configuration says, which outweighs its tag. `history` is the commands that built it.
+    /// Adds the facts in the image's configuration, which override its tag. `history` is the commands that built it.
     pub fn with_config(mut self, env: &BTreeMap<String, String>, history: &str) -> Self {
         let leading = |text: &str| capture(r"^([0-9]+\.[0-9]+)", text)?[0].parse::<Version>().ok();
         let toolkit = env.get("CUDA_VERSION").and_then(|version| leading(version));
         let demanded =
             env.get("NVIDIA_REQUIRE_CUDA").and_then(|rule| leading(rule.split_once("cuda>=")?.1));
-        // NGC images declare `cuda>=9.0`, and need the release that they hold.
+        // NGC images declare `cuda>=9.0`, but really need the CUDA release that they contain.
         self.cuda = demanded.max(toolkit).or(self.cuda);
         self.python =
             env.get("PYTHON_VERSION").and_then(|version| leading(version)).or(self.python);

@@ -1,4 +1,4 @@
-//! Pure decisions: whether a program runs on a GPU and driver, and which offers to try.
+//! Decides whether a program runs on a GPU and driver, and which offers to try. This module does no I/O.
 
 mod binary;
 pub mod builds;

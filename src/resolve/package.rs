@@ -1,11 +1,11 @@
-//! Judges the files of a wheel or folder as a program would load them, which is never all of them.
+//! Judges the files of a wheel or folder. A program loads only some of them.
 
 use super::Outcome;
 use super::binary::Finding;
 use crate::catalog::Toolkits;
 use crate::cuda::{Binary, Format};
 
-/// Loose cubins, PTX and objects in a package are picked or linked by its own code.
+/// Whether a file is loaded directly. Separate cubins, PTX and objects in a package are chosen or linked by its own code.
 pub fn is_loaded(binary: &Binary) -> bool {
     !binary.is_packaged
         || binary.format == Format::Described

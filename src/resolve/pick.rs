@@ -1,4 +1,4 @@
-//! Orders candidates by what was measured of the job, where anything was.
+//! Orders candidates by the job's measured time or cost, if there are measurements.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 use super::Candidate;
 use crate::util::Usd;
 
+/// What candidates are ordered by: the value of `--pick`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Pick {
-    /// Of a whole run
+    /// The lowest cost of a whole run
     Cost,
+    /// The shortest run
     Speed,
-    /// Of an hour
+    /// The lowest price per hour
     Price,
 }
 
@@ -24,12 +26,12 @@ pub struct Measured {
     pub seconds: BTreeMap<String, f64>,
     /// GPUs on which the job failed, or its results were worse.
     pub failed: Vec<String>,
-    /// Where the job file requires validation: the only GPUs that it may run on.
+    /// If the job file requires validation, the only GPUs that the job may run on.
     pub cleared: Option<Vec<String>>,
     pub notes: Vec<String>,
 }
 
-/// The candidates come in order of price. Returns what the user should know of the new order.
+/// Sorts candidates that are already in order of price. Returns notes for the user about the new order.
 pub(super) fn order(
     candidates: &mut [Candidate],
     pick: Option<Pick>,
@@ -53,7 +55,7 @@ pub(super) fn order(
     let has_figures = candidates.iter().any(|candidate| candidate.measured_seconds.is_some());
     let mut notes = if has_figures { measured.notes.clone() } else { Vec::new() };
     if !has_figures && pick.is_some_and(|pick| pick != Pick::Price) {
-        notes.push("nothing is measured of this job on these GPUs, so they are in order of price; `gpudeploy validate` measures".into());
+        notes.push("this job has not been measured on these GPUs, so they are in order of price; `gpudeploy validate` measures it".into());
     }
     notes.extend(candidates.iter().filter(|candidate| has_failed(candidate)).map(|candidate| {
         format!("the job failed its validation on {}, which is tried last", candidate.gpu)

@@ -12,7 +12,7 @@ use crate::cuda::{Binary, Version};
 use crate::size::matrix::{self, Status};
 use crate::util::{Cause, Exit, Failure, Usd, text};
 
-/// What the user asks of a pod.
+/// What the user requires of a pod.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PodRequirements {
@@ -28,7 +28,7 @@ pub struct PodRequirements {
     pub missing_images: Vec<String>,
     /// Programs that the command starts by name.
     pub tools: Vec<String>,
-    /// False when the pod is only to be validated.
+    /// False when the pod is only checked, and runs no job.
     pub has_command: bool,
     pub force: bool,
     pub pick: Option<Pick>,
@@ -36,6 +36,7 @@ pub struct PodRequirements {
     pub workload: Option<Workload>,
 }
 
+/// A pod that could be rented: an offer that suits the job, and the image to use.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub gpu: String,
@@ -43,22 +44,23 @@ pub struct Candidate {
     pub cloud: Cloud,
     pub count: u32,
     pub vram_gb: u32,
-    /// For all its GPUs, without the disk.
+    /// The price of all its GPUs, without the disk.
     pub usd_per_hour: Usd,
     pub price_date: Option<String>,
     pub min_cuda: Option<Version>,
     pub verdict: Outcome,
     pub reason: String,
     pub image: String,
-    /// Where there is stock, if known.
+    /// The data centres that have stock. Empty if that is not known.
     pub data_centers: Vec<String>,
-    /// From a validation of this job; `None` where there is only a price.
+    /// The job's run time on this GPU, from a validation. `None` if it was not measured.
     #[serde(default)]
     pub measured_seconds: Option<f64>,
     #[serde(default)]
     pub cost_per_run_usd: Option<Usd>,
 }
 
+/// A GPU that is left out of a plan, with the reason and the fix.
 #[derive(Clone, Debug, Serialize)]
 pub struct Rejected {
     pub gpu: String,
@@ -68,12 +70,13 @@ pub struct Rejected {
     pub fix: String,
 }
 
+/// The pods to try, best first, and the GPUs that were left out.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub candidates: Vec<Candidate>,
     pub rejected: Vec<Rejected>,
     pub notes: Vec<String>,
-    /// Of money that the first candidate would waste.
+    /// Warnings about money that the first candidate would waste.
     pub warnings: Vec<String>,
 }
 
@@ -82,7 +85,7 @@ impl Plan {
         self.rejected.iter().any(|rejected| rejected.cause == Cause::OutOfStock)
     }
 
-    /// Why there is nothing to rent, told by the nearest miss.
+    /// The error for a plan with no candidates. It gives the reason of the GPU that came closest to being suitable.
     pub fn refusal(&self) -> Failure {
         let mut failure = self.refusal_beside_table();
         if self.rejected.len() > 1 {

@@ -89,7 +89,7 @@ fn first_choice(wanted: PodRequirements, program: &[Binary]) -> String {
 }
 
 #[test]
-fn the_image_loses_no_host_unless_the_program_uses_something_newer_in_it() {
+fn a_newer_image_is_chosen_only_if_the_program_uses_something_in_it() {
     let plain = || fixture("cuda12.9-sm80-sass-and-ptx");
     let calling = |function: &str| Binary { cuda_calls: vec![function.into()], ..plain() };
     let with_cublas = |mut binary: Binary| {
@@ -183,7 +183,7 @@ fn tools_choose_the_image_and_each_usual_job_has_a_second_one() {
 }
 
 #[test]
-fn no_image_suits_tools_that_would_cost_the_program_its_cuda_libraries() {
+fn no_image_is_suitable_if_none_has_both_the_tools_and_the_cuda_libraries() {
     let catalog = Catalog::built_in();
     let program = [Binary {
         needs: vec!["libcublas.so.11".into(), "libgomp.so.1".into()],

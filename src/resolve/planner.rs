@@ -27,7 +27,7 @@ impl Rejection {
     }
 }
 
-/// The catalog images to choose among; none where the user named an image.
+/// The catalog images to choose from. Empty if the user named an image.
 fn image_choices<'a>(
     wanted: &PodRequirements,
     needs: &Needs,
@@ -74,7 +74,7 @@ fn image_choices<'a>(
     }
 }
 
-/// The image to try with `--force` when none would do.
+/// The image to try with `--force` when none is suitable.
 fn fallback_image<'a>(wanted: &PodRequirements, catalog: &'a Catalog) -> Option<&'a Image> {
     let images =
         catalog.images.images.iter().filter(|image| !wanted.missing_images.contains(&image.name));
@@ -223,7 +223,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// The images for one GPU, best first. `program` is the oldest host that the program runs on.
+    /// The images for one GPU, best first. `program` is the lowest CUDA version that the program needs from a host.
     fn images_for(
         &self,
         offer: &Offer,

@@ -1,4 +1,4 @@
-//! Why a program does not simply run, as data, and the words for it.
+//! The reasons why a program may not run, and the message for each.
 
 use super::Device;
 use super::fit::Need;
@@ -6,7 +6,7 @@ use crate::catalog::Toolkits;
 use crate::cuda::{Driver, Target, Version};
 use crate::util::Cause;
 
-/// What sets the oldest usable driver.
+/// What makes a program need a certain driver version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Why {
     Gpu,
@@ -16,6 +16,7 @@ pub enum Why {
     Ptx(Version),
 }
 
+/// Why it cannot be known whether a program runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Doubt {
     NoGpuCode,
@@ -30,6 +31,7 @@ pub enum Doubt {
     CompatBranch { toolkit: Version, branch: u32 },
 }
 
+/// Why a program does not run, or may not run.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
     NotCuda,
@@ -63,7 +65,7 @@ impl Reason {
         }
     }
 
-    /// What is wrong with `file` on `device`, and the cheapest change that cures it.
+    /// Returns what is wrong with `file` on `device`, and the simplest fix.
     pub fn explain(&self, file: &str, device: &Device, toolkits: &Toolkits) -> (String, String) {
         let gpu = &device.name;
         let capability = device.capability.unwrap_or_default();
@@ -92,7 +94,7 @@ impl Reason {
             }
             Self::CompatRefusesGpu => (
                 format!("{gpu} does not allow forward compatibility, so CUDA fails to start with error 804"),
-                "take the compat folder off the library path, and use a driver that is new enough by itself".into(),
+                "remove the compat folder from the library path, and use a driver that is new enough by itself".into(),
             ),
             Self::CompatRefusesBranch { toolkit, branch } => (
                 format!("the CUDA {toolkit} compat libraries do not accept driver branch {branch}"),
@@ -100,7 +102,7 @@ impl Reason {
             ),
             Self::CompatIsStale { toolkit, driver } => (
                 format!("the CUDA {toolkit} compat libraries are older than driver {driver}, so CUDA fails to start with error 803"),
-                "take the compat folder off the library path; this driver does not need it".into(),
+                "remove the compat folder from the library path; this driver does not need it".into(),
             ),
             Self::Unsure(doubt) => explain_doubt(*doubt, file, gpu, capability),
         }

@@ -3,6 +3,7 @@ use std::path::Path;
 use super::*;
 use crate::catalog::Catalog;
 use crate::cuda::{Binary, Driver, Entry, Kind, Place};
+use crate::util::Cause;
 
 pub(super) fn fixture(name: &str) -> Binary {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
@@ -21,13 +22,9 @@ fn verdict(binary: &Binary, gpu: &str, driver: &str) -> Verdict {
 }
 
 fn short(verdict: &Verdict) -> String {
-    format!(
-        "{} {}",
-        verdict.outcome.word(),
-        verdict.cause.as_ref().map_or("", crate::util::Cause::as_str)
-    )
-    .trim()
-    .to_owned()
+    format!("{} {}", verdict.outcome.word(), verdict.cause.as_ref().map_or("", Cause::as_str))
+        .trim()
+        .to_owned()
 }
 
 #[test]
@@ -88,7 +85,7 @@ fn verdicts_hold_on_both_sides_of_each_boundary() {
 }
 
 #[test]
-fn the_driver_reported_as_least_runs_it_and_the_branch_before_does_not() {
+fn the_minimum_driver_runs_it_and_the_branch_before_does_not() {
     let catalog = Catalog::built_in();
     for file in [
         "cuda12.9-sm80-sass-and-ptx",
@@ -189,7 +186,7 @@ fn a_program_with_no_kernels_of_its_own_fails_where_its_cublas_has_none() {
 }
 
 #[test]
-fn ptx_in_a_lesser_library_of_a_package_is_not_said_to_slow_the_start() {
+fn ptx_in_a_minor_library_of_a_package_is_not_said_to_slow_the_start() {
     let toolkits = &Catalog::built_in().toolkits;
     let library = |name: &str, path: &str, size| {
         let mut binary = fixture(name).condensed();

@@ -12,12 +12,13 @@ use crate::catalog::Toolkits;
 use crate::cuda::{Binary, Driver, Format, Version, library_stem};
 use crate::util::{Cause, text};
 
-/// From best to worst.
+/// Whether a program runs, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Runs,
     Unknown,
+    /// Some of its GPU code does not load.
     Partly,
     Fails,
 }
@@ -28,6 +29,7 @@ impl Outcome {
     }
 }
 
+/// Whether a program runs on a GPU and driver, with the reason and the fix.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Verdict {
     #[serde(rename = "verdict")]
@@ -175,7 +177,7 @@ fn best_plugin<'a>(
         .min_by_key(|(_, finding)| finding.rank())
 }
 
-/// The release of the NVRTC that the program brings, and the oldest driver that reads the PTX which it writes.
+/// The release of the program's own NVRTC, and the oldest driver that reads the PTX which that NVRTC writes.
 fn runtime_compiler_need(program: &[Binary], toolkits: &Toolkits) -> Option<(Version, Driver)> {
     let files = || program.iter().filter(|binary| !binary.is_packaged);
     let calls = |function: &str| {

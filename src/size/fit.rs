@@ -10,13 +10,14 @@ const GIB: f64 = (1_u64 << 30) as f64;
 /// Ollama and vLLM keep the cache in 16-bit floats unless told otherwise.
 const CACHE_BYTES: f64 = 2.0;
 pub const UNQUANTIZED: &str = "none";
-/// What `ollama-config.yaml` allows of the GPU.
+/// The share of GPU memory that `ollama-config.yaml` allows.
 const OLLAMA_SHARE: f64 = 0.8;
 
+/// The memory that a model needs, for one quantization, context length and number of users.
 #[derive(Clone, Debug, Serialize)]
 pub struct Sizing {
     pub quantization: String,
-    /// For each user.
+    /// The context length of each user, in tokens.
     pub context: u64,
     pub users: u32,
     pub weights_bytes: u64,
@@ -27,7 +28,8 @@ pub struct Sizing {
     pub total_gb: f64,
 }
 
-/// As llama.cpp quantizes: vectors stay floats, and the output keeps six bits, or eight where its rows do not fill a block.
+/// The size after llama.cpp quantizes the model. Vectors stay floats. The output matrix keeps six bits, or
+/// eight if its rows do not fill whole blocks.
 fn quantized_bytes(model: &Model, bits: f64) -> f64 {
     let weights = &model.weights;
     let output_bits = if model.width % 256.0 == 0.0 { bits.max(6.5625) } else { 8.5 };
@@ -37,7 +39,7 @@ fn quantized_bytes(model: &Model, bits: f64) -> f64 {
         / 8.0
 }
 
-/// With no quantization, the model as it is stored.
+/// Calculates the memory that a model needs. With no `quantization`, the model is used as it is stored.
 pub fn size(
     model: &Model,
     quantization: Option<&Quantization>,
@@ -67,7 +69,7 @@ pub fn size(
 }
 
 impl Sizing {
-    /// What is left of so many GPUs; negative if it does not fit.
+    /// The memory left over on `count` GPUs. It is negative if the model does not fit.
     pub fn spare_gb(&self, vram_gb: u32, count: u32, rules: &Serving) -> f64 {
         f64::from(vram_gb * count) * rules.usable_share
             - self.total_gb
@@ -75,21 +77,21 @@ impl Sizing {
     }
 }
 
-/// What a server is told.
+/// The settings to write into a model server's configuration.
 pub struct Setup<'a> {
     pub model: Option<&'a str>,
     pub quantization: &'a str,
-    /// The server is to quantize it, since it is not stored so.
+    /// The server must apply the quantization, since the model is not stored that way.
     pub applies_it: bool,
     pub context: u64,
     pub users: u32,
     pub gpu_count: u32,
-    /// Of each GPU: its memory, and what the model leaves of it.
+    /// For one GPU: its memory, and how much of that the model leaves free.
     pub room_gb: Option<(u32, f64)>,
 }
 
 impl Setup<'_> {
-    /// Users' own scripts read this one; Ollama does not.
+    /// The text of `ollama-config.yaml`. Users' own scripts read that file; Ollama does not.
     pub fn ollama_config(&self) -> String {
         format!(
             "gpu:\n  enabled: true\n  memory_limit: \"{:.0}%\"\n  model_swap: true\n  quantization: {}\n",
@@ -104,7 +106,7 @@ impl Setup<'_> {
             ("OLLAMA_NUM_PARALLEL", self.users.to_string()),
             ("OLLAMA_MAX_LOADED_MODELS", "1".into()),
         ];
-        // The limit must not push layers that would fit out to the CPU.
+        // Do not reserve so much that layers which would fit on the GPU move to the CPU.
         let kept_free = self.room_gb.map(|(vram_gb, spare_gb)| {
             (f64::from(vram_gb) * (1.0 - OLLAMA_SHARE)).min(spare_gb).max(0.0)
         });

@@ -1,4 +1,4 @@
-//! How well a kind of work uses so many of a GPU.
+//! How well a workload uses a given number of GPUs of one type.
 
 use serde::Serialize;
 
@@ -6,6 +6,7 @@ use crate::catalog::Gpu;
 use crate::catalog::sizing::{Workload, Workloads};
 use crate::util::{Usd, text};
 
+/// Whether a workload uses all of the GPUs, leaves some idle, or does not fit.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Status {
@@ -14,6 +15,7 @@ pub enum Status {
     NoFit,
 }
 
+/// One cell of the `matrix` table: a workload on some number of GPUs of one type.
 #[derive(Debug, Serialize)]
 pub struct Cell {
     pub workload: String,
@@ -27,7 +29,7 @@ pub struct Cell {
     pub reason: String,
 }
 
-/// `price` is of one GPU.
+/// Judges a workload on `count` GPUs. `price` is the hourly price of one GPU.
 pub fn cell(
     workload: &Workload,
     gpu: &Gpu,

@@ -1,4 +1,4 @@
-//! Pure decisions on fitting work to a GPU.
+//! Decides how to fit work to a GPU. This module does no I/O.
 
 pub mod fit;
 pub mod matrix;

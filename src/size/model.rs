@@ -1,33 +1,35 @@
-//! A language model's shape, and what its `config.json` says of it.
+//! A language model's shape, and how to read it from `config.json`.
 
 use serde_json::Value;
 
-/// Larger than any model's, and small enough that no product of them overflows.
+/// A limit on dimensions: larger than in any real model, and small enough that their products do not overflow.
 pub const LARGEST_DIMENSION: f64 = 1e8;
 
-/// Counts are floats, since all that is made of them is an estimate.
+/// The size of a model's weights. The counts are floats, since they are used only for estimates.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Weights {
     pub parameters: f64,
-    /// Norms and biases, which are never quantized.
+    /// The parameters in norms and biases, which are never quantized.
     pub in_vectors: f64,
-    /// The matrix that gives the logits, which is quantized less.
+    /// The parameters in the output matrix, which is quantized less than the others.
     pub in_output: f64,
     pub bytes: f64,
 }
 
+/// The facts about a language model that decide how much memory it needs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Model {
     pub weights: Weights,
-    /// `None` for plain floats.
+    /// The quantization method. `None` if the weights are plain floats.
     pub quantization: Option<String>,
+    /// The hidden size.
     pub width: f64,
-    /// The keys and values of one token, over all layers, in numbers.
+    /// How many numbers the KV cache holds for one token, over all layers.
     pub cached_per_token: f64,
     pub max_context: Option<u64>,
     pub attention_heads: u64,
     pub experts: u64,
-    /// Its weights were counted in a header, and not worked out from its configuration.
+    /// The weights were counted in a file's header, and not calculated from the configuration.
     pub is_counted: bool,
     pub has_sliding_window: bool,
 }
@@ -54,7 +56,7 @@ const POSITION_EMBEDDING_FAMILIES: [&str; 5] = ["gpt2", "gpt_neo", "gpt_bigcode"
 pub fn from_config(file: &Value) -> Result<Model, String> {
     let config = Config::of(file);
     if config.flag("is_encoder_decoder") == Some(true) {
-        return Err("it is of an encoder-decoder model, which these servers do not run".into());
+        return Err("it describes an encoder-decoder model, which these servers do not run".into());
     }
     let width = config.required(&["hidden_size", "n_embd", "d_model"])?;
     let layers = config.required(&["num_hidden_layers", "n_layer", "num_layers", "n_layers"])?;

@@ -1,4 +1,4 @@
-//! Training settings for the GPUs and cores at hand.
+//! Chooses training settings for a machine's GPUs and CPU cores.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +15,7 @@ const AMPERE: Version = Version::new(8, 0);
 const VOLTA: Version = Version::new(7, 0);
 const MAX_THREADS: u32 = 8;
 
+/// One GPU, as `gpu_config.json` lists it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Card {
     pub index: usize,
@@ -54,7 +55,7 @@ impl Card {
         )
     }
 
-    /// Its name in the catalog, and the memory on its label.
+    /// Its name in the catalog, and its advertised memory in GB.
     pub fn model(&self, catalog: &Catalog) -> (String, u32) {
         let reported = self.memory_mb as f64 / 1024.0;
         let members = catalog.find_gpus(&self.name).map(|found| found.gpus).unwrap_or_default();
@@ -66,7 +67,7 @@ impl Card {
     }
 }
 
-/// The `gpu_info` of `gpu_config.json`.
+/// A machine's GPUs and CUDA versions: the `gpu_info` of `gpu_config.json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Hardware {
     pub available: bool,
@@ -88,6 +89,7 @@ impl Hardware {
     }
 }
 
+/// The chosen training settings: the contents of `gpu_config.json`, and environment variables.
 #[derive(Debug, Serialize)]
 pub struct Tuned {
     pub gpu_info: Hardware,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::size::model::{LARGEST_DIMENSION, Model, Weights};
 
 pub const MAGIC: &[u8] = b"GGUF";
-/// Of an array, which is kept only as a value for each layer.
+/// The most array items, and the most keys, that are kept. The only arrays needed have one value per layer.
 const MAX_KEPT: u64 = 4096;
 const STRING: u64 = 8;
 const ARRAY: u64 = 9;
@@ -21,6 +21,7 @@ const TYPES: [(u64, &str, f64); 33] = [
     (41, "q1_0", 1.125),
 ];
 
+/// Why a GGUF header cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error("its header is cut short, or over the limit of 128 MiB")]
@@ -29,10 +30,11 @@ pub enum Fault {
     Wrong(String),
 }
 
+/// The metadata and the weight counts of one GGUF file.
 #[derive(Default)]
 pub struct Header {
     architecture: String,
-    /// The keys that hold whole numbers.
+    /// The keys whose values are integers.
     numbers: BTreeMap<String, Vec<u64>>,
     pub weights: Weights,
     /// How many weights each type holds.
@@ -55,7 +57,7 @@ impl<'data> Cursor<'data> {
         self.take(size)
     }
 
-    /// Reads a value that is not an array, and gives it if it is a whole number.
+    /// Reads a value that is not an array, and returns it if it is an integer.
     fn scalar(&mut self, kind: u64) -> Result<Option<u64>, Fault> {
         match kind {
             0 | 1 | 7 => self.number(1).map(Some),

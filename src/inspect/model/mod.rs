@@ -49,7 +49,7 @@ pub async fn read(named: &str) -> Result<Model> {
     if file.as_deref() == Some(config_name) {
         return Ok(model);
     }
-    // One shard stands for the model that it is part of.
+    // If the user names one shard, the whole model is meant.
     let only = file.filter(|file| file.ends_with(".safetensors") && !file.contains("-of-"));
     let shards = match (only, json(&source, "model.safetensors.index.json").await.ok().flatten()) {
         (Some(only), _) => vec![only],
@@ -95,7 +95,7 @@ fn sum(parts: Vec<Weights>) -> Option<Weights> {
 
 async fn json(source: &Source, name: &str) -> Result<Option<Value>> {
     let parse = |bytes: Vec<u8>| {
-        // Python writes these into JSON, which has no such numbers.
+        // Python writes `Infinity` and `NaN` into JSON, although JSON does not allow them.
         let not_finite =
             Regex::new(r"([:,\[]\s*)-?(?:Infinity|NaN)\b").expect("the pattern is fixed");
         serde_json::from_str(&not_finite.replace_all(&text::decode(&bytes)?, "${1}null"))

@@ -10,14 +10,15 @@ use crate::util::{Cause, Failure, OrFail, Result, env_var, text};
 
 const HUB: &str = "https://huggingface.co";
 
+/// The place that a model's files are read from.
 pub enum Source {
     Folder(PathBuf),
-    /// The address under which the repository's files lie.
+    /// A Hugging Face repository, with the base URL of its files.
     Hub(reqwest::Client, String),
 }
 
 impl Source {
-    /// Also gives the file, if one is named.
+    /// Parses a path or a Hugging Face name. Also returns the file's name, if `named` is a single file.
     pub fn find(named: &str) -> Result<(Self, Option<String>)> {
         let path = Path::new(named);
         if path.is_dir() {
@@ -70,7 +71,7 @@ impl Source {
         ))
     }
 
-    /// At most so many bytes from the file's start; `None` if there is no such file.
+    /// Reads at most `max_bytes` from the start of a file. `None` if there is no such file.
     pub async fn read(&self, name: &str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         let mut start = Vec::new();
         let (client, base) = match self {
@@ -111,7 +112,7 @@ impl Source {
             }
             status => return Err(unreachable(format!("it answered {status}"))),
         }
-        // A server may ignore the range, and is then left after what was asked for.
+        // A server may ignore the range, so stop reading once there is enough.
         while (start.len() as u64) < max_bytes
             && let Some(part) = reply.chunk().await.map_err(broken)?
         {

@@ -10,7 +10,7 @@ use crate::inspect::{self, cache};
 use crate::util::http::{Network, header};
 use crate::util::time::secs;
 
-/// The ends to try. The first holds the table of most wheels, and the second that of torch.
+/// How many bytes to download from the end. The first size covers the table of most wheels, and the second that of torch.
 const TAILS: [usize; 2] = [128 << 10, 4 << 20];
 
 /// `place` is a URL or a path. `None` if the wheel cannot be read, or can provide any module through a .pth file.

@@ -9,9 +9,10 @@ use toml::{Table, Value};
 use crate::cuda::Version;
 use crate::util::text;
 
+/// A Python project that can be installed.
 #[derive(Clone, Debug, Default)]
 pub struct Project {
-    /// It says how to build itself, so installing it is expected.
+    /// It has build settings, so it is meant to be installed.
     pub is_package: bool,
     /// Each command that it installs, with the module that the command starts.
     pub scripts: BTreeMap<String, String>,
@@ -67,7 +68,7 @@ pub fn pinned_python(folder: &Path) -> Option<Version> {
 }
 
 pub fn allows(specifiers: &VersionSpecifiers, python: Version) -> bool {
-    // Any patch release will do, as for `==3.10.13` or `>=3.11.4`.
+    // Any patch release may match, as for `==3.10.13` or `>=3.11.4`.
     (0..30)
         .any(|patch| specifiers.contains(&pep440_rs::Version::new([3, python.minor.into(), patch])))
 }

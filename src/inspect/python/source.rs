@@ -8,10 +8,10 @@ use ruff_python_ast::{self as ast, Expr, PySourceType, Stmt};
 
 /// A larger file is generated data, and is not parsed.
 pub const LARGEST_FILE: u64 = 1 << 20;
-/// Python itself refuses brackets that nest 200 deep. Ours is a rough count that includes strings.
+/// Python itself refuses brackets nested 200 deep. This limit is higher, because our count includes brackets in strings.
 const MAX_BRACKETS: usize = 1000;
 const MAX_DEPTH: usize = 200;
-/// Freeing a syntax tree recurses as deep as the tree, which a long expression makes very deep.
+/// Dropping a syntax tree recurses to its full depth, and a long expression makes a very deep tree.
 pub const STACK_SIZE: usize = 256 << 20;
 
 /// How sure it is that an import runs, and that the job fails without it.
@@ -25,6 +25,7 @@ pub enum Certainty {
     Certain,
 }
 
+/// One imported module in a Python file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Import {
     /// Empty for `from . import x`.
@@ -37,6 +38,7 @@ pub struct Import {
     pub certainty: Certainty,
 }
 
+/// The imports of one Python file, and the things that it does which affect them.
 #[derive(Clone, Debug, Default)]
 pub struct Source {
     pub imports: Vec<Import>,
@@ -100,7 +102,7 @@ pub fn last_name(expr: &Expr) -> &str {
 
 pub fn parse(text: &str) -> Option<Source> {
     let (module, is_valid) = syntax_tree(text)?;
-    // What the parser made of a file with errors is a guess.
+    // If the file has syntax errors, the parser's result is only a guess.
     let certainty = if is_valid { Certainty::Certain } else { Certainty::Conditional };
     let mut finder = Finder { text, certainty, ..Finder::default() };
     finder.visit_body(&module.body);
@@ -148,7 +150,7 @@ fn is_for_other_system(test: &Expr) -> bool {
         })
 }
 
-/// The most that can be said of the imports inside a statement.
+/// The highest certainty that an import inside this statement can have.
 fn certainty_inside(stmt: &Stmt) -> Certainty {
     let gives_up =
         |ast::ExceptHandler::ExceptHandler(handler): &ast::ExceptHandler| match handler.body.last()
