@@ -38,9 +38,9 @@ impl Series {
             self.stride *= 2;
             self.points.retain(|(number, _)| (number - 1).is_multiple_of(self.stride));
         }
-        self.count = self.count + 1;
+        self.count += 1;
         self.last = value;
-        self.sum = self.sum + value;
+        self.sum += value;
     }
 
     pub fn last(&self) -> Option<f64> {

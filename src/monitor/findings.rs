@@ -154,7 +154,9 @@ pub(super) fn find(
     let gpu_count = means.sums.len();
     let mut findings = Vec::new();
     for (kind, counter) in CHECKS {
-        let (gpus, values): (Vec<u32>, Vec<f64>) = (means.sums.keys())
+        let (gpus, values): (Vec<u32>, Vec<f64>) = means
+            .sums
+            .keys()
             .filter_map(|&gpu| Some((gpu, means.get(gpu, counter)?)))
             .filter(|&(gpu, mean)| is_past_limit(kind, counter, gpu, mean))
             .unzip();

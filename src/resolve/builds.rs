@@ -67,13 +67,7 @@ pub fn describe<'a>(
 /// The GPU code in these packages, as far as the catalog and their versions show it.
 pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
     // The CUDA runtime that is installed with a package is better evidence than the catalog.
-    let runtimes: Vec<Version> = packages
-        .iter()
-        .filter(|package| package.name.starts_with("nvidia-cuda-runtime"))
-        .filter_map(|package| {
-            package.version.splitn(3, '.').take(2).collect::<Vec<_>>().join(".").parse().ok()
-        })
-        .collect();
+    let runtimes: Vec<Version> = packages.iter().filter_map(cuda_runtime_version).collect();
     let known = |package: &Package| {
         let release: Release = package.release().parse().ok()?;
         catalog.builds.of(&package.name).next()?;
@@ -125,6 +119,14 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
     binaries.extend(packages.iter().filter_map(|package| describe_source_build(package, catalog)));
     // What they need of the image is found by `library_needs`.
     binaries.into_iter().map(|binary| Binary { is_packaged: true, ..binary }).collect()
+}
+
+/// The CUDA release of NVIDIA's runtime wheel. `None` for any other package.
+fn cuda_runtime_version(package: &Package) -> Option<Version> {
+    if !package.name.starts_with("nvidia-cuda-runtime") {
+        return None;
+    }
+    package.version.splitn(3, '.').take(2).collect::<Vec<_>>().join(".").parse().ok()
 }
 
 /// The packages that use CUDA's libraries without depending on NVIDIA's wheels.

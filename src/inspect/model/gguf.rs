@@ -110,8 +110,8 @@ pub fn parse(data: &[u8]) -> Result<Header, Fault> {
             ))
         })?;
         let weights = &mut header.weights;
-        weights.parameters = weights.parameters + elements;
-        weights.bytes = weights.bytes + elements * bits / 8.0;
+        weights.parameters += elements;
+        weights.bytes += elements * bits / 8.0;
         weights.in_vectors += if dimensions < 2 { elements } else { 0.0 };
         if name == b"token_embd.weight" {
             weights.in_output = elements;
