@@ -1,7 +1,8 @@
-//! Pure decisions on whether one set of runs is as good as another: their metrics, their time and their cost.
+//! Decides whether one set of runs is as good as another, in metrics, time and cost. This module does no I/O.
 
 mod metric;
 mod reader;
+mod row;
 mod series;
 mod statistics;
 #[cfg(test)]
@@ -10,5 +11,6 @@ mod verdict;
 
 pub use metric::{Better, Metric, MetricArgs, Rule, choose_metrics};
 pub use reader::Reader;
+pub use row::Row;
 pub use series::Readings;
-pub use verdict::{Comparison, Limits, Row, Sample, Side, Verdict, compare, unusable};
+pub use verdict::{Comparison, Limits, Sample, Side, Verdict, compare, unusable};

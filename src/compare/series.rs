@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::metric::{Better, Metric, Take};
 
-const MOST_POINTS: usize = 400;
+const MAX_POINTS: usize = 400;
 
+/// The values of one metric in one run: a summary, and a limited number of points for a chart.
 #[derive(Clone, Debug, Default)]
 pub struct Series {
     count: u64,
     last: f64,
     sum: f64,
     range: (f64, f64),
-    /// A NaN or an infinity was among them.
+    /// One of the values was NaN or infinite.
     pub is_broken: bool,
-    /// Every `stride`th value, by its number.
+    /// Every `stride`th value, with its position in the series.
     points: Vec<(u64, f64)>,
     stride: u64,
 }
@@ -26,24 +27,27 @@ impl Series {
             return;
         }
         if self.count == 0 {
-            (self.range, self.stride) = ((value, value), 1);
+            self.range = (value, value);
+            self.stride = 1;
         }
         self.range = (self.range.0.min(value), self.range.1.max(value));
         if self.count.is_multiple_of(self.stride) {
             self.points.push((self.count + 1, value));
         }
-        if self.points.len() > MOST_POINTS {
+        if self.points.len() > MAX_POINTS {
             self.stride *= 2;
             self.points.retain(|(number, _)| (number - 1).is_multiple_of(self.stride));
         }
-        (self.count, self.last, self.sum) = (self.count + 1, value, self.sum + value);
+        self.count += 1;
+        self.last = value;
+        self.sum += value;
     }
 
     pub fn last(&self) -> Option<f64> {
         (!self.is_broken).then_some(self.last)
     }
 
-    /// `None` if it is broken.
+    /// The value that represents the run. `None` if any value was NaN or infinite.
     pub fn value(&self, metric: &Metric) -> Option<f64> {
         self.last().map(|last| match (metric.take, metric.better) {
             (Take::Last, _) => last,
@@ -63,21 +67,22 @@ impl Series {
     }
 }
 
-/// All that was read of one run, log or file.
+/// Everything that was read from one run, log or file.
 #[derive(Clone, Debug, Default)]
 pub struct Readings {
-    /// By the metric's name, and then by the word that stood before it, such as `val`, or by "".
+    /// The series by metric name, and then by qualifier: the word before the name, such as `val`, or "" for none.
     pub series: BTreeMap<String, BTreeMap<String, Series>>,
-    /// How long the whole run took, where it says so.
+    /// How long the whole run took, if the log says.
     pub seconds: Option<f64>,
-    /// Other names that had numbers, to suggest.
+    /// Other names that were followed by a number. They are suggested when a metric is not found.
     pub names: BTreeSet<String>,
     /// It is the saved output of a simulated run.
     pub says_simulated: bool,
 }
 
 impl Readings {
-    /// The plain name, or else its only qualified form: `loss` finds `lm loss`, and never picks between two.
+    /// The qualifier to use: "" if the plain name was seen, else the only one. So `loss` finds `lm loss`, but
+    /// never chooses between two.
     pub fn qualifier(&self, metric: &Metric) -> Option<&str> {
         let forms = self.series.get(&metric.name)?;
         let first = forms.keys().next()?;

@@ -1,18 +1,17 @@
-//! Compares two sides, each of one run or of repeats.
+//! Compares a baseline with a candidate. Each side is one run, or several repeats.
 
 use serde::{Deserialize, Serialize};
 
-use super::metric::{Better, Metric};
+use super::metric::Metric;
+use super::row::{Row, compare_metric, compare_time, is_same_time};
 use super::series::Readings;
-use super::statistics::{judge, mean};
+use super::statistics::mean;
 use crate::util::{Usd, text};
 
-/// A smaller difference in time is not the GPU's doing.
-const IGNORED_SECONDS: f64 = 2.0;
 /// The name under which time is compared.
 pub(super) const TIME: &str = "seconds";
 
-/// From best to worst.
+/// The result of a comparison, from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
@@ -28,15 +27,16 @@ impl Verdict {
     }
 }
 
+/// How much worse the candidate may be, in percent, and how much it must save.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub quality_pct: f64,
     pub speed_pct: f64,
-    /// Of the cost per run.
+    /// The minimum saving in the cost of one run.
     pub min_saving_pct: Option<f64>,
 }
 
-/// One run, log or file.
+/// The metrics and the price of one run, log or file.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
     pub source: String,
@@ -48,6 +48,7 @@ pub struct Sample {
     pub setup: Vec<(&'static str, String)>,
 }
 
+/// A summary of the baseline's runs, or of the candidate's.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Side {
@@ -59,28 +60,12 @@ pub struct Side {
     pub cost_per_run_usd: Option<Usd>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Row {
-    pub name: String,
-    pub baseline: Option<f64>,
-    pub candidate: Option<f64>,
-    pub change_pct: Option<f64>,
-    pub better: Option<Better>,
-    pub within_pct: f64,
-    pub p_value: Option<f64>,
-    pub verdict: Verdict,
-    pub reason: String,
-    /// Of each run of the baseline, and of the candidate.
-    #[serde(skip)]
-    pub curves: [Vec<Vec<(u64, f64)>>; 2],
-}
-
+/// The result of comparing a candidate with a baseline.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Comparison {
     pub verdict: Verdict,
-    /// Of the metrics that are not about speed.
+    /// The verdict of only those metrics that do not measure speed.
     pub quality: Verdict,
     pub reason: String,
     pub metrics: Vec<Row>,
@@ -104,8 +89,8 @@ impl Side {
     pub fn of(samples: &[Sample]) -> Self {
         let prices: Option<Vec<f64>> =
             samples.iter().map(|sample| sample.usd_per_hour.map(Usd::dollars)).collect();
-        let (seconds, price) =
-            (times(samples).map(|times| mean(&times)), prices.map(|prices| mean(&prices)));
+        let seconds = times(samples).map(|times| mean(&times));
+        let price = prices.map(|prices| mean(&prices));
         Self {
             sources: samples.iter().map(|sample| sample.source.clone()).collect(),
             gpu: samples.first().and_then(|sample| sample.gpu.clone()),
@@ -119,7 +104,10 @@ impl Side {
     }
 }
 
-/// Neither side is empty.
+/// One verdict that counts towards the whole comparison, with its reason.
+type PartialVerdict = (Verdict, String);
+
+/// Compares the candidate's runs with the baseline's. Neither side may be empty.
 pub fn compare(
     baseline: &[Sample],
     candidate: &[Sample],
@@ -131,64 +119,73 @@ pub fn compare(
         candidate: Side::of(candidate),
         ..Comparison::default()
     };
-    let mut problems: Vec<(Verdict, String)> = Vec::new();
     let is_wanted = |metric: &&Metric| {
         metric.name != TIME
             && (!metric.is_guess || baseline[0].readings.qualifier(metric).is_some())
     };
-    let mut quality = Vec::new();
+    let mut worst_quality = None;
     for metric in metrics.iter().filter(is_wanted) {
-        let usual = if metric.is_speed { limits.speed_pct } else { limits.quality_pct };
-        found.metrics.push(compare_metric(
-            metric,
-            metric.within_pct.unwrap_or(usual),
-            baseline,
-            candidate,
-        ));
-        quality.extend(found.metrics.last().filter(|_| !metric.is_speed).map(|row| row.verdict));
+        let default = if metric.is_speed { limits.speed_pct } else { limits.quality_pct };
+        let row = compare_metric(metric, metric.within_pct.unwrap_or(default), baseline, candidate);
+        if !metric.is_speed {
+            worst_quality = worst_quality.max(Some(row.verdict));
+        }
+        found.metrics.push(row);
     }
-    let of_time = metrics.iter().find(|metric| metric.name == TIME);
-    let speed_pct = of_time.and_then(|metric| metric.within_pct).unwrap_or(limits.speed_pct);
+    let time_metric = metrics.iter().find(|metric| metric.name == TIME);
+    let speed_pct = time_metric.and_then(|metric| metric.within_pct).unwrap_or(limits.speed_pct);
     found.time =
         times(baseline).zip(times(candidate)).map(|(old, new)| compare_time(&old, &new, speed_pct));
+    let has_any_metric = time_metric.is_some() || !found.metrics.is_empty();
     found.quality =
-        quality.into_iter().max().unwrap_or(if of_time.is_some() || !found.metrics.is_empty() {
-            Verdict::Pass
-        } else {
-            Verdict::Inconclusive
-        });
-    problems.extend(
-        found
-            .metrics
-            .iter()
-            .chain(&found.time)
-            .map(|row| (row.verdict, format!("{}: {}", row.name, row.reason))),
-    );
-    if found.metrics.is_empty() && (of_time.is_none() || found.time.is_none()) {
-        let hint = format!("name one with --metric, or --metric {TIME} to compare time alone");
-        problems.push((
-            Verdict::Inconclusive,
-            format!("no metric was found in {}; {hint}", baseline[0].source),
-        ));
-    }
-
-    if of_time.is_some() && found.time.is_none() && !found.metrics.is_empty() {
-        problems.push((Verdict::Inconclusive, format!("{TIME}: the time of a side is unknown")));
-    }
+        worst_quality.unwrap_or(if has_any_metric { Verdict::Pass } else { Verdict::Inconclusive });
 
     add_savings(&mut found);
-    match (limits.min_saving_pct, found.run_saving_pct) {
-        (Some(_), None) => problems.push((
-            Verdict::Inconclusive,
-            "the saving per run is unknown without both prices and both times".into(),
-        )),
-        (Some(least), Some(saving)) if saving < least => problems.push((
-            Verdict::Fail,
-            format!("it saves {saving:.1}% per run, and {least}% was asked for"),
-        )),
-        _ => {}
+    add_notes(&mut found, baseline.len() == 1 && candidate.len() == 1);
+    found.warnings = differences(baseline, candidate);
+    found.simulated = found.baseline.simulated || found.candidate.simulated;
+
+    let mut parts = metric_verdicts(&found, time_metric.is_some(), &baseline[0].source);
+    parts.extend(saving_verdict(limits.min_saving_pct, found.run_saving_pct));
+    if found.simulated && !baseline.iter().chain(candidate).all(|sample| sample.simulated) {
+        let reason = "a simulated run says nothing about one that was not";
+        parts = vec![(Verdict::Inconclusive, reason.into())];
+        found.quality = Verdict::Inconclusive;
     }
-    if baseline.len() == 1 && candidate.len() == 1 {
+    found.verdict = parts.iter().map(|(verdict, _)| *verdict).max().unwrap_or_default();
+    found.reason = overall_reason(&found, &parts);
+    found
+}
+
+/// The verdict of each row, and one more if something that should be compared is missing.
+fn metric_verdicts(found: &Comparison, is_time_asked: bool, source: &str) -> Vec<PartialVerdict> {
+    let rows = found.metrics.iter().chain(&found.time);
+    let mut parts: Vec<PartialVerdict> =
+        rows.map(|row| (row.verdict, format!("{}: {}", row.name, row.reason))).collect();
+    if found.metrics.is_empty() && (!is_time_asked || found.time.is_none()) {
+        let hint = format!("name one with --metric, or --metric {TIME} to compare time alone");
+        parts.push((Verdict::Inconclusive, format!("no metric was found in {source}; {hint}")));
+    }
+    if is_time_asked && found.time.is_none() && !found.metrics.is_empty() {
+        parts.push((Verdict::Inconclusive, format!("{TIME}: the time of a side is unknown")));
+    }
+    parts
+}
+
+/// `None` if no minimum saving was asked for, or if it is reached.
+fn saving_verdict(min_pct: Option<f64>, saving_pct: Option<f64>) -> Option<PartialVerdict> {
+    let min = min_pct?;
+    let Some(saving) = saving_pct else {
+        let reason = "the saving per run is unknown without both prices and both times";
+        return Some((Verdict::Inconclusive, reason.into()));
+    };
+    (saving < min).then(|| {
+        (Verdict::Fail, format!("it saves {saving:.1}% per run, and {min}% was asked for"))
+    })
+}
+
+fn add_notes(found: &mut Comparison, is_one_run_each: bool) {
+    if is_one_run_each {
         found.notes.push("Each side is one run, so the noise is unknown.".into());
     }
     if found.baseline.usd_per_hour.is_some() != found.candidate.usd_per_hour.is_some() {
@@ -197,17 +194,10 @@ pub fn compare(
     if found.time.is_none() {
         found.notes.push("The time of a side is unknown, so speed is not compared.".into());
     }
-    found.warnings = differences(baseline, candidate);
-    found.simulated = found.baseline.simulated || found.candidate.simulated;
-    if found.simulated && !baseline.iter().chain(candidate).all(|sample| sample.simulated) {
-        problems = vec![(
-            Verdict::Inconclusive,
-            "a simulated run says nothing about one that was not".into(),
-        )];
-        found.quality = Verdict::Inconclusive;
-    }
-    found.verdict = problems.iter().map(|(verdict, _)| *verdict).max().unwrap_or_default();
-    found.reason = match found.verdict {
+}
+
+fn overall_reason(found: &Comparison, parts: &[PartialVerdict]) -> String {
+    match found.verdict {
         Verdict::Pass if let Some(loss) = found.run_saving_pct.filter(|saving| *saving <= -0.5) => {
             format!(
                 "every metric is within its limit, but a run costs {:.0}% more; --min-saving 0% would fail it",
@@ -216,11 +206,10 @@ pub fn compare(
         }
         Verdict::Pass => "every metric is within its limit".into(),
         worst => text::join(
-            problems.iter().filter(|(verdict, _)| *verdict == worst).map(|(_, why)| why),
+            parts.iter().filter(|(verdict, _)| *verdict == worst).map(|(_, why)| why),
             "; ",
         ),
-    };
-    found
+    }
 }
 
 /// Why these samples could not be compared with any others: a metric that is absent or NaN.
@@ -237,131 +226,6 @@ pub fn unusable(samples: &[Sample], metrics: &[Metric]) -> Option<String> {
         .map(|row| format!("{}: {}", row.name, row.reason))
 }
 
-fn compare_metric(
-    metric: &Metric,
-    within_pct: f64,
-    baseline: &[Sample],
-    candidate: &[Sample],
-) -> Row {
-    // Both sides must mean the same thing by the name.
-    let qualifier = baseline[0].readings.qualifier(metric).unwrap_or_default();
-    let value = |sample: &Sample, if_absent: Verdict| match sample.readings.find(metric, qualifier)
-    {
-        Some(series) => series
-            .value(metric)
-            .ok_or_else(|| (Verdict::Fail, format!("it is NaN or infinite in {}", sample.source))),
-        None => Err((if_absent, explain_absence(metric, sample))),
-    };
-    let side = |samples: &[Sample], if_absent| {
-        samples.iter().map(|sample| value(sample, if_absent)).collect::<Result<Vec<f64>, _>>()
-    };
-    let old = side(baseline, Verdict::Inconclusive);
-    let new = side(candidate, if old.is_ok() { Verdict::Fail } else { Verdict::Inconclusive });
-    let row = match (&old, &new) {
-        (Ok(old), Ok(new)) => compare_values(old, new, metric.better, within_pct),
-        _ => {
-            let (verdict, reason) = [&new, &old]
-                .into_iter()
-                .filter_map(|side| side.clone().err())
-                .max_by_key(|(verdict, _)| *verdict)
-                .unwrap_or_default();
-            Row {
-                baseline: old.ok().as_deref().map(mean),
-                candidate: new.ok().as_deref().map(mean),
-                verdict,
-                reason,
-                within_pct,
-                ..Row::default()
-            }
-        }
-    };
-    let curves = |samples: &[Sample]| {
-        samples
-            .iter()
-            .filter_map(|sample| Some(sample.readings.find(metric, qualifier)?.curve()))
-            .collect()
-    };
-    let reason = if qualifier.is_empty() {
-        row.reason
-    } else {
-        format!("{} (read as `{qualifier} {}`)", row.reason, metric.name)
-    };
-    Row {
-        name: metric.name.clone(),
-        better: Some(metric.better),
-        reason,
-        curves: [curves(baseline), curves(candidate)],
-        ..row
-    }
-}
-
-fn explain_absence(metric: &Metric, sample: &Sample) -> String {
-    let forms = sample.readings.series.get(&metric.name).into_iter().flatten();
-    let mut near: Vec<String> =
-        forms.map(|(word, _)| format!("{word} {}", metric.name).trim().to_owned()).collect();
-    if near.is_empty() {
-        let names =
-            || sample.readings.names.iter().map(String::as_str).filter(|name| *name != metric.name);
-        near = names()
-            .filter(|name| name.contains(&metric.name))
-            .take(3)
-            .chain(text::nearest(&metric.name, names(), 1))
-            .map(String::from)
-            .collect();
-        near.dedup();
-    }
-    let has = if near.is_empty() {
-        String::new()
-    } else {
-        format!(", which has `{}`", near.join("`, `"))
-    };
-    format!("it never appears in {}{has}", sample.source)
-}
-
-fn compare_values(old: &[f64], new: &[f64], better: Better, within_pct: f64) -> Row {
-    let ((verdict, p_value), baseline, candidate) =
-        (judge(old, new, better, within_pct), mean(old), mean(new));
-    let change_pct =
-        Some((candidate - baseline) / baseline.abs() * 100.0).filter(|change| change.is_finite());
-    let way = if (candidate < baseline) == (better == Better::Lower) { "better" } else { "worse" };
-    let change = match change_pct {
-        _ if candidate == baseline => "the same".into(),
-        Some(change) => format!("{:.1}% {way}", change.abs()),
-        None => way.into(),
-    };
-    let reason = match verdict {
-        Verdict::Pass => change,
-        Verdict::Fail => format!("{change}, over the limit of {within_pct}%"),
-        Verdict::Inconclusive => format!(
-            "{change}, and the noise reaches across the limit of {within_pct}%; more repeats would tell"
-        ),
-    };
-    Row {
-        baseline: Some(baseline),
-        candidate: Some(candidate),
-        change_pct,
-        better: Some(better),
-        within_pct,
-        p_value,
-        verdict,
-        reason,
-        ..Row::default()
-    }
-}
-
-fn is_same_time(old: f64, new: f64) -> bool {
-    (new - old).abs() < IGNORED_SECONDS
-}
-
-fn compare_time(old: &[f64], new: &[f64], within_pct: f64) -> Row {
-    let row = Row { name: TIME.into(), ..compare_values(old, new, Better::Lower, within_pct) };
-    if is_same_time(mean(old), mean(new)) {
-        Row { verdict: Verdict::Pass, reason: "the same, to within 2 seconds".into(), ..row }
-    } else {
-        row
-    }
-}
-
 fn add_savings(found: &mut Comparison) {
     let Some((old, new)) = found
         .baseline
@@ -371,8 +235,8 @@ fn add_savings(found: &mut Comparison) {
     else {
         return;
     };
-    let (price_ratio, times) =
-        (new.dollars() / old.dollars(), found.baseline.seconds.zip(found.candidate.seconds));
+    let price_ratio = new.dollars() / old.dollars();
+    let times = found.baseline.seconds.zip(found.candidate.seconds);
     let time_ratio = times
         .map(|(old, new)| if is_same_time(old, new) { 1.0 } else { new / old })
         .filter(|ratio| ratio.is_finite());
@@ -383,15 +247,22 @@ fn add_savings(found: &mut Comparison) {
         .run_saving_pct
         .zip(found.baseline.cost_per_run_usd)
         .map(|(saving, cost)| Usd::from_dollars(cost.dollars() * saving / 100.0));
-    found.notes.extend(found.saving_in_words().map(|words| format!("At {words}.")));
+    if let Some(words) = found.saving_in_words() {
+        found.notes.push(format!("At {words}."));
+    }
 }
 
 impl Comparison {
     pub fn saving_in_words(&self) -> Option<String> {
-        let (old, new, hourly) =
-            (self.baseline.usd_per_hour?, self.candidate.usd_per_hour?, self.hourly_saving_pct?);
+        let old = self.baseline.usd_per_hour?;
+        let new = self.candidate.usd_per_hour?;
+        let hourly = self.hourly_saving_pct?;
         let words = |saving: f64| {
-            format!("{:.0}% {}", saving.abs(), if saving < 0.0 { "dearer" } else { "cheaper" })
+            format!(
+                "{:.0}% {}",
+                saving.abs(),
+                if saving < 0.0 { "more expensive" } else { "cheaper" }
+            )
         };
         let per_run = match self.run_saving_pct {
             Some(saving) if saving < 0.0 && hourly > 0.0 => {
@@ -423,7 +294,7 @@ fn differences(baseline: &[Sample], candidate: &[Sample]) -> Vec<String> {
         .into_iter()
         .filter(differs)
         .map(|what| {
-            format!("the runs differ in their {what}, so a change may not be the GPU's doing")
+            format!("the runs differ in their {what}, so the GPU may not be the cause of a change")
         })
         .collect()
 }

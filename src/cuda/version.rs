@@ -1,11 +1,11 @@
-//! Version numbers that compare as integers per component. Semver rejects both kinds.
+//! Version numbers that compare component by component, as integers. Neither kind here is valid semver.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::util::serde_as_text;
 
-/// `major.minor`: a CUDA release, a PTX ISA, a compute capability or a glibc.
+/// A `major.minor` version: a CUDA release, a PTX ISA, a compute capability or a glibc release.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version {
     pub major: u32,
@@ -17,12 +17,12 @@ impl Version {
         Self { major, minor }
     }
 
-    /// From the form that the CUDA API uses: 12090 is 12.9.
+    /// Converts the number that the CUDA API uses: 12090 is 12.9.
     pub fn from_cuda_api(number: u32) -> Self {
         Self::new(number / 1000, number % 1000 / 10)
     }
 
-    /// From the form in a target's name: 120 is 12.0.
+    /// Converts the number in a target's name: the 120 of `sm_120` is 12.0.
     pub fn from_arch(number: u32) -> Self {
         Self::new(number / 10, number % 10)
     }
@@ -51,7 +51,7 @@ impl fmt::Display for Version {
 }
 serde_as_text!(Version);
 
-/// A driver such as 535.104.05. A bare branch parses as its first build.
+/// An NVIDIA driver version, such as 535.104.05. A branch alone, such as 535, parses as its first build.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Driver {
     pub branch: u32,
@@ -65,7 +65,7 @@ impl Driver {
         Self { branch, build: Self::NEWEST_BUILD }
     }
 
-    /// Its numbers, as far as it has them.
+    /// The branch, then the build and the patch number if they are known.
     pub fn parts(self) -> Vec<u32> {
         let build = self.build.filter(|_| self.build != Self::NEWEST_BUILD);
         [Some(self.branch), build.map(|(build, _)| build), build.and_then(|(_, patch)| patch)]
@@ -74,7 +74,7 @@ impl Driver {
             .collect()
     }
 
-    /// Reads the driver that a host has, where a bare branch means its newest build.
+    /// Parses the driver that a host has. Here a branch alone means its newest build.
     pub fn parse_installed(text: &str) -> Result<Self, String> {
         let driver: Self = text.parse()?;
         Ok(if driver.build.is_none() { Self::newest_of(driver.branch) } else { driver })
@@ -119,6 +119,10 @@ fn components(text: &str) -> Option<Vec<u32>> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -131,5 +135,55 @@ mod tests {
         assert!(Driver::parse_installed("535").unwrap() < drivers[3]);
         assert!("12.11".parse::<Version>().unwrap() > "12.2".parse().unwrap());
         assert!("12.4".parse::<Driver>().is_err(), "a CUDA version is not a driver");
+    }
+
+    /// A driver's branch, and up to two more numbers.
+    fn driver_parts() -> impl Strategy<Value = Vec<u32>> {
+        (570..573_u32, vec(0..200_u32, 0..3))
+            .prop_map(|(branch, rest)| [vec![branch], rest].concat())
+    }
+
+    fn as_nvidia_writes(parts: &[u32]) -> String {
+        parts.iter().map(|part| format!("{part:02}")).collect::<Vec<_>>().join(".")
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn a_version_parses_from_its_own_text(major: u16, minor: u16) {
+            let version = Version::new(major.into(), minor.into());
+            prop_assert_eq!(version.to_string().parse::<Version>(), Ok(version));
+        }
+
+        #[test]
+        fn a_driver_keeps_its_text_and_its_numbers(parts in driver_parts()) {
+            let text = as_nvidia_writes(&parts);
+            for driver in [text.parse::<Driver>(), Driver::parse_installed(&text)] {
+                let driver = driver.unwrap();
+                prop_assert_eq!(driver.to_string(), text.as_str());
+                prop_assert_eq!(driver.parts(), parts.clone());
+            }
+        }
+
+        #[test]
+        fn drivers_are_ordered_by_their_numbers(one in driver_parts(), other in driver_parts()) {
+            let parse = |parts: &[u32]| as_nvidia_writes(parts).parse::<Driver>().unwrap();
+            prop_assert_eq!(parse(&one).cmp(&parse(&other)), one.cmp(&other));
+        }
+
+        #[test]
+        fn any_text_is_refused_or_keeps_its_value(text in r"[r ]?[0-9]{0,6}(\.[0-9]{0,6}){0,3}") {
+            if let Ok(version) = text.parse::<Version>() {
+                prop_assert_eq!(version.to_string().parse::<Version>(), Ok(version));
+            }
+            if let Ok(driver) = text.parse::<Driver>() {
+                prop_assert_eq!(driver.to_string().parse::<Driver>(), Ok(driver));
+            }
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! What an archive holds, kept under its content's identity. Any fault only means that it is read again.
+//! A cache of inspection results, keyed by the archive's content. After any cache error, the archive is just read again.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::util::home::write_private;
 
-/// Raised whenever an entry gains a field, since an older entry would read as if the field were empty.
+/// Increase this when an entry gains a field. Otherwise an older entry would be read as if the field were empty.
 const FORMAT: u32 = 2;
 
 pub fn file(cache: &Path, kind: &str, identity: &str) -> PathBuf {
@@ -15,10 +15,10 @@ pub fn file(cache: &Path, kind: &str, identity: &str) -> PathBuf {
     cache.join(kind).join(key.to_hex().as_str())
 }
 
-pub fn recall<T: DeserializeOwned>(file: &Path) -> Option<T> {
+pub fn load<T: DeserializeOwned>(file: &Path) -> Option<T> {
     serde_json::from_slice(&std::fs::read(file).ok()?).ok()
 }
 
-pub fn keep(file: &Path, found: &impl Serialize) {
+pub fn store(file: &Path, found: &impl Serialize) {
     let _ = serde_json::to_vec(found).map(|json| write_private(file, &json));
 }

@@ -1,18 +1,17 @@
-//! A folder or a virtual environment: every native file and wheel in it, each read once.
+//! Inspects every native file and wheel in a folder or a virtual environment, once each.
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use super::in_parallel;
 use crate::cuda::{Binary, Format};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result, os};
+use crate::util::{Cause, Exit, Failure, Result, os};
 
-const MOST_ENTRIES: usize = 1_000_000;
+const MAX_ENTRIES: usize = 1_000_000;
 const NATIVE_ENDINGS: [&str; 9] =
     ["so", "a", "o", "cubin", "fatbin", "ptx", "engine", "plan", "trt"];
 
-/// By its name: a library, GPU code, or a program, which has no ending.
+/// Whether the name could be that of a library, GPU code, or a program (which has no extension).
 pub fn may_be_native(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or_default();
     !name.is_empty()
@@ -21,17 +20,19 @@ pub fn may_be_native(path: &str) -> bool {
             .is_none_or(|(_, ending)| NATIVE_ENDINGS.contains(&ending) || name.contains(".so."))
 }
 
-/// Links to files are followed and links to folders are not, so a loop cannot trap us.
+/// Inspects a folder. Links to files are followed. Links to folders are not, since they can form a loop.
 pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
-    let (mut files, mut wheels, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let mut files = Vec::new();
+    let mut wheels = Vec::new();
+    let mut seen = HashSet::new();
     let walker = ignore::WalkBuilder::new(folder)
         .standard_filters(false)
         .filter_entry(|entry| entry.file_name() != ".git")
         .build();
     for (count, entry) in walker.flatten().enumerate() {
-        if count > MOST_ENTRIES {
+        if count > MAX_ENTRIES {
             let message =
-                format!("{} holds more than the limit of {MOST_ENTRIES} files", folder.display());
+                format!("{} holds more than the limit of {MAX_ENTRIES} files", folder.display());
             return Err(Failure::new(
                 Exit::BadInput,
                 Cause::TooLarge,
@@ -48,8 +49,8 @@ pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
         if entry.path().metadata().is_ok_and(|file| {
             file.is_file() && is_code(&file) && os::file_id(&file).is_none_or(|id| seen.insert(id))
         }) {
-            if name.ends_with(".whl") { &mut wheels } else { &mut files }
-                .push(entry.path().to_owned());
+            let list = if name.ends_with(".whl") { &mut wheels } else { &mut files };
+            list.push(entry.path().to_owned());
         }
     }
     let mut binaries =

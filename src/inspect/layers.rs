@@ -1,4 +1,4 @@
-//! The libraries in an image, read from its layers as they stream by. Nothing is written out.
+//! Finds the libraries in an image while its layers are downloaded. No file is unpacked to disk.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
@@ -12,12 +12,11 @@ use tokio::runtime::Handle;
 
 use super::folder::may_be_native;
 use super::registry::Image;
-use super::wheel::{LARGEST_MEMBER, most_inflated};
+use super::wheel::{LARGEST_MEMBER, max_unpacked_size};
 use crate::cuda::{Binary, Format};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result};
+use crate::util::{Cause, Exit, Failure, Result};
 
-/// What one layer does to the files that matter here.
+/// The GPU libraries and Python packages that one image layer adds or removes.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Layer {
     /// Files and folders of earlier layers that are gone or replaced.
@@ -27,10 +26,11 @@ pub struct Layer {
     packages: Vec<String>,
 }
 
+/// The GPU libraries and Python packages in a whole image.
 #[derive(Default)]
 pub struct Contents {
     pub binaries: Vec<Binary>,
-    /// As `…/python3.11/site-packages/torch-2.1.0+cu118.dist-info`.
+    /// Paths such as `…/python3.11/site-packages/torch-2.1.0+cu118.dist-info`.
     pub packages: Vec<String>,
 }
 
@@ -39,7 +39,7 @@ pub async fn read(image: &Image, cache: &Path, progress: impl Fn(usize)) -> Resu
     for (index, descriptor) in image.layers.iter().enumerate() {
         progress(index + 1);
         let file = super::cache::file(cache, "layers", &descriptor.digest);
-        if let Some(layer) = super::cache::recall(&file) {
+        if let Some(layer) = super::cache::load(&file) {
             layers.push(layer);
             continue;
         }
@@ -53,13 +53,11 @@ pub async fn read(image: &Image, cache: &Path, progress: impl Fn(usize)) -> Resu
             )
         };
         let stream = image.open(descriptor).await.map_err(|error| failed(&error))?;
-        let (source, size) = (
-            Blocking { stream, runtime: Handle::current(), part: Bytes::new() },
-            descriptor.size as u64,
-        );
+        let source = Blocking { stream, runtime: Handle::current(), part: Bytes::new() };
+        let size = descriptor.size as u64;
         let scanned = tokio::task::spawn_blocking(move || scan(source, size)).await;
         let layer = scanned.map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
-        super::cache::keep(&file, &layer);
+        super::cache::store(&file, &layer);
         layers.push(layer);
     }
     Ok(stack(layers))
@@ -91,7 +89,7 @@ pub fn scan(source: impl Read, packed_size: u64) -> io::Result<Layer> {
         [0x28, 0xB5, 0x2F, 0xFD, ..] => Box::new(zstd::Decoder::with_buffer(&mut source)?),
         _ => Box::new(&mut source),
     };
-    let mut archive = tar::Archive::new(plain.take(most_inflated(packed_size)));
+    let mut archive = tar::Archive::new(plain.take(max_unpacked_size(packed_size)));
     let scanned = scan_files(&mut archive);
     let mut rest = archive.into_inner();
     // Read to the end, which is where the digest is checked.
@@ -121,7 +119,7 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
             layer.packages.push(folder.into());
         } else if may_be_native(name) && !entry.header().entry_type().is_dir() {
             layer.removed.push(path.clone());
-            // Stubs and compat libraries stand in for the driver, and package caches are never loaded.
+            // Stubs and compat libraries only replace the driver, and files in package caches are never loaded.
             let is_unused = ["/stubs/", "/compat/", "/.cache/", "/conda/pkgs/"]
                 .iter()
                 .any(|part| path.contains(part));
@@ -132,7 +130,7 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
             entry.by_ref().take(4).read_to_end(&mut content)?;
             if content == object::elf::ELFMAG {
                 entry.read_to_end(&mut content)?;
-                // An image holds many files that nothing runs, so a damaged one is not its fault.
+                // An image has many files that nothing runs, so a damaged one is ignored.
                 let binary = super::bytes(&path, &content).ok();
                 let is_gpu_code =
                     |binary: &Binary| binary.uses_cuda() && binary.format != Format::ElfObject;
@@ -145,7 +143,7 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
     Ok(layer)
 }
 
-/// A stream, read from a thread that may block.
+/// An adapter that reads an async stream from a thread that may block.
 struct Blocking {
     stream: BoxStream<'static, io::Result<Bytes>>,
     runtime: Handle,

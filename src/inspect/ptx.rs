@@ -52,7 +52,7 @@ pub fn parse_file(data: &[u8]) -> Result<Option<Binary>, Damage> {
         return Ok(None);
     }
     let mut modules = find_modules(data, 0);
-    // The driver is handed the whole file, whatever it ends with.
+    // The driver gets the whole file, including any text after the last statement.
     if let [only] = modules.as_mut_slice() {
         let text = until_nul(&data[only.offset as usize..]);
         only.size = text.len() as u64;
@@ -124,7 +124,8 @@ fn end_of_statements(text: &[u8], mut end: usize) -> usize {
 
 /// The length up to the `;` or `}` that ends a statement.
 fn rest_of_statement(text: &[u8]) -> Option<usize> {
-    let (mut at, mut depth) = (0, 0_usize);
+    let mut at = 0;
+    let mut depth = 0_usize;
     loop {
         let skip_past = |end: &[u8]| Some(1 + memmem::find(&text[at + 1..], end)? + end.len());
         at += match &text[at..] {

@@ -1,4 +1,4 @@
-//! A container image, through its registry's API and with the user's Docker credentials.
+//! Reads a container image through its registry's API, with the user's Docker credentials.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use futures_util::TryStreamExt;
 use futures_util::stream::BoxStream;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError as OciError, OciErrorCode};
-use oci_client::manifest::{OciDescriptor, OciManifest};
+use oci_client::manifest::{OciDescriptor, OciImageIndex, OciManifest};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use serde::Serialize;
@@ -18,22 +18,23 @@ use crate::util::http::USER_AGENT;
 use crate::util::time::secs;
 use crate::util::{env_var, text};
 
-/// Asked in place of every registry that is not on this machine.
+/// Names a registry to use instead of every registry that is not on this machine.
 const MIRROR_VARIABLE: &str = "GPUDEPLOY_REGISTRY_MIRROR";
 const LARGEST_CONFIG: i64 = 16 << 20;
-/// Two replies that may come from a private registry, and as well from a firewall or a server in trouble.
+/// These two replies can mean a private image, but also a firewall or a failing server.
 const NO_TOKEN: &str = "it gave no token";
 const FORBIDDEN: &str = "it answered 403";
-/// What every Runpod host runs.
+/// The platform of every Runpod host.
 pub const PLATFORM: &str = "linux/amd64";
 
+/// Why an image could not be read from its registry.
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error("it is not an image's name: {0}")]
     BadName(String),
     #[error("its registry has no such image or tag")]
     Missing,
-    /// Registries say the same of an image that does not exist.
+    /// A login is needed. Registries give the same reply for an image that does not exist.
     #[error("it needs a login that this machine does not have, or does not exist")]
     Denied,
     #[error("its registry could not be asked: {0}")]
@@ -53,7 +54,7 @@ impl From<OciError> for RegistryError {
         match &error {
             OciError::UnauthorizedError { .. } => Self::Denied,
             OciError::AuthenticationFailure(words) if refuses(words) => Self::Denied,
-            // A token server's own words could quote the login.
+            // Do not show the token server's message, since it could contain the login.
             OciError::AuthenticationFailure(_) => Self::Unreachable(NO_TOKEN.into()),
             OciError::RegistryError { envelope, .. } => {
                 match envelope.errors.first().map(|first| &first.code) {
@@ -69,18 +70,19 @@ impl From<OciError> for RegistryError {
     }
 }
 
+/// A container image's manifest and configuration.
 #[derive(Serialize)]
 pub struct Image {
     pub digest: String,
-    /// That of the manifest read: Runpod's, where the image has it.
+    /// The platform of the manifest that was read: [`PLATFORM`], if the image has it.
     pub platform: String,
     pub platforms: Vec<String>,
-    /// Compressed, as it is pulled.
+    /// The compressed size, which is what a pull downloads.
     pub size_bytes: u64,
     pub user: String,
-    /// It took the user's login to read it.
+    /// The image could be read only with the user's login.
     pub is_private: bool,
-    /// May hold secrets, so only chosen variables are ever shown.
+    /// The environment variables. They may contain secrets, so only selected ones are ever shown.
     #[serde(skip)]
     pub env: BTreeMap<String, String>,
     #[serde(skip)]
@@ -91,7 +93,7 @@ pub struct Image {
     source: (Client, Reference),
 }
 
-/// Tries without a login first, which is how Runpod will pull it.
+/// Looks up an image. It tries without a login first, since that is how Runpod will pull it.
 pub async fn look_up(name: &str) -> Result<Image, RegistryError> {
     let mut reference: Reference =
         name.parse().map_err(|error| RegistryError::BadName(chain(&error)))?;
@@ -112,7 +114,7 @@ pub async fn look_up(name: &str) -> Result<Image, RegistryError> {
                 return Err(RegistryError::Unreachable(why));
             };
             let image = read_as(login).await?;
-            // The first reply may have been a passing fault.
+            // The first reply may have been a temporary error.
             Ok(Image { is_private: read_as(RegistryAuth::Anonymous).await.is_err(), ..image })
         }
         other => other,
@@ -124,7 +126,7 @@ fn is_loopback(registry: &str) -> bool {
 }
 
 fn login(registry: &str) -> Option<RegistryAuth> {
-    // Docker files its own hub under an address, and every other registry under its host.
+    // Docker stores the Docker Hub login under a URL, and every other login under the registry's host name.
     let servers = [registry.to_owned(), format!("https://{registry}/v1/")];
     let found = servers.iter().find_map(|server| {
         docker_credential::get_credential(server)
@@ -140,12 +142,9 @@ fn login(registry: &str) -> Option<RegistryAuth> {
 }
 
 async fn read(reference: &Reference, auth: &RegistryAuth) -> Result<Image, RegistryError> {
+    let is_local = is_loopback(reference.resolve_registry());
     let client = Client::try_from(ClientConfig {
-        protocol: if is_loopback(reference.resolve_registry()) {
-            ClientProtocol::Http
-        } else {
-            ClientProtocol::Https
-        },
+        protocol: if is_local { ClientProtocol::Http } else { ClientProtocol::Https },
         connect_timeout: Some(secs(5)),
         read_timeout: Some(secs(60)),
         user_agent: USER_AGENT,
@@ -155,23 +154,9 @@ async fn read(reference: &Reference, auth: &RegistryAuth) -> Result<Image, Regis
     let (mut manifest, digest) = client.pull_manifest(reference, auth).await?;
     let mut platforms = Vec::new();
     if let OciManifest::ImageIndex(index) = &manifest {
-        let named = index.manifests.iter().filter_map(|entry| {
-            let platform = entry.platform.as_ref()?;
-            Some((format!("{}/{}", platform.os, platform.architecture), &entry.digest))
-        });
-        // Attestations are listed as `unknown/unknown`.
-        let named: Vec<_> =
-            named.filter(|(platform, _)| !platform.starts_with("unknown")).collect();
-        let chosen = named.iter().find(|(platform, _)| platform == PLATFORM).or(named.first());
-        let chosen = chosen
-            .map(|(_, digest)| *digest)
-            .or(index.manifests.first().map(|entry| &entry.digest));
-        let mut child = reference.clone_with_digest(chosen.ok_or(RegistryError::Missing)?.clone());
-        if reference.namespace().is_some() {
-            child.set_mirror_registry(reference.resolve_registry().into());
-        }
-        platforms = named.into_iter().map(|(platform, _)| platform).collect();
-        manifest = client.pull_manifest(&child, auth).await?.0;
+        platforms = platforms_in(index).map(|(platform, _)| platform).collect();
+        let chosen = choose_manifest(index, reference)?;
+        manifest = client.pull_manifest(&chosen, auth).await?.0;
     }
     let manifest = match manifest {
         OciManifest::Image(manifest) if manifest.config.size <= LARGEST_CONFIG => manifest,
@@ -181,40 +166,70 @@ async fn read(reference: &Reference, auth: &RegistryAuth) -> Result<Image, Regis
             ));
         }
     };
+    let config = read_config(&client, reference, &manifest.config).await?;
+    let string = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
+    let variable = |pair: &Value| {
+        pair.as_str()?.split_once('=').map(|(name, value)| (name.into(), value.into()))
+    };
+    let platform = format!("{}/{}", string(&config["os"]), string(&config["architecture"]));
+    let user = string(&config["config"]["User"]);
+    let layer_sizes = manifest.layers.iter().map(|layer| layer.size.max(0) as u64);
+    let steps = items(&config["history"]);
+    Ok(Image {
+        digest,
+        platforms: if platforms.is_empty() { vec![platform.clone()] } else { platforms },
+        platform,
+        size_bytes: layer_sizes.fold(0, u64::saturating_add),
+        user: if user.is_empty() { "root".into() } else { user },
+        is_private: false,
+        env: items(&config["config"]["Env"]).iter().filter_map(variable).collect(),
+        history: text::join(steps.iter().map(|step| string(&step["created_by"])), "\n"),
+        layers: manifest.layers,
+        source: (client, reference.clone()),
+    })
+}
+
+/// Each platform of a multi-platform image, with the digest of its manifest.
+fn platforms_in(index: &OciImageIndex) -> impl Iterator<Item = (String, &String)> {
+    let named = index.manifests.iter().filter_map(|entry| {
+        let platform = entry.platform.as_ref()?;
+        Some((format!("{}/{}", platform.os, platform.architecture), &entry.digest))
+    });
+    // Attestations are listed as `unknown/unknown`.
+    named.filter(|(platform, _)| !platform.starts_with("unknown"))
+}
+
+/// The manifest for [`PLATFORM`] if there is one, and otherwise the first.
+fn choose_manifest(
+    index: &OciImageIndex,
+    reference: &Reference,
+) -> Result<Reference, RegistryError> {
+    let digest = platforms_in(index)
+        .find(|(platform, _)| platform == PLATFORM)
+        .or_else(|| platforms_in(index).next())
+        .map(|(_, digest)| digest)
+        .or(index.manifests.first().map(|entry| &entry.digest));
+    let mut chosen = reference.clone_with_digest(digest.ok_or(RegistryError::Missing)?.clone());
+    if reference.namespace().is_some() {
+        chosen.set_mirror_registry(reference.resolve_registry().into());
+    }
+    Ok(chosen)
+}
+
+async fn read_config(
+    client: &Client,
+    reference: &Reference,
+    descriptor: &OciDescriptor,
+) -> Result<Value, RegistryError> {
     let mut config = Vec::new();
-    let mut stream = client.pull_blob_stream(reference, &manifest.config).await?.stream;
+    let mut stream = client.pull_blob_stream(reference, descriptor).await?.stream;
     while config.len() as i64 <= LARGEST_CONFIG
         && let Some(part) = stream.try_next().await.map_err(OciError::from)?
     {
         config.extend(part);
     }
-    let config: Value = serde_json::from_slice(&config).map_err(OciError::from)?;
-    let word = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let items = |value: &Value| value.as_array().cloned().unwrap_or_default();
-    let variable = |pair: &Value| {
-        pair.as_str()?.split_once('=').map(|(name, value)| (name.into(), value.into()))
-    };
-    let platform = format!("{}/{}", word(&config["os"]), word(&config["architecture"]));
-    Ok(Image {
-        digest,
-        platforms: if platforms.is_empty() { vec![platform.clone()] } else { platforms },
-        platform,
-        size_bytes: manifest
-            .layers
-            .iter()
-            .fold(0, |sum: u64, layer| sum.saturating_add(layer.size.max(0) as u64)),
-        user: Some(word(&config["config"]["User"]))
-            .filter(|user| !user.is_empty())
-            .unwrap_or_else(|| "root".into()),
-        is_private: false,
-        env: items(&config["config"]["Env"]).iter().filter_map(variable).collect(),
-        history: text::join(
-            items(&config["history"]).iter().map(|step| word(&step["created_by"])),
-            "\n",
-        ),
-        layers: manifest.layers,
-        source: (client, reference.clone()),
-    })
+    Ok(serde_json::from_slice(&config).map_err(OciError::from)?)
 }
 
 impl Image {

@@ -1,4 +1,4 @@
-//! Programs that are known by name: what a list of Python packages amounts to, and which build to use instead.
+//! The GPU code of Python packages, known from their names and versions, and which build to suggest instead.
 
 use pep440_rs::Version as Release;
 use serde::{Deserialize, Serialize};
@@ -38,8 +38,8 @@ pub fn cuda_of_tag(tag: &str) -> Option<Version> {
     format!("{}.{}", digits.get(..2)?, digits.get(2..3)?).parse().ok()
 }
 
-/// The program that has these targets, such as `sm_86` and `compute_86`. With none, they are unknown.
-/// Fails with the word that is not a target.
+/// Describes a program by its targets, such as `sm_86` and `compute_86`. An empty list means that they are unknown.
+/// The error is the first word that is not a target.
 pub fn describe<'a>(
     name: &str,
     cuda: Version,
@@ -64,16 +64,10 @@ pub fn describe<'a>(
     })
 }
 
-/// The GPU code that these packages bring, as far as the catalog and their versions tell.
+/// The GPU code in these packages, as far as the catalog and their versions show it.
 pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
-    // The runtime that was resolved beside a package is better evidence than a table.
-    let runtimes: Vec<Version> = packages
-        .iter()
-        .filter(|package| package.name.starts_with("nvidia-cuda-runtime"))
-        .filter_map(|package| {
-            package.version.splitn(3, '.').take(2).collect::<Vec<_>>().join(".").parse().ok()
-        })
-        .collect();
+    // The CUDA runtime that is installed with a package is better evidence than the catalog.
+    let runtimes: Vec<Version> = packages.iter().filter_map(cuda_runtime_version).collect();
     let known = |package: &Package| {
         let release: Release = package.release().parse().ok()?;
         catalog.builds.of(&package.name).next()?;
@@ -88,7 +82,7 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
             .builds
             .find(&package.name, &release, cuda)
             .filter(|_| !release.any_prerelease());
-        Some(of_build(
+        Some(describe_build(
             &format!("{} {} (CUDA {cuda})", package.name, package.release()),
             &package.name,
             cuda,
@@ -101,7 +95,7 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
     if let Some(&cuda) =
         runtimes.iter().max().filter(|cuda| Some(cuda.major) > newest.map(|newest| newest.major))
     {
-        binaries.push(of_build(
+        binaries.push(describe_build(
             &format!("a package that brings CUDA {cuda}"),
             "",
             cuda,
@@ -111,19 +105,28 @@ pub fn of_packages(packages: &[Package], catalog: &Catalog) -> Vec<Binary> {
     }
     let has_triton =
         packages.iter().any(|package| package.name == "triton" || package.name.contains("nvrtc"));
-    binaries
-        .iter_mut()
-        .filter(|_| has_triton)
-        .for_each(|binary| binary.may_open.push("libnvrtc".into()));
+    if has_triton {
+        for binary in &mut binaries {
+            binary.may_open.push("libnvrtc".into());
+        }
+    }
     for (package, needs) in library_needs(packages, catalog) {
         if !binaries.iter().any(|binary| binary.path.starts_with(&format!("{} ", package.name))) {
             let name = format!("{} {} (CUDA {})", package.name, package.release(), needs.cuda);
-            binaries.push(of_build(&name, "", needs.cuda, None, catalog));
+            binaries.push(describe_build(&name, "", needs.cuda, None, catalog));
         }
     }
-    binaries.extend(packages.iter().filter_map(|package| with_floor(package, catalog)));
+    binaries.extend(packages.iter().filter_map(|package| describe_source_build(package, catalog)));
     // What they need of the image is found by `library_needs`.
     binaries.into_iter().map(|binary| Binary { is_packaged: true, ..binary }).collect()
+}
+
+/// The CUDA release of NVIDIA's runtime wheel. `None` for any other package.
+fn cuda_runtime_version(package: &Package) -> Option<Version> {
+    if !package.name.starts_with("nvidia-cuda-runtime") {
+        return None;
+    }
+    package.version.splitn(3, '.').take(2).collect::<Vec<_>>().join(".").parse().ok()
 }
 
 /// The packages that use CUDA's libraries without depending on NVIDIA's wheels.
@@ -149,8 +152,8 @@ pub fn conflicts(packages: &[Package], catalog: &Catalog) -> Vec<String> {
         })
     };
     let warnings = catalog.builds.conflicts.iter().filter_map(|row| {
-        let (one, other) =
-            (find(&row.package, &row.versions)?, find(&row.other, &row.other_versions)?);
+        let one = find(&row.package, &row.versions)?;
+        let other = find(&row.other, &row.other_versions)?;
         Some(format!(
             "{} {} cannot use {} {}, which would be installed with it; require `{}`",
             one.name, one.version, other.name, other.version, row.fix
@@ -159,8 +162,8 @@ pub fn conflicts(packages: &[Package], catalog: &Catalog) -> Vec<String> {
     warnings.collect()
 }
 
-/// A package that is compiled on the pod has code for every GPU from its floor on. No version means the newest.
-fn with_floor(package: &Package, catalog: &Catalog) -> Option<Binary> {
+/// A package that is compiled on the pod has code for every GPU that it supports. No version means the newest.
+fn describe_source_build(package: &Package, catalog: &Catalog) -> Option<Binary> {
     let release = package.release().parse::<Release>().ok();
     let floor = catalog.builds.floors.iter().find(|floor| {
         floor.names.has(&package.name)
@@ -212,7 +215,7 @@ pub fn explain_cpu_only(binary: &Binary) -> Option<(String, &'static str)> {
     Some((format!("the requirements install a {build} for the CPU alone"), fix))
 }
 
-fn of_build(
+fn describe_build(
     name: &str,
     package: &str,
     cuda: Version,
@@ -225,7 +228,8 @@ fn of_build(
     Binary { soname: catalog.builds.libraries.get(package).cloned(), ..binary.unwrap_or_default() }
 }
 
-/// As [`judge`]. Nobody rebuilds PyTorch, so where it is at fault the fix is a build of it that runs.
+/// Like [`judge`]. If a package such as PyTorch is the problem, the fix names a build that runs, since users
+/// do not rebuild it.
 pub fn judge_and_advise(
     program: &[Binary],
     device: &Device,
@@ -251,7 +255,7 @@ pub fn judge_and_advise(
     let instead = package.and_then(|(package, _)| {
         catalog.builds.of(package).find_map(|build| {
             let (install, &cuda) = build.install.as_ref().zip(build.cuda.first())?;
-            let other = of_build(install, package, cuda, Some(build), catalog);
+            let other = describe_build(install, package, cuda, Some(build), catalog);
             let image = build
                 .image
                 .as_ref()

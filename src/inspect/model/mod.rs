@@ -10,19 +10,18 @@ use serde_json::Value;
 
 use self::source::Source;
 use crate::size::model::{Model, Weights, from_config};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, OrFail, Result, text};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
 const LARGEST_HEADER: u64 = 128 << 20;
 const LARGEST_CONFIG: u64 = 32 << 20;
-const MOST_SHARDS: usize = 1000;
+const MAX_SHARDS: usize = 1000;
 
 fn damaged(name: &str, why: impl std::fmt::Display) -> Failure {
     Failure::new(
         Exit::BadInput,
         Cause::DamagedFile,
         format!("{name} cannot be read as a model: {why}"),
-        "check that it is whole, and not a Git LFS pointer",
+        "check that it is complete, and not a Git LFS pointer",
     )
 }
 
@@ -50,7 +49,7 @@ pub async fn read(named: &str) -> Result<Model> {
     if file.as_deref() == Some(config_name) {
         return Ok(model);
     }
-    // One shard stands for the model that it is part of.
+    // If the user names one shard, the whole model is meant.
     let only = file.filter(|file| file.ends_with(".safetensors") && !file.contains("-of-"));
     let shards = match (only, json(&source, "model.safetensors.index.json").await.ok().flatten()) {
         (Some(only), _) => vec![only],
@@ -64,10 +63,10 @@ pub async fn read(named: &str) -> Result<Model> {
         }
         (None, None) => vec!["model.safetensors".into()],
     };
-    if shards.len() > MOST_SHARDS {
+    if shards.len() > MAX_SHARDS {
         return Err(damaged(
             named,
-            format_args!("it has more than the limit of {MOST_SHARDS} shards"),
+            format_args!("it has more than the limit of {MAX_SHARDS} shards"),
         ));
     }
     let counted: Vec<Option<Weights>> = stream::iter(&shards)
@@ -96,7 +95,7 @@ fn sum(parts: Vec<Weights>) -> Option<Weights> {
 
 async fn json(source: &Source, name: &str) -> Result<Option<Value>> {
     let parse = |bytes: Vec<u8>| {
-        // Python writes these into JSON, which has no such numbers.
+        // Python writes `Infinity` and `NaN` into JSON, although JSON does not allow them.
         let not_finite =
             Regex::new(r"([:,\[]\s*)-?(?:Infinity|NaN)\b").expect("the pattern is fixed");
         serde_json::from_str(&not_finite.replace_all(&text::decode(&bytes)?, "${1}null"))
@@ -143,7 +142,7 @@ async fn read_gguf(source: &Source, name: &str) -> Result<Model> {
         .strip_suffix(".gguf")
         .and_then(|stem| stem.rsplit_once("-of-"))
         .and_then(|(start, count)| Some((start.rsplit_once('-')?.0, count.parse::<usize>().ok()?)));
-    let names = match split.filter(|(_, count)| (1..=MOST_SHARDS).contains(count)) {
+    let names = match split.filter(|(_, count)| (1..=MAX_SHARDS).contains(count)) {
         Some((stem, count)) => {
             (1..=count).map(|part| format!("{stem}-{part:05}-of-{count:05}.gguf")).collect()
         }
