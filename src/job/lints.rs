@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::command::{arguments, started};
-use super::held_back;
+use super::gitignored;
 use crate::protocol::Job;
 use crate::transfer::{Listing, place_of};
 use crate::util::text;
@@ -53,7 +53,7 @@ pub fn find(
     if let Some(path) = named.iter().find(is_only_here) {
         slips.push(format!("the command uses {}, which is on this machine and not on the pod; upload it, and name it by its last part", text::excerpt(path)));
     }
-    for folder in held_back::empty_output_folders(&outputs, uploads, base) {
+    for folder in gitignored::empty_output_folders(&outputs, uploads, base) {
         slips.push(format!("the empty folder {folder} will not be on the pod; unless the job creates it, add it to `upload`"));
     }
     named.retain(is_left_behind);

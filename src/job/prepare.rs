@@ -8,11 +8,11 @@ use super::Caps;
 use super::command::fill;
 use super::environment::{Environment, Parts, install_settings};
 use super::job_file::read_job_file;
+use super::pod_requirements::wanted;
 use super::profile::{self, PROFILE_VARIABLE};
 use super::programs::UploadPlan;
-use super::requirements::wanted;
 use super::settings::Settings;
-use super::{Job, held_back, lints};
+use super::{Job, gitignored, lints};
 use crate::catalog::Catalog;
 use crate::checks::setup::may_bring_python;
 use crate::compare::Rule;
@@ -186,13 +186,13 @@ pub fn prepare(
         .skipped
         .iter()
         .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why));
-    let held_back = held_back::warning(&held_back::find(
+    let gitignored = gitignored::warning(&gitignored::find(
         &upload_plan.uploads,
         &uploads,
         &on_pod.output_names(),
     ));
     let warnings = skipped
-        .chain(held_back)
+        .chain(gitignored)
         .chain(upload_plan.warnings)
         .chain(lints::find(
             &on_pod,

@@ -26,7 +26,7 @@ pub use image_choice::PYTORCH_TOOL;
 pub use imports::Imports;
 pub use trace::Trace;
 
-use super::held_back::is_ignored;
+use super::gitignored::is_ignored;
 use super::programs::UploadPlan;
 use crate::catalog::Catalog;
 use crate::cuda::Version;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::held_back;
+use super::gitignored;
 use super::programs::reader;
 use crate::catalog::Catalog;
 use crate::transfer::Listing;
@@ -117,12 +117,12 @@ impl Draft {
 
     fn add_ignored_data(&mut self, folder: &Folder) {
         let (uploads, listing) = folder.list(&self.upload);
-        self.upload.extend(held_back::empty_output_folders(&self.output, &listing, &folder.root));
-        let is_data = |held: &held_back::HeldBack| {
+        self.upload.extend(gitignored::empty_output_folders(&self.output, &listing, &folder.root));
+        let is_data = |held: &gitignored::HeldBack| {
             DATA_FOLDERS.iter().any(|name| Path::new(&held.place).starts_with(name))
         };
         let (mut data, mut other): (Vec<_>, Vec<_>) =
-            held_back::find(&uploads, &listing, &self.output).into_iter().partition(is_data);
+            gitignored::find(&uploads, &listing, &self.output).into_iter().partition(is_data);
         if data.iter().map(|held| held.bytes).sum::<u64>() > MOST_ADDED.0
             || data.len() > MOST_ADDED.1
         {
@@ -131,11 +131,11 @@ impl Draft {
         if !data.is_empty() {
             self.warnings.push(format!(
                 ".gitignore would keep these out of the uploads, so `upload` names them: {}",
-                held_back::describe(&data)
+                gitignored::describe(&data)
             ));
         }
         self.upload.extend(data.into_iter().map(|held| held.place));
-        self.warnings.extend(held_back::warning(&other));
+        self.warnings.extend(gitignored::warning(&other));
     }
 
     pub fn to_toml(&self) -> String {

@@ -1,6 +1,6 @@
 //! Finds the shared libraries that a job's programs need, and adds them to the uploads.
 
-mod gap;
+mod missing;
 mod pod;
 mod search_path;
 mod walk;
@@ -8,7 +8,7 @@ mod walk;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use self::gap::{Gap, Why};
+use self::missing::{Gap, Why};
 use self::pod::PodLibraries;
 use self::search_path::SearchPath;
 use self::walk::{Library, Root, Sharing, Surroundings, Use, Walk, is_part_of_python};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 
-use super::gap::{Gap, Why};
+use super::missing::{Gap, Why};
 use super::pod::PodLibraries;
 use super::search_path::SearchPath;
 use crate::catalog::Catalog;
