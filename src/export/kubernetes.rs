@@ -1,4 +1,4 @@
-//! A Job or a Deployment, bound to the nodes whose GPU and driver the program runs on.
+//! Exports a job as a Kubernetes Job or Deployment, limited to the nodes whose GPU and driver can run its program.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,8 +18,9 @@ fn rule(key: &str, operator: &str, values: impl IntoIterator<Item = impl ToStrin
     json!({ "key": key, "operator": operator, "values": values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>() })
 }
 
-/// Labels compare only as whole numbers, so "this driver or later" is one alternative for each part of its number.
-fn from_driver(driver: Driver, keys: [&str; 3]) -> Vec<Vec<Value>> {
+/// The alternatives that together mean "this driver or later". Labels compare only as whole numbers, so there is one
+/// alternative for each part of the version.
+fn driver_at_least(driver: Driver, keys: [&str; 3]) -> Vec<Vec<Value>> {
     let parts = driver.parts();
     let alternative = |place: usize| {
         let same = (0..place).flat_map(|before| {
@@ -34,66 +35,38 @@ fn from_driver(driver: Driver, keys: [&str; 3]) -> Vec<Vec<Value>> {
     (0..parts.len()).map(alternative).collect()
 }
 
+/// GPUs that one set of rules can select: they differ only in the minor part of their compute capability.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct GpuGroup {
+    compute_major: u32,
+    /// The bounds of the memory that the GPU reports, if the user named its model.
+    memory_mib: Option<(u64, u64)>,
+    min_driver: Option<Driver>,
+    /// The last driver branch that supports these GPUs.
+    last_branch: Option<u32>,
+}
+
 /// The terms of a node affinity, of which a node must meet one. Empty if the program runs on nothing.
 pub fn affinity(program: &[Binary], wanted: &PodRequirements, catalog: &Catalog) -> Vec<Value> {
-    let is_named = |gpu: &&Gpu| wanted.gpus.is_empty() || wanted.gpus.contains(&gpu.name);
-    // Sites spell models in many ways, so a named one is known by its chip and its memory.
-    let kinds: BTreeMap<(Version, Option<(u64, u64)>), Device> = catalog
-        .gpus
-        .all()
-        .filter(is_named)
-        .filter_map(|gpu| {
-            let Range { start, end } = gpu.reported_mib();
-            Some((
-                (gpu.capability?, (!wanted.gpus.is_empty()).then_some((start, end))),
-                Device::with_capability(gpu.capability?, &catalog.toolkits),
-            ))
-        })
-        .collect();
-    let judged: Vec<_> = kinds
-        .iter()
-        .map(|(kind, device)| {
-            (kind, device, judge(program, device, Host::default(), &catalog.toolkits))
-        })
-        .collect();
-    // Where nothing can be seen to run, `doctor` decides on the node.
-    let worst = if wanted.force {
-        Outcome::Fails
-    } else if judged.iter().any(|(.., verdict)| verdict.outcome == Outcome::Runs) {
-        Outcome::Runs
-    } else {
-        Outcome::Unknown
-    };
-    let mut groups: BTreeMap<_, Vec<u32>> = BTreeMap::new();
-    for (&(chip, memory), device, verdict) in
-        judged.into_iter().filter(|(.., verdict)| verdict.outcome <= worst)
-    {
-        groups
-            .entry((chip.major, memory, verdict.min_driver, device.last_branch))
-            .or_default()
-            .push(chip.minor);
-    }
     let mut terms = Vec::new();
-    for ((major, memory, least, last_branch), minors) in groups {
-        let mut common =
-            vec![rule(COMPUTE_MAJOR, "In", [major]), rule(COMPUTE_MINOR, "In", minors)];
-        common.extend(
-            memory
-                .into_iter()
-                .flat_map(|(from, to)| [rule(MEMORY, "Gt", [from]), rule(MEMORY, "Lt", [to])]),
-        );
-        common.extend(
-            (wanted.min_vram_gb > 0)
-                .then(|| rule(MEMORY, "Gt", [Gpu::least_reported_mib(wanted.min_vram_gb)])),
-        );
+    for (group, minors) in usable_gpus(program, wanted, catalog) {
+        let mut common = vec![
+            rule(COMPUTE_MAJOR, "In", [group.compute_major]),
+            rule(COMPUTE_MINOR, "In", minors),
+        ];
+        if let Some((from, to)) = group.memory_mib {
+            common.extend([rule(MEMORY, "Gt", [from]), rule(MEMORY, "Lt", [to])]);
+        }
+        if wanted.min_vram_gb > 0 {
+            common.push(rule(MEMORY, "Gt", [Gpu::least_reported_mib(wanted.min_vram_gb)]));
+        }
         for keys in DRIVER_PARTS {
-            for drivers in least.map_or(vec![Vec::new()], |least| from_driver(least, keys)) {
-                let rules: Vec<Value> = common
-                    .iter()
-                    .cloned()
-                    .chain(drivers)
-                    .chain(last_branch.map(|last| rule(keys[0], "Lt", [last + 1])))
-                    .collect();
+            let alternatives =
+                group.min_driver.map_or(vec![Vec::new()], |least| driver_at_least(least, keys));
+            for driver_rules in alternatives {
+                let mut rules = common.clone();
+                rules.extend(driver_rules);
+                rules.extend(group.last_branch.map(|last| rule(keys[0], "Lt", [last + 1])));
                 terms.push(json!({ "matchExpressions": rules }));
             }
         }
@@ -102,22 +75,103 @@ pub fn affinity(program: &[Binary], wanted: &PodRequirements, catalog: &Catalog)
     terms
 }
 
-/// Kubernetes expands `$(NAME)` in commands and values, and reads `$$` as `$`.
+/// The groups of GPUs that the program may run on, each with the minor parts of its compute capabilities.
+fn usable_gpus(
+    program: &[Binary],
+    wanted: &PodRequirements,
+    catalog: &Catalog,
+) -> BTreeMap<GpuGroup, Vec<u32>> {
+    let is_named = |gpu: &&Gpu| wanted.gpus.is_empty() || wanted.gpus.contains(&gpu.name);
+    // Clusters spell model names in many ways, so a named model is recognised by its chip and its memory.
+    let kinds: BTreeMap<(Version, Option<(u64, u64)>), Device> = catalog
+        .gpus
+        .all()
+        .filter(is_named)
+        .filter_map(|gpu| {
+            let chip = gpu.capability?;
+            let Range { start, end } = gpu.reported_mib();
+            let memory_mib = (!wanted.gpus.is_empty()).then_some((start, end));
+            Some(((chip, memory_mib), Device::with_capability(chip, &catalog.toolkits)))
+        })
+        .collect();
+    let judged: Vec<_> = kinds
+        .iter()
+        .map(|(kind, device)| {
+            (kind, device, judge(program, device, Host::default(), &catalog.toolkits))
+        })
+        .collect();
+    // If no GPU is known to run the program, those that may run it are allowed, and `doctor` decides on the node.
+    let worst = if wanted.force {
+        Outcome::Fails
+    } else if judged.iter().any(|(.., verdict)| verdict.outcome == Outcome::Runs) {
+        Outcome::Runs
+    } else {
+        Outcome::Unknown
+    };
+    let mut groups: BTreeMap<GpuGroup, Vec<u32>> = BTreeMap::new();
+    for (&(chip, memory_mib), device, verdict) in judged {
+        if verdict.outcome <= worst {
+            let group = GpuGroup {
+                compute_major: chip.major,
+                memory_mib,
+                min_driver: verdict.min_driver,
+                last_branch: device.last_branch,
+            };
+            groups.entry(group).or_default().push(chip.minor);
+        }
+    }
+    groups
+}
+
+/// Escapes text. Kubernetes expands `$(NAME)` in commands and values, and reads `$$` as `$`.
 fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-/// With `replicas`, a Deployment; otherwise a Job, indexed and with a Service if it has several nodes.
+/// With `replicas`, a Deployment. Otherwise a Job, which is indexed and has a Service if it runs on several nodes.
 pub fn manifests(
     exported: &Exported,
     terms: &[Value],
     mount: Option<&Mount>,
     replicas: Option<u32>,
 ) -> Vec<Value> {
-    let (job, name, labels) = (exported.job, exported.name, json!({ "app": exported.name }));
-    let is_spread = exported.nodes > 1 && replicas.is_none();
+    let name = exported.name;
+    let labels = json!({ "app": name });
+    let is_multi_node = exported.nodes > 1 && replicas.is_none();
+    let mut pod = pod_spec(exported, terms, mount, is_multi_node);
+    let object = |version: &str, kind: &str, spec: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name }, "spec": spec });
+    if let Some(replicas) = replicas {
+        let template = json!({ "metadata": { "labels": labels }, "spec": pod });
+        return vec![object(
+            "apps/v1",
+            "Deployment",
+            json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": template }),
+        )];
+    }
+    pod["restartPolicy"] = json!("Never");
+    let mut spec = json!({ "backoffLimit": 0, "activeDeadlineSeconds": exported.max_time.as_secs().max(1), "template": { "metadata": { "labels": labels }, "spec": pod } });
+    if !is_multi_node {
+        return vec![object("batch/v1", "Job", spec)];
+    }
+    spec["completionMode"] = json!("Indexed");
+    spec["completions"] = json!(exported.nodes);
+    spec["parallelism"] = json!(exported.nodes);
+    spec["template"]["spec"]["subdomain"] = json!(name);
+    vec![
+        object(
+            "v1",
+            "Service",
+            json!({ "clusterIP": "None", "publishNotReadyAddresses": true, "selector": labels }),
+        ),
+        object("batch/v1", "Job", spec),
+    ]
+}
+
+/// The container's variables. On several nodes, they include those that torchrun reads.
+fn variables(exported: &Exported, is_multi_node: bool) -> Vec<Value> {
+    let name = exported.name;
     let mut env: Vec<Value> = Vec::new();
-    if is_spread {
+    if is_multi_node {
         let index = json!({ "fieldRef": { "fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']" } });
         let fixed = [
             ("NNODES", exported.nodes.to_string()),
@@ -135,12 +189,25 @@ pub fn manifests(
         }
     }
     env.extend(
-        job.env.iter().map(|(name, value)| json!({ "name": name, "value": literal(value) })),
+        exported
+            .job
+            .env
+            .iter()
+            .map(|(name, value)| json!({ "name": name, "value": literal(value) })),
     );
     env.extend(exported.secrets.iter().map(
         |key| json!({ "name": key, "valueFrom": { "secretKeyRef": { "name": name, "key": key } } }),
     ));
+    env
+}
 
+fn pod_spec(
+    exported: &Exported,
+    terms: &[Value],
+    mount: Option<&Mount>,
+    is_multi_node: bool,
+) -> Value {
+    let env = variables(exported, is_multi_node);
     let mut volumes = vec![
         json!({ "name": "shm", "emptyDir": { "medium": "Memory", "sizeLimit": format!("{}Gi", exported.shared_memory_gb()) } }),
     ];
@@ -152,38 +219,15 @@ pub fn manifests(
         mounts.push(json!({ "name": "volume", "mountPath": mount.path }));
     }
     let mut container = json!({
-        "name": "job", "image": exported.tag, "command": ["sh", "-c", literal(&exported.gated_command())], "env": env, "volumeMounts": mounts,
+        "name": "job", "image": exported.tag, "command": ["sh", "-c", literal(&exported.command_with_checks())], "env": env, "volumeMounts": mounts,
         "resources": { "limits": { RESOURCE: exported.gpu_count } },
     });
-    job.port.inspect(|port| container["ports"] = json!([{ "containerPort": port }]));
-    let mut pod = json!({
+    if let Some(port) = exported.job.port {
+        container["ports"] = json!([{ "containerPort": port }]);
+    }
+    json!({
         "containers": [container], "volumes": volumes,
         "tolerations": [{ "key": RESOURCE, "operator": "Exists", "effect": "NoSchedule" }],
         "affinity": { "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } },
-    });
-    let object = |version: &str, kind: &str, spec: Value| json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name }, "spec": spec });
-    if let Some(replicas) = replicas {
-        let template = json!({ "metadata": { "labels": labels }, "spec": pod });
-        return vec![object(
-            "apps/v1",
-            "Deployment",
-            json!({ "replicas": replicas, "selector": { "matchLabels": labels }, "template": template }),
-        )];
-    }
-    pod["restartPolicy"] = json!("Never");
-    let mut spec = json!({ "backoffLimit": 0, "activeDeadlineSeconds": exported.max_time.as_secs().max(1), "template": { "metadata": { "labels": labels }, "spec": pod } });
-    if !is_spread {
-        return vec![object("batch/v1", "Job", spec)];
-    }
-    (spec["completionMode"], spec["completions"], spec["parallelism"]) =
-        (json!("Indexed"), json!(exported.nodes), json!(exported.nodes));
-    spec["template"]["spec"]["subdomain"] = json!(name);
-    vec![
-        object(
-            "v1",
-            "Service",
-            json!({ "clusterIP": "None", "publishNotReadyAddresses": true, "selector": labels }),
-        ),
-        object("batch/v1", "Job", spec),
-    ]
+    })
 }

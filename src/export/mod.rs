@@ -1,4 +1,4 @@
-//! A job, written for another system to run. Pure. Secrets are named, and never written out.
+//! Writes a job as files that another system can run. It does no I/O. Secrets appear by name, and never by value.
 
 pub mod docker;
 pub mod kubernetes;
@@ -11,9 +11,10 @@ use crate::inspect::requirements::Kind;
 use crate::protocol::Job;
 use crate::util::text::{join, quote};
 
-/// For PyTorch's data loaders and NCCL; containers get 64 MB by default.
-const SHARED_MEMORY_GB_EACH: u32 = 8;
+/// Shared memory for each GPU. PyTorch's data loaders and NCCL need it, and containers get only 64 MB by default.
+const SHARED_MEMORY_GB_PER_GPU: u32 = 8;
 
+/// A job to export, with the facts that every format needs.
 pub struct Exported<'a> {
     pub name: &'a str,
     pub job: &'a Job,
@@ -21,14 +22,14 @@ pub struct Exported<'a> {
     pub gpu_count: u32,
     pub nodes: u32,
     pub max_time: Duration,
-    /// What `export docker` builds.
+    /// The name of the image that `export docker` builds.
     pub tag: &'a str,
     pub profile: &'a Profile,
-    /// `--force` goes past the `program` stage, so the export leaves that stage out.
+    /// True with `--force`, which ignores the `program` stage. The export then leaves that stage out.
     pub force: bool,
 }
 
-/// A name that Docker, Kubernetes and Slurm all take.
+/// Turns a name into one that Docker, Kubernetes and Slurm all accept.
 pub fn plain_name(name: &str) -> String {
     let name = name.to_lowercase();
     let words =
@@ -42,9 +43,9 @@ pub fn plain_name(name: &str) -> String {
 }
 
 impl Exported<'_> {
-    /// For `sh -c`: the stages, the training settings, the trial and then the job.
+    /// The text for `sh -c` that runs the stages, applies the training settings, and runs the trial and then the job.
     /// All of it runs in the job's own container, so it sees the job's own GPUs.
-    fn gated_command(&self) -> String {
+    fn command_with_checks(&self) -> String {
         let job = self.job;
         let mut steps = Vec::new();
         if job.requirements.as_deref().is_some_and(|list| Kind::of(list.as_ref()) == Kind::Conda) {
@@ -52,7 +53,7 @@ impl Exported<'_> {
         }
         steps.extend(job.libraries.shell_command());
         match job.install.setup_script() {
-            // It builds for the GPU at hand, so it runs in the container and not while the image is built.
+            // It builds for the GPU that it finds, so it runs in the container and not while the image is built.
             Some(setup) => {
                 steps.extend([self.apply_settings(), format!("sh -c {}", quote(&setup))]);
                 steps.extend(self.doctor());
@@ -64,6 +65,7 @@ impl Exported<'_> {
         join(steps, " && ")
     }
 
+    /// The command that checks the GPU and the programs. `None` for a job with no GPU.
     fn doctor(&self) -> Option<String> {
         let mut words = vec!["gpudeploy doctor".to_owned()];
         if !self.force {
@@ -75,7 +77,7 @@ impl Exported<'_> {
         (!self.job.force_cpu).then(|| join(words, " "))
     }
 
-    /// Writes gpu_config.json and sets its variables, as the agent does on a pod.
+    /// The command that writes gpu_config.json and sets its variables, as the agent does on a pod.
     fn apply_settings(&self) -> String {
         let mut command = "gpudeploy internal job-settings".to_owned();
         if self.job.force_cpu {
@@ -92,6 +94,6 @@ impl Exported<'_> {
     }
 
     fn shared_memory_gb(&self) -> u32 {
-        SHARED_MEMORY_GB_EACH * self.gpu_count
+        SHARED_MEMORY_GB_PER_GPU * self.gpu_count
     }
 }

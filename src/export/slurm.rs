@@ -1,4 +1,4 @@
-//! A batch script that needs only gpudeploy and the job's files on the nodes.
+//! Exports a job as a Slurm batch script, which needs only gpudeploy and the job's files on the nodes.
 
 use super::Exported;
 use crate::util::text::{join, quote};
