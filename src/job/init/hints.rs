@@ -7,6 +7,7 @@ use ruff_python_ast::{self as ast, Expr, Operator, Stmt};
 
 use crate::inspect::python::source::{last_name, syntax_tree, with_large_stack};
 
+/// Functions whose first argument is the path that they save to.
 const SAVES_TO_FIRST: [&str; 11] = [
     "save_pretrained",
     "save_model",
@@ -20,10 +21,12 @@ const SAVES_TO_FIRST: [&str; 11] = [
     "imwrite",
     "imsave",
 ];
+/// Functions whose second argument is the path that they save to.
 const SAVES_TO_SECOND: [&str; 2] = ["save_file", "save_image"];
 const FOLDER_KEYWORDS: [&str; 2] = ["output_dir", "default_root_dir"];
 const MAX_DEPTH: usize = 100;
 
+/// What one Python file shows about its outputs and its command-line arguments.
 #[derive(Debug, Default)]
 pub struct Hints {
     /// Paths and globs that a framework's save function is given.
@@ -49,12 +52,16 @@ struct Finder {
 pub fn read(text: &str) -> Hints {
     with_large_stack(|| {
         let mut finder = Finder::default();
-        // Options are often defined below the function that uses them.
-        for (module, _) in syntax_tree(text).iter().flat_map(|tree| [tree, tree]) {
-            finder.found = Hints::default();
-            finder.visit_body(&module.body);
+        if let Some((module, _)) = syntax_tree(text) {
+            // Two passes, because options are often defined below the function that uses them.
+            for _ in 0..2 {
+                finder.found = Hints::default();
+                finder.visit_body(&module.body);
+            }
         }
-        finder.found.required_arguments.retain(|_| !finder.has_subcommands);
+        if finder.has_subcommands {
+            finder.found.required_arguments.clear();
+        }
         finder.found
     })
 }
@@ -63,7 +70,7 @@ fn literal(expr: &Expr) -> Option<&str> {
     expr.as_string_literal_expr().map(|text| text.value.to_str())
 }
 
-/// A path with `*` for each unknown part, as an output. An unknown folder may be any folder.
+/// Turns a path with `*` for each unknown part into an output's path or glob. An unknown folder becomes `**`.
 fn as_output(pattern: &str) -> Option<String> {
     let pattern = pattern.trim_start_matches("./").trim_end_matches('/');
     let (folder, name) =
@@ -94,9 +101,10 @@ fn as_output(pattern: &str) -> Option<String> {
 }
 
 impl Finder {
+    /// The path that an expression stands for, with `*` for each unknown part.
     fn pattern(&self, expr: &Expr, depth: usize) -> String {
         let inner = |expr| if depth < 8 { self.pattern(expr, depth + 1) } else { "*".into() };
-        // A folder in a variable is what a configuration file most often changes.
+        // A folder in a variable counts as unknown, because a configuration file often changes it.
         let folder = |expr: &'_ Expr| {
             Some(self.pattern(expr, 8))
                 .filter(|_| !expr.is_name_expr() && !expr.is_attribute_expr())
@@ -134,6 +142,7 @@ impl Finder {
         as_output(&self.pattern(expr?, 0))
     }
 
+    /// Reads a call of argparse's `add_argument`.
     fn option(&mut self, call: &ast::ExprCall) {
         let keyword = |name| call.arguments.find_keyword(name).map(|keyword| &keyword.value);
         let Some(flag) =
@@ -157,15 +166,21 @@ impl Finder {
                 .is_some_and(|value| value.value),
             false => keyword("nargs").is_none_or(|count| literal(count) == Some("+")),
         };
-        self.found.required_arguments.extend(is_required.then(|| flag.to_owned()));
+        if is_required {
+            self.found.required_arguments.push(flag.to_owned());
+        }
     }
 
     fn call(&mut self, call: &ast::ExprCall) {
-        let (name, arguments) = (last_name(&call.func), &call.arguments.args);
+        let name = last_name(&call.func);
+        let arguments = &call.arguments.args;
         let owner = call.func.as_attribute_expr().map_or("", |method| last_name(&method.value));
         let path = match name {
             "add_argument" => return self.option(call),
-            "add_subparsers" => return self.has_subcommands = true,
+            "add_subparsers" => {
+                self.has_subcommands = true;
+                return;
+            }
             "open" if arguments.get(1).and_then(literal).is_some_and(|mode| mode.contains('w')) => {
                 return self.found.written.extend(self.output(arguments.first()));
             }

@@ -11,28 +11,31 @@ use serde::Serialize;
 use super::gitignored;
 use super::programs::reader;
 use crate::catalog::Catalog;
-use crate::transfer::Listing;
+use crate::inspect::python::source;
+use crate::transfer::{Listing, place_of};
 use crate::util::os::slashed;
 use crate::util::{Failure, OrFail, Result, text};
 
 const DATA_FOLDERS: [&str; 5] = ["data", "dataset", "datasets", "config", "configs"];
-/// Ignored data up to this size is added to the uploads. For more, the user decides.
-const MOST_ADDED: (u64, usize) = (1 << 30, 12);
+/// Data that .gitignore matches is added to the uploads up to these limits. Above them, the user decides.
+const MAX_ADDED_BYTES: u64 = 1 << 30;
+const MAX_ADDED_PATHS: usize = 12;
 /// How many folders down a program or its source is looked for.
 const MAX_DEPTH: usize = 4;
 const MAX_FILES: usize = 50_000;
 
+/// The job file that `gpudeploy init` proposes for a folder.
 #[derive(Debug, Default, Serialize)]
 pub struct Draft {
     name: String,
     command: String,
     requirements: Option<String>,
     packages: Vec<String>,
-    /// Imports that the job may not reach, which are only offered.
+    /// Packages that are imported only under a condition. The file names them in a comment.
     optional_packages: Vec<String>,
     apt: Vec<String>,
     setup: Option<String>,
-    /// What the Dockerfile starts from, which is only offered.
+    /// The base image of the project's Dockerfile. The file names it in a comment.
     base_image: Option<String>,
     upload: Vec<String>,
     output: Vec<String>,
@@ -64,12 +67,11 @@ impl Folder {
     }
 
     fn text(&self, name: &str) -> Option<String> {
-        crate::inspect::python::source::read(&self.root.join(name))
+        source::read(&self.root.join(name))
     }
 
     fn list(&self, uploads: &[String]) -> (Vec<(String, PathBuf)>, Listing) {
-        let places: Vec<String> =
-            uploads.iter().map(|path| crate::transfer::place_of(path)).collect();
+        let places: Vec<String> = uploads.iter().map(|path| place_of(path)).collect();
         let sources: Vec<(String, PathBuf)> =
             places.iter().map(|place| (place.clone(), self.root.join(place))).collect();
         let listing = reader(&sources).list_now(&places).unwrap_or_default();
@@ -83,7 +85,7 @@ impl Draft {
             Folder::read(path.canonicalize().or_fail(path.display(), "name a folder that exists")?);
         let program = python::find_program(&folder);
         let from_python = |program: &python::Program| python::draft(program, &folder, catalog);
-        // A script with no telling name is more often a helper than the job.
+        // A script with no typical name, such as train.py, is more often a helper than the job.
         let found = native::built_program(&folder, true)
             .or_else(|| program.as_ref().filter(|program| program.is_likely).map(from_python))
             .or_else(|| native::built_program(&folder, false))
@@ -109,7 +111,7 @@ impl Draft {
         draft.add_ignored_data(&folder);
         if draft.output.is_empty() {
             draft.warnings.push(
-                "no output was found, so nothing would come back: name one in the file".into(),
+                "no output was found, so nothing would be downloaded: name one in the file".into(),
             );
         }
         Ok(draft)
@@ -118,13 +120,13 @@ impl Draft {
     fn add_ignored_data(&mut self, folder: &Folder) {
         let (uploads, listing) = folder.list(&self.upload);
         self.upload.extend(gitignored::empty_output_folders(&self.output, &listing, &folder.root));
-        let is_data = |held: &gitignored::HeldBack| {
-            DATA_FOLDERS.iter().any(|name| Path::new(&held.place).starts_with(name))
+        let is_data = |ignored: &gitignored::IgnoredPath| {
+            DATA_FOLDERS.iter().any(|name| Path::new(&ignored.place).starts_with(name))
         };
         let (mut data, mut other): (Vec<_>, Vec<_>) =
             gitignored::find(&uploads, &listing, &self.output).into_iter().partition(is_data);
-        if data.iter().map(|held| held.bytes).sum::<u64>() > MOST_ADDED.0
-            || data.len() > MOST_ADDED.1
+        if data.iter().map(|ignored| ignored.bytes).sum::<u64>() > MAX_ADDED_BYTES
+            || data.len() > MAX_ADDED_PATHS
         {
             other.splice(..0, data.drain(..));
         }
@@ -134,7 +136,7 @@ impl Draft {
                 gitignored::describe(&data)
             ));
         }
-        self.upload.extend(data.into_iter().map(|held| held.place));
+        self.upload.extend(data.into_iter().map(|ignored| ignored.place));
         self.warnings.extend(gitignored::warning(&other));
     }
 
@@ -153,17 +155,17 @@ impl Draft {
         [
             word("name", &self.name),
             word("command", &self.command),
-            "# A short trial that must pass before the job starts.\n# ".to_owned() + word("smoke", &format!("{} --epochs 1", self.command)).replace('\n', " ").trim_end() + "\n",
+            "# A short command that must pass before the job starts.\n# ".to_owned() + word("trial", &format!("{} --epochs 1", self.command)).replace('\n', " ").trim_end() + "\n",
             self.requirements.as_deref().map(|file| word("requirements", file)).unwrap_or_default(),
             list("packages", &self.packages),
             optional,
             list("apt", &self.apt),
             self.setup.as_deref().map(|script| "# Runs on the pod before the job.\n".to_owned() + &word("setup", script)).unwrap_or_default(),
-            self.base_image.as_deref().map(|image| "# What the Dockerfile starts from.\n# ".to_owned() + &word("image", image)).unwrap_or_default(),
+            self.base_image.as_deref().map(|image| "# The base image of the Dockerfile.\n# ".to_owned() + &word("image", image)).unwrap_or_default(),
             list("upload", &self.upload),
-            if self.output.is_empty() { "# Only what is named here comes back.\n# output = [\"model.safetensors\"]\n".into() } else { list("output", &self.output) },
+            if self.output.is_empty() { "# Only what is named here is downloaded.\n# output = [\"model.safetensors\"]\n".into() } else { list("output", &self.output) },
             list("secrets", &self.secrets),
-            "# Without this, the cheapest GPU of 16 GB or more that it runs on.\n# gpu = { type = \"L40S\", count = 1 }\n".into(),
+            "# Without this, the job gets the cheapest GPU of 16 GB or more that it runs on.\n# gpu = { type = \"L40S\", count = 1 }\n".into(),
             "budget = { max_cost = 5 }\n".into(),
         ]
         .concat()

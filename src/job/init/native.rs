@@ -16,7 +16,7 @@ use crate::util::text::{self, quote};
 const PROGRAM_FOLDERS: [&str; 6] =
     ["", "target/release", "build", "build/bin", "bin", "target/debug"];
 const SOURCE_ENDINGS: [&str; 6] = [".cu", ".cpp", ".cc", ".cxx", ".c", ".rs"];
-/// A header, and what nvcc must be told for it.
+/// Text in a source file, such as a header's name, and the nvcc flags that the file then needs.
 const LINK_FLAGS: [(&str, &str); 13] = [
     ("cublas_v2.h", "-lcublas"),
     ("cublasLt.h", "-lcublasLt"),
@@ -32,10 +32,11 @@ const LINK_FLAGS: [(&str, &str); 13] = [
     ("<png.h>", "-lpng"),
     ("omp.h", "-Xcompiler -fopenmp"),
 ];
-/// Not `build`, since an uploaded CMakeCache.txt from this machine would stop CMake.
+/// CMake's build folder on the pod. It is not `build`, because an uploaded CMakeCache.txt from this machine would stop CMake.
 const CMAKE_FOLDER: &str = "build-pod";
 const MAX_SOURCES: usize = 200;
 
+/// The first group that took part in each match.
 fn captures(pattern: &str, text: &str) -> Vec<String> {
     let pattern = Regex::new(pattern).expect("the patterns are fixed");
     pattern
@@ -65,9 +66,9 @@ fn written_paths(folder: &Folder) -> Vec<String> {
     paths
 }
 
-/// With `uses_cuda`, only a program with GPU code or a CUDA runtime of its own.
+/// Drafts a job for a program that is already built. With `uses_cuda`, it must have GPU code or a CUDA runtime of its own.
 pub fn built_program(folder: &Folder, uses_cuda: bool) -> Option<Draft> {
-    let is_it = |path: &Path| {
+    let is_program = |path: &Path| {
         inspect::map(path).is_ok_and(|data| data.starts_with(&object::elf::ELFMAG))
             && inspect::file(path).is_ok_and(|binary| {
                 binary.format == Format::ElfExecutable && (binary.uses_cuda() || !uses_cuda)
@@ -80,14 +81,15 @@ pub fn built_program(folder: &Folder, uses_cuda: bool) -> Option<Draft> {
             .map(|entry| entry.path())
             .collect();
         paths.sort();
-        paths
-            .into_iter()
-            .find(|path| path.to_str().is_some() && !path.ends_with("micromamba") && is_it(path))
+        paths.into_iter().find(|path| {
+            path.to_str().is_some() && !path.ends_with("micromamba") && is_program(path)
+        })
     })?;
     let command = quote(&format!("./{}", slashed(program.strip_prefix(&folder.root).ok()?)));
     Some(Draft { command, output: written_paths(folder), ..Draft::default() })
 }
 
+/// Drafts a job whose `setup` builds the program on the pod.
 pub fn from_source(folder: &Folder, catalog: &Catalog) -> Option<Draft> {
     let draft = cargo(folder)
         .or_else(|| cmake(folder))

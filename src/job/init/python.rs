@@ -15,24 +15,32 @@ const SECRETS: [&str; 4] = ["HF_TOKEN", "WANDB_API_KEY", "OPENAI_API_KEY", "COME
 const NOT_PROGRAMS: [&str; 5] = ["setup", "conftest", "__init__", "hubconf", "noxfile"];
 const NOT_PROGRAM_FOLDERS: [&str; 7] =
     ["test", "tests", "docs", "third_party", "submodules", "vendor", "node_modules"];
-/// The job's first files are searched for what it saves.
+/// At most this many of the job's files are searched for what it saves.
 const MAX_SEARCHED: usize = 200;
 const MAX_OUTPUTS: usize = 8;
+/// Modules that save results without being told where, each with its folder.
+const DEFAULT_LOG_FOLDERS: [(&str, &str); 3] = [
+    ("lightning", "lightning_logs"),
+    ("pytorch_lightning", "lightning_logs"),
+    ("ultralytics", "runs"),
+];
 
+/// The Python script, module or project command that may be the job.
 pub struct Program {
     command: String,
     /// The file that it starts, unless it is one of the project's commands.
     script: Option<String>,
-    /// Its name, or the project, says that it is the job.
+    /// True if its name, or the project, shows that it is the job.
     pub is_likely: bool,
 }
 
-/// Lower is likelier: `train` before `train_big`, and both before `main`.
+/// Ranks a script by its name. Lower is more likely: `train` before `train_big`, and both before `main`.
 fn rank(stem: &str) -> usize {
     let position = SCRIPT_NAMES.iter().position(|known| stem.starts_with(known));
     position.map_or(usize::MAX, |at| 2 * at + usize::from(stem != SCRIPT_NAMES[at]))
 }
 
+/// The way to start a file, with a key that sorts the most likely job first. `None` if it is not a program.
 fn script_program(file: &str, folder: &Folder) -> Option<((bool, usize, usize, bool), Program)> {
     let parts: Vec<&str> = file.strip_suffix(".py")?.split('/').collect();
     let (&stem, folders) = parts.split_last()?;
@@ -56,7 +64,7 @@ fn script_program(file: &str, folder: &Folder) -> Option<((bool, usize, usize, b
         return None;
     }
     let command = if is_module {
-        // `src` is no package, unless it says so.
+        // `src` is not a package, unless it has an __init__.py.
         let names =
             parts.iter().skip(usize::from(!in_package(1))).filter(|part| **part != "__main__");
         format!("python3 -m {}", text::quote(&text::join(names, ".")))
@@ -146,12 +154,13 @@ fn packages_for(
 ) -> (Vec<String>, Vec<String>) {
     let listed: BTreeSet<String> = list.iter().flat_map(|list| list.names()).collect();
     let sees_image = list.is_some_and(|list| matches!(list.kind, Kind::Text | Kind::Project));
-    let (mut packages, mut optional) = (Vec::new(), Vec::new());
+    let mut packages = Vec::new();
+    let mut optional = Vec::new();
     for import in imports.external.values().filter(|import| import.certainty > Certainty::Optional)
     {
         let module = import.module.as_str();
         let is_known = !catalog.python.packages_of(module).is_empty();
-        // A list may bring any module through another package, and `plan` tells once it has resolved the list.
+        // A list may install any module as a dependency. `plan` reports what is missing after it resolves the list.
         // torch then comes from the list or from the image, whichever has it.
         let is_left_to_plan = list.is_some() && (!is_known || sees_image && module == "torch")
             || list.is_some_and(|list| list.conda.is_some()) && module == "numpy";
@@ -166,7 +175,9 @@ fn packages_for(
         let is_wanted = import.certainty == Certainty::Certain || import.is_implied || is_light;
         let target = if is_wanted { &mut packages } else { &mut optional };
         let name = catalog.python.requirement_for(module);
-        target.extend((!target.contains(&name)).then_some(name));
+        if !target.contains(&name) {
+            target.push(name);
+        }
     }
     (packages, optional)
 }
@@ -178,67 +189,100 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
     let (uploads, listing) = folder.list(&draft.upload);
     let files = Files::new(&uploads, &listing, &folder.root);
     let project = LocalProject::find("", &files);
-    let follow = |command: &str| {
-        environment::follow(
-            None,
-            &[command],
-            &BTreeMap::new(),
-            None,
-            project.as_ref(),
-            &files,
-            catalog,
-        )
-        .1
+    let imports_of = |command: &str| {
+        let env = BTreeMap::new();
+        let (_, imports) =
+            environment::follow(None, &[command], &env, None, project.as_ref(), &files, catalog);
+        imports
     };
-    let mut imports = follow(&draft.command);
+    let mut imports = imports_of(&draft.command);
 
-    // A script that reads `../data` expects to be started in its own folder.
-    let own_folder =
-        program.script.as_deref().and_then(|script| script.rsplit_once('/')).filter(|(own, _)| {
-            let sources =
-                imports.local.keys().take(MAX_SEARCHED).filter_map(|place| folder.text(place));
-            let mut paths = sources.flat_map(|source| hints::read(&source).paths_upward);
-            !own.contains('/') && paths.any(|path| folder.root.join(own).join(path).exists())
-        });
-    if let Some((own, name)) = own_folder {
-        draft.command = format!("cd {} && python3 {}", text::quote(own), text::quote(name));
-        imports = follow(&draft.command);
+    let start_in = script_to_start_in_its_folder(program, &imports, folder);
+    if let Some((script_folder, name)) = start_in {
+        draft.command =
+            format!("cd {} && python3 {}", text::quote(script_folder), text::quote(name));
+        imports = imports_of(&draft.command);
     }
-
-    // Without a project to install, modules outside the script's folder are found only through PYTHONPATH.
-    let is_in =
-        |root: &str, module: &String| {
-            files
-                .file(&format!("{root}{module}/__init__.py"))
-                .or(files.file(&format!("{root}{module}.py")))
-                .is_some()
-                || folder.files.iter().any(|file| {
-                    file.starts_with(&format!("{root}{module}/")) && file.ends_with(".py")
-                }) && catalog.python.packages_of(module).is_empty()
-        };
-    let own = imports.external.keys().filter(|module| !catalog.python.is_standard(module));
-    let roots: BTreeSet<&str> = own
-        .filter_map(|module| {
-            [("", "."), ("src/", "src")].into_iter().find(|(root, _)| is_in(root, module))
-        })
-        .map(|(_, path)| path)
-        .collect();
+    let roots = python_path_folders(&imports, &files, folder, catalog);
     if !roots.is_empty() {
-        let up = if own_folder.is_some() { "../" } else { "" };
+        let up = if start_in.is_some() { "../" } else { "" };
         let path = text::join(roots.iter().map(|root| format!("{up}{root}")), ":");
         draft.command =
             draft.command.replacen("python3 ", &format!("PYTHONPATH={path} python3 "), 1);
-        imports = follow(&draft.command);
+        imports = imports_of(&draft.command);
     }
 
+    add_packages(&mut draft, list, &imports, folder, catalog);
+    add_hints_from_code(&mut draft, program, &imports, folder);
+    let is_start_script =
+        |file: &&String| ["run.sh", "train.sh"].contains(&file.trim_start_matches("scripts/"));
+    if let Some(script) = folder.files.iter().find(is_start_script) {
+        draft.warnings.push(format!("if {script} starts the job, set command = \"bash {script}\""));
+    }
+    if let Some((script_folder, _)) = start_in {
+        for path in draft.output.iter_mut().filter(|path| !path.starts_with(['*', '/'])) {
+            *path = format!("{script_folder}/{path}");
+        }
+    }
+    let mut seen = BTreeSet::new();
+    draft.output.retain(|path| seen.len() < MAX_OUTPUTS && seen.insert(path.clone()));
+    draft.output.sort();
+    draft
+}
+
+/// A script that reads `../data` expects to be started in its own folder. Returns that folder and the script's name.
+fn script_to_start_in_its_folder<'a>(
+    program: &'a Program,
+    imports: &Imports,
+    folder: &Folder,
+) -> Option<(&'a str, &'a str)> {
+    let (script_folder, name) = program.script.as_deref()?.rsplit_once('/')?;
+    let sources = imports.local.keys().take(MAX_SEARCHED).filter_map(|place| folder.text(place));
+    let mut paths = sources.flat_map(|source| hints::read(&source).paths_upward);
+    let reads_from_parent = !script_folder.contains('/')
+        && paths.any(|path| folder.root.join(script_folder).join(path).exists());
+    reads_from_parent.then_some((script_folder, name))
+}
+
+/// The folders that PYTHONPATH must have. With no project to install, modules outside the script's folder need it.
+fn python_path_folders(
+    imports: &Imports,
+    files: &Files,
+    folder: &Folder,
+    catalog: &Catalog,
+) -> BTreeSet<&'static str> {
+    let has_module = |prefix: &str, module: &str| {
+        let path = format!("{prefix}{module}");
+        let is_inside =
+            |file: &String| file.starts_with(&format!("{path}/")) && file.ends_with(".py");
+        files.file(&format!("{path}/__init__.py")).is_some()
+            || files.file(&format!("{path}.py")).is_some()
+            || folder.files.iter().any(is_inside) && catalog.python.packages_of(module).is_empty()
+    };
+    let modules = imports.external.keys().filter(|module| !catalog.python.is_standard(module));
+    modules
+        .filter_map(|module| {
+            [("", "."), ("src/", "src")].into_iter().find(|(prefix, _)| has_module(prefix, module))
+        })
+        .map(|(_, root)| root)
+        .collect()
+}
+
+fn add_packages(
+    draft: &mut Draft,
+    list: Option<(String, Requirements)>,
+    imports: &Imports,
+    folder: &Folder,
+    catalog: &Catalog,
+) {
     (draft.packages, draft.optional_packages) =
-        packages_for(&imports, list.as_ref().map(|(_, list)| list), catalog);
+        packages_for(imports, list.as_ref().map(|(_, list)| list), catalog);
     let is_guess = |name: &&String| {
         imports.external.contains_key(*name) && catalog.python.packages_of(name).is_empty()
     };
     let guesses = text::join(draft.packages.iter().filter(is_guess), ", ");
     if !guesses.is_empty() {
-        draft.warnings.push(format!("check these under `packages`, which are the modules' names and may not be the packages': {guesses}"));
+        draft.warnings.push(format!("check these under `packages`, which are module names and may differ from the package names: {guesses}"));
     }
     let declares =
         |file: &str, words: &str| folder.text(file).is_some_and(|text| text.contains(words));
@@ -250,65 +294,44 @@ pub fn draft(program: &Program, folder: &Folder, catalog: &Catalog) -> Draft {
         draft.packages.push("-e .".into());
     }
     draft.requirements = list.map(|(name, _)| name);
+}
 
-    let first = program
-        .script
-        .iter()
-        .chain(imports.local.keys().filter(|place| Some(*place) != program.script.as_ref()));
+/// Adds the outputs that the job's code shows. The first file also gives the secrets, the launcher and the arguments.
+fn add_hints_from_code(draft: &mut Draft, program: &Program, imports: &Imports, folder: &Folder) {
+    let modules = imports.local.keys().filter(|place| Some(*place) != program.script.as_ref());
     let mut written = Vec::new();
-    for (index, place) in first.take(MAX_SEARCHED).enumerate() {
+    for (index, place) in program.script.iter().chain(modules).take(MAX_SEARCHED).enumerate() {
         let Some(source) = folder.text(place) else { continue };
         let found = hints::read(&source);
         draft.output.extend(found.saved);
         written.extend(found.written);
-        if index == 0 {
-            draft.output.extend(found.output_folders);
-            draft.secrets = SECRETS
-                .into_iter()
-                .filter(|name| source.contains(name))
-                .map(String::from)
-                .collect();
-            // Unless it has a way to run alone, a distributed script needs a launcher.
-            if source.contains("init_process_group(")
-                && !["RANK\", ", "RANK', ", "init_method", "MASTER_ADDR", "spawn", "in os.environ"]
-                    .iter()
-                    .any(|word| source.contains(word))
-            {
-                draft.command = draft.command.replacen(
-                    "python3 ",
-                    "torchrun --standalone --nproc_per_node=gpu ",
-                    1,
-                );
-            }
-            if !found.required_arguments.is_empty() {
-                draft.warnings.push(format!(
-                    "{place} requires {}: add to `command`",
-                    found.required_arguments.join(", ")
-                ));
-            }
+        if index > 0 {
+            continue;
+        }
+        draft.output.extend(found.output_folders);
+        draft.secrets =
+            SECRETS.into_iter().filter(|name| source.contains(name)).map(String::from).collect();
+        if needs_torchrun(&source) {
+            let launcher = "torchrun --standalone --nproc_per_node=gpu ";
+            draft.command = draft.command.replacen("python3 ", launcher, 1);
+        }
+        if !found.required_arguments.is_empty() {
+            let arguments = found.required_arguments.join(", ");
+            draft.warnings.push(format!("{place} requires {arguments}: add to `command`"));
         }
     }
-    let logs_by_default = [
-        ("lightning", "lightning_logs"),
-        ("pytorch_lightning", "lightning_logs"),
-        ("ultralytics", "runs"),
-    ];
-    let by_default =
-        logs_by_default.iter().filter(|(module, _)| imports.external.contains_key(*module));
-    draft.output.extend(by_default.map(|(_, folder)| folder.to_string()));
+    for (module, log_folder) in DEFAULT_LOG_FOLDERS {
+        if imports.external.contains_key(module) {
+            draft.output.push(log_folder.into());
+        }
+    }
     draft.output.extend(written);
-    if let Some(script) = folder
-        .files
-        .iter()
-        .find(|file| ["run.sh", "train.sh"].contains(&file.trim_start_matches("scripts/")))
-    {
-        draft.warnings.push(format!("if {script} starts the job, set command = \"bash {script}\""));
-    }
-    for path in draft.output.iter_mut().filter(|path| !path.starts_with(['*', '/'])) {
-        own_folder.iter().for_each(|(own, _)| *path = format!("{own}/{path}"));
-    }
-    let mut seen = BTreeSet::new();
-    draft.output.retain(|path| seen.len() < MAX_OUTPUTS && seen.insert(path.clone()));
-    draft.output.sort();
-    draft
+}
+
+/// A distributed script needs a launcher, unless it has a way to run alone.
+fn needs_torchrun(source: &str) -> bool {
+    let signs_of_running_alone =
+        ["RANK\", ", "RANK', ", "init_method", "MASTER_ADDR", "spawn", "in os.environ"];
+    source.contains("init_process_group(")
+        && !signs_of_running_alone.iter().any(|sign| source.contains(sign))
 }

@@ -1,5 +1,5 @@
-# Installs the system packages that follow the mode, which is `image` on a pod.
-# Elsewhere the system is the user's own, so it only warns of those that are missing.
+# Installs system packages. The arguments are the mode, which is `image` on a pod, and then the packages' names.
+# In any other mode the system is the user's own, so this only warns of the packages that are missing.
 mode=$1
 shift
 missing=

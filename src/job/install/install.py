@@ -33,7 +33,7 @@ def fail(message: str, code: int = 1) -> NoReturn:
 
 
 def output_of(*command: str | Path) -> str:
-    """Empty if the command fails."""
+    """Returns the command's output, or an empty string if it fails."""
     try:
         # Not in the job's folder, whose modules could hide standard ones.
         done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False, cwd="/")
@@ -62,18 +62,19 @@ def uv(*arguments: str | Path, shows_errors: bool = True) -> str | None:
     """Runs uv, and passes its output on. Returns that output if it failed."""
     command = [find_uv(), *map(str, arguments)]
     env = dict(os.environ, UV_NO_WRAP="1")
-    lines, is_complaining = [], False
+    lines = []
+    is_in_error = False
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", env=env) as process:
         for line in process.stderr or []:
             lines.append(line)
-            is_complaining |= line.lstrip().startswith(("error:", "\u00d7"))
-            if shows_errors or not is_complaining:
+            is_in_error |= line.lstrip().startswith(("error:", "\u00d7"))
+            if shows_errors or not is_in_error:
                 print(line, end="", file=sys.stderr, flush=True)
     return "".join(lines) if process.returncode else None
 
 
-def require(complaint: str | None) -> None:
-    if complaint is not None:
+def exit_on_error(error: str | None) -> None:
+    if error is not None:
         sys.exit(1)
 
 
@@ -103,19 +104,20 @@ def choose_python() -> str:
 
 
 def create_venv(python: str, sees_system: bool) -> Path:
-    """Keeps the one that an earlier run left, if it is of the same kind."""
-    stamp, kind = VENV / "gpudeploy-kind", f"{python} {sees_system} {OPTIONS['image']}"
+    """Creates the virtual environment. Reuses one that an earlier run left, if it is of the same kind."""
+    stamp = VENV / "gpudeploy-kind"
+    kind = f"{python} {sees_system} {OPTIONS['image']}"
     if not stamp.exists() or stamp.read_text() != kind:
         shutil.rmtree(VENV, ignore_errors=True)
         flags = ["--system-site-packages"] if sees_system else []
         if subprocess.run([python, "-m", "venv", "--without-pip", *flags, VENV], check=False, cwd="/").returncode:
-            require(uv("venv", "--quiet", "--allow-existing", "--no-project", "--python", python, *flags, VENV))
+            exit_on_error(uv("venv", "--quiet", "--allow-existing", "--no-project", "--python", python, *flags, VENV))
         stamp.write_text(kind)
     return VENV / "bin/python"
 
 
-def lend(modules: list[str]) -> set[str]:
-    """Shows the environment this Python's copy of some modules, with their dependencies. Returns those that it has."""
+def link_modules(modules: list[str]) -> set[str]:
+    """Links this Python's copies of modules, and their dependencies, into the environment. Returns those linked."""
     if sys.version_info < (3, 8):
         return set()
     from importlib import metadata
@@ -131,7 +133,7 @@ def lend(modules: list[str]) -> set[str]:
     packages = {normalized(one.metadata["Name"] or ""): one for one in reversed(list(metadata.distributions()))}
     pending = [name for name, one in packages.items() if {top.split(".")[0] for top in top_level(one)} & set(modules)]
     site = next(VENV.glob("lib/python*/site-packages"))
-    # uv deletes the files of a package that it replaces, so the links live outside its reach.
+    # uv deletes the files of a package that it replaces, so the links go in a folder that it does not manage.
     links = VENV / "lent"
     links.mkdir(exist_ok=True)
     (site / "gpudeploy-lent.pth").write_text(f"{links}\n")
@@ -181,15 +183,15 @@ def prepare_python() -> tuple[Path, list[str]]:
         return VENV / "bin/python", []
     if image is None and not OPTIONS["pythons"]:
         # uv chooses by the project's own .python-version and requires-python.
-        require(uv("venv", "--quiet", "--allow-existing", "--system-site-packages", VENV))
+        exit_on_error(uv("venv", "--quiet", "--allow-existing", "--system-site-packages", VENV))
         return VENV / "bin/python", []
-    stands_in = MODE == "rehearsal" and image is not None
-    target = create_venv(python, sees_system=not stands_in and not is_lock)
-    if not stands_in or is_lock:
+    replaces_image = MODE == "rehearsal" and image is not None
+    target = create_venv(python, sees_system=not replaces_image and not is_lock)
+    if not replaces_image or is_lock:
         return target, []
-    lent = lend(image["modules"]) if python == sys.executable else set()
-    absent = [requirement for module, requirement in image["needed"].items() if module not in lent]
-    borrowed = ", ".join(sorted(lent & set(image["needed"])))
+    linked = link_modules(image["modules"]) if python == sys.executable else set()
+    absent = [requirement for module, requirement in image["needed"].items() if module not in linked]
+    borrowed = ", ".join(sorted(linked & set(image["needed"])))
     if borrowed:
         print(f"gpudeploy note: this machine's {borrowed} stands in for the image's", file=sys.stderr)
     if absent:
@@ -201,7 +203,7 @@ def prepare_python() -> tuple[Path, list[str]]:
 
 
 def install_build_tools(python: Path) -> None:
-    """Whichever can be had: a list with no index must bring its own."""
+    """Installs those build tools that are available. A list with no index must provide its own."""
     if uv("pip", "install", "--python", python, *OPTIONS["build_tools"], shows_errors=False):
         for tool in OPTIONS["build_tools"]:
             uv("pip", "install", "--python", python, tool, shows_errors=False)
@@ -209,21 +211,24 @@ def install_build_tools(python: Path) -> None:
 
 def install_in_order(python: Path, command: list[str | Path], without: Callable[[list[str]], list[str]]) -> str | None:
     """A package that fails to build in isolation is built last, where its setup.py can import the others."""
-    held: list[str] = []
+    postponed: list[str] = []
     while True:
-        complaint = uv(*command, *without(held), shows_errors=False)
-        failed = FAILED_BUILD.search(complaint or "")
-        if not failed or failed[1] in held:
+        error = uv(*command, *without(postponed), shows_errors=False)
+        failed = FAILED_BUILD.search(error or "")
+        if not failed or failed[1] in postponed:
             break
-        held.append(failed[1])
-    if complaint is not None or not held:
-        return complaint
-    print(f"gpudeploy note: building {', '.join(held)} after the other packages, without isolation", file=sys.stderr)
+        postponed.append(failed[1])
+    if error is not None or not postponed:
+        return error
+    print(
+        f"gpudeploy note: building {', '.join(postponed)} after the other packages, without isolation", file=sys.stderr
+    )
     install_build_tools(python)
-    return uv(*command, *(f"--no-build-isolation-package={name}" for name in held), shows_errors=False)
+    return uv(*command, *(f"--no-build-isolation-package={name}" for name in postponed), shows_errors=False)
 
 
 def overridden(names: list[str]) -> list[str]:
+    """The options that make uv leave out these packages."""
     never = [f"{name} ; sys_platform == 'never'" for name in names]
     return ["--override", write_list("held.txt", never).as_uri()] if names else []
 
@@ -231,20 +236,20 @@ def overridden(names: list[str]) -> list[str]:
 def install_lists(python: Path, lists: list[str | Path]) -> str | None:
     install: list[str | Path] = ["pip", "install", "--python", python]
     whole = [*install, *(word for path in lists for word in ["-r", path])]
-    complaint = install_in_order(python, whole, overridden)
-    if complaint is None or not OPTIONS["sources"] or "build" not in complaint:
-        return complaint
-    # A folder or a repository with no name cannot be held back, so everything else is installed first.
+    error = install_in_order(python, whole, overridden)
+    if error is None or not OPTIONS["sources"] or "build" not in error:
+        return error
+    # A folder or a repository with no name cannot be postponed, so everything else is installed first.
     print("gpudeploy note: building the packages from source after the others", file=sys.stderr)
-    complaint = install_in_order(python, [*install, "-r", write_list("plain.txt", OPTIONS["plain"])], overridden)
-    if complaint is not None:
-        return complaint
+    error = install_in_order(python, [*install, "-r", write_list("plain.txt", OPTIONS["plain"])], overridden)
+    if error is not None:
+        return error
     install_build_tools(python)
     settings = [line for line in OPTIONS["plain"] if line.startswith("-")]
     for source in OPTIONS["sources"]:
-        complaint = install_one(python, "-r", write_list("source.txt", [*settings, source]))
-        if complaint is not None:
-            return complaint
+        error = install_one(python, "-r", write_list("source.txt", [*settings, source]))
+        if error is not None:
+            return error
     return uv(*whole, "--no-build-isolation", shows_errors=False)
 
 
@@ -254,13 +259,13 @@ def install_one(python: Path, *what: str | Path) -> str | None:
     if isolated is None:
         return None
     install_build_tools(python)
-    complaint = uv(*command, "--no-build-isolation", shows_errors=False)
+    error = uv(*command, "--no-build-isolation", shows_errors=False)
     # Without isolation a build backend may be missing, which says nothing of why the first try failed.
-    lacks_module = complaint is not None and "ModuleNotFoundError" in complaint
-    return isolated if lacks_module and "ModuleNotFoundError" not in isolated else complaint
+    lacks_module = error is not None and "ModuleNotFoundError" in error
+    return isolated if lacks_module and "ModuleNotFoundError" not in isolated else error
 
 
-def remove_stale_companions(python: Path, before: set[str]) -> None:
+def remove_stale_torch_packages(python: Path, before: set[str]) -> None:
     """The image's torchvision and torchaudio break under any other torch than the image's."""
     after = set(output_of(find_uv(), "pip", "freeze", "--python", python).splitlines())
     if any(line.startswith("torch==") for line in before - after):
@@ -275,19 +280,19 @@ def install(python: Path, lines: list[str]) -> str | None:
         sync: list[str | Path] = ["sync", "--frozen", "--no-dev", "--no-install-project", "--inexact"]
         sync += ["--python", os.path.realpath(python)] if OPTIONS["pythons"] else []
         sync += [f"--no-install-package={name}" for name in OPTIONS["skipped"]]
-        complaint = install_in_order(python, sync, lambda names: [f"--no-install-package={name}" for name in names])
-        if complaint is not None:
-            return complaint
+        error = install_in_order(python, sync, lambda names: [f"--no-install-package={name}" for name in names])
+        if error is not None:
+            return error
     elif OPTIONS["kind"] in ("text", "project"):
         lists.insert(0, JOB / OPTIONS["list"])
     if not lists:
         return None
     is_catalog_image = MODE == "image" and OPTIONS["image"] is not None
     before = output_of(find_uv(), "pip", "freeze", "--python", python) if is_catalog_image else ""
-    complaint = install_lists(python, lists)
-    if before and complaint is None:
-        remove_stale_companions(python, set(before.splitlines()))
-    return complaint
+    error = install_lists(python, lists)
+    if before and error is None:
+        remove_stale_torch_packages(python, set(before.splitlines()))
+    return error
 
 
 def save_activation() -> None:
@@ -315,22 +320,22 @@ def main() -> None:
     os.environ["UV_BREAK_SYSTEM_PACKAGES"] = "1"
     os.chdir((JOB / OPTIONS["list"]).parent if OPTIONS["list"] else JOB)
     python, absent = prepare_python()
-    complaint = install(python, OPTIONS["lines"] + absent)
+    error = install(python, OPTIONS["lines"] + absent)
     project = OPTIONS["project"]
-    if complaint is None and project:
-        complaint = install_one(python, "--editable", JOB / project["folder"])
-        if complaint and not project["is_needed"]:
+    if error is None and project:
+        error = install_one(python, "--editable", JOB / project["folder"])
+        if error and not project["is_needed"]:
             print(
                 "gpudeploy warning: the project itself did not install, and the job goes on without it", file=sys.stderr
             )
-            complaint = None
-    if complaint is not None:
-        print(complaint, end="", file=sys.stderr)
+            error = None
+    if error is not None:
+        print(error, end="", file=sys.stderr)
         sys.exit(1)
     # Otherwise `pip` would be another Python's, and `python -m pip` would fail.
     if python.parent.parent == VENV and not any(VENV.glob("lib/python*/site-packages/pip*")):
         if version_of(python) == version_of(sys.executable):
-            lend(["pip"])
+            link_modules(["pip"])
         else:
             output_of(python, "-m", "ensurepip", "--default-pip")
 

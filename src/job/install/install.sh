@@ -10,7 +10,7 @@ if [ "$mode" = image ] && [ "${installs:-}" = false ]; then
   exit 0
 fi
 
-# From /, where pyenv finds no .python-version, and by its real path, since pyenv's shims write to their own folder.
+# Runs in /, where pyenv finds no .python-version. Prints the real path, because pyenv's shims write to their own folder.
 find_python() (
   cd /
   PATH=${PATH#"$GPUDEPLOY_VENV/bin:"}

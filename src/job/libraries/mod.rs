@@ -8,24 +8,23 @@ mod walk;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use self::missing::{Gap, Why};
+use self::missing::{MissingLibrary, Reason};
 use self::pod::PodLibraries;
 use self::search_path::SearchPath;
-use self::walk::{Library, Root, Sharing, Surroundings, Use, Walk, is_part_of_python};
-use super::programs::{UploadPlan, reader, tidy};
+use self::walk::{JobContext, Library, Root, Sharing, Usage, Walk, is_part_of_python};
+use super::programs::{UploadPlan, normalize, reader};
 use super::settings::Settings;
 use crate::catalog::Catalog;
 use crate::checks::setup::may_bring_libraries;
 use crate::cuda::{Binary, COPIES_FOLDER, Format, OPENED_MARK};
 use crate::inspect;
-
 use crate::transfer::{Entry, Listing, place_of};
 use crate::util::os::slashed;
 use crate::util::{Exit, Failure, Result, text};
 
 /// Looking at more uploads than this would slow down every `plan` of a large project.
-const MOST_UNNAMED: usize = 200;
-const LARGEST_SCRIPT: u64 = 1 << 20;
+const MAX_UNNAMED_PROGRAMS: usize = 200;
+const MAX_SCRIPT_BYTES: u64 = 1 << 20;
 
 impl UploadPlan {
     /// Adds the libraries that the programs need and the pod may lack. Fails if one is known to be absent everywhere.
@@ -39,7 +38,7 @@ impl UploadPlan {
         let named = self.inspect.iter().zip(&self.binaries);
         let mut roots: Vec<Root> =
             named.filter_map(|((place, source), binary)| root(binary, source, place)).collect();
-        let names_a_program = roots.iter().any(|root| root.usage == Use::AtStart);
+        let names_a_program = roots.iter().any(|root| root.usage == Usage::AtStart);
         roots.extend(self.unnamed_programs(&listing));
         if roots.is_empty() {
             return Ok(listing);
@@ -50,22 +49,9 @@ impl UploadPlan {
         let scripts = [commands.clone(), self.scripts_named_in(&commands, &listing)].concat();
         let variable = settings.env.iter().rfind(|(name, _)| name == "LD_LIBRARY_PATH");
         let variable = variable.map(|(_, value)| value.as_str());
-        let capabilities = settings.site().capabilities();
-        let job = Surroundings {
-            folder: self.project_folder(),
-            uploads: self.possible_libraries(&listing),
-            search_path: SearchPath::of(variable, &scripts),
-            sharing: if capabilities.is_this_machine {
-                Sharing::Everything
-            } else if capabilities.shares_disk {
-                Sharing::UserFolders
-            } else {
-                Sharing::Nothing
-            },
-            runs_python: self.starts_python() || installs_python_packages(settings),
-        };
+        let job = self.job_context(settings, &listing, SearchPath::of(variable, &scripts));
         let image = settings.image.as_deref().map(str::trim);
-        let pod = if capabilities.runs_image {
+        let pod = if settings.site().capabilities().runs_image {
             PodLibraries::new(image, &self.tools, catalog)
         } else {
             PodLibraries::unknown(catalog)
@@ -80,13 +66,14 @@ impl UploadPlan {
 
         self.offer_uploads_to_pod_programs(&roots, catalog);
         self.libraries.programs = roots.iter().map(|root| root.place.clone()).collect();
-        let (libraries, gaps) = follow(roots, &job, pod, catalog)?;
-        let (fatal, doubtful): (Vec<_>, Vec<_>) =
-            gaps.into_iter().partition(|gap| gap.is_fatal && !may_get_more && !force);
-        if let Some(gap) = Gap::merge(fatal).first() {
-            let (message, next) = gap.explain();
+        let (libraries, missing_libraries) = follow(roots, &job, pod, catalog)?;
+        let (fatal, doubtful): (Vec<_>, Vec<_>) = missing_libraries
+            .into_iter()
+            .partition(|missing| missing.is_fatal && !may_get_more && !force);
+        if let Some(missing) = MissingLibrary::merge(fatal).first() {
+            let (message, next) = missing.explain();
             let exit = if image.is_some() { Exit::NothingToRent } else { Exit::BadInput };
-            return Err(Failure::new(exit, gap.cause(), message, next));
+            return Err(Failure::new(exit, missing.cause(), message, next));
         }
         self.warnings.extend(warnings(doubtful));
         self.warn_if_copies_are_lost(&libraries, &job.search_path);
@@ -99,7 +86,30 @@ impl UploadPlan {
         self.record(libraries, &listing, is_pod_known)
     }
 
-    /// Returns the new listing. `uses_system_copies`: the pod is sure to load our copy of a system library.
+    fn job_context(
+        &self,
+        settings: &Settings,
+        listing: &Listing,
+        search_path: SearchPath,
+    ) -> JobContext {
+        let capabilities = settings.site().capabilities();
+        JobContext {
+            folder: self.project_folder(),
+            uploads: self.possible_libraries(listing),
+            search_path,
+            sharing: if capabilities.is_this_machine {
+                Sharing::Everything
+            } else if capabilities.shares_disk {
+                Sharing::UserFolders
+            } else {
+                Sharing::Nothing
+            },
+            runs_python: self.starts_python() || installs_python_packages(settings),
+        }
+    }
+
+    /// Adds the libraries to the uploads, and returns the new listing.
+    /// `uses_system_copies` is true if the pod is sure to load our copy of a system library.
     fn record(
         &mut self,
         libraries: Vec<Library>,
@@ -122,7 +132,7 @@ impl UploadPlan {
             }
             self.libraries.copies.entry(library.name.clone()).or_insert(library.place.clone());
             let is_judged =
-                library.usage < Use::Unnamed && (uses_system_copies || !library.is_system);
+                library.usage < Usage::Unnamed && (uses_system_copies || !library.is_system);
             if is_judged && !self.inspect.iter().any(|(place, _)| *place == library.place) {
                 let binary = library.reported_as(&library.place);
                 self.inspect.push((binary.path.clone(), source));
@@ -132,7 +142,7 @@ impl UploadPlan {
         self.list()
     }
 
-    /// We cannot read what such a program needs, so the pod picks among the uploaded libraries.
+    /// Handles programs that are only on the pod. We cannot read what they need, so the pod picks among the uploaded libraries.
     fn offer_uploads_to_pod_programs(&mut self, roots: &[Root], catalog: &Catalog) {
         let is_read = |path: &str| {
             self.inspect.iter().any(|(place, _)| place == path.trim_start_matches("./"))
@@ -172,14 +182,15 @@ impl UploadPlan {
                 && !is_part_of_python(Path::new(&entry.path))
                 && !self.inspect.iter().any(|(place, _)| *place == entry.path)
         };
-        let entries = listing.entries.iter().filter(may_be_program).take(MOST_UNNAMED).collect();
+        let entries =
+            listing.entries.iter().filter(may_be_program).take(MAX_UNNAMED_PROGRAMS).collect();
         let unnamed = |(place, source): (String, PathBuf)| {
             let mut binary = inspect::linking(&source)?;
             if binary.format == Format::ElfExecutable {
                 binary = inspect::file(&source).ok()?;
             }
             binary.path.clone_from(&place);
-            Some(Root { usage: Use::Unnamed, ..root(&binary, &source, &place)? })
+            Some(Root { usage: Usage::Unnamed, ..root(&binary, &source, &place)? })
         };
         self.with_sources(entries).into_iter().filter_map(unnamed).collect()
     }
@@ -197,7 +208,7 @@ impl UploadPlan {
     fn scripts_named_in(&self, commands: &[String], listing: &Listing) -> Vec<String> {
         let is_script = |entry: &&Entry| {
             let is_started = self.inspect.iter().any(|(place, _)| *place == entry.path);
-            (is_started || entry.path.ends_with(".sh")) && entry.size <= LARGEST_SCRIPT
+            (is_started || entry.path.ends_with(".sh")) && entry.size <= MAX_SCRIPT_BYTES
         };
         let mut unread = self.with_sources(listing.entries.iter().filter(is_script).collect());
         let mut texts = commands.to_vec();
@@ -217,7 +228,7 @@ impl UploadPlan {
         let base = |(place, source): &(String, PathBuf)| {
             let depth = Path::new(place).components().count();
             let base = source.ancestors().nth(depth).filter(|_| source.ends_with(place))?;
-            // A file from outside the project also lands under its bare name.
+            // A file from outside the project is also uploaded under its bare name, so such a name proves nothing.
             (depth != 1 || base == here || base.join("gpudeploy.toml").is_file())
                 .then(|| base.to_owned())
         };
@@ -235,13 +246,13 @@ impl UploadPlan {
 
     fn warn_if_copies_are_lost(&mut self, libraries: &[Library], search_path: &SearchPath) {
         let is_needed_copy = |library: &&Library| {
-            library.usage == Use::AtStart && library.place.starts_with(COPIES_FOLDER)
+            library.usage == Usage::AtStart && library.place.starts_with(COPIES_FOLDER)
         };
         let names =
             text::join(libraries.iter().filter(is_needed_copy).map(|library| &library.name), ", ");
         if search_path.is_replaced && !names.is_empty() {
             self.warnings.push(format!(
-                "the job replaces LD_LIBRARY_PATH, so it will not find the libraries that are sent for it ({names}); write LD_LIBRARY_PATH=FOLDER:$LD_LIBRARY_PATH"
+                "the job replaces LD_LIBRARY_PATH, so it will not find the libraries that are uploaded for it ({names}); write LD_LIBRARY_PATH=FOLDER:$LD_LIBRARY_PATH"
             ));
         }
     }
@@ -251,60 +262,65 @@ impl UploadPlan {
 pub fn of_files(files: &[Binary], catalog: &Catalog) -> Result<(Vec<Binary>, Vec<String>)> {
     let loose = || files.iter().filter(|binary| !binary.is_packaged);
     let source = |binary: &Binary| std::path::absolute(&binary.path).unwrap_or_default();
-    let place = |binary: &Binary| place_of(&slashed(&tidy(Path::new(&binary.path))));
-    let job = Surroundings {
+    let place = |binary: &Binary| place_of(&slashed(&normalize(Path::new(&binary.path))));
+    let job = JobContext {
         folder: std::env::current_dir().unwrap_or_default(),
         uploads: loose().map(|binary| (place(binary), source(binary))).collect(),
-        ..Surroundings::default()
+        ..JobContext::default()
     };
     let roots =
         loose().filter_map(|binary| root(binary, &source(binary), &place(binary))).collect();
-    let (libraries, gaps) = follow(roots, &job, PodLibraries::new(None, &[], catalog), catalog)?;
+    let (libraries, missing_libraries) =
+        follow(roots, &job, PodLibraries::new(None, &[], catalog), catalog)?;
     let mut known: HashSet<&String> = job.uploads.keys().collect();
     let reported = |library: &Library| {
-        let path = tidy(&library.source);
+        let path = normalize(&library.source);
         library.reported_as(&slashed(path.strip_prefix(&job.folder).unwrap_or(&path)))
     };
     let new = libraries.iter().filter(|library| known.insert(&library.place));
-    Ok((new.map(reported).collect(), warnings(gaps)))
+    Ok((new.map(reported).collect(), warnings(missing_libraries)))
 }
 
+/// Finds the libraries that `roots` need: those that we supply, and those that are missing.
 fn follow(
     roots: Vec<Root>,
-    job: &Surroundings,
+    job: &JobContext,
     pod: PodLibraries,
     catalog: &Catalog,
-) -> Result<(Vec<Library>, Vec<Gap>)> {
+) -> Result<(Vec<Library>, Vec<MissingLibrary>)> {
     let cannot_start = |root: &Root| {
-        root.usage < Use::Unnamed
+        root.usage < Usage::Unnamed
             && (!pod.can_load(&root.binary) || root.binary.cpu.as_deref() != Some("x86_64"))
     };
-    // The plan refuses the wrong processor or glibc, which says more than a list of libraries would.
+    // The plan refuses a wrong processor or glibc, and that error is more useful than a list of missing libraries.
     if pod.is_known() && roots.iter().any(cannot_start) {
         let (libraries, _) =
             Walk::new(job, PodLibraries::unknown(catalog), catalog).follow(roots)?;
         return Ok((libraries, Vec::new()));
     }
-    let (libraries, mut gaps) = Walk::new(job, pod, catalog).follow(roots)?;
+    let (libraries, mut missing_libraries) = Walk::new(job, pod, catalog).follow(roots)?;
     // Python supplies what its extension modules need.
-    gaps.retain(|gap| {
-        let is_unsent = matches!(gap.why, Why::NotFound | Why::PartOfPythonPackage { .. });
-        !(job.runs_python && gap.usage == Use::ByHost && is_unsent)
+    missing_libraries.retain(|missing| {
+        let is_not_uploaded =
+            matches!(missing.reason, Reason::NotFound | Reason::PartOfPythonPackage { .. });
+        !(job.runs_python && missing.usage == Usage::ByHost && is_not_uploaded)
     });
-    Ok((libraries, gaps))
+    Ok((libraries, missing_libraries))
 }
 
+/// `None` for a file that is neither a program nor a shared library.
 fn root(binary: &Binary, source: &Path, place: &str) -> Option<Root> {
     let usage = match binary.format {
-        Format::ElfExecutable => Use::AtStart,
-        Format::ElfShared => Use::ByHost,
+        Format::ElfExecutable => Usage::AtStart,
+        Format::ElfShared => Usage::ByHost,
         _ => return None,
     };
     Some(Root { binary: binary.clone(), source: source.to_owned(), place: place.to_owned(), usage })
 }
 
-fn warnings(gaps: Vec<Gap>) -> Vec<String> {
-    let explained = Gap::merge(gaps).into_iter().map(|gap| gap.explain());
+fn warnings(missing_libraries: Vec<MissingLibrary>) -> Vec<String> {
+    let explained =
+        MissingLibrary::merge(missing_libraries).into_iter().map(|missing| missing.explain());
     explained.map(|(message, next)| format!("{message}; {next}")).collect()
 }
 
@@ -322,7 +338,7 @@ fn is_library_name(name: &str) -> bool {
 
 impl Library {
     fn reported_as(&self, path: &str) -> Binary {
-        let mark = if self.usage == Use::Opened { OPENED_MARK } else { "" };
+        let mark = if self.usage == Usage::Opened { OPENED_MARK } else { "" };
         Binary { path: format!("{path}{mark}"), ..self.binary.clone() }
     }
 }

@@ -4,7 +4,8 @@ use crate::catalog::{Catalog, Image};
 use crate::cuda::{Binary, Version};
 use crate::resolve::has_library;
 
-/// The catalog images that a job could still get. Each library that is left to the image narrows them.
+/// The libraries that a pod will have, as the catalog images that the job could still get.
+/// Each library that the image must provide removes the images that lack it.
 pub struct PodLibraries<'a> {
     catalog: &'a Catalog,
     /// Empty for an image or a machine whose contents we do not know.
@@ -39,6 +40,7 @@ impl<'a> PodLibraries<'a> {
         }
     }
 
+    /// Whether some image has this library, new enough for `user`.
     pub fn can_have(&self, name: &str, user: &Binary) -> bool {
         self.images.iter().any(|image| has_library(image, name, user, self.catalog))
     }
@@ -58,7 +60,7 @@ impl<'a> PodLibraries<'a> {
         user.versions_of(name).iter().find(is_lacking).filter(|_| self.lists(name))
     }
 
-    /// The catalog lists only the libraries that an image is sure to have.
+    /// Whether the images may have this library after all. The catalog lists only those that an image is sure to have.
     pub fn may_have_unlisted(&self, name: &str) -> bool {
         self.images.iter().all(|image| self.catalog.images.may_provide(image, name))
     }

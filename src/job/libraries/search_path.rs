@@ -12,10 +12,10 @@ static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
 /// The folders that a job adds to the search for libraries.
 #[derive(Debug, Default, PartialEq)]
 pub struct SearchPath {
-    /// Relative to the job's folder.
+    /// The folders that are relative to the job's folder.
     pub relative: Vec<String>,
     pub absolute: Vec<String>,
-    /// The job sets the variable without keeping what it held, which drops our folder from it.
+    /// True if the job sets the variable without keeping its old value, which removes our folder from it.
     pub is_replaced: bool,
 }
 
@@ -44,8 +44,11 @@ impl SearchPath {
             if folder.contains(['$', '`', '{', '}', '~']) {
                 continue;
             }
-            if folder.starts_with('/') { &mut self.absolute } else { &mut self.relative }
-                .push(folder);
+            if folder.starts_with('/') {
+                self.absolute.push(folder);
+            } else {
+                self.relative.push(folder);
+            }
         }
     }
 }
