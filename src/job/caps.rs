@@ -13,12 +13,12 @@ use crate::util::time::LONGEST;
 pub struct Caps {
     pub max_cost: Option<Usd>,
     pub max_time: Option<Duration>,
-    /// Kept at the end for a checkpoint and for saving results, up to a quarter of the cap.
+    /// Time that is reserved before a cap for a checkpoint and for saving results, up to a quarter of the cap.
     pub save_time: Duration,
 }
 
 impl Caps {
-    /// How long a single pod at this rate could run.
+    /// How long a single pod at this hourly rate could run before it reaches a cap.
     pub fn span_at(&self, rate: Usd) -> Duration {
         [self.max_time, self.max_cost.and_then(|cap| cap.lasts(rate))]
             .into_iter()

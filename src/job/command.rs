@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::shell::{self, Word};
 use crate::util::text;
 
-/// Words that run the rest of the line.
+/// Words that come before the real command, and run it.
 const WRAPPERS: [&str; 15] = [
     "env", "exec", "time", "nohup", "nice", "timeout", "stdbuf", "command", "then", "else", "do",
     "if", "while", "!", "{",
@@ -17,19 +17,23 @@ const INTERPRETERS: [&str; 9] =
 pub const HARMLESS: [&str; 10] =
     ["cd", "export", "set", "echo", "mkdir", "chmod", "nvidia-smi", "true", "ls", "pwd"];
 
+/// A program or script that a command starts.
 #[derive(Debug, PartialEq)]
 pub struct Started {
     pub word: Word,
-    /// Handed to an interpreter, and not run itself.
+    /// True if the file is given to an interpreter, and is not executed directly.
     pub is_script: bool,
-    /// Where the shell is by then, relative to the job's folder unless absolute.
+    /// The shell's current folder at that point. It is absolute, or relative to the job's folder.
     pub folder: PathBuf,
-    /// Nothing before it could have created it.
+    /// True if no earlier part of the command could have created the file.
     pub must_exist: bool,
 }
 
+/// The programs and scripts that a command starts, in order.
 pub fn started(command: &str) -> Vec<Started> {
-    let (mut found, mut folder, mut must_exist) = (Vec::new(), PathBuf::new(), true);
+    let mut found = Vec::new();
+    let mut folder = PathBuf::new();
+    let mut must_exist = true;
     for words in simple_commands(command) {
         let is_prefix = |word: &Word| {
             let text = &word.text;
@@ -42,7 +46,7 @@ pub fn started(command: &str) -> Vec<Started> {
         if program.text == "cd" {
             match words.next().filter(|target| target.is_literal) {
                 Some(target) => folder.push(target.text),
-                // From here on there is no telling where paths lead.
+                // The folder is unknown from here on, so later paths cannot be resolved.
                 None => break,
             }
             continue;
@@ -66,12 +70,9 @@ pub fn started(command: &str) -> Vec<Started> {
         for (word, is_script) in
             [(program, false)].into_iter().chain(script.map(|script| (script, true)))
         {
-            found.extend(word.is_literal.then(|| Started {
-                word,
-                is_script,
-                folder: folder.clone(),
-                must_exist,
-            }));
+            if word.is_literal {
+                found.push(Started { word, is_script, folder: folder.clone(), must_exist });
+            }
         }
         must_exist &= is_harmless && !command.contains('>');
     }
@@ -95,9 +96,12 @@ fn simple_commands(command: &str) -> Vec<Vec<Word>> {
     shell::parse(command).into_iter().map(|simple| simple.words).collect()
 }
 
-/// Replaces each `{name}`. With `for_shell`, the value stays one piece of text wherever the quotes around it leave it.
+/// Replaces each `{name}` with its value. With `for_shell`, the value is quoted so that it stays within one
+/// shell word, whichever quotes are around it.
 pub fn fill(template: &str, params: &BTreeMap<String, String>, for_shell: bool) -> String {
-    let (mut filled, mut rest, mut quote) = (String::new(), template, None);
+    let mut filled = String::new();
+    let mut rest = template;
+    let mut quote = None;
     while let Some(c) = rest.chars().next() {
         let named = rest
             .strip_prefix('{')
@@ -130,6 +134,9 @@ pub fn fill(template: &str, params: &BTreeMap<String, String>, for_shell: bool) 
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -175,6 +182,35 @@ mod tests {
                 String::from_utf8(printed).unwrap(),
                 format!("{value}|<{value}>|<{value}>|'{value}|{{other}}||")
             );
+        }
+    }
+
+    fn parameter_value() -> impl Strategy<Value = String> {
+        const SPECIAL: &[char] =
+            &[' ', '\n', '\'', '"', '\\', '$', '`', '(', ';', '|', '>', '#', '*', '{', '}', 'v'];
+        let character = prop_oneof![prop::sample::select(SPECIAL), any::<char>()];
+        prop::collection::vec(character, 0..12).prop_map(String::from_iter)
+    }
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 256,
+            rng_seed: RngSeed::Fixed(12),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn any_value_stays_one_literal_shell_word(value in parameter_value()) {
+            let params = BTreeMap::from([("v".to_owned(), value.clone())]);
+            let filled = fill(r#"run a{v} 'b {v}' "c {v}" end"#, &params, true);
+            let commands = simple_commands(&filled);
+            prop_assert_eq!(commands.len(), 1);
+            prop_assert!(commands[0].iter().all(|word| word.is_literal));
+            let words: Vec<String> = commands[0].iter().map(|word| word.text.clone()).collect();
+            let filled_words = ["a", "b ", "c "].map(|start| start.to_owned() + &value);
+            prop_assert_eq!(words.len(), 5);
+            prop_assert_eq!(&words[1..4], &filled_words[..]);
         }
     }
 }

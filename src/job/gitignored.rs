@@ -7,10 +7,11 @@ use indicatif::HumanBytes;
 
 use super::programs::reader;
 use crate::transfer::Listing;
+use crate::util::os::slashed;
 use crate::util::text;
 
 /// Folders that tools write, and that no job reads.
-const CLUTTER_FOLDERS: [&str; 21] = [
+const GENERATED_FOLDERS: [&str; 21] = [
     "__pycache__",
     "node_modules",
     "venv",
@@ -33,15 +34,15 @@ const CLUTTER_FOLDERS: [&str; 21] = [
     "site",
     "tmp",
 ];
-const CLUTTER_ENDINGS: [&str; 12] =
+const GENERATED_ENDINGS: [&str; 12] =
     [".pyc", ".o", ".d", ".a", ".log", ".egg-info", ".swp", "~", ".tmp", ".bak", ".py", ".lock"];
-/// A folder's size is counted over this many files.
+/// At most this many files are counted for a folder's size.
 const MAX_COUNTED: usize = 10_000;
 const MAX_NAMED: usize = 5;
 
 /// A file or a whole folder that will not be on the pod.
 #[derive(Debug)]
-pub struct HeldBack {
+pub struct IgnoredPath {
     pub place: String,
     pub bytes: u64,
 }
@@ -69,8 +70,12 @@ fn size_of(path: &Path) -> u64 {
         .sum()
 }
 
-/// The largest first. `outputs` are not data, since the job writes them.
-pub fn find(uploads: &[(String, PathBuf)], listing: &Listing, outputs: &[String]) -> Vec<HeldBack> {
+/// The ignored files and folders that may be data, the largest first. `outputs` are left out, because the job writes them.
+pub fn find(
+    uploads: &[(String, PathBuf)],
+    listing: &Listing,
+    outputs: &[String],
+) -> Vec<IgnoredPath> {
     let sources = reader(uploads);
     let listed = listing.entries.iter().map(|entry| &entry.path);
     let known: HashSet<&String> =
@@ -85,25 +90,25 @@ pub fn find(uploads: &[(String, PathBuf)], listing: &Listing, outputs: &[String]
         for entry in entries.into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             let place = if folder.is_empty() { name.clone() } else { format!("{folder}/{name}") };
-            let is_clutter = || {
+            let is_generated = || {
                 name.starts_with('.')
-                    || CLUTTER_FOLDERS.contains(&&*name)
-                    || CLUTTER_ENDINGS.iter().any(|ending| name.ends_with(ending))
+                    || GENERATED_FOLDERS.contains(&&*name)
+                    || GENERATED_ENDINGS.iter().any(|ending| name.ends_with(ending))
                     || ["pyvenv.cfg", "CMakeCache.txt", "conda-meta"]
                         .iter()
                         .any(|mark| entry.path().join(mark).exists())
             };
-            if !known.contains(&place) && !is_clutter() {
-                found.push(HeldBack { place, bytes: size_of(&entry.path()) });
+            if !known.contains(&place) && !is_generated() {
+                found.push(IgnoredPath { place, bytes: size_of(&entry.path()) });
             }
         }
     }
-    found.retain(|held| held.bytes > 0);
+    found.retain(|ignored| ignored.bytes > 0);
     found.sort_by(|a, b| (b.bytes, &a.place).cmp(&(a.bytes, &b.place)));
     found
 }
 
-/// Empty folders here that would hold outputs and are not uploaded. The job probably expects them to exist.
+/// The empty local folders that would hold outputs and are not uploaded. The job probably expects them to exist.
 pub fn empty_output_folders(
     outputs: &[String],
     listing: &Listing,
@@ -121,22 +126,22 @@ pub fn empty_output_folders(
     let is_absent = |folder: &&Path| {
         !listing.entries.iter().any(|entry| Path::new(&entry.path).starts_with(folder))
     };
-    folders.filter(is_empty).filter(is_absent).map(crate::util::os::slashed).collect()
+    folders.filter(is_empty).filter(is_absent).map(slashed).collect()
 }
 
-pub fn describe(held: &[HeldBack]) -> String {
-    let named = held
+pub fn describe(ignored: &[IgnoredPath]) -> String {
+    let named = ignored
         .iter()
         .take(MAX_NAMED)
-        .map(|held| format!("{} ({})", held.place, HumanBytes(held.bytes)));
-    let more = held.len().saturating_sub(MAX_NAMED);
+        .map(|ignored| format!("{} ({})", ignored.place, HumanBytes(ignored.bytes)));
+    let more = ignored.len().saturating_sub(MAX_NAMED);
     text::excerpt(&text::join(named.chain((more > 0).then(|| format!("and {more} more"))), ", "))
 }
 
-pub fn warning(held: &[HeldBack]) -> Option<String> {
-    let example = toml::Value::from(held.first()?.place.as_str());
+pub fn warning(ignored: &[IgnoredPath]) -> Option<String> {
+    let example = toml::Value::from(ignored.first()?.place.as_str());
     Some(format!(
         ".gitignore keeps these out of the uploads: {}; if the job reads them, add each to `upload`, such as {example}",
-        describe(held)
+        describe(ignored)
     ))
 }

@@ -1,10 +1,14 @@
-//! A job as the ledger keeps it: all that another process needs to carry the run on. It holds no secret.
+//! Turns flags and a job file into a [`Job`]. Start reading at [`prepare::prepare`].
+//!
+//! Two words are used throughout. A file's *place* is its path on the pod, relative to the job's folder.
+//! Its *source* is its path on this machine.
 
 mod caps;
 pub mod command;
 pub mod environment;
 mod gitignored;
 pub mod identity;
+mod ignored_failures;
 pub mod init;
 pub mod install;
 pub mod job_file;
@@ -14,7 +18,10 @@ mod pod_requirements;
 pub mod prepare;
 pub mod profile;
 pub mod programs;
+#[cfg(test)]
+mod schema;
 pub mod settings;
+mod settings_checks;
 mod shell;
 pub mod software;
 
@@ -28,39 +35,43 @@ use self::identity::Identity;
 use crate::catalog::sizing::Profile;
 use crate::cuda::Binary;
 use crate::protocol;
-use crate::provider::Mount;
-use crate::provider::{Capabilities, Target};
+use crate::provider::{Capabilities, Mount, Target};
 use crate::resolve::PodRequirements;
 use crate::util::Usd;
 
+/// A job as the ledger stores it: all that another process needs to continue the run. It holds no secret.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Job {
+    /// What a pod must have to run the job.
     pub wanted: PodRequirements,
-    /// What each pod's agent is told.
+    /// The instructions that each pod's agent gets.
     pub on_pod: protocol::Job,
     /// Each upload's place on the pod, and its source.
     pub uploads: Vec<(String, PathBuf)>,
     /// Local files whose GPU code decides the plan, each with the name to report it by.
     pub inspect: Vec<(String, PathBuf)>,
-    /// Wheels and folders that do so too.
+    /// Local wheels and folders whose GPU code also decides the plan.
     pub packages: Vec<PathBuf>,
     /// The GPU code of the image and the requirements, as it was found before renting.
     pub software: Vec<Binary>,
-    /// Names only; the values stay in the environment.
+    /// The names of the secret variables. Their values stay in the environment.
     pub secrets: Vec<String>,
     pub disk_gb: u32,
     pub disk_usd_per_hour: Usd,
     pub mount: Option<Mount>,
+    /// The provider's id of the login for a private image.
     pub registry: Option<String>,
-    /// `s3://BUCKET/PREFIX`.
+    /// The bucket that results are saved in, as `s3://BUCKET/PREFIX`.
     pub bucket: Option<String>,
     pub boot_timeout: Duration,
+    /// How many pods to try.
     pub attempts: u32,
     pub wait_for_stock: Option<Duration>,
-    /// The job file, by its real path.
+    /// The job file's canonical path.
     pub file: Option<PathBuf>,
     pub identity: Identity,
+    /// Where the job runs.
     #[serde(
         rename = "own",
         serialize_with = "Target::serialize_stored",
@@ -68,7 +79,7 @@ pub struct Job {
     )]
     pub target: Target,
     pub profile: Profile,
-    /// Where the job's port is offered on this machine; 0 for any.
+    /// The port of this machine that is forwarded to the job's port. Zero means any free port.
     pub local_port: Option<u16>,
 }
 
@@ -82,7 +93,7 @@ impl Job {
         self.uploads.iter().map(|(place, _)| place.clone()).collect()
     }
 
-    /// Naming a checkpoint is the user's word that the job can be started again.
+    /// A user who names a checkpoint tells us that the job can safely be started again.
     pub fn can_resume(&self) -> bool {
         !self.on_pod.checkpoints.is_empty()
     }

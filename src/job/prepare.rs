@@ -1,52 +1,74 @@
-//! Turns flags and a job file into a job, and refuses whatever is knowably wrong before anything is rented.
+//! Turns flags and a job file into a job, and refuses what is known to be wrong before anything is rented.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::Caps;
 use super::command::fill;
-use super::environment::{Environment, Parts, install_settings};
+use super::environment::{Environment, JobParts, install_settings};
 use super::job_file::read_job_file;
-use super::pod_requirements::wanted;
 use super::profile::{self, PROFILE_VARIABLE};
 use super::programs::UploadPlan;
 use super::settings::Settings;
-use super::{Job, gitignored, lints};
+use super::settings_checks::{check_is_used, check_outputs, check_variable};
+use super::{Caps, Job, gitignored, lints, pod_requirements};
 use crate::catalog::Catalog;
+use crate::catalog::sizing::Profile;
 use crate::checks::setup::may_bring_python;
 use crate::compare::Rule;
 use crate::cuda::Binary;
 use crate::protocol;
-use crate::provider::Mount;
-
-use crate::provider::{Site, Target};
+use crate::provider::{Mount, Target};
 use crate::resolve::PodRequirements;
-use crate::transfer::place_of;
+use crate::transfer::{Bucket, Listing};
 use crate::util::time::{LONGEST, secs};
 use crate::util::typed::Span;
 use crate::util::{Failure, OrFail, Result, Usd, env_var};
 
 const VOLUME_PATH: &str = "/runpod-volume";
-const USUAL_DISK_GB: u32 = 40;
+const DEFAULT_DISK_GB: u32 = 40;
 /// A server never exits, and is easily forgotten.
 const SERVER_IDLE_LIMIT: Duration = secs(1800);
 
+/// A job that has been read and checked, with the facts that are needed only until its run starts.
 #[derive(Clone)]
 pub struct Prepared {
     pub name: Option<String>,
     pub job: Job,
     pub caps: Caps,
+    /// The local folder that outputs are downloaded to, if the user named one.
     pub into: Option<PathBuf>,
+    /// The programs and libraries whose GPU code decides the plan.
     pub binaries: Vec<Binary>,
     pub registry_auth: Option<String>,
-    /// What the job imports and starts, until the survey has checked it.
+    /// What the job imports and starts. `Survey::complete` checks it, and leaves it empty.
     pub environment: Environment,
     pub metrics: BTreeMap<String, Rule>,
     pub requires_validation: bool,
     pub warnings: Vec<String>,
-    /// Files, and bytes.
+    /// The number of files to upload, and their total size in bytes.
     pub upload_size: (usize, u64),
+}
+
+/// The local folder that each setting's relative paths start from: the current folder for a flag, and the job
+/// file's folder for a key of that file.
+struct BaseFolders {
+    job_file: PathBuf,
+    upload: PathBuf,
+    binary: PathBuf,
+    into: PathBuf,
+    command: PathBuf,
+    trial: PathBuf,
+    requirements: PathBuf,
+    packages: PathBuf,
+}
+
+/// What a job uploads, installs and starts.
+struct Contents {
+    upload_plan: UploadPlan,
+    uploads: Listing,
+    environment: Environment,
+    on_pod: protocol::Job,
 }
 
 /// Paths in a job file are relative to the file, and paths in flags to the current folder.
@@ -56,229 +78,278 @@ pub fn prepare(
     force: bool,
     catalog: &Catalog,
 ) -> Result<Prepared> {
-    let here = std::env::current_dir()
-        .or_fail("the current folder cannot be read", "change to one that exists")?;
-    let file = job_file.map(read_job_file).transpose()?.unwrap_or_default();
-    let beside_file =
-        job_file.and_then(Path::parent).map_or(here.clone(), |folder| here.join(folder));
-    let base = |is_flag: bool| if is_flag { here.as_path() } else { &beside_file };
-    let (upload_base, binary_base, into_base) = (
-        base(!flags.upload.is_empty()),
-        base(!flags.binary.is_empty()),
-        base(flags.into.is_some()),
-    );
-    let (command_base, trial_base) = (base(flags.command.is_some()), base(flags.trial.is_some()));
-    let requirements_base = base(flags.requirements.is_some());
-    let packages_base = base(!flags.packages.is_empty());
-    let given: Vec<String> = flags.params.iter().map(|(name, _)| name.clone()).collect();
-    let settings = flags.over(file);
-    given.iter().try_for_each(|name| check_is_used(name, &settings))?;
+    let bases = BaseFolders::new(&flags, job_file)?;
+    let settings = merge_with_job_file(flags, job_file)?;
     let target = target_of(&settings)?;
-    let capabilities = target.site.capabilities();
-    let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
     if let Some(url) = &settings.store {
-        crate::transfer::Bucket::parse_url(url)?;
+        Bucket::parse_url(url)?;
     }
     let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
-    let mut install = install_settings::read(&settings, &params)?;
-    let mut upload_plan = UploadPlan {
-        setup: install.setup.clone(),
-        volume: mount.as_ref().map(|mount| mount.path.clone().into()),
-        sees_this_disk: capabilities.shares_disk,
-        has_own_image: settings.image.is_some() || !capabilities.runs_image,
-        ..UploadPlan::default()
-    };
-    for path in &settings.upload {
-        upload_plan.upload(&fill(path, &params, false), upload_base)?;
+    let contents = Contents::read(&settings, &bases, &target, mount.as_ref(), force, catalog)?;
+    let disk_gb = disk_size_gb(&settings, &contents.uploads)?;
+    let profile = find_profile(&settings, &contents.on_pod, &bases.job_file, catalog)?;
+    check_outputs(&contents.on_pod)?;
+    for name in contents.on_pod.env.keys().chain(&settings.secrets) {
+        check_variable(name)?;
     }
-    settings.binary.iter().try_for_each(|path| upload_plan.binary(path, binary_base))?;
-    let mut shell = |command: &Option<String>, base| match command.as_deref().map(str::trim) {
-        Some("") => Err(Failure::input(
-            "the command is empty",
-            "write the command, or leave it out to only validate a pod",
-        )),
-        other => other
-            .map(|command| upload_plan.command(&fill(command, &params, true), base))
-            .transpose(),
-    };
-    let (command, trial) =
-        (shell(&settings.command, command_base)?, shell(&settings.trial, trial_base)?);
-    let requirements = settings
-        .requirements
-        .as_deref()
-        .map(|path| upload_plan.requirements(path, requirements_base))
-        .transpose()?;
-    let env: BTreeMap<String, String> = settings
-        .env
-        .iter()
-        .map(|(name, value)| (name.clone(), fill(value, &params, false)))
-        .collect();
-    let list_place = requirements.as_ref().map(|(place, _)| place.clone());
-    let parts = Parts {
-        install: &install,
-        commands: trial.iter().chain(&command).map(String::as_str).collect(),
-        env: &env,
-        list: requirements,
-        base: command_base,
-        packages_base,
-        force,
-    };
-    let environment = Environment::read(parts, &mut upload_plan, catalog)?;
-    install.brings_cuda_libraries = environment.trace.installs_torch();
-    let uses_python = !environment.lists().is_empty()
-        || environment.always_starts_python()
-        || upload_plan.starts_python() && !command.as_deref().is_some_and(may_bring_python);
-    let uploads = upload_plan.add_libraries(&settings, force, catalog)?;
-    upload_plan.add_engines(&uploads)?;
-    let upload_gb = uploads.bytes().div_ceil(1_000_000_000) as u32;
-    let disk_gb =
-        settings.disk.as_ref().map_or(USUAL_DISK_GB.max(20 + 2 * upload_gb), |disk| disk.0);
-    if disk_gb < upload_gb.max(1) {
-        return Err(Failure::input(
-            format!("a disk of {disk_gb} GB is too small for the uploads and the agent"),
-            "raise --disk",
-        ));
-    }
+    let warnings = contents.warnings(&bases.command);
 
-    let span = |span: &Option<Span>| span.as_ref().map(|span| span.0);
-    let filled =
-        |paths: &[String]| paths.iter().map(|path| fill(path, &params, false)).collect::<Vec<_>>();
-    let on_pod = protocol::Job {
-        env,
-        install,
-        programs: upload_plan.programs,
-        libraries: upload_plan.libraries,
-        requirements: list_place,
-        uses_python,
-        outputs: filled(&settings.output),
-        checkpoints: filled(&settings.checkpoint),
-        checkpoint_every: span(&settings.checkpoint_every).unwrap_or(secs(300)),
-        idle_limit: span(&settings.budget.idle_limit)
-            .or(settings.port.as_ref().map(|_| SERVER_IDLE_LIMIT)),
-        port: settings.port.as_ref().map(|ports| ports.0.1),
-        health: (!settings.force_cpu).then(|| catalog.health.clone()),
-        linger: span(&settings.budget.linger).unwrap_or(if !capabilities.is_rented {
-            LONGEST
-        } else {
-            secs(3600)
-        }),
-        nodes: if capabilities.can_span_nodes { target.nodes } else { 0 },
-        force_cpu: settings.force_cpu,
-        keep_on_failure: span(&settings.keep_on_failure),
-        command,
-        trial,
-        ..protocol::Job::default()
-    };
-    let profile_name = settings
-        .profile
-        .clone()
-        .or(on_pod.env.get(PROFILE_VARIABLE).cloned())
-        .or_else(|| env_var(PROFILE_VARIABLE));
-    let profile = profile::find(profile_name.as_deref(), &beside_file, catalog)?;
-    check_outputs(&on_pod)?;
-    on_pod.env.keys().chain(&settings.secrets).try_for_each(|name| check_variable(name))?;
+    let Contents { upload_plan, uploads, environment, on_pod } = contents;
     let has_command = on_pod.command.is_some() || on_pod.trial.is_some();
-    let is_free = !capabilities.is_rented && target.usd_per_hour == Usd::ZERO;
-    let max_cost = settings.budget.max_cost.as_ref().map(|cap| cap.0).filter(|_| !is_free);
-    let usual_time: Option<Duration> =
-        if has_command { max_cost.is_none().then_some(secs(12 * 3600)) } else { Some(secs(600)) };
-    let skipped = uploads
-        .skipped
-        .iter()
-        .map(|skipped| format!("{} is not uploaded: {}", skipped.path, skipped.why));
-    let gitignored = gitignored::warning(&gitignored::find(
-        &upload_plan.uploads,
-        &uploads,
-        &on_pod.output_names(),
-    ));
-    let warnings = skipped
-        .chain(gitignored)
-        .chain(upload_plan.warnings)
-        .chain(lints::find(
-            &on_pod,
-            &environment.trace.named,
-            &uploads,
-            command_base,
-            !upload_plan.has_own_image && mount.is_none(),
-        ))
-        .collect();
-    let has_other_hosts = capabilities.has_many_hosts;
+    let file_count = uploads.entries.iter().filter(|entry| !entry.is_dir).count();
     Ok(Prepared {
-        caps: Caps {
-            max_cost,
-            max_time: span(&settings.budget.max_time).or(usual_time),
-            save_time: span(&settings.budget.save_time).unwrap_or(secs(240)),
-        },
+        caps: caps_of(&settings, &target, has_command),
         job: Job {
             wanted: PodRequirements {
                 tools: upload_plan.tools,
                 has_command,
                 force,
-                ..wanted(&settings, catalog)?
+                ..pod_requirements::from_settings(&settings, catalog)?
             },
             on_pod,
             uploads: upload_plan.uploads,
             inspect: upload_plan.inspect,
             packages: upload_plan.packages,
-            software: Vec::new(),
             file: job_file.and_then(|file| file.canonicalize().ok()),
-            identity: Default::default(),
             profile,
-            local_port: settings.port.as_ref().map(|ports| ports.0.0),
-            disk_gb,
-            disk_usd_per_hour: if !capabilities.is_rented {
-                Usd::ZERO
-            } else {
-                catalog.prices.disk_rate(disk_gb)
-            },
-            mount: mount.filter(|_| capabilities.is_rented),
-            registry: None,
-            boot_timeout: span(&settings.boot_timeout).unwrap_or(secs(900)),
-            // One machine has no other host to try.
-            attempts: settings
-                .attempts
-                .filter(|_| has_other_hosts)
-                .map_or(if has_other_hosts { 3 } else { 1 }, |attempts| attempts.0),
-            wait_for_stock: span(&settings.wait),
-            secrets: settings.secrets,
-            bucket: settings.store,
-            target,
+            ..job_with_pod_options(&settings, target, mount, disk_gb, catalog)
         },
         name: settings.name,
-        into: settings.into.map(|into| into_base.join(into)),
+        into: settings.into.map(|into| bases.into.join(into)),
         binaries: upload_plan.binaries,
         registry_auth: settings.registry_auth,
         metrics: settings.metrics,
         requires_validation: settings.require_validation,
         environment,
         warnings,
-        upload_size: (
-            uploads.entries.iter().filter(|entry| !entry.is_dir).count(),
-            uploads.bytes(),
-        ),
+        upload_size: (file_count, uploads.bytes()),
     })
 }
 
-/// A mistyped name would pay for another job than the one that was meant.
-fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
-    let Settings { command, trial, setup, upload, output, checkpoint, env, .. } = settings;
-    let mut templates = command
-        .iter()
-        .chain(trial)
-        .chain(setup)
-        .chain(upload)
-        .chain(output)
-        .chain(checkpoint)
-        .chain(env.iter().map(|(_, value)| value));
-    let only = BTreeMap::from([(param.to_owned(), String::new())]);
-    templates.any(|template| fill(template, &only, false) != *template).then_some(()).ok_or_else(
-        || {
-            Failure::input(
-                format!("the job never uses {{{param}}}"),
-                format!("put {{{param}}} in its command, or leave out --param {param}"),
-            )
-        },
-    )
+impl BaseFolders {
+    fn new(flags: &Settings, job_file: Option<&Path>) -> Result<Self> {
+        let current = std::env::current_dir()
+            .or_fail("the current folder cannot be read", "change to one that exists")?;
+        let of_file =
+            job_file.and_then(Path::parent).map_or(current.clone(), |folder| current.join(folder));
+        let base = |is_flag: bool| if is_flag { current.clone() } else { of_file.clone() };
+        Ok(Self {
+            job_file: of_file.clone(),
+            upload: base(!flags.upload.is_empty()),
+            binary: base(!flags.binary.is_empty()),
+            into: base(flags.into.is_some()),
+            command: base(flags.command.is_some()),
+            trial: base(flags.trial.is_some()),
+            requirements: base(flags.requirements.is_some()),
+            packages: base(!flags.packages.is_empty()),
+        })
+    }
+}
+
+fn merge_with_job_file(flags: Settings, job_file: Option<&Path>) -> Result<Settings> {
+    let file = job_file.map(read_job_file).transpose()?.unwrap_or_default();
+    let flag_params: Vec<String> = flags.params.iter().map(|(name, _)| name.clone()).collect();
+    let settings = flags.over(file);
+    for name in &flag_params {
+        check_is_used(name, &settings)?;
+    }
+    Ok(settings)
+}
+
+impl Contents {
+    fn read(
+        settings: &Settings,
+        bases: &BaseFolders,
+        target: &Target,
+        mount: Option<&Mount>,
+        force: bool,
+        catalog: &Catalog,
+    ) -> Result<Self> {
+        let capabilities = target.site.capabilities();
+        let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
+        let mut on_pod = agent_options(settings, &params, target, catalog);
+        on_pod.install = install_settings::read(settings, &params)?;
+        let mut upload_plan = UploadPlan {
+            setup: on_pod.install.setup.clone(),
+            volume: mount.map(|mount| mount.path.clone().into()),
+            shares_disk: capabilities.shares_disk,
+            has_own_image: settings.image.is_some() || !capabilities.runs_image,
+            ..UploadPlan::default()
+        };
+        for path in &settings.upload {
+            upload_plan.upload(&fill(path, &params, false), &bases.upload)?;
+        }
+        for path in &settings.binary {
+            upload_plan.add_binary(path, &bases.binary)?;
+        }
+        if let Some(command) = &settings.command {
+            on_pod.command = Some(add_command(&mut upload_plan, command, &params, &bases.command)?);
+        }
+        if let Some(trial) = &settings.trial {
+            on_pod.trial = Some(add_command(&mut upload_plan, trial, &params, &bases.trial)?);
+        }
+        let list = settings.requirements.as_deref();
+        let list =
+            list.map(|path| upload_plan.add_requirements(path, &bases.requirements)).transpose()?;
+        on_pod.requirements = list.as_ref().map(|(place, _)| place.clone());
+
+        let parts = JobParts {
+            install: &on_pod.install,
+            commands: on_pod.trial.iter().chain(&on_pod.command).map(String::as_str).collect(),
+            env: &on_pod.env,
+            list,
+            base: &bases.command,
+            packages_base: &bases.packages,
+            force,
+        };
+        let environment = Environment::read(parts, &mut upload_plan, catalog)?;
+        on_pod.install.brings_cuda_libraries = environment.trace.installs_torch();
+        on_pod.uses_python = !environment.lists().is_empty()
+            || environment.always_starts_python()
+            || upload_plan.starts_python()
+                && !on_pod.command.as_deref().is_some_and(may_bring_python);
+        let uploads = upload_plan.add_libraries(settings, force, catalog)?;
+        upload_plan.add_engines(&uploads)?;
+        on_pod.programs = std::mem::take(&mut upload_plan.programs);
+        on_pod.libraries = std::mem::take(&mut upload_plan.libraries);
+        Ok(Self { upload_plan, uploads, environment, on_pod })
+    }
+
+    /// `base` is the local folder that the command's paths start from.
+    fn warnings(&self, base: &Path) -> Vec<String> {
+        let Self { upload_plan, uploads, environment, on_pod } = self;
+        let mut warnings = Vec::new();
+        for skipped in &uploads.skipped {
+            warnings.push(format!("{} is not uploaded: {}", skipped.path, skipped.why));
+        }
+        let ignored = gitignored::find(&upload_plan.uploads, uploads, &on_pod.output_names());
+        warnings.extend(gitignored::warning(&ignored));
+        warnings.extend(upload_plan.warnings.iter().cloned());
+        let is_on_new_disk = !upload_plan.has_own_image && upload_plan.volume.is_none();
+        let in_scripts = &environment.trace.argument_paths;
+        warnings.extend(lints::find(on_pod, in_scripts, uploads, base, is_on_new_disk));
+        warnings
+    }
+}
+
+/// Adds the files that a command starts to the uploads. Returns the command as the pod will run it.
+fn add_command(
+    upload_plan: &mut UploadPlan,
+    template: &str,
+    params: &BTreeMap<String, String>,
+    base: &Path,
+) -> Result<String> {
+    let template = template.trim();
+    if template.is_empty() {
+        return Err(Failure::input(
+            "the command is empty",
+            "write the command, or leave it out to only check a pod",
+        ));
+    }
+    upload_plan.add_command(&fill(template, params, true), base)
+}
+
+fn duration(setting: &Option<Span>) -> Option<Duration> {
+    setting.as_ref().map(|span| span.0)
+}
+
+/// The part of the agent's instructions that comes from the settings alone, with no file read.
+fn agent_options(
+    settings: &Settings,
+    params: &BTreeMap<String, String>,
+    target: &Target,
+    catalog: &Catalog,
+) -> protocol::Job {
+    let capabilities = target.site.capabilities();
+    let filled = |template: &String| fill(template, params, false);
+    let default_linger = if capabilities.is_rented { secs(3600) } else { LONGEST };
+    protocol::Job {
+        env: settings.env.iter().map(|(name, value)| (name.clone(), filled(value))).collect(),
+        outputs: settings.output.iter().map(filled).collect(),
+        checkpoints: settings.checkpoint.iter().map(filled).collect(),
+        checkpoint_every: duration(&settings.checkpoint_every).unwrap_or(secs(300)),
+        idle_limit: duration(&settings.budget.idle_limit)
+            .or(settings.port.as_ref().map(|_| SERVER_IDLE_LIMIT)),
+        port: settings.port.as_ref().map(|ports| ports.on_pod()),
+        health: (!settings.force_cpu).then(|| catalog.health.clone()),
+        linger: duration(&settings.budget.linger).unwrap_or(default_linger),
+        nodes: if capabilities.can_span_nodes { target.nodes } else { 0 },
+        force_cpu: settings.force_cpu,
+        keep_on_failure: duration(&settings.keep_on_failure),
+        ..protocol::Job::default()
+    }
+}
+
+/// A job that says only how its pods are created and where its results are stored.
+fn job_with_pod_options(
+    settings: &Settings,
+    target: Target,
+    mount: Option<Mount>,
+    disk_gb: u32,
+    catalog: &Catalog,
+) -> Job {
+    let capabilities = target.site.capabilities();
+    let attempts = if capabilities.has_many_hosts {
+        settings.attempts.as_ref().map_or(3, |attempts| attempts.0)
+    } else {
+        // One machine has no other host to try.
+        1
+    };
+    let disk_usd_per_hour =
+        if capabilities.is_rented { catalog.prices.disk_rate(disk_gb) } else { Usd::ZERO };
+    Job {
+        local_port: settings.port.as_ref().map(|ports| ports.local()),
+        disk_gb,
+        disk_usd_per_hour,
+        mount: mount.filter(|_| capabilities.is_rented),
+        boot_timeout: duration(&settings.boot_timeout).unwrap_or(secs(900)),
+        attempts,
+        wait_for_stock: duration(&settings.wait),
+        secrets: settings.secrets.clone(),
+        bucket: settings.store.clone(),
+        target,
+        ..Job::default()
+    }
+}
+
+fn caps_of(settings: &Settings, target: &Target, has_command: bool) -> Caps {
+    let is_free = !target.site.capabilities().is_rented && target.usd_per_hour == Usd::ZERO;
+    let max_cost = settings.budget.max_cost.as_ref().map(|cap| cap.0).filter(|_| !is_free);
+    let default_time =
+        if has_command { max_cost.is_none().then_some(secs(12 * 3600)) } else { Some(secs(600)) };
+    Caps {
+        max_cost,
+        max_time: duration(&settings.budget.max_time).or(default_time),
+        save_time: duration(&settings.budget.save_time).unwrap_or(secs(240)),
+    }
+}
+
+fn disk_size_gb(settings: &Settings, uploads: &Listing) -> Result<u32> {
+    let upload_gb = uploads.bytes().div_ceil(1_000_000_000) as u32;
+    let default_gb = DEFAULT_DISK_GB.max(20 + 2 * upload_gb);
+    let disk_gb = settings.disk.as_ref().map_or(default_gb, |disk| disk.0);
+    if disk_gb < upload_gb.max(1) {
+        return Err(Failure::input(
+            format!("a disk of {disk_gb} GB is too small for the uploads and the agent"),
+            "raise --disk",
+        ));
+    }
+    Ok(disk_gb)
+}
+
+/// The profile is named by the setting, or else by the job's variable, or else by this process's variable.
+fn find_profile(
+    settings: &Settings,
+    on_pod: &protocol::Job,
+    folder: &Path,
+    catalog: &Catalog,
+) -> Result<Profile> {
+    let name = settings
+        .profile
+        .clone()
+        .or(on_pod.env.get(PROFILE_VARIABLE).cloned())
+        .or_else(|| env_var(PROFILE_VARIABLE));
+    profile::find(name.as_deref(), folder, catalog)
 }
 
 fn target_of(settings: &Settings) -> Result<Target> {
@@ -322,45 +393,4 @@ fn parse_volume(text: &str) -> Result<Mount> {
         ));
     }
     Ok(Mount { volume: volume.into(), path: path.into() })
-}
-
-fn check_outputs(job: &protocol::Job) -> Result<()> {
-    let mut places = BTreeMap::new();
-    for path in job.outputs.iter().chain(&job.checkpoints) {
-        let place = place_of(path);
-        let is_here = Path::new(path).components().all(|part| part == std::path::Component::CurDir);
-        if path.is_empty() || path.starts_with('~') || place.is_empty() && !is_here {
-            return Err(Failure::input(
-                format!("`{path}` is not a path that an output can have"),
-                "name a file or folder, relative or absolute",
-            ));
-        }
-        let tidy = |path: &str| Path::new(".").join(path);
-        if let Some(other) =
-            places.insert(place.clone(), path).filter(|other| tidy(other) != tidy(path))
-        {
-            return Err(Failure::input(
-                format!("the outputs {other} and {path} would both land as `{place}`"),
-                "name a folder that holds both",
-            ));
-        }
-    }
-    Ok(())
-}
-
-fn check_variable(name: &str) -> Result<()> {
-    if Site::key_variables().any(|key| key == name) || name.starts_with("GPUDEPLOY_") {
-        return Err(Failure::input(
-            format!("{name} cannot be given to a job"),
-            "leave it out; the account key never goes to the pod",
-        ));
-    }
-    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-        // Not quoted, since a common slip is to pass the secret's value for its name.
-        return Err(Failure::input(
-            "a variable's name may hold only letters, digits and _",
-            "write --env NAME=VALUE, or --secret NAME with no value",
-        ));
-    }
-    Ok(())
 }

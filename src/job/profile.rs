@@ -13,22 +13,23 @@ pub const PROFILE_VARIABLE: &str = "GPU_PROFILE";
 const CUSTOM_FILE: &str = "custom_gpu_profiles.yaml";
 
 #[derive(Deserialize)]
-struct Custom {
+struct CustomFile {
     profiles: Option<BTreeMap<String, Profile>>,
 }
 
-/// With no name, the profile that changes nothing. `folder` is where the user's own file may be.
+/// With no name, returns the profile that changes nothing. `folder` is where the user's own file may be.
 pub fn find(name: Option<&str>, folder: &Path, catalog: &Catalog) -> Result<Profile> {
     let Some(name) = name.map(str::trim).filter(|name| !name.is_empty()) else {
         return Ok(Profile::default());
     };
-    let (mut profiles, file) = (catalog.tuning.profiles.clone(), folder.join(CUSTOM_FILE));
+    let mut profiles = catalog.tuning.profiles.clone();
+    let file = folder.join(CUSTOM_FILE);
     if file.exists() {
-        let next =
-            "correct that line; profiles stand under `profiles:`, indented with plain spaces";
-        let parsed =
-            serde_saphyr::from_str::<Option<Custom>>(&text::read(&file)?.replace('\u{a0}', " "))
-                .map_err(|error| text::excerpt(&error.without_snippet().to_string()));
+        let next = "correct that line; profiles go under `profiles:`, indented with plain spaces";
+        let parsed = serde_saphyr::from_str::<Option<CustomFile>>(
+            &text::read(&file)?.replace('\u{a0}', " "),
+        )
+        .map_err(|error| text::excerpt(&error.without_snippet().to_string()));
         profiles.extend(
             parsed
                 .or_fail(file.display(), next)?
@@ -36,9 +37,12 @@ pub fn find(name: Option<&str>, folder: &Path, catalog: &Catalog) -> Result<Prof
                 .unwrap_or_default(),
         );
     }
-    let plain = |name: &str| name.to_lowercase().replace('-', "_");
+    let normalized = |name: &str| name.to_lowercase().replace('-', "_");
     let found = profiles.get(name).or_else(|| {
-        profiles.iter().find(|(known, _)| plain(known) == plain(name)).map(|(_, profile)| profile)
+        profiles
+            .iter()
+            .find(|(known, _)| normalized(known) == normalized(name))
+            .map(|(_, profile)| profile)
     });
     match found {
         Some(profile)

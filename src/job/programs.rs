@@ -1,4 +1,4 @@
-//! Works out which local files a job brings, and which of them decide the GPU.
+//! Works out which local files a job uploads, and which of them decide the GPU.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -7,14 +7,12 @@ use super::install::place_beside;
 use crate::cuda::Binary;
 use crate::inspect;
 use crate::inspect::requirements::{Kind, Requirements};
-use crate::protocol::Libraries;
-use crate::protocol::ProgramPath;
+use crate::protocol::{Libraries, ProgramPath};
 use crate::transfer::{Disk, Durability, Listing, place_of};
-use crate::util::Cause;
 use crate::util::os::slashed;
-use crate::util::{Failure, OrFail, Result, text};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
-/// What is found under these is the image's own, even if this machine has a file of that name.
+/// A file under these folders comes from the image, even if this machine has a file at the same path.
 const SYSTEM_FOLDERS: [&str; 8] =
     ["/bin", "/sbin", "/usr", "/lib", "/lib64", "/etc", "/dev", "/proc"];
 
@@ -35,38 +33,47 @@ fn outside_job(list: &str, path: &Path) -> Failure {
     Failure::input(message, "run the job from a folder that holds both")
 }
 
+/// The files that a job uploads and the programs that it starts. It is filled in as the settings are read.
 #[derive(Default)]
 pub struct UploadPlan {
+    /// Where the network volume is mounted on the pod.
     pub volume: Option<PathBuf>,
+    /// True if the job runs on the user's own image or machine, whose files we do not know.
     pub has_own_image: bool,
-    /// The job runs on this machine or shares its disk, so an absolute path is read where it is and not uploaded.
-    pub sees_this_disk: bool,
+    /// True if the job runs on this machine or shares its disk. An absolute path is then read in place, and not uploaded.
+    pub shares_disk: bool,
     /// The job's `setup` script, which runs before its command.
     pub setup: Option<String>,
+    /// Each upload's place on the pod, and its source.
     pub uploads: Vec<(String, PathBuf)>,
+    /// The place and source of each file that has been inspected.
     pub inspect: Vec<(String, PathBuf)>,
+    /// What was found in each file of `inspect`, in the same order.
     pub binaries: Vec<Binary>,
     /// Wheels and folders, which decide the plan and are not uploaded.
     pub packages: Vec<PathBuf>,
+    /// The programs that are checked on the pod before the job starts.
     pub programs: Vec<ProgramPath>,
+    /// The names of the programs that the job starts. They decide which images are suitable.
     pub tools: Vec<String>,
     pub libraries: Libraries,
     pub warnings: Vec<String>,
 }
 
-/// Resolves `.` and `..` by the text alone.
-pub fn tidy(path: &Path) -> PathBuf {
-    let mut tidy = PathBuf::new();
+/// Resolves `.` and `..` in a path, without looking at the disk.
+pub fn normalize(path: &Path) -> PathBuf {
+    let mut normalize = PathBuf::new();
     for part in path.components().filter(|part| *part != Component::CurDir) {
-        if part == Component::ParentDir && tidy.file_name().is_some() {
-            _ = tidy.pop()
+        if part == Component::ParentDir && normalize.file_name().is_some() {
+            _ = normalize.pop()
         } else {
-            tidy.push(part)
+            normalize.push(part)
         }
     }
-    tidy
+    normalize
 }
 
+/// A view of the uploads by their places, which leaves out what .gitignore matches.
 pub fn reader(uploads: &[(String, PathBuf)]) -> Disk {
     Disk::new(Path::new("/nonexistent"), Durability::None)
         .reading_from(uploads.iter().cloned())
@@ -74,17 +81,19 @@ pub fn reader(uploads: &[(String, PathBuf)]) -> Disk {
 }
 
 impl UploadPlan {
-    /// Returns its place on the pod.
+    /// Adds a path as the user wrote it. Returns its place on the pod.
     pub fn upload(&mut self, path: &str, base: &Path) -> Result<String> {
-        let (written, source) = (tidy(Path::new(path)), tidy(&base.join(path)));
-        // What exists is no glob, whatever brackets its folders have.
+        let written = normalize(Path::new(path));
+        let source = normalize(&base.join(path));
+        // A path that exists is not a glob, even if a folder's name has brackets in it.
         let is_elsewhere = (written.has_root() || written.starts_with("..")) && source.exists();
         let name =
             written.file_name().filter(|_| is_elsewhere).map_or(written.as_path(), Path::new);
-        self.send(place_of(&name.to_string_lossy()), source)
+        self.add_upload(place_of(&name.to_string_lossy()), source)
     }
 
-    pub fn send(&mut self, place: String, source: PathBuf) -> Result<String> {
+    /// Adds an upload at a given place. Fails if another file already has that place.
+    pub fn add_upload(&mut self, place: String, source: PathBuf) -> Result<String> {
         match self.uploads.iter().find(|(other, _)| *other == place) {
             Some((_, other)) if *other != source => {
                 let message = format!(
@@ -101,14 +110,14 @@ impl UploadPlan {
     }
 
     pub fn add_program(&mut self, place: &str, source: &Path) -> Result<()> {
-        if self.read(place, source)? {
+        if self.inspect_file(place, source)? {
             self.programs.push(ProgramPath { path: format!("./{place}"), required: true });
         }
         Ok(())
     }
 
-    /// False if it had been read already.
-    pub fn read(&mut self, place: &str, source: &Path) -> Result<bool> {
+    /// Inspects a file. Returns false if it was already inspected.
+    pub fn inspect_file(&mut self, place: &str, source: &Path) -> Result<bool> {
         if self.inspect.iter().any(|(known, _)| known == place) {
             return Ok(false);
         }
@@ -131,44 +140,45 @@ impl UploadPlan {
         Ok(true)
     }
 
+    /// Whether the pod reads this path without an upload: from its volume, or from a disk that it shares with us.
     fn is_on_volume(&self, path: &Path) -> bool {
         self.volume.as_ref().is_some_and(|volume| path.starts_with(volume))
-            || self.sees_this_disk && path.has_root()
+            || self.shares_disk && path.has_root()
     }
 
-    fn read_in_place(&mut self, path: &Path) -> Result<()> {
-        if self.sees_this_disk && path.has_root() && path.is_file() {
-            self.read(&path.to_string_lossy(), path)?;
+    fn inspect_in_place(&mut self, path: &Path) -> Result<()> {
+        if self.shares_disk && path.has_root() && path.is_file() {
+            self.inspect_file(&path.to_string_lossy(), path)?;
         }
         Ok(())
     }
 
-    pub fn binary(&mut self, path: &str, base: &Path) -> Result<()> {
+    /// Adds a path that was given with `--binary`.
+    pub fn add_binary(&mut self, path: &str, base: &Path) -> Result<()> {
         let is_in_image = self.has_own_image && path.starts_with('/') && !Path::new(path).exists();
         let is_package = inspect::is_package(&base.join(path));
-        if self.is_on_volume(Path::new(path)) && !(self.sees_this_disk && is_package) || is_in_image
-        {
+        if self.is_on_volume(Path::new(path)) && !(self.shares_disk && is_package) || is_in_image {
             self.programs.push(ProgramPath { path: path.into(), required: true });
-            return self.read_in_place(Path::new(path));
+            return self.inspect_in_place(Path::new(path));
         }
         if is_package {
-            self.packages.push(tidy(&base.join(path)));
+            self.packages.push(normalize(&base.join(path)));
             return Ok(());
         }
         let place = self.upload(path, base)?;
-        self.add_program(&place, &tidy(&base.join(path)))
+        self.add_program(&place, &normalize(&base.join(path)))
     }
 
-    /// Returns the list's place on the pod, with what it includes beside it.
-    pub fn requirements(&mut self, path: &str, base: &Path) -> Result<(String, Requirements)> {
-        let list = Requirements::read(&tidy(&base.join(path)))?;
+    /// Uploads a requirements file, and the files that it refers to. Returns its place on the pod, and its content.
+    pub fn add_requirements(&mut self, path: &str, base: &Path) -> Result<(String, Requirements)> {
+        let list = Requirements::read(&normalize(&base.join(path)))?;
         let place = self.upload(path, base)?;
-        self.send_companions(&list, &place)?;
+        self.upload_included_files(&list, &place)?;
         for (name, folder) in &list.local_packages {
-            let source = tidy(&list.folder().join(folder));
+            let source = normalize(&list.folder().join(folder));
             match place_beside(&place, folder).filter(|_| source.exists()) {
-                Some(beside) => _ = self.send(slashed(&beside), source)?,
-                // The rest of a lock installs without it.
+                Some(beside) => _ = self.add_upload(slashed(&beside), source)?,
+                // The other packages of a lock file can be installed without it.
                 None if list.kind == Kind::Lock => self.warnings.push(format!(
                     "{name} is not installed, since {} is not inside the job's folder",
                     folder.display()
@@ -178,7 +188,7 @@ impl UploadPlan {
         }
         if let Some(package) = list.conda.as_ref().and_then(|conda| conda.foreign_package()) {
             return Err(Failure::new(
-                crate::util::Exit::BadInput,
+                Exit::BadInput,
                 Cause::BadRequirements,
                 format!(
                     "{path} was exported on Windows or macOS: it lists {package}, which Linux does not have"
@@ -189,18 +199,18 @@ impl UploadPlan {
         Ok((place, list))
     }
 
-    /// Uploads the files that a list reads, and asks for an image that can install it.
-    pub fn send_companions(&mut self, list: &Requirements, place: &str) -> Result<()> {
+    /// Uploads the files that a requirements file reads, and asks for an image that can install it.
+    pub fn upload_included_files(&mut self, list: &Requirements, place: &str) -> Result<()> {
         for companion in &list.companions {
             let beside =
                 place_beside(place, companion).ok_or_else(|| outside_job(place, companion))?;
-            self.send(slashed(&beside), tidy(&list.folder().join(companion)))?;
+            self.add_upload(slashed(&beside), normalize(&list.folder().join(companion)))?;
         }
         self.tools.push("uv".into());
         Ok(())
     }
 
-    /// Whether `setup` makes this program, so that a copy here is an old build, perhaps for another GPU.
+    /// Whether `setup` builds this program. A local copy is then an old build, perhaps for another GPU.
     pub fn is_built_by_setup(&self, place: &str, base: &Path) -> bool {
         let Some(setup) = &self.setup else { return false };
         let name = place.rsplit('/').next().unwrap_or_default();
@@ -223,7 +233,7 @@ impl UploadPlan {
             .any(|tool| tool.starts_with("python") || PYTHON_LAUNCHERS.contains(&tool.as_str()))
     }
 
-    /// A TensorRT engine is data to the job, and loads on one architecture alone.
+    /// Inspects the uploaded TensorRT engines. An engine looks like data, but loads on only one GPU architecture.
     pub fn add_engines(&mut self, uploads: &Listing) -> Result<()> {
         let is_engine = |path: &&String| {
             [".engine", ".plan", ".trt"].iter().any(|ending| path.ends_with(ending))
@@ -235,7 +245,7 @@ impl UploadPlan {
             .map(|entry| &entry.path)
             .filter(is_engine)
         {
-            self.read(
+            self.inspect_file(
                 place,
                 &reader(&self.uploads).source_of(place).or_fail(place, "rename the file")?,
             )?;
@@ -243,12 +253,15 @@ impl UploadPlan {
         Ok(())
     }
 
-    /// Takes in what a command starts. Returns the command, with programs from outside the folder named by their place on the pod.
-    pub fn command(&mut self, command: &str, base: &Path) -> Result<String> {
-        let (mut rewritten, mut shift) = (command.to_owned(), 0_isize);
+    /// Adds the files that a command starts. Returns the command, in which each program from outside the job's
+    /// folder is named by its place on the pod.
+    pub fn add_command(&mut self, command: &str, base: &Path) -> Result<String> {
+        let mut rewritten = command.to_owned();
+        // How far earlier replacements have moved the rest of the text.
+        let mut shift = 0_isize;
         for found in started(command) {
-            if let Some(place) = self.start(&found, base)? {
-                let up = "../".repeat(tidy(&found.folder).components().count());
+            if let Some(place) = self.add_started(&found, base)? {
+                let up = "../".repeat(normalize(&found.folder).components().count());
                 let word = shlex::try_quote(&format!("./{up}{place}"))
                     .or_fail(&place, "rename the file")?
                     .into_owned();
@@ -261,13 +274,13 @@ impl UploadPlan {
         Ok(rewritten)
     }
 
-    /// Returns the file's place on the pod if the command does not already name it so.
-    fn start(&mut self, found: &Started, base: &Path) -> Result<Option<String>> {
+    /// Adds one file that a command starts. Returns its place on the pod if the command must be changed to name it.
+    fn add_started(&mut self, found: &Started, base: &Path) -> Result<Option<String>> {
         let word = &found.word.text;
         if !found.is_script {
             self.tools.push(word.rsplit('/').next().unwrap_or_default().to_owned());
         }
-        let path = tidy(&found.folder.join(word));
+        let path = normalize(&found.folder.join(word));
         let text = slashed(&path);
         let is_outside = path.has_root() || path.starts_with("..");
         let is_by_name = !found.is_script && !word.contains('/');
@@ -284,8 +297,8 @@ impl UploadPlan {
 
         let is_built = is_local && !found.is_script && self.is_built_by_setup(&text, base);
         if is_local && !is_by_name && !is_built {
-            let source = uploaded.unwrap_or_else(|| tidy(&base.join(&path)));
-            let place = self.send(place_of(&text), source.clone())?;
+            let source = uploaded.unwrap_or_else(|| normalize(&base.join(&path)));
+            let place = self.add_upload(place_of(&text), source.clone())?;
             if !found.is_script {
                 self.add_program(&place, &source)?;
             }
@@ -303,14 +316,14 @@ impl UploadPlan {
                 "check the path, or build it first"
             };
             return Err(Failure::new(
-                crate::util::Exit::BadInput,
+                Exit::BadInput,
                 Cause::FileNotFound,
                 format!("the command starts {word}, and there is no such file"),
                 next,
             ));
         }
         if !is_by_name && !is_system && !found.is_script {
-            self.read_in_place(&path)?;
+            self.inspect_in_place(&path)?;
         }
         if !is_by_name && !is_system || is_by_name && self.has_own_image {
             let path = if is_by_name { word.clone() } else { slashed(&Path::new(".").join(&path)) };
@@ -319,6 +332,7 @@ impl UploadPlan {
         Ok(None)
     }
 
+    /// Lists every file that will be uploaded. Fails if an upload does not exist.
     pub fn list(&self) -> Result<Listing> {
         let names: Vec<String> = self.uploads.iter().map(|(place, _)| place.clone()).collect();
         let listing = reader(&self.uploads)
@@ -330,7 +344,7 @@ impl UploadPlan {
             .and_then(|name| self.uploads.iter().find(|(place, _)| place == name))
         {
             Some((_, source)) => Err(Failure::new(
-                crate::util::Exit::BadInput,
+                Exit::BadInput,
                 Cause::FileNotFound,
                 format!("there is no {} to upload", source.display()),
                 "check the path",

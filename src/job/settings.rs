@@ -1,4 +1,4 @@
-//! What a user can say about a job. One definition serves the flags and the job file.
+//! The settings of a job. One definition gives the flags, the job file's keys and the job file's schema.
 
 use std::collections::BTreeMap;
 
@@ -26,6 +26,19 @@ typed! {
     Clouds(CloudChoice) = |text: &str| CloudChoice::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not secure, community or any"));
 }
 
+impl Ports {
+    /// The port on this machine.
+    pub fn local(&self) -> u16 {
+        self.0.0
+    }
+
+    /// The port that the job listens on.
+    pub fn on_pod(&self) -> u16 {
+        self.0.1
+    }
+}
+
+/// The value of `--cloud`: which of the provider's clouds a pod may be rented in.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum CloudChoice {
     Secure,
@@ -33,6 +46,7 @@ pub enum CloudChoice {
     Any,
 }
 
+/// Reads a list, or a single value as a list of one.
 fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let word = |value: toml::Value| {
         Word::deserialize(value)
@@ -45,6 +59,7 @@ fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>
     }
 }
 
+/// Reads a table as pairs of a name and a value.
 fn pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, String)>, D::Error> {
     Ok(BTreeMap::<String, Word>::deserialize(deserializer)?
         .into_iter()
@@ -52,49 +67,56 @@ fn pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, Stri
         .collect())
 }
 
+/// Parses a flag's `NAME=VALUE`.
 pub fn pair(text: &str) -> Result<(String, String), String> {
     text.split_once('=')
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .ok_or_else(|| "write it as NAME=VALUE".to_owned())
 }
 
+/// The settings of a job, from flags or from a job file.
 #[derive(Args, Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// The job, run by `sh -c` in the folder that holds the uploads
+    /// The command to run. `sh -c` runs it in the folder that holds the uploads
     #[arg(long, value_name = "TEXT", help_heading = "Job")]
     pub command: Option<String>,
-    /// A short trial that must exit 0 before the job starts
+    /// A short command that must exit 0 before the job starts
     #[arg(long, visible_alias = "smoke", value_name = "TEXT", help_heading = "Job")]
     #[serde(alias = "smoke")]
     pub trial: Option<String>,
-    /// A name to find the run by
+    /// A name for the run, which other commands accept in place of its id
     #[arg(long, help_heading = "Job")]
     pub name: Option<String>,
-    /// Also inspect this. A file is uploaded too; a wheel or folder is only judged
+    /// Another program or library whose GPU code must run on the pod. A file is also uploaded; a wheel or folder is only inspected
     #[arg(long, value_name = "PATH", help_heading = "Job")]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub binary: Vec<String>,
-    /// Set a variable for the job
+    /// Set an environment variable for the job
     #[arg(long, value_name = "K=V", value_parser = pair, help_heading = "Job")]
     #[serde(deserialize_with = "pairs")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, Word>"))]
     pub env: Vec<(String, String)>,
-    /// Hand this local variable to the job, and mask it in the log
+    /// Pass this local environment variable to the job, and mask its value in the log
     #[arg(long = "secret", value_name = "NAME", help_heading = "Job")]
     #[serde(alias = "secret", deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub secrets: Vec<String>,
-    /// Fill in {K} in the commands, variables and outputs
+    /// Replace {K} with V in the commands, variables and paths
     #[arg(long = "param", value_name = "K=V", value_parser = pair, help_heading = "Job")]
     #[serde(deserialize_with = "pairs")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, Word>"))]
     pub params: Vec<(String, String)>,
 
-    /// A kind of work from `matrix`, whose needs and scaling the plan then uses
+    /// A kind of work that `matrix` lists. The plan then uses its needs and its speed on each GPU
     #[arg(long, value_name = "NAME", help_heading = "Job")]
     pub workload: Option<String>,
-    /// The tuning profile of the job's gpu_config.json [default: GPU_PROFILE]
+    /// The tuning profile for the job's gpu_config.json [default: the variable GPU_PROFILE]
     #[arg(long, value_name = "NAME", help_heading = "Job")]
     pub profile: Option<String>,
-    /// Offer this HTTP port of the job on localhost; the idle limit is then 30m by default
+    /// Forward this HTTP port of the job to localhost. The idle limit is then 30m by default
     #[arg(long, value_name = "[LOCAL:]PORT", help_heading = "Job")]
     pub port: Option<Ports>,
 
@@ -104,34 +126,39 @@ pub struct Settings {
     /// A Python package to install, such as tiktoken or 'numpy<2'
     #[arg(long = "package", value_name = "SPEC", help_heading = "Environment")]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub packages: Vec<String>,
-    /// [default: the project's .python-version or requires-python, else the image's]
+    /// The Python version, such as 3.11 [default: the project's .python-version or requires-python, else the image's]
     #[arg(long, value_name = "X.Y", help_heading = "Environment")]
     pub python: Option<PythonVersion>,
     /// A system package to install with apt-get
     #[arg(long, value_name = "NAME", help_heading = "Environment")]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub apt: Vec<String>,
     /// A shell script to run on the pod before the job, such as a build; it stops at its first error
     #[arg(long, value_name = "TEXT", help_heading = "Environment")]
     pub setup: Option<String>,
 
-    /// Send a file, folder or glob; a folder obeys .gitignore
+    /// Upload a file, folder or glob. In a folder, files that .gitignore matches are left out
     #[arg(long, value_name = "PATH", help_heading = "Files")]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub upload: Vec<String>,
-    /// Bring back a file, folder or glob, however the job ends
+    /// Download a file, folder or glob when the job ends, even if it fails
     #[arg(long, value_name = "PATH", help_heading = "Files")]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub output: Vec<String>,
-    /// An output that is also saved while the job runs; after a lost host the job starts again with it in place
+    /// An output that is also saved while the job runs. If the host is lost, the job restarts with this output restored
     #[arg(long, value_name = "PATH", help_heading = "Files")]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub checkpoint: Vec<String>,
     /// How often checkpoints are saved [default: 5m]
     #[arg(long, value_name = "DURATION", help_heading = "Files")]
     pub checkpoint_every: Option<Span>,
-    /// Where outputs land [default: gpudeploy-runs/RUN]
+    /// The folder that outputs are downloaded to [default: gpudeploy-runs/RUN]
     #[arg(long, value_name = "DIR", help_heading = "Files")]
     pub into: Option<String>,
     /// Mount a network volume, by default at /runpod-volume; results are saved on it
@@ -143,7 +170,7 @@ pub struct Settings {
 
     #[command(flatten)]
     pub gpu: GpuSettings,
-    /// secure, community or any [default: secure]
+    /// The cloud to rent in: secure, community or any [default: secure]
     #[arg(long, value_name = "WHICH", help_heading = "Pod")]
     pub cloud: Option<Clouds>,
     /// Rent only in this data centre
@@ -155,35 +182,35 @@ pub struct Settings {
     /// For a private image: the name or id of a registry login stored in Runpod
     #[arg(long, value_name = "NAME", help_heading = "Pod")]
     pub registry_auth: Option<String>,
-    /// The pod's disk [default: 40, or more for large uploads]
+    /// The size of the pod's disk, in GB [default: 40, or more for large uploads]
     #[arg(long, value_name = "GB", help_heading = "Pod")]
     pub disk: Option<Gigabytes>,
     /// How long a pod may take to start [default: 15m]
     #[arg(long, value_name = "DURATION", help_heading = "Pod")]
     pub boot_timeout: Option<Span>,
-    /// How many pods to try [default: 3]
+    /// How many pods to try before giving up [default: 3]
     #[arg(long, value_name = "N", help_heading = "Pod")]
     pub attempts: Option<Count>,
-    /// Wait for stock, for 1h unless a time is given; in Slurm's queue, 24h by default
+    /// If no GPU is in stock, wait this long for one: 1h if no time is given. In Slurm's queue, the default is 24h
     #[arg(long, value_name = "DURATION", num_args = 0..=1, default_missing_value = "1h", help_heading = "Pod")]
     pub wait: Option<Span>,
 
-    /// runpod, local, ssh://HOST or slurm [default: runpod]
+    /// Where the job runs: runpod, local, ssh://HOST or slurm [default: runpod]
     #[arg(long, value_name = "WHERE", help_heading = "Your own machines")]
     pub on: Option<Where>,
     /// Run without a GPU, and skip the GPU stages
     #[arg(long, help_heading = "Your own machines")]
     pub force_cpu: bool,
-    /// What you reckon an hour of the job costs there [default: nothing]
+    /// Your estimate of what one hour of the job costs on that machine [default: 0]
     #[arg(long, value_name = "USD", help_heading = "Your own machines")]
     pub price: Option<Money>,
-    /// Start the job on each of so many of Slurm's nodes [default: 1]
+    /// The number of Slurm nodes. The job starts on each of them [default: 1]
     #[arg(long, value_name = "N", help_heading = "Your own machines")]
     pub nodes: Option<Count>,
-    /// [default: any that has the GPUs]
+    /// The Slurm partition to submit the job to [default: any that has the GPUs]
     #[arg(long, value_name = "NAME", help_heading = "Your own machines")]
     pub partition: Option<String>,
-    /// One more option for sbatch, as in --sbatch=--cpus-per-task=8
+    /// An extra option for sbatch, as in --sbatch=--cpus-per-task=8
     #[arg(
         long,
         value_name = "OPTION",
@@ -191,6 +218,7 @@ pub struct Settings {
         help_heading = "Your own machines"
     )]
     #[serde(deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub sbatch: Vec<String>,
 
     #[command(flatten)]
@@ -199,54 +227,60 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub keep_on_failure: Option<Span>,
 
+    /// The metrics that `compare` and `validate` judge, by name
     #[arg(skip)]
     pub metrics: BTreeMap<String, Rule>,
-    /// Rent only a GPU that the job has passed `validate` on, or has run on before.
+    /// Rent only a GPU that the job has passed `validate` on, or has run on before
     #[arg(skip)]
     pub require_validation: bool,
 }
 
+/// The settings that choose the GPU: the `gpu` table of a job file.
 #[derive(Args, Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { type = \"L40S\", count = 1 }")]
 pub struct GpuSettings {
-    /// Repeatable, or a comma list [default: the cheapest that the program runs on]
+    /// The GPU model, such as L40S. Repeat it, or use commas, to allow several [default: the cheapest that the program runs on]
     #[arg(long = "gpu-type", value_name = "NAME", help_heading = "Pod")]
     #[serde(rename = "type", deserialize_with = "one_or_many")]
+    #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub types: Vec<String>,
-    /// [default: 1]
+    /// The number of GPUs in the pod [default: 1]
     #[arg(long = "gpu-count", value_name = "N", help_heading = "Pod")]
     pub count: Option<Count>,
-    /// [default: 16, unless a GPU or a workload is named]
+    /// The least memory that each GPU must have, in GB [default: 16, unless a GPU or a workload is named]
     #[arg(long, value_name = "GB", help_heading = "Pod")]
     pub min_vram: Option<Gigabytes>,
-    /// Per hour, for all the pod's GPUs
+    /// The highest price per hour to accept, for all the pod's GPUs together
     #[arg(long, value_name = "USD", help_heading = "Pod")]
     pub max_price: Option<Money>,
-    /// Order GPUs by what `validate` measured, or by price alone [default: cost]
+    /// How to rank GPUs: by the cost or speed that `validate` measured, or by hourly price alone [default: cost]
     #[arg(long, value_enum, help_heading = "Pod")]
     pub pick: Option<Pick>,
 }
 
+/// The limits on cost and time: the `budget` table of a job file.
 #[derive(Args, Clone, Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(
     default,
     deny_unknown_fields,
     expecting = "a table such as { max_cost = 12, max_time = \"8h\" }"
 )]
 pub struct BudgetSettings {
-    /// For the whole run, failed pods and disk included
+    /// The most that the whole run may cost, including failed pods and disk
     #[arg(long, value_name = "USD", help_heading = "Budget")]
     pub max_cost: Option<Money>,
-    /// From the first create [default with neither cap: 12h, or 10m with no command]
+    /// The longest that the run may take, counted from the request for its first pod [default with neither cap: 12h, or 10m with no command]
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub max_time: Option<Span>,
-    /// Kept before a cap for a checkpoint and for saving, up to a quarter of the cap [default: 4m]
+    /// Time to reserve before a cap for a checkpoint and for saving results, up to a quarter of the cap [default: 4m]
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub save_time: Option<Span>,
-    /// End a job whose GPUs do nothing for this long
+    /// Stop the job when its GPUs have been idle for this long
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub idle_limit: Option<Span>,
-    /// How long a finished pod with no volume or store waits for this machine [default: 1h]
+    /// How long a finished pod with no volume or store waits for this machine to download its outputs [default: 1h]
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub linger: Option<Span>,
 }
@@ -256,7 +290,8 @@ impl Settings {
         self.on.clone().map(|on| on.0).unwrap_or_default()
     }
 
-    /// These settings, with `file` for whatever they leave unsaid. A list replaces the file's; variables and secrets add to it.
+    /// Merges these settings with the job file's, which fill in whatever is not set.
+    /// A list replaces the file's list, but variables, secrets, parameters and sbatch options are added to the file's.
     pub fn over(self, file: Self) -> Self {
         let list = |own: Vec<String>, other| if own.is_empty() { other } else { own };
         Self {
@@ -313,57 +348,6 @@ impl Settings {
             keep_on_failure: self.keep_on_failure.or(file.keep_on_failure),
             metrics: file.metrics,
             require_validation: file.require_validation,
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use serde_json::Value;
-
-    use super::*;
-
-    #[test]
-    fn the_schema_has_exactly_the_keys_that_are_read_and_accepts_the_examples() {
-        let schema: Value =
-            serde_json::from_str(include_str!("../../docs/job.schema.json")).unwrap();
-        for (table, place) in [
-            ("", ""),
-            ("[gpu]", "/properties/gpu"),
-            ("[budget]", "/properties/budget"),
-            ("[metrics.loss]", "/properties/metrics/additionalProperties"),
-        ] {
-            // The refusal of a key lists those that are known.
-            let error = toml::from_str::<Settings>(&format!("{table}\nunknown = 1")).unwrap_err();
-            let read: BTreeSet<&str> = error.message().split('`').skip(3).step_by(2).collect();
-            assert_eq!(
-                read,
-                schema.pointer(place).unwrap()["properties"]
-                    .as_object()
-                    .unwrap()
-                    .keys()
-                    .map(String::as_str)
-                    .collect()
-            );
-        }
-        let manual = include_str!("../../docs/jobs.md")
-            .split("```toml")
-            .nth(1)
-            .unwrap()
-            .split("```")
-            .next()
-            .unwrap();
-        let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/examples")).unwrap();
-        for job in examples
-            .map(|example| {
-                std::fs::read_to_string(example.unwrap().path().join("gpudeploy.toml")).unwrap()
-            })
-            .chain([manual.into()])
-        {
-            toml::from_str::<Settings>(&job).unwrap();
-            jsonschema::validate(&schema, &toml::from_str(&job).unwrap()).unwrap();
         }
     }
 }

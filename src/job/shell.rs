@@ -7,10 +7,12 @@ use std::str::CharIndices;
 /// Deeper command substitutions are left as text.
 const MAX_NESTING: usize = 32;
 
+/// One word of a command: a program's name or an argument.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Word {
-    /// Without its quotes.
+    /// The word without its quotes.
     pub text: String,
+    /// Where the word is in the parsed text, in bytes, with its quotes.
     pub span: Range<usize>,
     /// False if the shell would expand it.
     pub is_literal: bool,
@@ -30,12 +32,13 @@ pub enum End {
     CloseParen,
 }
 
+/// One program with its arguments, which POSIX calls a simple command.
 #[derive(Clone, Debug, Default)]
-pub struct Simple {
-    /// Without its redirections.
+pub struct SimpleCommand {
+    /// The command's words, without its redirections.
     pub words: Vec<Word>,
     pub end: End,
-    /// It is inside `$(…)`.
+    /// True if the command is inside `$(…)`.
     pub is_substituted: bool,
     pub here_document: Option<String>,
     /// The files that its output is redirected to.
@@ -43,8 +46,8 @@ pub struct Simple {
     pub has_open_quote: bool,
 }
 
-/// Commands inside `$(…)` come before the command that holds them.
-pub fn parse(text: &str) -> Vec<Simple> {
+/// Splits text into its commands. Those inside `$(…)` come before the command that holds them.
+pub fn parse(text: &str) -> Vec<SimpleCommand> {
     let mut parser = Parser {
         text,
         chars: text.char_indices().peekable(),
@@ -58,7 +61,7 @@ pub fn parse(text: &str) -> Vec<Simple> {
 struct Parser<'a> {
     text: &'a str,
     chars: Peekable<CharIndices<'a>>,
-    commands: Vec<Simple>,
+    commands: Vec<SimpleCommand>,
     has_open_quote: bool,
 }
 
@@ -77,7 +80,7 @@ impl Parser<'_> {
 
     /// Reads to the end of the text or, inside a substitution, to its closing parenthesis.
     fn list(&mut self, nesting: usize) {
-        let new = || Simple { is_substituted: nesting > 0, ..Simple::default() };
+        let new = || SimpleCommand { is_substituted: nesting > 0, ..SimpleCommand::default() };
         let mut command = new();
         let mut open_parens = 0_usize;
         // Here-documents start after the line that names them.
@@ -99,23 +102,14 @@ impl Parser<'_> {
                     let word = self.word(nesting);
                     let is_descriptor = word.text.parse::<u8>().is_ok()
                         && self.text[word.span.end..].starts_with(['<', '>']);
-                    command
-                        .words
-                        .extend(Some(word).filter(|w| !w.text.is_empty() && !is_descriptor));
+                    if !word.text.is_empty() && !is_descriptor {
+                        command.words.push(word);
+                    }
                     continue;
                 }
-                _ => match self.chars.next().map(|(_, c)| c) {
-                    Some('&') if self.chars.peek().is_some_and(|(_, c)| *c == '>') => continue,
-                    Some('&') if self.take('&') => End::And,
-                    Some('&') => End::Background,
-                    Some('|') if self.take('|') => End::Or,
-                    Some('|') => {
-                        self.take('&');
-                        End::Pipe
-                    }
-                    Some('(') => End::OpenParen,
-                    Some(')') => End::CloseParen,
-                    _ => End::Next,
+                _ => match self.operator() {
+                    Some(end) => end,
+                    None => continue,
                 },
             };
             let closes_substitution = end == End::CloseParen && open_parens == 0 && nesting > 0;
@@ -126,7 +120,7 @@ impl Parser<'_> {
             }
             if !command.words.is_empty() || end != End::Next {
                 documents.extend(delimiter.take().map(|word| (self.commands.len(), word)));
-                self.commands.push(Simple {
+                self.commands.push(SimpleCommand {
                     end,
                     has_open_quote: self.has_open_quote,
                     ..std::mem::replace(&mut command, new())
@@ -143,15 +137,35 @@ impl Parser<'_> {
         }
     }
 
+    /// Reads the operator that ends a command. `None` for the `&` of `&>`, which starts a redirection.
+    fn operator(&mut self) -> Option<End> {
+        Some(match self.chars.next().map(|(_, c)| c) {
+            Some('&') if self.chars.peek().is_some_and(|(_, c)| *c == '>') => return None,
+            Some('&') if self.take('&') => End::And,
+            Some('&') => End::Background,
+            Some('|') if self.take('|') => End::Or,
+            Some('|') => {
+                self.take('&');
+                End::Pipe
+            }
+            Some('(') => End::OpenParen,
+            Some(')') => End::CloseParen,
+            _ => End::Next,
+        })
+    }
+
     /// Skips one redirection. Returns its delimiter if it starts a here-document.
-    fn redirection(&mut self, nesting: usize, command: &mut Simple) -> Option<String> {
+    fn redirection(&mut self, nesting: usize, command: &mut SimpleCommand) -> Option<String> {
         let start = self.position();
         self.skip_while(|c| "<>".contains(c));
         let is_document = &self.text[start..self.position()] == "<<";
+        // The rest of `>&`, `>|` or `<<-`.
         _ = self.take('&') || self.take('|') || is_document && self.take('-');
         self.skip_while(|c| c == ' ' || c == '\t');
         let target = self.word(nesting);
-        command.outputs.extend(self.text[start..].starts_with('>').then(|| target.clone()));
+        if self.text[start..].starts_with('>') {
+            command.outputs.push(target.clone());
+        }
         is_document.then_some(target.text)
     }
 
@@ -203,6 +217,9 @@ impl Parser<'_> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
     use super::*;
 
     #[test]
@@ -217,7 +234,7 @@ mod tests {
             ("a \"x\\ny\" 'unclosed", "a,x\\ny,unclosed Next"),
         ];
         for (text, expected) in cases {
-            let show = |command: &Simple| {
+            let show = |command: &SimpleCommand| {
                 let words: Vec<&str> = command.words.iter().map(|word| &*word.text).collect();
                 format!("{} {:?}", words.join(","), command.end)
             };
@@ -230,16 +247,38 @@ mod tests {
     }
 
     #[test]
-    fn any_text_is_split_into_spans_that_lie_inside_it() {
-        let pieces =
-            ["a", "é", " ", "\n", "'", "\"", "\\", "$(", ")", "(", "<<", ">", "&", "|", "#", ";"];
-        let mut random = fastrand::Rng::with_seed(12);
-        let texts =
-            (0..3000).map(|_| (0..12).filter_map(|_| random.choice(pieces)).collect::<String>());
-        for text in texts.chain(["$(".repeat(100_000)]) {
-            for word in parse(&text).into_iter().flat_map(|command| command.words) {
-                assert!(text.get(word.span).is_some_and(|part| !part.is_empty()), "{text:?}");
-            }
+    fn very_deep_substitutions_do_not_overflow_the_stack() {
+        assert!(has_valid_spans(&"$(".repeat(100_000)));
+    }
+
+    fn has_valid_spans(text: &str) -> bool {
+        let mut words = parse(text).into_iter().flat_map(|command| command.words);
+        words.all(|word| text.get(word.span).is_some_and(|part| !part.is_empty()))
+    }
+
+    const SYNTAX: &[&str] =
+        &["a", "é", " ", "\n", "'", "\"", "\\", "$(", ")", "(", "<<", ">", "&", "|", "#", ";"];
+
+    proptest! {
+        #![proptest_config(Config {
+            cases: 1000,
+            rng_seed: RngSeed::Fixed(12),
+            failure_persistence: None,
+            ..Config::default()
+        })]
+
+        #[test]
+        fn any_shell_syntax_is_split_into_spans_that_lie_inside_it(
+            pieces in prop::collection::vec(prop::sample::select(SYNTAX), 0..24),
+        ) {
+            prop_assert!(has_valid_spans(&pieces.concat()));
+        }
+
+        #[test]
+        fn any_characters_are_parsed_without_a_panic(
+            characters in prop::collection::vec(any::<char>(), 0..24),
+        ) {
+            prop_assert!(has_valid_spans(&String::from_iter(characters)));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a job's image and Python packages bring to the pod, found out before anything is rented.
+//! Finds out, before anything is rented, what software a job's image and Python packages put on the pod.
 
 use super::prepare::Prepared;
 use crate::catalog::Catalog;
@@ -7,22 +7,23 @@ use crate::inspect::layers;
 use crate::inspect::registry::{self, PLATFORM, RegistryError};
 use crate::provider::OnMessage;
 use crate::resolve::{ImageFacts, Package};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Home, Result, text};
+use crate::util::{Cause, Exit, Failure, Home, Result, text};
 
+/// Looks up a job's image and resolves its Python packages.
 pub struct Survey<'a> {
     pub home: &'a Home,
     pub catalog: &'a Catalog,
-    /// Read the real code of layers and wheels, and not what they are called.
+    /// Download layers and wheels to read their GPU code. Otherwise the code is inferred from names and versions.
     pub deep: bool,
     pub offline: bool,
     pub note: &'a dyn Fn(&str),
     pub warn: OnMessage<'a>,
 }
 
+/// What is known about a container image that the user named.
 pub struct SeenImage {
     pub facts: ImageFacts,
-    /// `None` where the registry was not asked, or did not answer.
+    /// The registry's answer. `None` if the registry was not asked, or did not answer.
     pub found: Option<registry::Image>,
     /// The GPU code in its layers, if they were read.
     pub code: Option<Vec<Binary>>,
@@ -54,9 +55,10 @@ fn image_failure(name: &str, error: &RegistryError) -> Failure {
 }
 
 impl SeenImage {
-    /// Why Runpod could not start it.
+    /// The reason why Runpod could not start this image, if there is one.
     fn refusal(&self, has_login: bool) -> Option<Failure> {
-        let (name, found) = (&self.facts.name, self.found.as_ref()?);
+        let name = &self.facts.name;
+        let found = self.found.as_ref()?;
         if found.platform != PLATFORM {
             let message = format!(
                 "the image {name} is only for {}, and Runpod's hosts are {PLATFORM}",
@@ -81,7 +83,7 @@ impl SeenImage {
         })
     }
 
-    /// So that every pod of a run gets the very image that was judged.
+    /// The image with its digest in its name, so that every pod of a run gets exactly the image that was checked.
     fn pinned(&self) -> ImageFacts {
         match self.found.as_ref().filter(|_| !self.facts.name.contains('@')) {
             Some(found) => ImageFacts {
@@ -94,7 +96,7 @@ impl SeenImage {
 }
 
 impl Survey<'_> {
-    /// Pins the job's image, and adds what it and the requirements bring to the program that is judged.
+    /// Pins the job's image, and adds the GPU code of the image and the packages to the code that decides the plan.
     pub async fn complete(&self, prepared: &mut Prepared) -> Result<()> {
         let site = prepared.job.target.site.clone();
         let runs_image = site.capabilities().runs_image;
@@ -106,14 +108,14 @@ impl Survey<'_> {
             None => false,
         };
         let has_login = has_login || is_delegated;
-        let is_bearable = |error: &RegistryError| match error {
+        let is_tolerated = |error: &RegistryError| match error {
             RegistryError::BadName(_) => false,
             RegistryError::Unreachable(_) => true,
             RegistryError::Denied => has_login || wanted.force,
             RegistryError::Missing => wanted.force,
         };
         let image = match wanted.image.as_ref().filter(|_| runs_image) {
-            Some(named) => Some(self.image(&named.name, is_bearable).await?),
+            Some(named) => Some(self.image(&named.name, is_tolerated).await?),
             None => None,
         };
         if let Some(refusal) =
@@ -133,11 +135,11 @@ impl Survey<'_> {
         self.complete_environment(prepared, image.as_ref()).await
     }
 
-    /// An error that `is_bearable` accepts is a warning, and leaves what the image's name says.
+    /// Looks up an image. An error that `is_tolerated` accepts becomes a warning, and the facts then come from the name.
     pub async fn image(
         &self,
         name: &str,
-        is_bearable: impl Fn(&RegistryError) -> bool,
+        is_tolerated: impl Fn(&RegistryError) -> bool,
     ) -> Result<SeenImage> {
         let mut seen = SeenImage { facts: ImageFacts::from_name(name), found: None, code: None };
         if self.offline {
@@ -145,7 +147,7 @@ impl Survey<'_> {
         }
         let found = match registry::look_up(name).await {
             Ok(found) => found,
-            Err(error) if is_bearable(&error) => {
+            Err(error) if is_tolerated(&error) => {
                 (self.warn)(&format!(
                     "the image {name} is judged by its name alone, and not pinned: {error}"
                 ));
@@ -166,10 +168,8 @@ impl Survey<'_> {
             let python = torch.and_then(|(site, _)| {
                 site.split_once("/python")?.1.split('/').next()?.parse().ok()
             });
-            (seen.facts.torch, seen.facts.python) = (
-                torch.map(|(_, version)| Package::new("torch", version)),
-                python.or(seen.facts.python),
-            );
+            seen.facts.torch = torch.map(|(_, version)| Package::new("torch", version));
+            seen.facts.python = python.or(seen.facts.python);
             seen.code = Some(contents.binaries);
         }
         Ok(SeenImage { found: Some(found), ..seen })

@@ -12,11 +12,12 @@ use crate::resolve::Package;
 pub const PYTORCH_LAYER: &str = "pytorch";
 pub const TORCH_PACKAGES: [&str; 3] = ["torch", "torchvision", "torchaudio"];
 
-/// Where a job runs, as far as we know what is installed there.
+/// The system that a job runs on, which decides how much we know about what is installed there.
 #[derive(Clone, Copy)]
 pub enum Base<'a> {
     /// A catalog image that is still to be chosen.
-    Open,
+    Default,
+    /// A catalog image that the user named.
     Catalog(&'a Image),
     /// The user's own image or machine.
     Unknown(Option<&'a SeenImage>),
@@ -25,7 +26,7 @@ pub enum Base<'a> {
 impl<'a> Base<'a> {
     pub fn of(named: Option<&'a SeenImage>, is_own_machine: bool, catalog: &'a Catalog) -> Self {
         let Some(seen) = named else {
-            return if is_own_machine { Self::Unknown(None) } else { Self::Open };
+            return if is_own_machine { Self::Unknown(None) } else { Self::Default };
         };
         let name = seen.facts.name.split('@').next();
         let known = catalog.images.images.iter().find(|image| Some(&*image.name) == name);
@@ -64,7 +65,7 @@ impl Environment {
                 .any(|tool| tool.starts_with("python") || tool.starts_with("pip"))
     }
 
-    /// The versions that the job could run with, the preferred one first.
+    /// The Python versions that the job could run with, the preferred one first.
     pub(super) fn pythons(&self, asked: Option<Version>, base: Base) -> Vec<Version> {
         let implied = match (self.list.as_ref().and_then(|list| list.conda.as_ref()), base) {
             (Some(conda), _) => conda.python(),
@@ -81,7 +82,7 @@ impl Environment {
         asked.or(implied).map_or(allowed, |python| vec![python])
     }
 
-    /// The job uses one of the modules of a PyTorch image, and does not install torch by itself.
+    /// True if the job uses one of the modules of a PyTorch image, and does not install torch by itself.
     pub(super) fn needs_torch(&self) -> bool {
         let least =
             if self.lists().is_empty() { Certainty::Optional } else { Certainty::Conditional };

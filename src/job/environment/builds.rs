@@ -10,11 +10,12 @@ const SOURCE_ENDINGS: [&str; 6] = [".cu", ".c", ".cc", ".cpp", ".cxx", ".f90"];
 const MAKEFILE_LOGIC: [&str; 7] =
     ["ifeq", "ifneq", "ifdef", "ifndef", "native", "$(shell", "include "];
 
+/// What is known about one build command, such as `nvcc` or `make`.
 #[derive(Default)]
 pub struct Build {
     /// The places of files that it cannot start without.
     pub inputs: Vec<String>,
-    /// Such as `sm_90`. Empty where they cannot be told.
+    /// The GPU architectures that it compiles for, such as `sm_90`. Empty if they are unknown.
     pub targets: Vec<String>,
     /// A toolkit that it names by its path, such as `/usr/local/cuda-11.8`.
     pub toolkit: Option<String>,
@@ -86,6 +87,7 @@ fn recipes(makefile: &str, targets: &[&str]) -> String {
     text::join(targets.iter().flat_map(recipe), "\n")
 }
 
+/// Reads the targets and toolkit of a Makefile, if they are fixed. `is_set` says whether the environment has a variable.
 fn of_makefile(makefile: &str, is_set: impl Fn(&str) -> bool) -> Build {
     let lines: Vec<&str> = makefile.lines().filter_map(|line| line.split('#').next()).collect();
     let is_replaced =
@@ -106,13 +108,11 @@ fn of_makefile(makefile: &str, is_set: impl Fn(&str) -> bool) -> Build {
     // A target in a variable may be given to -arch, which also embeds PTX.
     let has_variable_arch = text.contains("-arch=$") || text.contains("-arch $");
     let mut targets = nvcc_targets(&text);
-    targets.extend(
-        targets
-            .clone()
-            .iter()
-            .filter(|_| has_variable_arch)
-            .map(|target| target.replace("sm_", "compute_")),
-    );
+    if has_variable_arch {
+        let as_ptx: Vec<String> =
+            targets.iter().map(|target| target.replace("sm_", "compute_")).collect();
+        targets.extend(as_ptx);
+    }
     Build { targets, toolkit, ..Build::default() }
 }
 

@@ -1,23 +1,25 @@
-//! The job's folder as the pod will see it, and the files here that could be added to it.
+//! The job's folder as the pod will see it, and the local files that could be added to it.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use crate::job::programs::{reader, tidy};
+use crate::job::programs::{normalize, reader};
 use crate::transfer::{Disk, Listing};
 use crate::util::os::slashed;
 
+/// The job's files by their places: those that are uploaded, and the local ones that could be.
 pub struct Files {
     uploaded: HashSet<String>,
     uploads: Disk,
+    /// True if the job's whole folder is uploaded.
     has_whole_folder: bool,
-    /// A folder on the pod, and a folder here whose files would belong in it.
+    /// Pairs of a folder on the pod and the local folder that its files come from.
     origins: Vec<(PathBuf, PathBuf)>,
 }
 
 /// Joins two paths on the pod. `None` outside the job's folder.
 pub fn join(folder: &str, name: &str) -> Option<String> {
-    let path = tidy(&Path::new(folder).join(name));
+    let path = normalize(&Path::new(folder).join(name));
     (!path.has_root() && !path.starts_with("..")).then(|| slashed(&path))
 }
 
@@ -26,9 +28,9 @@ pub fn parent(place: &str) -> &str {
 }
 
 impl Files {
-    /// `base` is the folder here that the job's relative paths start from.
+    /// `base` is the local folder that the job's relative paths start from.
     pub fn new(uploads: &[(String, PathBuf)], listing: &Listing, base: &Path) -> Self {
-        // A script from another folder lands at the top, and its modules are beside its source.
+        // A script from another folder is uploaded to the top of the job's folder, but its modules are beside its source.
         let is_script = |place: &str| place.ends_with(".py") || place.ends_with(".sh");
         let elsewhere = uploads
             .iter()
@@ -46,7 +48,7 @@ impl Files {
         self.uploaded.contains(place)
     }
 
-    /// A folder that holds scripts or modules may yet be uploaded with them.
+    /// Whether this folder may be on the pod. One that holds scripts or modules may still be uploaded with them.
     pub fn will_have_folder(&self, folder: &str) -> bool {
         let is_inside = |place: &String| Path::new(place).starts_with(folder);
         let is_code = |name: &String| name.ends_with(".py") || name.ends_with(".sh");

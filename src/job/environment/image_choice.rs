@@ -4,7 +4,7 @@ use super::Environment;
 use super::base::{PYTORCH_LAYER, TORCH_PACKAGES, packages_of_layer};
 use super::packages::Installed;
 use crate::catalog::{Catalog, Image};
-use crate::cuda::Binary;
+use crate::cuda::{Binary, Runtime};
 use crate::protocol::Install;
 use crate::resolve::builds::{describe, library_needs, of_packages};
 use crate::resolve::{Needs, Package};
@@ -13,10 +13,11 @@ use crate::util::text;
 /// Asking for this tool is how a job gets an image with PyTorch.
 pub const PYTORCH_TOOL: &str = "torchrun";
 
-pub struct ImageChoice<'a> {
+/// The tools and libraries that a job asks its image to have, collected one need at a time.
+pub struct ImageChoice<'a, 'p> {
     pub tools: Vec<String>,
     pub warnings: Vec<String>,
-    programs: &'a [Binary],
+    programs: &'p [Binary],
     catalog: &'a Catalog,
 }
 
@@ -28,14 +29,14 @@ fn best_image<'a>(
     Needs::of(programs, tools, false, catalog).suitable(catalog).first().copied()
 }
 
-impl<'a> ImageChoice<'a> {
+impl<'a, 'p> ImageChoice<'a, 'p> {
     /// `tools` are those that the command itself names.
-    pub fn new(tools: &[String], programs: &'a [Binary], catalog: &'a Catalog) -> Self {
+    pub fn new(tools: &[String], programs: &'p [Binary], catalog: &'a Catalog) -> Self {
         let tools = tools.iter().filter(|tool| *tool != PYTORCH_TOOL).cloned().collect();
         Self { tools, warnings: Vec::new(), programs, catalog }
     }
 
-    /// `sees_image`: the job's Python is the image's own.
+    /// Adds what the job starts and installs. `sees_image` is true if the job's Python is the image's own.
     pub fn add_needs(
         &mut self,
         job: &Environment,
@@ -128,7 +129,7 @@ impl<'a> ImageChoice<'a> {
     }
 }
 
-/// The job needs torch and does not bring it, or its `packages` accept the image's.
+/// True if the job needs torch and does not install it, or if its `packages` accept the image's version.
 fn uses_torch_of_image(job: &Environment, installed: &Installed, catalog: &Catalog) -> bool {
     if !TORCH_PACKAGES.iter().any(|name| installed.names.contains(*name)) {
         return job.needs_torch();
@@ -158,5 +159,5 @@ pub fn compiled_on_pod(job: &Environment, catalog: &Catalog) -> Option<Binary> {
         .map(|image| image.cuda)
         .min()?;
     let binary = describe("what nvcc is told to build", oldest_nvcc, targets, catalog).ok()?;
-    (!binary.modules.is_empty()).then_some(Binary { runtime: crate::cuda::Runtime::None, ..binary })
+    (!binary.modules.is_empty()).then_some(Binary { runtime: Runtime::None, ..binary })
 }

@@ -10,34 +10,37 @@ use crate::catalog::Python;
 use crate::inspect::in_parallel;
 use crate::inspect::python::source::{self, Certainty, Import, Source};
 
-/// Past this many files, the rest of a project is not followed.
+/// The most files of a project that are followed.
 const MAX_FILES: usize = 20_000;
 
 /// A top-level module that is not one of the job's own files.
 #[derive(Clone, Debug, PartialEq)]
 pub struct External {
     pub module: String,
-    /// Such as `train.py:12`.
-    pub site: String,
+    /// Where it is imported, such as `train.py:12`.
+    pub location: String,
     pub certainty: Certainty,
-    /// Another package imports it, for a feature that the job uses.
+    /// True if another package imports it, for a feature that the job uses.
     pub is_implied: bool,
-    /// The folder of the job that has a module of this name, where Python will not look.
+    /// A folder of the job that has a module of this name, but that Python does not search.
     pub own_folder: Option<String>,
 }
 
+/// All that a job's Python code imports.
 #[derive(Clone, Debug, Default)]
 pub struct Imports {
-    /// By name. Standard modules are included, since not every Python has them all.
+    /// The modules that are not the job's own, by name. Standard modules are included, because not every Python has them all.
     pub external: BTreeMap<String, External>,
-    /// The job's own files that were reached, each with its source here.
+    /// The job's own files that are imported, by place, each with its source.
     pub local: BTreeMap<String, (PathBuf, Certainty)>,
     /// Top-level modules that are found only once the project is installed.
     pub from_project: BTreeMap<String, External>,
     /// Files with a syntax error that are always imported.
     pub invalid: BTreeSet<String>,
     pub mistakes: Vec<Mistake>,
+    /// True if the code changes `sys.path`.
     pub changes_path: bool,
+    /// True if the code installs packages while it runs.
     pub installs: bool,
 }
 
@@ -48,21 +51,26 @@ struct Local {
     folder: Option<String>,
 }
 
+/// The state of a walk through the job's modules.
 struct Walker<'a> {
     files: &'a Files,
     catalog: &'a Python,
     /// Where the project keeps its packages.
     project_roots: &'a [String],
+    /// A cache of the names in each folder.
     names: HashMap<String, HashSet<String>>,
+    /// A cache of each parsed file.
     sources: HashMap<String, Option<Source>>,
     found: Imports,
-    /// Where this start's Python looks for modules.
+    /// The folders where the Python that is being followed looks for modules.
     roots: Vec<String>,
+    /// The files that this Python imports, each with how sure that is.
     reached: HashMap<String, Certainty>,
+    /// The files whose imports are still to be followed.
     pending: Vec<(String, Certainty)>,
 }
 
-/// `project` is the folder of a project that could be installed.
+/// Follows the imports of each start of Python. `project` is the folder of a project that could be installed.
 pub fn follow(
     starts: &[PythonStart],
     project: Option<&str>,
@@ -85,11 +93,15 @@ pub fn follow(
         reached: HashMap::new(),
         pending: Vec::new(),
     };
-    starts.iter().for_each(|start| walker.walk(start));
+    for start in starts {
+        walker.walk(start);
+    }
     if walker.found.changes_path {
         // The path is often changed by a module that is read after the imports which depend on it.
         walker.found = Imports { changes_path: true, ..Imports::default() };
-        starts.iter().for_each(|start| walker.walk(start));
+        for start in starts {
+            walker.walk(start);
+        }
     }
     walker.found
 }
@@ -137,6 +149,10 @@ impl Walker<'_> {
                 self.read_source(&place, source, certainty);
             }
         }
+        self.check_relative_imports(start);
+    }
+
+    fn check_relative_imports(&mut self, start: &PythonStart) {
         if let Target::Script(place) = &start.target
             && let Some(Some(source)) = self.sources.get(place)
             && start.is_certain
@@ -158,7 +174,7 @@ impl Walker<'_> {
         }
     }
 
-    /// False only for a module whose top-level package is the job's own, and which that package lacks.
+    /// Whether `python -m` could run this module. False only if its top-level package is the job's own, and lacks it.
     fn can_run(&mut self, module: &str) -> bool {
         let mut parts = module.split('.');
         let top = parts.next().unwrap_or_default();
@@ -203,6 +219,7 @@ impl Walker<'_> {
         }
     }
 
+    /// Records that a file of the job is imported, and queues its own imports.
     fn reach(&mut self, place: &str, certainty: Certainty) {
         if self.reached.get(place) >= Some(&certainty) || self.reached.len() >= MAX_FILES {
             return;
@@ -225,12 +242,16 @@ impl Walker<'_> {
             let Some(local) = self.top_level(top, import, importer, certainty) else { return };
             local
         };
-        module.file.iter().for_each(|file| self.reach(file, certainty));
+        if let Some(file) = &module.file {
+            self.reach(file, certainty);
+        }
         for part in parts {
             let Some(inner) = module.folder.and_then(|folder| self.look_in(&folder, part)) else {
                 return;
             };
-            inner.file.iter().for_each(|file| self.reach(file, certainty));
+            if let Some(file) = &inner.file {
+                self.reach(file, certainty);
+            }
             module = inner;
         }
         let Some(folder) = module.folder else { return };
@@ -253,64 +274,58 @@ impl Walker<'_> {
         if let Some(local) = self.search(&self.roots.clone(), top, import) {
             return Some(local);
         }
-        let site = match import.line {
+        let location = match import.line {
             line if line == 0 || !importer.contains('.') => importer.to_owned(),
             line => format!("{importer}:{line}"),
         };
-        let record = |table: &mut BTreeMap<String, External>, module: &str, certainty| {
-            let is_implied = module != top && certainty > Certainty::Optional;
-            let new = External {
-                module: module.into(),
-                site: site.clone(),
-                certainty,
-                is_implied,
-                own_folder: None,
-            };
-            let known = table.entry(module.into()).or_insert_with(|| new.clone());
-            if known.certainty < certainty {
-                *known = External { own_folder: known.own_folder.take(), ..new };
-            }
-            known.is_implied |= is_implied;
+        let external = |module: &str, certainty| External {
+            module: module.into(),
+            location: location.clone(),
+            certainty,
+            is_implied: module != top && certainty > Certainty::Optional,
+            own_folder: None,
         };
-        if !is_standard && !self.found.external.contains_key(top) {
-            if self.found.changes_path {
-                // Where the changed path leads is a guess, and so is all that follows from it.
-                let mut folders = vec![String::new(), "src".into()];
-                if self.catalog.packages_of(top).is_empty() {
-                    folders.extend(self.files.folders_with_module(top));
-                }
-                let holds = |folder: &String| {
-                    self.search(std::slice::from_ref(folder), top, import).is_some()
-                };
-                if let Some(folder) = folders.into_iter().find(holds) {
-                    self.roots.push(folder.clone());
-                    return self.look_in(&folder, top);
-                }
+        let is_new = !self.found.external.contains_key(top);
+        if is_new && !is_standard {
+            if let Some(folder) = self.guess_added_root(top, import) {
+                self.roots.push(folder.clone());
+                return self.look_in(&folder, top);
             }
             if let Some(local) = self.search(self.project_roots, top, import) {
-                record(&mut self.found.from_project, top, certainty);
+                record(&mut self.found.from_project, external(top, certainty));
                 return Some(local);
             }
         }
-        let is_new = !self.found.external.contains_key(top);
-        record(&mut self.found.external, top, certainty);
+        let mut direct = external(top, certainty);
         if is_new && !is_standard {
-            let holds = |folder: &&str| {
+            let has_module = |folder: &&str| {
                 self.search(&[folder.trim_matches('.').into()], top, import).is_some()
             };
-            let own_folder = [".", "src"].into_iter().find(holds).map(String::from);
-            self.found
-                .external
-                .entry(top.into())
-                .and_modify(|external| external.own_folder = own_folder);
+            direct.own_folder = [".", "src"].into_iter().find(has_module).map(String::from);
         }
+        record(&mut self.found.external, direct);
         let names = import.names.iter().map(|name| format!("{}.{name}", import.module));
         for name in names.chain([import.module.clone()]) {
             for module in self.catalog.implied_by(&name) {
-                record(&mut self.found.external, module, certainty.min(Certainty::Conditional));
+                let implied = external(module, certainty.min(Certainty::Conditional));
+                record(&mut self.found.external, implied);
             }
         }
         None
+    }
+
+    /// If the code changes `sys.path`, guesses which folder it adds: the first likely one that has the module.
+    fn guess_added_root(&mut self, top: &str, import: &Import) -> Option<String> {
+        if !self.found.changes_path {
+            return None;
+        }
+        let mut folders = vec![String::new(), "src".into()];
+        if self.catalog.packages_of(top).is_empty() {
+            folders.extend(self.files.folders_with_module(top));
+        }
+        folders
+            .into_iter()
+            .find(|folder| self.search(std::slice::from_ref(folder), top, import).is_some())
     }
 
     fn search(&mut self, roots: &[String], top: &str, import: &Import) -> Option<Local> {
@@ -337,7 +352,7 @@ impl Walker<'_> {
         self.names.entry(folder.into()).or_insert_with(|| self.files.names_in(folder))
     }
 
-    /// In Python's own order: a package, a source or compiled module, and last a plain folder.
+    /// Finds a module in a folder, in Python's own order: a package, a source or compiled module, and last a plain folder.
     fn look_in(&mut self, folder: &str, name: &str) -> Option<Local> {
         let names = self.names_in(folder);
         let source = format!("{name}.py");
@@ -361,4 +376,14 @@ impl Walker<'_> {
             inner => inner.map(|inner| Local { file: None, folder: Some(inner) }),
         }
     }
+}
+
+/// Adds an import to a table, which keeps the most certain import of each module.
+fn record(table: &mut BTreeMap<String, External>, new: External) {
+    let is_implied = new.is_implied;
+    let known = table.entry(new.module.clone()).or_insert_with(|| new.clone());
+    if known.certainty < new.certainty {
+        *known = External { own_folder: known.own_folder.take(), ..new };
+    }
+    known.is_implied |= is_implied;
 }

@@ -2,7 +2,7 @@
 
 use super::Environment;
 use super::base::image_python;
-use super::check::{self, Gap, Supply};
+use super::check::{self, PodPython, Problem};
 use super::image_choice::PYTORCH_TOOL;
 use super::packages::{Installed, pythons_allowed_by};
 use crate::catalog::Catalog;
@@ -14,9 +14,9 @@ use crate::resolve::Package;
 pub fn plan_project(
     job: &Environment,
     install: &mut Install,
-    supply: &Supply,
+    pod_python: &PodPython,
     catalog: &Catalog,
-) -> Option<Gap> {
+) -> Option<Problem> {
     let project = job.project.as_ref()?;
     let is_this_folder = |path: &std::path::PathBuf| {
         path.components().all(|part| {
@@ -35,9 +35,9 @@ pub fn plan_project(
     {
         return None;
     }
-    let is_needed = match check::project(job, supply, catalog) {
+    let is_needed = match check::project(job, pod_python, catalog) {
         Ok(is_needed) => is_needed,
-        Err(gap) => return Some(gap),
+        Err(problem) => return Some(problem),
     };
     let is_the_list = job.has_project_as_list();
     if is_needed || is_the_list && project.is_uploaded && project.facts.is_package {
@@ -51,7 +51,7 @@ pub fn plan_python(
     job: &Environment,
     install: &mut Install,
     installed: &Installed,
-    supply: &Supply,
+    pod_python: &PodPython,
     image_packages: &[Package],
     catalog: &Catalog,
 ) {
@@ -74,9 +74,9 @@ pub fn plan_python(
     };
     let of_layers = catalog.python.layers.values().flat_map(|layer| layer.modules.iter());
     let modules: Vec<String> = of_layers
-        .filter(|module| supply.modules.contains(*module))
+        .filter(|module| pod_python.modules.contains(*module))
         .map(String::from)
-        .chain(supply.incidental.iter().filter(imported).cloned())
+        .chain(pod_python.incidental.iter().filter(imported).cloned())
         .collect();
     let requirement = |module: &String| {
         let name = catalog.python.requirement_for(module);

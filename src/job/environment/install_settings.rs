@@ -9,8 +9,8 @@ use crate::job::settings::Settings;
 use crate::protocol::Install;
 use crate::util::{Failure, Result, text};
 
-/// The script travels as one argument, and Linux limits those to 128 KiB.
-const LARGEST_SETUP: usize = 16 << 10;
+/// The script is passed as one argument, and Linux limits an argument to 128 KiB.
+const MAX_SETUP_BYTES: usize = 16 << 10;
 
 pub fn read(settings: &Settings, params: &BTreeMap<String, String>) -> Result<Install> {
     let words = settings.apt.iter().flat_map(|names| names.split([' ', ',', '\n', '\t']));
@@ -22,7 +22,7 @@ pub fn read(settings: &Settings, params: &BTreeMap<String, String>) -> Result<In
         .as_deref()
         .filter(|script| !script.trim().is_empty())
         .map(|script| fill(script, params, true));
-    if setup.as_ref().is_some_and(|script| script.len() > LARGEST_SETUP) {
+    if setup.as_ref().is_some_and(|script| script.len() > MAX_SETUP_BYTES) {
         return Err(Failure::input(
             "`setup` is over the limit of 16 KiB",
             "put it in a file, and set setup = \"sh FILE\"",

@@ -1,29 +1,39 @@
-//! Mistakes in shell text that would show only on the pod.
+//! Finds mistakes in shell text that would otherwise show only on the pod.
 
 use std::path::Path;
 
 use super::files::parent;
 use super::steps::Step;
+use crate::inspect::python;
 use crate::util::text;
 
 /// Commands that bash has and dash does not.
 const ONLY_IN_BASH: [&str; 7] = ["source", "[[", "pushd", "popd", "shopt", "declare", "let"];
 
+/// A mistake in a job's command or code, with the way to fix it.
 #[derive(Clone, Debug)]
 pub struct Mistake {
     pub message: String,
     pub next: String,
-    /// The job cannot succeed with it.
+    /// True if the job cannot succeed with this mistake.
     pub is_certain: bool,
-    /// It is a mistake only on the catalog's images, whose `sh` and folders we know.
-    pub is_for_default_images: bool,
+    pub scope: Scope,
+}
+
+/// The systems on which something is a mistake. We know the `sh` and the folders of only the default images.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Everywhere,
+    DefaultImages,
+    /// It fails on the default images and on most other systems, where it gets only a warning.
+    MostSystems,
 }
 
 pub fn mistake(is_certain: bool, message: String, next: String) -> Mistake {
-    Mistake { message, next, is_certain, is_for_default_images: false }
+    Mistake { message, next, is_certain, scope: Scope::Everywhere }
 }
 
-/// `could_exist` says whether a folder of the job may be on the pod when the step runs.
+/// The first mistake in one command. `could_exist` says whether a folder of the job may be on the pod when it runs.
 pub fn in_step(step: &Step, could_exist: impl Fn(&str) -> bool) -> Option<Mistake> {
     let is_certain = step.is_certain && step.is_fatal;
     let place = step.shell.script.as_deref().unwrap_or("the command");
@@ -56,8 +66,13 @@ pub fn in_step(step: &Step, could_exist: impl Fn(&str) -> bool) -> Option<Mistak
         ));
     }
 
+    bash_only_syntax(step, place, is_certain)
+}
+
+/// Finds a feature of bash in text that `sh` runs.
+fn bash_only_syntax(step: &Step, place: &str, is_certain: bool) -> Option<Mistake> {
     let words: Vec<&str> = step.words.iter().map(|word| word.as_deref().unwrap_or("/")).collect();
-    let (problem, is_certain) = match words[..] {
+    let (feature, is_certain) = match words[..] {
         _ if step.shell.is_bash => return None,
         [program, ..] if ONLY_IN_BASH.contains(&program) => (format!("`{program}`"), is_certain),
         [".", file, ..] if !file.contains('/') => (format!("`. {file}` with no `./`"), false),
@@ -65,15 +80,31 @@ pub fn in_step(step: &Step, could_exist: impl Fn(&str) -> bool) -> Option<Mistak
         ["set", ..] if words.contains(&"pipefail") => ("`pipefail`".into(), false),
         _ => return None,
     };
-    let next = match &step.shell.script {
-        Some(script) => format!("start it with `bash {}`", text::quote(script)),
-        None => "write `. ./FILE` to read a file, or wrap the command in `bash -c '…'`".into(),
+    let use_bash = "wrap the command in `bash -c '…'`";
+    let (next, scope) = match (&step.shell.script, words[0]) {
+        (Some(script), _) => {
+            (format!("start it with `bash {}`", text::quote(script)), Scope::DefaultImages)
+        }
+        (None, "source") => {
+            (format!("write `. {}` instead, or {use_bash}", sourced_path(step)), Scope::MostSystems)
+        }
+        (None, ".") => (format!("write `. {}` instead", sourced_path(step)), Scope::DefaultImages),
+        (None, _) => (use_bash.to_owned(), Scope::DefaultImages),
     };
-    let message = format!("{place} uses {problem}, which works in bash, and it is run by sh");
-    Some(Mistake { is_for_default_images: true, ..mistake(is_certain, message, next) })
+    let message = format!("{place} uses {feature}, which works in bash, but it is run by sh");
+    Some(Mistake { scope, ..mistake(is_certain, message, next) })
 }
 
-/// A `cd` to a folder of the user's own machine.
+/// The file that a step reads, as `.` must be given it: `sh` looks for a name with no `/` only on the PATH.
+fn sourced_path(step: &Step) -> String {
+    match step.words.get(1) {
+        Some(Some(path)) if path.contains('/') => text::quote(path),
+        Some(Some(name)) => text::quote(&format!("./{name}")),
+        _ => "FILE".into(),
+    }
+}
+
+/// Finds a `cd` to a folder that is only on the user's own machine.
 pub fn local_folder(step: &Step, volume: Option<&Path>) -> Option<Mistake> {
     const LOCAL_FOLDERS: [&str; 7] =
         ["/home/", "/Users/", "/mnt/", "/media/", "/scratch/", "/data/", "/tmp/"];
@@ -87,7 +118,7 @@ pub fn local_folder(step: &Step, volume: Option<&Path>) -> Option<Mistake> {
     (program == "cd" && is_local && step.is_certain).then(|| {
         let message = format!("the job changes to {folder}, which is not on the pod");
         let next = "use a path relative to the job's folder, where the job starts".into();
-        Mistake { is_for_default_images: true, ..mistake(step.is_fatal, message, next) }
+        Mistake { scope: Scope::DefaultImages, ..mistake(step.is_fatal, message, next) }
     })
 }
 
@@ -113,7 +144,7 @@ pub fn gpus_asked_by(step: &Step) -> Option<(u32, String)> {
     counted.max(visible)
 }
 
-/// For a file that a shell will read. `start` is its first bytes.
+/// Checks a file that a shell will read. `start` is the file's first bytes.
 pub fn in_script(
     place: &str,
     source: &Path,
@@ -130,8 +161,7 @@ pub fn in_script(
             format!("start it with `python3 {}`", text::quote(place)),
         ));
     }
-    let content =
-        crate::inspect::python::source::read(source).filter(|content| content.contains("\r\n"))?;
+    let content = python::source::read(source).filter(|content| content.contains("\r\n"))?;
     // The shell takes the carriage return as part of a line's last word. Only some programs ignore it there.
     let breaks = |line: &str| {
         let words: Vec<&str> = line.split_whitespace().collect();

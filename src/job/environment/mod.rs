@@ -1,4 +1,7 @@
 //! What a job needs on its pod besides a GPU: tools, a Python and packages, and how each is provided.
+//!
+//! [`Environment::read`] follows the job's commands and imports through its files. `survey` then resolves the packages,
+//! and `check` reports what the pod would lack. A *list* is a requirements file of any kind, or the `packages` setting.
 
 mod base;
 mod builds;
@@ -11,11 +14,13 @@ pub mod install_settings;
 mod micromamba;
 mod mistakes;
 mod packages;
+mod shell_state;
 mod steps;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod tracer;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -34,11 +39,11 @@ use crate::inspect::python::project::{Project, is_installable, pinned_python};
 use crate::inspect::python::source::Certainty;
 use crate::inspect::requirements::{Kind, Requirements};
 use crate::protocol::Install;
-use crate::util::Cause;
-use crate::util::{Failure, Result};
-use trace::{Shell, Tracer};
+use crate::util::{Cause, Exit, Failure, Result};
+use shell_state::Shell;
+use tracer::Tracer;
 
-/// The lists that a folder may hold, the most exact first.
+/// The usual names of requirements files, from the one that pins versions most exactly to the least.
 pub const LIST_NAMES: [&str; 5] =
     ["uv.lock", "requirements.txt", "environment.yml", "environment.yaml", "pyproject.toml"];
 
@@ -47,42 +52,46 @@ pub const LIST_NAMES: [&str; 5] =
 pub struct Environment {
     pub trace: Trace,
     pub imports: Imports,
+    /// The file that the `requirements` setting names.
     pub list: Option<Requirements>,
+    /// The `packages` setting.
     pub packages: Option<Requirements>,
     pub project: Option<LocalProject>,
-    /// From the project's .python-version.
+    /// The version in the project's .python-version.
     pub pinned_python: Option<Version>,
-    /// A list in the job's folder that the job does not name.
+    /// A requirements file that is in the job's folder, but that the job does not name.
     pub unnamed_list: Option<&'static str>,
     /// Files that the job starts or imports, and that .gitignore keeps out of the uploads.
     pub ignored_code: Vec<(String, Certainty)>,
-    /// Files that a build or a `source` needs and that are not uploaded, each with whether it exists here.
+    /// Files that a build or a `source` needs and that are not uploaded, each with whether it exists on this machine.
     pub missing_inputs: Vec<(String, bool)>,
 }
 
+/// The user's own Python project: a folder with a pyproject.toml or a setup.py.
 #[derive(Clone, Debug)]
 pub struct LocalProject {
-    /// Its place on the pod.
+    /// The project's place on the pod.
     pub folder: String,
     pub facts: Project,
     pub is_uploaded: bool,
 }
 
 /// The parts of a job that decide its environment.
-pub struct Parts<'a> {
+pub struct JobParts<'a> {
     pub install: &'a Install,
     /// The trial and the command.
     pub commands: Vec<&'a str>,
     pub env: &'a BTreeMap<String, String>,
-    /// With its place on the pod.
+    /// The requirements file's place on the pod, and its content.
     pub list: Option<(String, Requirements)>,
-    /// The folders here that the paths in the commands, and in `packages`, start from.
+    /// The local folder that the paths in the commands start from.
     pub base: &'a Path,
+    /// The local folder that the paths in `packages` start from.
     pub packages_base: &'a Path,
     pub force: bool,
 }
 
-/// Follows shell texts that run one after another. The first is `setup`, where there is one.
+/// Finds what `setup` and then the commands start, and what their Python code imports.
 pub fn follow(
     setup: Option<&str>,
     commands: &[&str],
@@ -112,7 +121,9 @@ pub fn follow(
     if let Some(setup) = setup {
         tracer.follow(setup, Shell { stops_at_error: true, is_bash: true, ..Shell::new(env) });
     }
-    commands.iter().for_each(|command| tracer.follow(command, Shell::new(env)));
+    for command in commands {
+        tracer.follow(command, Shell::new(env));
+    }
     let imports = imports::follow(
         &tracer.trace.python,
         project.map(|project| &*project.folder),
@@ -137,14 +148,16 @@ impl LocalProject {
 }
 
 impl Environment {
-    /// Also adds to `cargo` the scripts, modules and programs that the job reaches.
-    pub fn read(parts: Parts, upload_plan: &mut UploadPlan, catalog: &Catalog) -> Result<Self> {
+    /// Reads the job's files. Also adds the scripts, modules and programs that the job uses to `upload_plan`.
+    pub fn read(parts: JobParts, upload_plan: &mut UploadPlan, catalog: &Catalog) -> Result<Self> {
         let specs = &parts.install.packages;
         let packages =
             (!specs.is_empty()).then(|| Requirements::of_packages(specs, parts.packages_base));
-        packages.iter().try_for_each(|list| upload_plan.send_companions(list, "packages"))?;
+        if let Some(packages) = &packages {
+            upload_plan.upload_included_files(packages, "packages")?;
+        }
         if parts.list.as_ref().is_some_and(|(_, list)| list.kind == Kind::Conda) {
-            micromamba::send(upload_plan, parts.base, parts.force)?;
+            micromamba::upload(upload_plan, parts.base, parts.force)?;
         }
         let files = Files::new(&upload_plan.uploads, &upload_plan.list()?, parts.base);
         let project_folder = match &parts.list {
@@ -164,42 +177,9 @@ impl Environment {
             catalog,
         );
 
-        let scripts = trace
-            .scripts
-            .iter()
-            .filter_map(|place| Some((place, files.file(place)?, Certainty::Conditional)));
-        let modules = imports
-            .local
-            .iter()
-            .map(|(place, (source, certainty))| (place, source.clone(), *certainty));
-        let mut ignored_code = Vec::new();
-        for (place, source, certainty) in
-            scripts.chain(modules).filter(|(place, ..)| !files.is_uploaded(place))
-        {
-            if is_ignored(&source) {
-                ignored_code.push((place.clone(), certainty));
-            } else {
-                upload_plan.send(place.clone(), source)?;
-            }
-        }
-        for (place, source) in
-            trace.programs.iter().filter_map(|place| Some((place, files.file(place)?)))
-        {
-            if !upload_plan.is_built_by_setup(place, parts.base) {
-                upload_plan.send(place.clone(), source.clone())?;
-                upload_plan.add_program(place, &source)?;
-            }
-        }
-
-        let is_missing = |place: &&String| {
-            !files.is_uploaded(place) && !upload_plan.uploads.iter().any(|(sent, _)| sent == *place)
-        };
-        let missing_inputs = trace
-            .inputs
-            .iter()
-            .filter(is_missing)
-            .map(|place| (place.clone(), files.file(place).is_some()))
-            .collect();
+        let ignored_code = upload_code(&trace, &imports, &files, upload_plan)?;
+        upload_programs(&trace, &files, parts.base, upload_plan)?;
+        let missing_inputs = missing_inputs(&trace, &files, upload_plan);
 
         let list = parts.list.map(|(_, list)| list);
         list.iter().chain(&packages).try_for_each(check_sources)?;
@@ -230,7 +210,7 @@ impl Environment {
         self.list.iter().chain(&self.packages).collect()
     }
 
-    /// The job is sure to start the Python that we set up, so that Python's packages are part of its program.
+    /// Whether the job is sure to start the Python that we set up. That Python's packages then count as part of its program.
     pub fn always_starts_python(&self) -> bool {
         !self.trace.has_own_environment && self.trace.python.iter().any(|start| start.is_certain)
     }
@@ -247,19 +227,77 @@ impl Environment {
         self.list.as_ref().is_some_and(|list| matches!(list.kind, Kind::Project | Kind::Lock))
     }
 
-    /// Its packages go into an environment of their own, which does not see the image's.
+    /// Whether the packages go into an environment of their own, which does not see the image's packages.
     fn is_isolated(&self) -> bool {
         self.list.as_ref().is_some_and(|list| matches!(list.kind, Kind::Lock | Kind::Conda))
     }
 }
 
-/// An empty folder is most often a git submodule that was never fetched.
+/// Uploads the scripts and modules that the job uses. Returns those that .gitignore keeps out.
+fn upload_code(
+    trace: &Trace,
+    imports: &Imports,
+    files: &Files,
+    upload_plan: &mut UploadPlan,
+) -> Result<Vec<(String, Certainty)>> {
+    let scripts = trace
+        .scripts
+        .iter()
+        .filter_map(|place| Some((place, files.file(place)?, Certainty::Conditional)));
+    let modules = imports
+        .local
+        .iter()
+        .map(|(place, (source, certainty))| (place, source.clone(), *certainty));
+    let mut ignored_code = Vec::new();
+    for (place, source, certainty) in
+        scripts.chain(modules).filter(|(place, ..)| !files.is_uploaded(place))
+    {
+        if is_ignored(&source) {
+            ignored_code.push((place.clone(), certainty));
+        } else {
+            upload_plan.add_upload(place.clone(), source)?;
+        }
+    }
+    Ok(ignored_code)
+}
+
+/// Uploads and inspects the compiled programs that the job's scripts always start.
+fn upload_programs(
+    trace: &Trace,
+    files: &Files,
+    base: &Path,
+    upload_plan: &mut UploadPlan,
+) -> Result<()> {
+    for (place, source) in
+        trace.programs.iter().filter_map(|place| Some((place, files.file(place)?)))
+    {
+        if !upload_plan.is_built_by_setup(place, base) {
+            upload_plan.add_upload(place.clone(), source.clone())?;
+            upload_plan.add_program(place, &source)?;
+        }
+    }
+    Ok(())
+}
+
+fn missing_inputs(trace: &Trace, files: &Files, upload_plan: &UploadPlan) -> Vec<(String, bool)> {
+    let is_missing = |place: &&String| {
+        !files.is_uploaded(place) && !upload_plan.uploads.iter().any(|(sent, _)| sent == *place)
+    };
+    trace
+        .inputs
+        .iter()
+        .filter(is_missing)
+        .map(|place| (place.clone(), files.file(place).is_some()))
+        .collect()
+}
+
+/// Refuses a local package that cannot be installed. It is most often a git submodule that was never fetched.
 fn check_sources(list: &Requirements) -> Result<()> {
     for path in list.sources().filter_map(|line| line.path.as_ref()) {
         let folder = list.folder().join(path);
         if folder.is_dir() && !is_installable(&folder) {
             return Err(Failure::new(
-                crate::util::Exit::BadInput,
+                Exit::BadInput,
                 Cause::BadRequirements,
                 format!(
                     "the requirements install {}, which has no pyproject.toml or setup.py",

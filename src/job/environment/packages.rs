@@ -1,4 +1,4 @@
-//! Resolves a job's Python packages here, and finds the GPU code and the modules that they bring.
+//! Resolves a job's Python packages on this machine, and finds the GPU code and the modules that they contain.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +13,10 @@ use crate::inspect::uv::{Resolved, Unresolved, Uv};
 use crate::job::software::{SeenImage, Survey};
 use crate::resolve::Package;
 use crate::resolve::builds::{conflicts, cpu_only_builds, explain_cpu_only, of_packages};
-use crate::util::Cause;
 use crate::util::http::Network;
-use crate::util::{Exit, Failure, Result, text};
+use crate::util::{Cause, Exit, Failure, Result, text};
 
-/// In the order to try. The first is that of the catalog's images.
+/// Minor versions of Python 3, in the order to try them. The first is the version in the catalog's images.
 const PYTHONS: [u32; 9] = [12, 11, 13, 10, 9, 14, 8, 7, 15];
 /// An older Python is worth using only where a package exists for no other.
 const OLDEST_TO_AVOID_A_BUILD: Version = Version::new(3, 9);
@@ -25,10 +24,11 @@ const OLDEST_TO_AVOID_A_BUILD: Version = Version::new(3, 9);
 /// What the job's lists will install.
 pub struct Installed {
     pub python: Version,
-    /// Where `resolved` is `None`, only the exact pins.
+    /// The packages with their versions. If `resolved` is `None`, only those that a list pins exactly.
     pub packages: Vec<Package>,
     /// Every package that is known to be installed, with or without a version.
     pub names: BTreeSet<String>,
+    /// uv's result. `None` if there was nothing to resolve, or if it could not be resolved here.
     pub resolved: Option<Resolved>,
 }
 
@@ -42,7 +42,7 @@ pub fn pythons_allowed_by(specifiers: Option<&pep440_rs::VersionSpecifiers>) -> 
 }
 
 impl Installed {
-    /// Whether the image's torch stays in place, as it does where the lists allow it.
+    /// Whether the image's torch stays installed. It does if the lists allow its version.
     pub fn keeps(&self, torch: &Package, lists: &[&Requirements]) -> bool {
         let release = |package: &Package| package.release().parse::<pep440_rs::Version>().ok();
         let names_a_build = lists
@@ -60,8 +60,8 @@ impl Survey<'_> {
         Uv { lists, python, offline: self.offline, cache: &self.home.cache, catalog: self.catalog }
     }
 
-    /// Takes the first of `pythons` for which the pinned packages have wheels. Fails if they cannot be installed with
-    /// any, unless the pod's Python `is_guessed`. `kept` is what the image has.
+    /// Resolves the lists for the first of `pythons` for which the pinned packages have wheels. Fails if there is none,
+    /// unless `is_guessed` says that the pod's Python is only a guess. `kept` are the packages that the image has.
     pub(super) async fn resolve(
         &self,
         lists: &[&Requirements],
@@ -88,13 +88,13 @@ impl Survey<'_> {
         installed.python = python;
         let has_conda_torch =
             conda.is_some_and(|conda| conda.names().iter().any(|name| name == "torch"));
-        let is_condas = |package: &&Package| {
+        let comes_from_conda = |package: &&Package| {
             has_conda_torch && (package.name == "torch" || package.name.starts_with("nvidia-"))
         };
         installed.packages = resolved
             .packages
             .iter()
-            .filter(|package| !is_condas(package))
+            .filter(|package| !comes_from_conda(package))
             .cloned()
             .chain(conda_pins)
             .collect();
@@ -146,7 +146,7 @@ impl Survey<'_> {
         best
     }
 
-    /// Fails if the pod could not install the list either, and otherwise warns.
+    /// Handles a list that uv could not resolve. Fails if the pod could not install it either, and otherwise warns.
     fn unresolved(
         &self,
         list: &Requirements,
@@ -156,7 +156,7 @@ impl Survey<'_> {
         let next = match error {
             // conda may provide what pip cannot.
             _ if list.conda.is_some() => None,
-            Unresolved::Impossible(_) => Some("correct the package that is named"),
+            Unresolved::Impossible(_) => Some("fix the requirement that the error names"),
             Unresolved::NotForThisPython(_) if !is_python_guessed => {
                 Some("choose another version of the package, or another Python with --python")
             }
@@ -178,7 +178,7 @@ impl Survey<'_> {
             }
             None => {
                 (self.warn)(&format!(
-                    "the requirements could not be resolved here, so only their exact pins are judged before renting: {error}"
+                    "the requirements could not be resolved here, so only their exact pins are checked before renting: {error}"
                 ));
                 Ok(())
             }
@@ -209,7 +209,7 @@ impl Survey<'_> {
             .await
     }
 
-    /// Says what a user would not expect of the installation.
+    /// Tells the user about anything unexpected in what will be installed.
     pub(super) fn describe(
         &self,
         installed: &Installed,
@@ -222,9 +222,9 @@ impl Survey<'_> {
                 installed.python
             ));
         }
-        conflicts(&installed.packages, self.catalog)
-            .iter()
-            .for_each(|warning| (self.warn)(warning));
+        for warning in conflicts(&installed.packages, self.catalog) {
+            (self.warn)(&warning);
+        }
         if lists.iter().any(|list| list.has_extra_index()) {
             (self.note)(
                 "with --extra-index-url, a package comes from the extra index, and from the main one when no version there fits; a public package could then replace a private one of the same name",
@@ -237,13 +237,13 @@ impl Survey<'_> {
             .filter(|built| !built.is_empty())
         {
             (self.note)(&format!(
-                "built from source on the pod, and judged only there: {}",
+                "built from source on the pod, and checked only there: {}",
                 built.join(", ")
             ));
         }
     }
 
-    /// `image_code` is the GPU code in the image's layers, where they were read.
+    /// The GPU code that the pod will have after installing. `image_code` is the code in the image's layers, if they were read.
     pub(super) async fn code_of(
         &self,
         installed: &Installed,
@@ -269,35 +269,12 @@ impl Survey<'_> {
                 !binary.path.starts_with("torch ") && !binary.path.contains("/torch/")
             });
         }
-        let pins: Vec<&Package> = lists.iter().flat_map(|list| &list.pins).collect();
-        let unversioned = installed
-            .names
-            .iter()
-            .filter(|name| !installed.packages.iter().any(|package| package.name == **name));
-        let others: Vec<Package> = unversioned
-            .map(|name| {
-                pins.iter()
-                    .find(|pin| pin.name == *name)
-                    .map_or_else(|| Package::new(name, ""), |pin| (*pin).clone())
-            })
-            .collect();
-
+        let others = unresolved_packages(installed, lists);
         match self.read_wheels(installed, lists, is_kept).await? {
             Some(read) => code.extend(read.into_iter().chain(of_packages(&others, self.catalog))),
             None => {
                 code.extend(of_packages(&[&packages[..], &others].concat(), self.catalog));
-                for list in lists {
-                    let wheels = list
-                        .companions
-                        .iter()
-                        .filter(|path| path.extension().is_some_and(|ending| ending == "whl"));
-                    for wheel in wheels {
-                        code.extend(inspect::all(
-                            &list.folder().join(wheel),
-                            Some(&self.home.cache),
-                        )?);
-                    }
-                }
+                code.extend(self.code_of_local_wheels(lists)?);
             }
         }
         code.retain(Binary::uses_cuda);
@@ -313,7 +290,19 @@ impl Survey<'_> {
         Ok(code)
     }
 
-    /// With `--deep`, the real code of the wheels.
+    fn code_of_local_wheels(&self, lists: &[&Requirements]) -> Result<Vec<Binary>> {
+        let mut code = Vec::new();
+        for list in lists {
+            for path in &list.companions {
+                if path.extension().is_some_and(|ending| ending == "whl") {
+                    code.extend(inspect::all(&list.folder().join(path), Some(&self.home.cache))?);
+                }
+            }
+        }
+        Ok(code)
+    }
+
+    /// With `--deep`, downloads the wheels and reads their GPU code.
     async fn read_wheels(
         &self,
         installed: &Installed,
@@ -348,10 +337,10 @@ impl Survey<'_> {
     /// The top-level modules of the resolved wheels, and whether all could be read.
     pub(super) async fn modules_of(&self, resolved: &Resolved) -> (BTreeSet<String>, bool) {
         let Ok(network) = Network::following_redirects() else { return (BTreeSet::new(), false) };
-        let is_nvidias = |name: &str| {
+        let is_nvidia_library = |name: &str| {
             name.starts_with("nvidia-") && !name.starts_with("nvidia-ml") && !name.contains("dali")
         };
-        let wheels = resolved.wheels.iter().filter(|(name, _)| !is_nvidias(name));
+        let wheels = resolved.wheels.iter().filter(|(name, _)| !is_nvidia_library(name));
         let read = async |(_, place): &(String, String)| {
             if self.offline && place.starts_with("http") {
                 None
@@ -362,8 +351,27 @@ impl Survey<'_> {
         let found: Vec<Option<BTreeSet<String>>> =
             futures_util::stream::iter(wheels).map(read).buffer_unordered(16).collect().await;
         let is_complete = found.iter().all(Option::is_some);
-        let nvidia =
-            resolved.wheels.iter().any(|(name, _)| is_nvidias(name)).then(|| "nvidia".to_owned());
+        let nvidia = resolved
+            .wheels
+            .iter()
+            .any(|(name, _)| is_nvidia_library(name))
+            .then(|| "nvidia".to_owned());
         (found.into_iter().flatten().flatten().chain(nvidia).collect(), is_complete)
     }
+}
+
+/// The packages that will be installed but have no resolved version, each with its pinned version if it has one.
+fn unresolved_packages(installed: &Installed, lists: &[&Requirements]) -> Vec<Package> {
+    let pins: Vec<&Package> = lists.iter().flat_map(|list| &list.pins).collect();
+    let unversioned = installed
+        .names
+        .iter()
+        .filter(|name| !installed.packages.iter().any(|package| package.name == **name));
+    unversioned
+        .map(|name| {
+            pins.iter()
+                .find(|pin| pin.name == *name)
+                .map_or_else(|| Package::new(name, ""), |pin| (*pin).clone())
+        })
+        .collect()
 }

@@ -1,12 +1,12 @@
-//! Walks shell text as a shell would: its folder, its variables, and which commands are sure to run.
+//! Walks through shell text, and tracks its folder, its variables, and which commands are sure to run.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
 use super::files::{join, parent};
-use super::trace::Shell;
-use crate::job::shell::{self, End, Simple, Word};
+use super::shell_state::Shell;
+use crate::job::shell::{self, End, SimpleCommand, Word};
 
 const OPENS_BLOCK: [&str; 7] = ["if", "while", "until", "for", "case", "select", "{"];
 const CLOSES_BLOCK: [&str; 4] = ["fi", "done", "esac", "}"];
@@ -15,17 +15,18 @@ const PREFIXES: [&str; 17] = [
     "if", "while", "until", "{", "then", "elif", "else", "do", "!", "env", "exec", "time", "nohup",
     "nice", "timeout", "stdbuf", "export",
 ];
-/// What follows these with `&&` may be meant not to run.
+/// Commands that test a condition. A command that follows one with `&&` may be meant not to run.
 const TESTS: [&str; 7] = ["[", "[[", "test", "command", "which", "type", "grep"];
-/// A script that ends with these has done its work before them.
-const CLOSING_REMARKS: [&str; 5] = ["echo", "date", "ls", "exit", "printf"];
+/// Commands that often end a script, and that do none of its real work.
+const FINAL_REPORTS: [&str; 5] = ["echo", "date", "ls", "exit", "printf"];
 
+/// The most items that are read from one line of a bash array.
 const MAX_ITEMS: usize = 1000;
 
 /// One command that a shell starts.
 #[derive(Clone)]
 pub struct Step {
-    /// The program and its arguments. `None` is a word whose value cannot be told.
+    /// The program and its arguments. `None` is a word whose value is unknown.
     pub words: Vec<Option<String>>,
     /// The variables that it sets.
     pub assigned: Vec<String>,
@@ -34,14 +35,15 @@ pub struct Step {
     pub outputs: Vec<String>,
     pub has_open_quote: bool,
     pub shell: Shell,
-    /// It runs whenever the job does, and its failure is not handled.
+    /// True if it runs whenever the job does, and its failure is not handled.
     pub is_certain: bool,
-    /// The job does no useful work after it fails.
+    /// True if the job does no useful work after this command fails.
     pub is_fatal: bool,
+    /// True if it calls a function that the script defines.
     pub is_function: bool,
-    /// It runs in the background, and the shell exits right after starting it.
+    /// True if it runs in the background, and the shell exits right after starting it.
     pub is_abandoned: bool,
-    /// The text that it is part of writes to files.
+    /// True if the script or command that it is part of redirects output to a file.
     pub redirects: bool,
 }
 
@@ -58,11 +60,11 @@ impl Step {
     }
 }
 
-fn first_word(command: &Simple) -> &str {
+fn first_word(command: &SimpleCommand) -> &str {
     command.words.first().map_or("", |word| &word.text)
 }
 
-fn exits_with_error(command: &Simple) -> bool {
+fn exits_with_error(command: &SimpleCommand) -> bool {
     first_word(command) == "exit" && command.words.get(1).is_some_and(|code| code.text != "0")
 }
 
@@ -84,7 +86,7 @@ fn expand(word: &Word, shell: &Shell) -> Option<String> {
     };
     let value = |found: &Captures| match found.get(1).or(found.get(3)).map(|name| name.as_str()) {
         Some("PWD") => Some(".".to_owned()),
-        // Whatever was there before is outside the job's folder.
+        // An inherited value is outside the job's folder.
         Some("PYTHONPATH") => {
             Some(shell.variables.get("PYTHONPATH").cloned().unwrap_or_else(|| "/".into()))
         }
@@ -109,12 +111,12 @@ fn expand(word: &Word, shell: &Shell) -> Option<String> {
 
 /// Whether a failure of the command at `index` is handled, and whether it ends the job's useful work.
 fn after_failure(
-    commands: &[Simple],
+    commands: &[SimpleCommand],
     index: usize,
     last_work: usize,
     stops_at_error: bool,
 ) -> (bool, bool) {
-    let is_chained = |command: &Simple| {
+    let is_chained = |command: &SimpleCommand| {
         command.is_substituted
             || matches!(command.end, End::And | End::Pipe | End::CloseParen | End::OpenParen)
     };
@@ -127,144 +129,192 @@ fn after_failure(
     }
 }
 
-pub fn steps(text: &str, mut shell: Shell) -> Vec<Step> {
+/// The commands that `shell` starts when it runs this text.
+pub fn steps(text: &str, shell: Shell) -> Vec<Step> {
     let commands = shell::parse(text);
-    let last_work = commands
-        .iter()
-        .rposition(|command| {
-            !command.words.is_empty()
-                && !command.is_substituted
-                && !CLOSING_REMARKS.contains(&first_word(command))
-        })
-        .unwrap_or_default();
-    let redirects = text.contains('>');
-    let mut found = Vec::new();
-    let mut functions = Vec::new();
-    let mut subshells = Vec::new();
-    let mut blocks = 0_usize;
-    let mut array: Option<String> = None;
-    let mut is_guarded = false;
+    let does_work = |command: &SimpleCommand| {
+        !command.words.is_empty()
+            && !command.is_substituted
+            && !FINAL_REPORTS.contains(&first_word(command))
+    };
+    let mut walker = Walker {
+        commands: &commands,
+        last_work: commands.iter().rposition(does_work).unwrap_or_default(),
+        redirects: text.contains('>'),
+        shell,
+        ..Walker::default()
+    };
     for (index, command) in commands.iter().enumerate() {
-        let first = first_word(command);
-        let is_nested = command.is_substituted;
-        let is_case_pattern = command.end == End::CloseParen && subshells.is_empty() && !is_nested;
-        let names_function =
-            first == "function" || command.end == End::OpenParen && command.words.len() == 1;
-        if let Some(name) = &array {
-            let items: Vec<Option<String>> = command
-                .words
-                .iter()
-                .filter(|_| !is_nested)
-                .map(|word| expand(word, &shell))
-                .collect();
-            // What is added under a condition is not known to be there.
-            let is_sure = blocks == 0 && !is_guarded;
-            shell
-                .arrays
-                .entry(name.clone())
-                .or_default()
-                .extend(items.into_iter().map(|item| item.filter(|_| is_sure)).take(MAX_ITEMS));
-            array = array.filter(|_| is_nested || command.end != End::CloseParen);
-            continue;
-        } else if let Some(name) = command
-            .words
-            .last()
-            .and_then(|word| word.text.strip_suffix('='))
-            .filter(|_| command.end == End::OpenParen)
-        {
-            if !name.ends_with('+') {
-                shell.arrays.remove(name);
-            }
-            array = Some(name.trim_end_matches('+').into());
-            continue;
+        if !walker.read_array(command) {
+            walker.read_command(command, index);
+            walker.apply_operator(command);
         }
+    }
+    walker.steps
+}
+
+/// The state of a walk through one shell text.
+#[derive(Default)]
+struct Walker<'a> {
+    commands: &'a [SimpleCommand],
+    /// The index of the last command that does real work.
+    last_work: usize,
+    redirects: bool,
+    shell: Shell,
+    steps: Vec<Step>,
+    /// The names of the functions that have been defined.
+    functions: Vec<String>,
+    /// For each open `(`, the state to return to at its `)`.
+    outer_shells: Vec<Shell>,
+    /// The number of open blocks, such as `if` and `for`.
+    open_blocks: usize,
+    /// The name of the bash array whose items are being read.
+    open_array: Option<String>,
+    /// True if the next command runs only after a test succeeds, or after a command fails.
+    is_guarded: bool,
+}
+
+impl Walker<'_> {
+    /// Reads a part of `NAME=(…)` or `NAME+=(…)`. Returns false if the command is something else.
+    fn read_array(&mut self, command: &SimpleCommand) -> bool {
+        if let Some(name) = self.open_array.clone() {
+            if command.is_substituted {
+                self.shell.arrays.entry(name).or_default();
+                return true;
+            }
+            // An item that is added under a condition is not known to be there.
+            let is_sure = self.open_blocks == 0 && !self.is_guarded;
+            let value = |word| expand(word, &self.shell).filter(|_| is_sure);
+            let items: Vec<_> = command.words.iter().take(MAX_ITEMS).map(value).collect();
+            self.shell.arrays.entry(name).or_default().extend(items);
+            if command.end == End::CloseParen {
+                self.open_array = None;
+            }
+            return true;
+        }
+        let name = command.words.last().and_then(|word| word.text.strip_suffix('='));
+        let Some(name) = name.filter(|_| command.end == End::OpenParen) else { return false };
+        if !name.ends_with('+') {
+            self.shell.arrays.remove(name);
+        }
+        self.open_array = Some(name.trim_end_matches('+').into());
+        true
+    }
+
+    fn read_command(&mut self, command: &SimpleCommand, index: usize) {
+        let first = first_word(command);
         let keywords = command.words.iter().take_while(|word| {
             PREFIXES.contains(&&*word.text)
                 || OPENS_BLOCK.contains(&&*word.text)
                 || word.text == "function"
                 || first == "function"
         });
-        blocks += keywords.filter(|word| OPENS_BLOCK.contains(&&*word.text)).count();
-        blocks = blocks.saturating_sub(usize::from(CLOSES_BLOCK.contains(&first)));
-        let is_sure = blocks == 0 && !is_guarded && !is_nested;
-        let is_syntax = ["for", "case", "select"].contains(&first) || CLOSES_BLOCK.contains(&first);
-        if names_function {
-            functions.extend(command.words.iter().map(|word| word.text.clone()));
-        } else if !is_case_pattern && !is_syntax {
-            let mut own = shell.clone();
-            let (assigned, words) = split(&command.words, &mut own, is_sure);
-            let program = words.first().cloned().flatten().unwrap_or_default();
-            let (is_handled, is_fatal) =
-                after_failure(&commands, index, last_work, shell.stops_at_error);
-            match program.as_str() {
-                _ if is_nested => {}
-                _ if words.is_empty() => shell = own.clone(),
-                "cd" | "pushd" | "popd" => {
-                    let target = words
-                        .iter()
-                        .skip(1)
-                        .find(|word| word.as_deref() != Some("--"))
-                        .cloned()
-                        .flatten();
-                    shell.folder = target
-                        .filter(|target| is_sure && target != "-")
-                        .and_then(|target| shell.place_of(&target));
-                    // Relative paths in variables were relative to the old folder.
-                    let is_relative =
-                        |value: &&mut String| value.starts_with("./") || *value == ".";
-                    shell
-                        .variables
-                        .values_mut()
-                        .filter(is_relative)
-                        .for_each(|value| *value = "$".into());
-                }
-                "set" => {
-                    let flag = words
-                        .iter()
-                        .flatten()
-                        .find(|word| word.starts_with(['-', '+']) && word.contains('e'));
-                    shell.stops_at_error =
-                        flag.map_or(shell.stops_at_error, |flag| flag.starts_with('-'));
-                }
-                "exit" | "return" => {
-                    let is_error = words.get(1).is_some_and(|code| code.as_deref() != Some("0"));
-                    shell.is_conditional |= !is_error;
-                }
-                _ => {}
-            }
-            found.push(Step {
-                is_abandoned: index == last_work && command.end == End::Background && !own.may_fail,
-                is_function: functions.contains(&program),
-                is_certain: is_sure && !is_handled && !own.is_conditional,
-                is_fatal: is_fatal && !own.may_fail,
-                here_document: command.here_document.clone(),
-                outputs: command.outputs.iter().filter_map(|word| expand(word, &own)).collect(),
-                has_open_quote: command.has_open_quote,
-                shell: own,
-                words,
-                assigned,
-                redirects,
-            });
+        self.open_blocks += keywords.filter(|word| OPENS_BLOCK.contains(&&*word.text)).count();
+        if CLOSES_BLOCK.contains(&first) {
+            self.open_blocks = self.open_blocks.saturating_sub(1);
         }
-        if !is_nested {
-            is_guarded = match command.end {
-                End::Or => true,
-                End::And => is_guarded || TESTS.contains(&first),
-                End::Pipe | End::OpenParen => is_guarded,
-                _ => false,
-            };
-            match command.end {
-                End::OpenParen => subshells.push(shell.clone()),
-                End::CloseParen => shell = subshells.pop().unwrap_or(shell),
-                _ => {}
-            }
+        let defines_function =
+            first == "function" || command.end == End::OpenParen && command.words.len() == 1;
+        let is_case_pattern = command.end == End::CloseParen
+            && self.outer_shells.is_empty()
+            && !command.is_substituted;
+        let is_syntax = ["for", "case", "select"].contains(&first) || CLOSES_BLOCK.contains(&first);
+        if defines_function {
+            self.functions.extend(command.words.iter().map(|word| word.text.clone()));
+        } else if !is_case_pattern && !is_syntax {
+            self.add_step(command, index);
         }
     }
-    found
+
+    fn add_step(&mut self, command: &SimpleCommand, index: usize) {
+        let is_sure = self.open_blocks == 0 && !self.is_guarded && !command.is_substituted;
+        let mut own = self.shell.clone();
+        let (assigned, words) = apply_assignments(&command.words, &mut own, is_sure);
+        let program = words.first().cloned().flatten().unwrap_or_default();
+        let (is_handled, is_fatal) =
+            after_failure(self.commands, index, self.last_work, self.shell.stops_at_error);
+        // A command inside `$(…)` has a shell of its own.
+        if !command.is_substituted {
+            if words.is_empty() {
+                self.shell = own.clone();
+            } else {
+                apply_builtin(&mut self.shell, &program, &words, is_sure);
+            }
+        }
+        self.steps.push(Step {
+            is_abandoned: index == self.last_work
+                && command.end == End::Background
+                && !own.may_fail,
+            is_function: self.functions.contains(&program),
+            is_certain: is_sure && !is_handled && !own.is_conditional,
+            is_fatal: is_fatal && !own.may_fail,
+            here_document: command.here_document.clone(),
+            outputs: command.outputs.iter().filter_map(|word| expand(word, &own)).collect(),
+            has_open_quote: command.has_open_quote,
+            shell: own,
+            words,
+            assigned,
+            redirects: self.redirects,
+        });
+    }
+
+    /// Applies the operator that ends a command to the commands after it.
+    fn apply_operator(&mut self, command: &SimpleCommand) {
+        if command.is_substituted {
+            return;
+        }
+        self.is_guarded = match command.end {
+            End::Or => true,
+            End::And => self.is_guarded || TESTS.contains(&first_word(command)),
+            End::Pipe | End::OpenParen => self.is_guarded,
+            _ => false,
+        };
+        if command.end == End::OpenParen {
+            self.outer_shells.push(self.shell.clone());
+        } else if command.end == End::CloseParen
+            && let Some(outer) = self.outer_shells.pop()
+        {
+            self.shell = outer;
+        }
+    }
+}
+
+/// Applies a command that changes the shell itself, such as `cd`. `is_sure` is true if the command always runs.
+fn apply_builtin(shell: &mut Shell, program: &str, words: &[Option<String>], is_sure: bool) {
+    match program {
+        "cd" | "pushd" | "popd" => {
+            let target = words.iter().skip(1).find(|word| word.as_deref() != Some("--"));
+            shell.folder = target
+                .and_then(Option::as_deref)
+                .filter(|target| is_sure && *target != "-")
+                .and_then(|target| shell.place_of(target));
+            // Relative paths in variables were relative to the old folder, so they become unknown.
+            for value in shell.variables.values_mut() {
+                if value.starts_with("./") || value == "." {
+                    *value = "$".into();
+                }
+            }
+        }
+        "set" => {
+            let is_error_flag = |word: &&String| word.starts_with(['-', '+']) && word.contains('e');
+            if let Some(flag) = words.iter().flatten().find(is_error_flag) {
+                shell.stops_at_error = flag.starts_with('-');
+            }
+        }
+        "exit" | "return" => {
+            let is_error = words.get(1).is_some_and(|code| code.as_deref() != Some("0"));
+            shell.is_conditional |= !is_error;
+        }
+        _ => {}
+    }
 }
 
 /// Applies the assignments before a command to `shell`. Returns their names, and the command's own words.
-fn split(words: &[Word], shell: &mut Shell, is_sure: bool) -> (Vec<String>, Vec<Option<String>>) {
+fn apply_assignments(
+    words: &[Word],
+    shell: &mut Shell,
+    is_sure: bool,
+) -> (Vec<String>, Vec<Option<String>>) {
     let is_name = |name: &str| {
         !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
     };

@@ -1,134 +1,115 @@
-//! Resolves a job's packages, chooses its kind of image, and refuses a job whose needs are certain not to be met.
+//! Resolves a job's packages, chooses its kind of image, and refuses a job that is certain to lack something.
 
 use super::Environment;
 use super::base::{Base, PYTORCH_LAYER, image_python, packages_of_layer};
-use super::check::{self, Gap, Supply};
+use super::check::{self, PodPython, Problem};
 use super::image_choice::{ImageChoice, compiled_on_pod};
 use super::install_plan::{plan_project, plan_python};
 use super::packages::Installed;
+use crate::catalog::{Catalog, Image};
 use crate::checks::setup::may_replace_torch;
 use crate::cuda::{Binary, Version};
 use crate::inspect::python::project::allows;
 use crate::inspect::python::source::Certainty;
-use crate::inspect::requirements::Kind;
+use crate::inspect::requirements::{Kind, Requirements};
+use crate::job::Job;
 use crate::job::prepare::Prepared;
 use crate::job::software::{SeenImage, Survey};
 use crate::resolve::Package;
 use crate::util::{Failure, Result};
 
-impl Survey<'_> {
+/// The Python, packages and image that were chosen for a job.
+struct Choices<'a> {
+    job: Environment,
+    base: Base<'a>,
+    /// The version that the `python` setting asks for.
+    asked: Option<Version>,
+    installed: Installed,
+    /// The catalog image. `None` on the user's own image or machine, and if no image is suitable.
+    image: Option<&'a Image>,
+    /// True if the job's Python is the image's own, and so can import the image's packages.
+    sees_image: bool,
+    image_packages: Vec<Package>,
+}
+
+impl<'a> Survey<'a> {
     /// Resolves the job's packages, and records in `prepared` what its image must have and what is to be installed.
     pub(in crate::job) async fn complete_environment(
         &self,
         prepared: &mut Prepared,
-        image: Option<&SeenImage>,
+        named_image: Option<&SeenImage>,
     ) -> Result<()> {
         let catalog = self.catalog;
+        let force = prepared.job.wanted.force;
         let job = std::mem::take(&mut prepared.environment);
-        let base = Base::of(image, !prepared.job.capabilities().runs_image, catalog);
+        let base = Base::of(named_image, !prepared.job.capabilities().runs_image, catalog);
         let asked = prepared.job.on_pod.install.pythons.first().copied();
-        if let Some((asked, required)) =
-            asked.zip(job.requires_python()).filter(|(asked, required)| !allows(required, *asked))
-        {
-            let failure = Failure::input(
-                format!("the project requires Python {required}, and the job asks for {asked}"),
-                "change `python`, or leave it out",
-            );
-            self.report(
-                vec![Gap { failure, is_certain: job.project.is_some() && job.list.is_some() }],
-                prepared.job.wanted.force,
-            )?;
-        }
+        self.report(Vec::from_iter(python_conflict(&job, asked)), force)?;
 
-        let installed = self.choose_packages(&job, asked, base, prepared.job.wanted.force).await?;
+        let installed = self.choose_packages(&job, asked, base, force).await?;
         let sees_image = !job.is_isolated()
             && (matches!(base, Base::Unknown(_)) || installed.python == image_python(catalog));
-        let chosen = match base {
-            Base::Open => {
-                let mut choice =
-                    ImageChoice::new(&prepared.job.wanted.tools, &prepared.binaries, catalog);
-                choice.add_needs(&job, &prepared.job.on_pod.install, &installed, sees_image);
-                choice.warnings.iter().for_each(|warning| (self.warn)(warning));
-                let image = choice.image();
-                prepared.job.wanted.tools = choice.tools;
-                image
-            }
+        let image = match base {
+            Base::Default => self.choose_image(prepared, &job, &installed, sees_image),
             Base::Catalog(image) => Some(image),
             Base::Unknown(_) => None,
         };
-        let layers: &[String] = chosen.filter(|_| sees_image).map_or(&[], |image| &image.layers);
+        let layers: &[String] = image.filter(|_| sees_image).map_or(&[], |image| &image.layers);
         let image_packages: Vec<Package> =
             layers.iter().flat_map(|layer| packages_of_layer(layer, catalog)).collect();
 
-        let mut supply = self.supply(&job, &installed, layers, &image_packages).await;
-        supply.is_complete &= chosen.is_some()
+        let mut pod_python = self.pod_python(&job, &installed, layers, &image_packages).await;
+        pod_python.is_complete &= image.is_some()
             && !prepared.job.on_pod.install.apt.iter().any(|name| name.starts_with("python3-"));
-        supply.python = supply.python.filter(|_| chosen.is_some() || asked.is_some());
-        let install = &mut prepared.job.on_pod.install;
-        let mut gaps = Vec::new();
-        if chosen.is_some() || job.has_project_as_list() {
-            gaps.extend(plan_project(&job, install, &supply, catalog));
-        }
-        if let Some(image) = chosen {
-            plan_python(&job, install, &installed, &supply, &image_packages, catalog);
-            gaps.extend(check::against_image(
-                &job,
-                image,
-                &supply,
-                prepared.job.mount.is_some(),
-                catalog,
-            ));
-            gaps.extend(check::tools(&job, install, image, &supply, catalog));
-            gaps.extend(check::imports(&job, install, &supply, catalog));
-        } else if job.is_isolated()
-            && asked.is_none()
-            && installed.python != job.pythons(None, base)[0]
-        {
-            install.pythons = vec![installed.python];
-        }
-        gaps.extend(
-            check::own_files(&job, install)
-                .into_iter()
-                .chain(check::mistakes(&job, chosen.is_some()))
-                .map(|gap| Gap {
-                    is_certain: gap.is_certain && prepared.job.capabilities().runs_image,
-                    ..gap
-                }),
-        );
-        gaps.extend(
-            check::gpus(&job, prepared.job.wanted.count)
-                .filter(|_| prepared.job.capabilities().is_rented),
-        );
-        self.report(gaps, prepared.job.wanted.force)?;
+        pod_python.python = pod_python.python.filter(|_| image.is_some() || asked.is_some());
 
-        // A program that brings its own kernels does not use whatever else the image has.
-        let is_self_contained =
-            !prepared.job.on_pod.uses_python && prepared.binaries.iter().any(Binary::uses_cuda);
-        let is_replaced = prepared.job.on_pod.command.as_deref().is_some_and(may_replace_torch)
-            && !matches!(base, Base::Open)
-            || job.trace.installs_torch();
-        let is_unsure =
-            matches!(base, Base::Open) && installed.resolved.is_none() && job.list.is_some();
-        let uses_image = sees_image
-            && !is_self_contained
-            && !is_replaced
-            && !is_unsure
-            && (asked.is_none()
-                || chosen.is_some()
-                || image.and_then(|image| image.facts.python) == asked);
-        let torch = image
+        let choices = Choices { job, base, asked, installed, image, sees_image, image_packages };
+        let problems = choices.plan_and_check(&mut prepared.job, &pod_python, catalog);
+        self.report(problems, force)?;
+        self.add_gpu_code(prepared, &choices, named_image).await
+    }
+
+    /// Chooses a catalog image, and records the tools by which each pod's image will be chosen.
+    fn choose_image(
+        &self,
+        prepared: &mut Prepared,
+        job: &Environment,
+        installed: &Installed,
+        sees_image: bool,
+    ) -> Option<&'a Image> {
+        let mut choice =
+            ImageChoice::new(&prepared.job.wanted.tools, &prepared.binaries, self.catalog);
+        choice.add_needs(job, &prepared.job.on_pod.install, installed, sees_image);
+        for warning in &choice.warnings {
+            (self.warn)(warning);
+        }
+        let image = choice.image();
+        prepared.job.wanted.tools = choice.tools;
+        image
+    }
+
+    /// Adds the GPU code of the image, of the packages and of builds on the pod to the code that decides the plan.
+    async fn add_gpu_code(
+        &self,
+        prepared: &mut Prepared,
+        choices: &Choices<'_>,
+        named_image: Option<&SeenImage>,
+    ) -> Result<()> {
+        let Choices { job, installed, image_packages, .. } = choices;
+        let uses_image = choices.uses_code_of_image(prepared, named_image);
+        let torch = named_image
             .and_then(|image| image.facts.torch.as_ref())
             .or(image_packages.iter().find(|package| package.name == "torch"));
-        let image_code = image.and_then(|image| image.code.clone()).filter(|_| uses_image);
-        let mut code = self
-            .code_of(&installed, &job.lists(), torch.filter(|_| uses_image), image_code)
-            .await?;
-        code.extend(compiled_on_pod(&job, catalog));
+        let image_code = named_image.and_then(|image| image.code.clone()).filter(|_| uses_image);
+        let mut code =
+            self.code_of(installed, &job.lists(), torch.filter(|_| uses_image), image_code).await?;
+        code.extend(compiled_on_pod(job, self.catalog));
         prepared.job.software = code.into_iter().map(Binary::condensed).collect();
         prepared.binaries.extend(prepared.job.software.clone());
         Ok(())
     }
 
+    /// Chooses the job's Python version, and resolves its packages for that version.
     async fn choose_packages(
         &self,
         job: &Environment,
@@ -136,24 +117,10 @@ impl Survey<'_> {
         base: Base<'_>,
         force: bool,
     ) -> Result<Installed> {
-        let (lists, pythons) = (job.lists(), job.pythons(asked, base));
+        let lists = job.lists();
+        let pythons = job.pythons(asked, base);
         let usual = image_python(self.catalog);
-        let kept = match base {
-            _ if job.is_isolated() => Vec::new(),
-            // A list gets the torch that pip would give it, and `packages` take the image's where they can.
-            Base::Open if job.list.is_none() && pythons[0] == usual => {
-                packages_of_layer(PYTORCH_LAYER, self.catalog)
-            }
-            Base::Open => Vec::new(),
-            Base::Catalog(image) => image
-                .layers
-                .iter()
-                .flat_map(|layer| packages_of_layer(layer, self.catalog))
-                .collect(),
-            Base::Unknown(image) => {
-                image.and_then(|image| image.facts.torch.clone()).into_iter().collect()
-            }
-        };
+        let kept = packages_to_keep(job, base, pythons[0], self.catalog);
         let is_guessed = match base {
             Base::Unknown(image) => {
                 asked.is_none()
@@ -194,20 +161,18 @@ impl Survey<'_> {
         Ok(installed)
     }
 
-    async fn supply(
+    /// Works out which modules the pod's Python will have.
+    async fn pod_python(
         &self,
         job: &Environment,
         installed: &Installed,
         layers: &[String],
         image_packages: &[Package],
-    ) -> Supply {
+    ) -> PodPython {
         let layers = || layers.iter().filter_map(|layer| self.catalog.python.layers.get(layer));
         let is_known = |name: &String| self.catalog.python.from_source.contains_key(name);
         let is_conda = job.is_conda();
-        // A lock lists the dependencies of source packages too.
-        let is_only_a_lock =
-            job.packages.is_none() && job.list.as_ref().is_some_and(|list| list.kind == Kind::Lock);
-        let mut supply = Supply {
+        let mut pod_python = PodPython {
             has_unread_packages: installed.resolved.as_ref().is_some_and(|resolved| {
                 resolved.has_unknown_sources || !resolved.from_source.iter().all(is_known)
             }),
@@ -223,55 +188,165 @@ impl Survey<'_> {
                 .flat_map(|layer| layer.incidental.iter())
                 .map(String::from)
                 .collect(),
-            is_complete: !is_conda
-                && match &installed.resolved {
-                    Some(resolved) => {
-                        is_only_a_lock
-                            || !resolved.has_unknown_sources
-                                && resolved.from_source.iter().all(is_known)
-                    }
-                    None => {
-                        installed.names.is_empty()
-                            && job.lists().iter().all(|list| {
-                                list.kind == Kind::Text && list.sources().next().is_none()
-                            })
-                    }
-                },
+            is_complete: are_all_packages_known(job, installed, self.catalog),
         };
         for list in job.lists() {
-            let paths = list
-                .sources()
-                .filter_map(|line| line.path.as_ref())
-                .chain(list.local_packages.iter().map(|(_, path)| path));
-            let folders = paths
-                .map(|path| list.folder().join(path))
-                .flat_map(|folder| [folder.join("src"), folder]);
-            let entries = folders
-                .flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten());
-            supply.modules.extend(entries.map(|entry| {
-                entry.file_name().to_string_lossy().trim_end_matches(".py").to_owned()
-            }));
+            pod_python.modules.extend(modules_of_local_packages(list));
         }
-        let has_doubt = check::unmet(job, &supply, self.catalog)
+        let seems_to_lack_a_module = check::unmet(job, &pod_python, self.catalog)
             .iter()
             .any(|import| import.certainty == Certainty::Certain);
-        if let Some(resolved) =
-            installed.resolved.as_ref().filter(|_| has_doubt && !job.trace.has_own_environment)
+        if let Some(resolved) = installed
+            .resolved
+            .as_ref()
+            .filter(|_| seems_to_lack_a_module && !job.trace.has_own_environment)
         {
             let (modules, is_complete) = self.modules_of(resolved).await;
-            supply.modules.extend(modules);
-            supply.is_complete &= is_complete;
+            pod_python.modules.extend(modules);
+            pod_python.is_complete &= is_complete;
         }
-        supply
+        pod_python
     }
 
-    /// Refuses for the first gap that is certain, and warns of the others.
-    fn report(&self, mut gaps: Vec<Gap>, force: bool) -> Result<()> {
-        let refusal =
-            gaps.iter().position(|gap| gap.is_certain && !force).map(|at| gaps.remove(at));
-        for Gap { failure, .. } in gaps {
+    /// Fails with the first problem that is certain, and warns of the others. With `force`, it only warns.
+    fn report(&self, mut problems: Vec<Problem>, force: bool) -> Result<()> {
+        let refusal = problems
+            .iter()
+            .position(|problem| problem.is_certain && !force)
+            .map(|at| problems.remove(at));
+        for Problem { failure, .. } in problems {
             (self.warn)(&format!("{}; {}", failure.message, failure.next));
         }
-        refusal.map_or(Ok(()), |gap| Err(gap.failure))
+        refusal.map_or(Ok(()), |problem| Err(problem.failure))
     }
+}
+
+impl Choices<'_> {
+    /// Records what the pod must install. Returns what the job would still lack.
+    fn plan_and_check(
+        &self,
+        stored: &mut Job,
+        pod_python: &PodPython,
+        catalog: &Catalog,
+    ) -> Vec<Problem> {
+        let Self { job, installed, .. } = self;
+        let capabilities = stored.capabilities();
+        let install = &mut stored.on_pod.install;
+        let mut problems = Vec::new();
+        if self.image.is_some() || job.has_project_as_list() {
+            problems.extend(plan_project(job, install, pod_python, catalog));
+        }
+        if let Some(image) = self.image {
+            plan_python(job, install, installed, pod_python, &self.image_packages, catalog);
+            problems.extend(check::against_image(
+                job,
+                image,
+                pod_python,
+                stored.mount.is_some(),
+                catalog,
+            ));
+            problems.extend(check::tools(job, install, image, pod_python, catalog));
+            problems.extend(check::imports(job, install, pod_python, catalog));
+        } else if job.is_isolated()
+            && self.asked.is_none()
+            && installed.python != job.pythons(None, self.base)[0]
+        {
+            install.pythons = vec![installed.python];
+        }
+        let in_files = check::own_files(job, install);
+        for problem in in_files.into_iter().chain(check::mistakes(job, self.image.is_some())) {
+            // The user's own machine may have what seems to be missing.
+            problems.push(Problem {
+                is_certain: problem.is_certain && capabilities.runs_image,
+                ..problem
+            });
+        }
+        if capabilities.is_rented {
+            problems.extend(check::gpus(job, stored.wanted.count));
+        }
+        problems
+    }
+
+    /// Whether the job is known to run the GPU code that its image has, such as the image's torch.
+    fn uses_code_of_image(&self, prepared: &Prepared, named_image: Option<&SeenImage>) -> bool {
+        let on_pod = &prepared.job.on_pod;
+        let is_default_image = matches!(self.base, Base::Default);
+        // A program that has its own kernels does not use whatever else the image has.
+        let is_self_contained =
+            !on_pod.uses_python && prepared.binaries.iter().any(Binary::uses_cuda);
+        let is_replaced = on_pod.command.as_deref().is_some_and(may_replace_torch)
+            && !is_default_image
+            || self.job.trace.installs_torch();
+        let is_unsure =
+            is_default_image && self.installed.resolved.is_none() && self.job.list.is_some();
+        let has_same_python = self.asked.is_none()
+            || self.image.is_some()
+            || named_image.and_then(|image| image.facts.python) == self.asked;
+        self.sees_image && !is_self_contained && !is_replaced && !is_unsure && has_same_python
+    }
+}
+
+/// A `python` setting that the project's requires-python does not allow.
+fn python_conflict(job: &Environment, asked: Option<Version>) -> Option<Problem> {
+    let asked = asked?;
+    let required = job.requires_python().filter(|required| !allows(required, asked))?;
+    let failure = Failure::input(
+        format!("the project requires Python {required}, and the job asks for {asked}"),
+        "change `python`, or leave it out",
+    );
+    Some(Problem { failure, is_certain: job.project.is_some() && job.list.is_some() })
+}
+
+/// The image's packages, whose versions the resolver should keep if it can.
+fn packages_to_keep(
+    job: &Environment,
+    base: Base,
+    python: Version,
+    catalog: &Catalog,
+) -> Vec<Package> {
+    match base {
+        _ if job.is_isolated() => Vec::new(),
+        // A requirements file gets the torch that pip would choose. `packages` use the image's torch if they can.
+        Base::Default if job.list.is_none() && python == image_python(catalog) => {
+            packages_of_layer(PYTORCH_LAYER, catalog)
+        }
+        Base::Default => Vec::new(),
+        Base::Catalog(image) => {
+            image.layers.iter().flat_map(|layer| packages_of_layer(layer, catalog)).collect()
+        }
+        Base::Unknown(image) => {
+            image.and_then(|image| image.facts.torch.clone()).into_iter().collect()
+        }
+    }
+}
+
+/// Whether we know every package that the job's lists will install.
+fn are_all_packages_known(job: &Environment, installed: &Installed, catalog: &Catalog) -> bool {
+    if job.is_conda() {
+        return false;
+    }
+    let Some(resolved) = &installed.resolved else {
+        let is_plain =
+            |list: &&Requirements| list.kind == Kind::Text && list.sources().next().is_none();
+        return installed.names.is_empty() && job.lists().iter().all(is_plain);
+    };
+    // A lock file lists the dependencies of source packages too.
+    let is_only_a_lock =
+        job.packages.is_none() && job.list.as_ref().is_some_and(|list| list.kind == Kind::Lock);
+    let is_known = |name: &String| catalog.python.from_source.contains_key(name);
+    is_only_a_lock || !resolved.has_unknown_sources && resolved.from_source.iter().all(is_known)
+}
+
+/// The names at the top of each local package that a list installs. Any of them may be a module.
+fn modules_of_local_packages(list: &Requirements) -> Vec<String> {
+    let paths = list
+        .sources()
+        .filter_map(|line| line.path.as_ref())
+        .chain(list.local_packages.iter().map(|(_, path)| path));
+    paths
+        .map(|path| list.folder().join(path))
+        .flat_map(|folder| [folder.join("src"), folder])
+        .flat_map(|folder| std::fs::read_dir(folder).into_iter().flatten().flatten())
+        .map(|entry| entry.file_name().to_string_lossy().trim_end_matches(".py").to_owned())
+        .collect()
 }

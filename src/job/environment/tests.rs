@@ -1,4 +1,6 @@
-use super::check::{self, Supply};
+//! Tests of what is found in the commands and files of a job.
+
+use super::check::{self, PodPython};
 use super::*;
 use crate::util::text;
 
@@ -12,7 +14,7 @@ fn read(command: &str, files: &[(&str, &str)]) -> Environment {
     }
     let mut upload_plan = UploadPlan::default();
     upload_plan.upload(".", folder.path()).unwrap();
-    let parts = Parts {
+    let parts = JobParts {
         install: &Install::default(),
         commands: vec![command],
         env: &BTreeMap::new(),
@@ -26,24 +28,26 @@ fn read(command: &str, files: &[(&str, &str)]) -> Environment {
 
 /// What the job gets on an image with Python and no packages: `refused`, `warned` or `passed`.
 fn verdict(command: &str, files: &[(&str, &str)]) -> &'static str {
-    let (job, catalog, install) = (read(command, files), Catalog::built_in(), Install::default());
-    let supply =
-        Supply { python: Some(Version::new(3, 12)), is_complete: true, ..Supply::default() };
+    let job = read(command, files);
+    let catalog = Catalog::built_in();
+    let install = Install::default();
+    let pod_python =
+        PodPython { python: Some(Version::new(3, 12)), is_complete: true, ..PodPython::default() };
     let image = catalog
         .images
         .images
         .iter()
         .find(|image| catalog.images.provides(image, "torchrun"))
         .unwrap();
-    let gaps = [
-        check::imports(&job, &install, &supply, catalog),
-        check::tools(&job, &install, image, &supply, catalog),
+    let problems = [
+        check::imports(&job, &install, &pod_python, catalog),
+        check::tools(&job, &install, image, &pod_python, catalog),
         check::own_files(&job, &install),
         check::mistakes(&job, true),
-        check::against_image(&job, image, &supply, false, catalog),
+        check::against_image(&job, image, &pod_python, false, catalog),
         check::gpus(&job, 1).into_iter().collect(),
     ];
-    match gaps.iter().flatten().map(|gap| gap.is_certain).max() {
+    match problems.iter().flatten().map(|problem| problem.is_certain).max() {
         Some(true) => "refused",
         Some(false) => "warned",
         None => "passed",
@@ -102,75 +106,77 @@ fn a_missing_import_is_found_behind_every_way_of_starting_python() {
     }
 }
 
+/// A command, the content of t.py, and the expected verdict.
+const VERDICTS: &[(&str, &str, &str)] = &[
+    ("python t.py", "import tiktoken", "refused"),
+    ("python t.py", "import os, json, own, data.own", "passed"),
+    ("python t.py", "import wandb", "refused"),
+    ("python t.py", "import imp", "refused"),
+    ("python t.py", "try:\n import imp, tiktoken\nexcept ImportError:\n pass", "passed"),
+    ("python t.py", "def f():\n import tiktoken", "warned"),
+    ("python t.py", "if x:\n import needs_more", "warned"),
+    ("python t.py", "import sys\nsys.path.append('/x')\nimport tiktoken", "warned"),
+    ("python t.py", "import sys\nsys.path.append('data')\nimport own", "passed"),
+    ("python t.py", "import os\nos.system('pip install tiktoken')\nimport tiktoken", "warned"),
+    ("PYTHONPATH=/x python t.py", "import tiktoken", "warned"),
+    ("PYTHONPATH=$PYTHONPATH:data python t.py", "import only_here", "passed"),
+    ("pip install tiktoken==0.9 && python t.py", "import tiktoken", "passed"),
+    ("pip install other && python t.py", "import tiktoken", "warned"),
+    ("uv run t.py", "import tiktoken", "passed"),
+    (". venv/bin/activate; python t.py", "import tiktoken", "passed"),
+    ("/volume/env/bin/python t.py", "import tiktoken", "passed"),
+    ("python t.py || true", "import tiktoken", "warned"),
+    ("python t.py || exit 1", "import tiktoken", "refused"),
+    ("if [ -f x ]; then python t.py; fi", "import tiktoken", "warned"),
+    ("[ -f x ] && python t.py", "import tiktoken", "warned"),
+    ("f() { python t.py; }; f", "import tiktoken", "warned"),
+    ("python own.py && python t.py", "import generated_pb2", "warned"),
+    ("python own.py && python t.py", "import tiktoken", "refused"),
+    ("python -m nothing", "", "refused"),
+    ("cargo run --release", "", "refused"),
+    ("accelerate launch t.py; echo done", "", "refused"),
+    ("wandb offline; python t.py", "", "passed"),
+    ("tensorboard --logdir x & python t.py", "", "passed"),
+    ("curl -s x | sh && cargo run", "", "passed"),
+    ("source own.py && python t.py", "", "refused"),
+    ("bash -c 'source own.py && python t.py'", "", "passed"),
+    ("sh t.py", "set -euo pipefail", "warned"),
+    ("bash t.py", "set -e\r\npython own.py\r\n", "refused"),
+    ("bash t.py", "python own.py --steps 1\r\n", "warned"),
+    ("./t.py", "x = 1", "refused"),
+    ("python t.py >logs/out 2>&1", "", "refused"),
+    ("mkdir logs; python t.py >logs/out 2>/dev/null", "", "passed"),
+    ("python t.py >wandb/out", "", "passed"),
+    ("python t.py \"open", "", "warned"),
+    ("python t.py", "print 'old'", "warned"),
+    ("python t.py", "from . import own", "refused"),
+    ("python -m pkg", "", "refused"),
+    ("python -m pkg.absent", "", "refused"),
+    ("python -m pkg.present", "", "passed"),
+    ("bash t.py", "RUN=(python\n needs_more.py)\nRUN+=(--a 1)\n\"${RUN[@]}\"", "refused"),
+    ("bash t.py", "if true; then S=own.py; fi\npython ${S:-absent.py}", "passed"),
+    ("bash -e t.py", "set -e\nsource .venv/bin/activate\npython own.py", "refused"),
+    ("cd /home/me/work && python t.py", "", "refused"),
+    ("cd /workspace && ls", "", "passed"),
+    ("nohup python t.py &", "", "warned"),
+    ("python t.py & wait", "", "passed"),
+    ("torchrun --nproc_per_node=4 t.py", "", "warned"),
+    ("CUDA_VISIBLE_DEVICES=0 torchrun --nproc_per_node 1 t.py", "", "passed"),
+    ("nvcc absent.cu && ./a.out", "", "refused"),
+    ("nvcc -arch=sm_35 k.cu && ./a.out", "", "refused"),
+    ("make -j && ./a.out", "", "refused"),
+    ("make k && ./k", "", "passed"),
+    ("python t.py", "import paths, only_here", "passed"),
+    ("cd rules && make train", "", "warned"),
+    ("bash t.py", "source ~/conda.sh\nconda activate x\npython own.py", "warned"),
+    ("frobnicate", "", "warned"),
+    ("case $1 in cargo) true;; esac", "", "passed"),
+    ("sh -c 'python absent.py'", "", "refused"),
+];
+
 #[test]
 fn only_what_is_certain_to_fail_is_refused() {
-    let cases = [
-        ("python t.py", "import tiktoken", "refused"),
-        ("python t.py", "import os, json, own, data.own", "passed"),
-        ("python t.py", "import wandb", "refused"),
-        ("python t.py", "import imp", "refused"),
-        ("python t.py", "try:\n import imp, tiktoken\nexcept ImportError:\n pass", "passed"),
-        ("python t.py", "def f():\n import tiktoken", "warned"),
-        ("python t.py", "if x:\n import needs_more", "warned"),
-        ("python t.py", "import sys\nsys.path.append('/x')\nimport tiktoken", "warned"),
-        ("python t.py", "import sys\nsys.path.append('data')\nimport own", "passed"),
-        ("python t.py", "import os\nos.system('pip install tiktoken')\nimport tiktoken", "warned"),
-        ("PYTHONPATH=/x python t.py", "import tiktoken", "warned"),
-        ("PYTHONPATH=$PYTHONPATH:data python t.py", "import only_here", "passed"),
-        ("pip install tiktoken==0.9 && python t.py", "import tiktoken", "passed"),
-        ("pip install other && python t.py", "import tiktoken", "warned"),
-        ("uv run t.py", "import tiktoken", "passed"),
-        (". venv/bin/activate; python t.py", "import tiktoken", "passed"),
-        ("/volume/env/bin/python t.py", "import tiktoken", "passed"),
-        ("python t.py || true", "import tiktoken", "warned"),
-        ("python t.py || exit 1", "import tiktoken", "refused"),
-        ("if [ -f x ]; then python t.py; fi", "import tiktoken", "warned"),
-        ("[ -f x ] && python t.py", "import tiktoken", "warned"),
-        ("f() { python t.py; }; f", "import tiktoken", "warned"),
-        ("python own.py && python t.py", "import generated_pb2", "warned"),
-        ("python own.py && python t.py", "import tiktoken", "refused"),
-        ("python -m nothing", "", "refused"),
-        ("cargo run --release", "", "refused"),
-        ("accelerate launch t.py; echo done", "", "refused"),
-        ("wandb offline; python t.py", "", "passed"),
-        ("tensorboard --logdir x & python t.py", "", "passed"),
-        ("curl -s x | sh && upload_plan run", "", "passed"),
-        ("source own.py && python t.py", "", "refused"),
-        ("bash -c 'source own.py && python t.py'", "", "passed"),
-        ("sh t.py", "set -euo pipefail", "warned"),
-        ("bash t.py", "set -e\r\npython own.py\r\n", "refused"),
-        ("bash t.py", "python own.py --steps 1\r\n", "warned"),
-        ("./t.py", "x = 1", "refused"),
-        ("python t.py >logs/out 2>&1", "", "refused"),
-        ("mkdir logs; python t.py >logs/out 2>/dev/null", "", "passed"),
-        ("python t.py >wandb/out", "", "passed"),
-        ("python t.py \"open", "", "warned"),
-        ("python t.py", "print 'old'", "warned"),
-        ("python t.py", "from . import own", "refused"),
-        ("python -m pkg", "", "refused"),
-        ("python -m pkg.absent", "", "refused"),
-        ("python -m pkg.present", "", "passed"),
-        ("bash t.py", "RUN=(python\n needs_more.py)\nRUN+=(--a 1)\n\"${RUN[@]}\"", "refused"),
-        ("bash t.py", "if true; then S=own.py; fi\npython ${S:-absent.py}", "passed"),
-        ("bash -e t.py", "set -e\nsource .venv/bin/activate\npython own.py", "refused"),
-        ("cd /home/me/work && python t.py", "", "refused"),
-        ("cd /workspace && ls", "", "passed"),
-        ("nohup python t.py &", "", "warned"),
-        ("python t.py & wait", "", "passed"),
-        ("torchrun --nproc_per_node=4 t.py", "", "warned"),
-        ("CUDA_VISIBLE_DEVICES=0 torchrun --nproc_per_node 1 t.py", "", "passed"),
-        ("nvcc absent.cu && ./a.out", "", "refused"),
-        ("nvcc -arch=sm_35 k.cu && ./a.out", "", "refused"),
-        ("make -j && ./a.out", "", "refused"),
-        ("make k && ./k", "", "passed"),
-        ("python t.py", "import paths, only_here", "passed"),
-        ("cd rules && make train", "", "warned"),
-        ("bash t.py", "source ~/conda.sh\nconda activate x\npython own.py", "warned"),
-        ("frobnicate", "", "warned"),
-        ("case $1 in upload_plan) true;; esac", "", "passed"),
-        ("sh -c 'python absent.py'", "", "refused"),
-    ];
-    for (command, script, expected) in cases {
+    for &(command, script, expected) in VERDICTS {
         let files = [
             ("t.py", script),
             ("own.py", ""),

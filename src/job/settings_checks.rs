@@ -1,0 +1,73 @@
+//! Refuses parameters, outputs and variable names that cannot work.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use super::command::fill;
+use super::settings::Settings;
+use crate::protocol;
+use crate::provider::Site;
+use crate::transfer::place_of;
+use crate::util::{Failure, Result};
+
+/// Refuses a `--param` that nothing uses. With a mistyped name, the user would pay for the wrong job.
+pub fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
+    let Settings { command, trial, setup, upload, output, checkpoint, env, .. } = settings;
+    let mut templates = command
+        .iter()
+        .chain(trial)
+        .chain(setup)
+        .chain(upload)
+        .chain(output)
+        .chain(checkpoint)
+        .chain(env.iter().map(|(_, value)| value));
+    let only = BTreeMap::from([(param.to_owned(), String::new())]);
+    if templates.any(|template| fill(template, &only, false) != *template) {
+        return Ok(());
+    }
+    Err(Failure::input(
+        format!("the job never uses {{{param}}}"),
+        format!("put {{{param}}} in its command, or leave out --param {param}"),
+    ))
+}
+
+pub fn check_outputs(job: &protocol::Job) -> Result<()> {
+    let mut places = BTreeMap::new();
+    for path in job.outputs.iter().chain(&job.checkpoints) {
+        let place = place_of(path);
+        let is_here = Path::new(path).components().all(|part| part == std::path::Component::CurDir);
+        if path.is_empty() || path.starts_with('~') || place.is_empty() && !is_here {
+            return Err(Failure::input(
+                format!("`{path}` is not a valid output path"),
+                "name a file or folder, relative or absolute",
+            ));
+        }
+        let normalize = |path: &str| Path::new(".").join(path);
+        if let Some(other) =
+            places.insert(place.clone(), path).filter(|other| normalize(other) != normalize(path))
+        {
+            return Err(Failure::input(
+                format!("the outputs {other} and {path} would both be downloaded as `{place}`"),
+                "name a folder that holds both",
+            ));
+        }
+    }
+    Ok(())
+}
+
+pub fn check_variable(name: &str) -> Result<()> {
+    if Site::key_variables().any(|key| key == name) || name.starts_with("GPUDEPLOY_") {
+        return Err(Failure::input(
+            format!("{name} cannot be given to a job"),
+            "leave it out; the account key never goes to the pod",
+        ));
+    }
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        // The name is not shown, because a common mistake is to pass a secret's value as its name.
+        return Err(Failure::input(
+            "a variable's name may hold only letters, digits and _",
+            "write --env NAME=VALUE, or --secret NAME with no value",
+        ));
+    }
+    Ok(())
+}
