@@ -1,0 +1,79 @@
+//! Job files in the wrong format, and commands that `sh` would not run as the user expects.
+
+use crate::harness::*;
+
+const SET_E: &str = "add `set -e` as its first line";
+
+#[test]
+fn a_yaml_or_json_job_file_is_named_as_such_with_the_next_step() {
+    let world = World::offline();
+    let yaml = "resources:\n  accelerators: A100:1\nrun: python train.py\n";
+    let json = r#"{ "command": "true" }"#;
+    let cases = [
+        ("sky.yaml", yaml, "YAML"),
+        ("sky.yml", yaml, "YAML"),
+        ("yaml.toml", yaml, "YAML"),
+        ("job.json", json, "JSON"),
+        ("json.toml", json, "JSON"),
+    ];
+    for (name, content, format) in cases {
+        world.write(name, content);
+        world
+            .run(&[name])
+            .exits(2)
+            .says(&format!("{name} is {format}, but job files are TOML"))
+            .says("gpudeploy init");
+    }
+}
+
+#[test]
+fn a_conda_environment_given_as_a_job_file_is_answered_with_its_flag() {
+    let world = World::offline();
+    world.write("environment.yml", "name: train\ndependencies:\n  - numpy\n");
+    world.run(&["environment.yml"]).exits(2).says("--requirements environment.yml");
+}
+
+#[test]
+fn a_mistake_in_toml_is_still_reported_with_its_line() {
+    let world = World::offline();
+    world.write("job.toml", "command = 'true'\nname: train\n");
+    world.run(&["job.toml"]).exits(2).says("job.toml, line 2");
+}
+
+#[test]
+fn a_command_of_several_lines_gets_a_warning_unless_it_stops_at_an_error() {
+    let world = World::offline();
+    let plan = |flag: &str, command: &str| world.run(&["plan", flag, command]).exits(0);
+    plan("--command", "mkdir out\ntouch out/a").says("the command has several lines").says(SET_E);
+    plan("--trial", "mkdir out\ntouch out/a").says("the trial has several lines");
+    for command in [
+        "set -eu\nmkdir out\ntouch out/a",
+        "mkdir out &&\n  touch \\\n  out/a",
+        "bash -c 'mkdir out\ntouch out/a'",
+        "sh -e <<END\nmkdir out\ntouch out/a\nEND",
+    ] {
+        let stderr = plan("--command", command).stderr;
+        assert!(!stderr.contains(SET_E), "{command}: {stderr}");
+    }
+}
+
+#[test]
+fn source_is_answered_with_the_form_that_sh_has() {
+    const FIX: &str = "write `. ./env.sh` instead";
+    let world = World::offline();
+    world.write("env.sh", "export A=1\n");
+    let plan = |command: &str, more: &[&str]| {
+        world.run(&[&["plan", "--upload", "env.sh", "--command", command], more].concat())
+    };
+    plan("source env.sh\ntouch a", &[]).exits(0).says("uses `source`").says(FIX);
+    // Here nothing runs after the failure, so the job is refused.
+    plan("source env.sh && touch a", &[]).exits(2).says(FIX);
+    // The `sh` of another image may be bash, so the job only gets a warning.
+    plan("source env.sh && touch a", &["--image", "example/own:1"]).exits(0).says(FIX);
+    for command in
+        [". ./env.sh && touch a", "bash -c 'source env.sh && touch a'", "echo source env.sh"]
+    {
+        let stderr = plan(command, &[]).exits(0).stderr;
+        assert!(!stderr.contains("works in bash"), "{command}: {stderr}");
+    }
+}
