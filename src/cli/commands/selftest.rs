@@ -18,7 +18,7 @@ use crate::util::time::{secs, show_duration};
 use crate::util::typed::{Count, Gigabytes, Money, Span};
 use crate::util::{Clock, Exit, Failure, Result, Usd};
 use crate::workflow::selftest::findings::{self, Findings, Item, Status};
-use crate::workflow::selftest::test_one_pod;
+use crate::workflow::selftest::pod_test::test_one_pod;
 
 /// Two are needed, since a pod can be ended only once. The third stands in for a bad one.
 const MOST_PODS: u32 = 3;

@@ -1,11 +1,10 @@
 //! Tries on a pod what Runpod's documents leave open. The pod is an ordinary run's, with every layer that ends one.
 
-pub mod findings;
-
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
+use super::findings::{Finding, Findings, Item, SizeSearch, Status};
 use crate::checks;
 use crate::checks::StageName;
 use crate::ledger::budget;
@@ -21,7 +20,6 @@ use crate::run::{RunHandle, terminate_and_confirm};
 use crate::transfer::{Entry, FIRST_BATCH, Piece, Tree};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, random_hex};
-use findings::{Finding, Findings, Item, SizeSearch, Status};
 
 /// On either side of the two limits that Runpod has documented.
 const CREATE_SIZES: [usize; 4] = [100_000, 110_000, 1_000_000, 1_100_000];
