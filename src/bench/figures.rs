@@ -1,4 +1,4 @@
-//! The figures of one level of concurrency.
+//! The statistics of the requests at one level of concurrency.
 
 use std::time::Duration;
 
@@ -6,17 +6,20 @@ use serde::Serialize;
 
 use crate::util::Usd;
 
+/// The timing and size of one streamed answer. Times are measured from the start of its request.
 pub struct Reply {
-    /// From the request to its first token, its last, and its end.
+    /// Time to the first token.
     pub first: Duration,
+    /// Time to the last token.
     pub last: Duration,
+    /// Time to the end of the stream.
     pub total: Duration,
     pub tokens: u64,
-    /// By the server, and not as one for each chunk.
+    /// True if the server counted the tokens. Otherwise each streamed chunk counts as one.
     pub is_counted: bool,
 }
 
-/// By nearest rank.
+/// The 50th, 90th and 99th percentile of some values, by the nearest-rank method.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Percentiles {
     pub p50: f64,
@@ -35,6 +38,7 @@ impl Percentiles {
     }
 }
 
+/// The results with a fixed number of requests open at once.
 #[derive(Debug, Serialize)]
 pub struct Level {
     pub concurrency: u32,
@@ -43,9 +47,9 @@ pub struct Level {
     pub first_error: Option<String>,
     pub tokens: u64,
     pub tokens_are_counted: bool,
-    /// Over all requests.
+    /// The throughput of all requests together.
     pub tokens_per_second: f64,
-    /// The median of one request's, after its first token.
+    /// The median speed of a single request, after its first token.
     pub tokens_per_second_each: Option<f64>,
     pub first_token_seconds: Option<Percentiles>,
     pub latency_seconds: Option<Percentiles>,

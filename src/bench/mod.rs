@@ -1,7 +1,9 @@
-//! Measures an OpenAI-compatible server from outside, as its users would feel it.
+//! Measures an OpenAI-compatible server from outside, as its users would see it.
 
 mod figures;
 
+use std::error::Error;
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -17,15 +19,40 @@ use crate::util::redact::Redactor;
 use crate::util::time::secs;
 use crate::util::{Failure, Result, Usd, random_hex, text};
 
-const LONGEST_REPLY: Duration = secs(600);
+const REQUEST_TIMEOUT: Duration = secs(600);
 
+/// Why a request got no usable answer.
+#[derive(Debug, thiserror::Error)]
+pub enum RequestError {
+    /// Nothing listens at the address.
+    #[error("the connection was refused")]
+    Refused,
+    #[error("it answered {code}: {body}")]
+    Status { code: u16, body: String },
+    #[error("{0}")]
+    Other(String),
+}
+
+impl RequestError {
+    fn from_transport(error: reqwest::Error) -> Self {
+        let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+        let is_refused = causes.any(|cause| {
+            let io_error = cause.downcast_ref::<std::io::Error>();
+            io_error.is_some_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+        });
+        if is_refused { Self::Refused } else { Self::Other(chain(&error.without_url())) }
+    }
+}
+
+/// A client for the server that is measured.
 pub struct Server {
     client: reqwest::Client,
-    /// Ends in `/v1`.
+    /// The base URL, which ends in `/v1`.
     base: String,
     key: Option<String>,
 }
 
+/// What each request asks the server for.
 pub struct Load<'a> {
     pub model: &'a str,
     pub prompt: &'a str,
@@ -51,21 +78,36 @@ impl Server {
         Ok(Self { client: network.0, base: format!("{root}/v1"), key })
     }
 
-    async fn send(&self, request: reqwest::RequestBuilder) -> Result<reqwest::Response, String> {
-        let request = self
-            .key
-            .iter()
-            .fold(request.timeout(LONGEST_REPLY), |request, key| request.bearer_auth(key));
-        let mut reply = request.send().await.map_err(|error| chain(&error.without_url()))?;
+    async fn send(
+        &self,
+        request: reqwest::RequestBuilder,
+    ) -> Result<reqwest::Response, RequestError> {
+        let mut request = request.timeout(REQUEST_TIMEOUT);
+        if let Some(key) = &self.key {
+            request = request.bearer_auth(key);
+        }
+        let mut reply = request.send().await.map_err(RequestError::from_transport)?;
         if reply.status().is_success() {
             return Ok(reply);
         }
-        let words = reply.chunk().await.ok().flatten().unwrap_or_default();
-        let words = Redactor::new(self.key.as_deref()).mask_text(&String::from_utf8_lossy(&words));
-        Err(format!("it answered {}: {}", reply.status().as_u16(), text::excerpt(&words)))
+        let body = reply.chunk().await.ok().flatten().unwrap_or_default();
+        let body = Redactor::new(self.key.as_deref()).mask_text(&String::from_utf8_lossy(&body));
+        Err(RequestError::Status { code: reply.status().as_u16(), body: text::excerpt(&body) })
     }
 
-    pub async fn first_model(&self) -> Result<String, String> {
+    /// Sends one short request that is not measured, since the first request may load the model.
+    ///
+    /// Returns the model's name: `model`, or else the first that the server lists.
+    pub async fn warm_up(&self, model: Option<&str>, prompt: &str) -> Result<String, RequestError> {
+        let model = match model {
+            Some(model) => model.to_owned(),
+            None => self.first_model().await?,
+        };
+        self.ask(&Load { model: &model, prompt, max_tokens: 8 }).await?;
+        Ok(model)
+    }
+
+    async fn first_model(&self) -> Result<String, RequestError> {
         let listed = self
             .send(self.client.get(format!("{}/models", self.base)))
             .await?
@@ -73,11 +115,15 @@ impl Server {
             .await
             .unwrap_or_default();
         let listed: Value = serde_json::from_slice(&listed).unwrap_or_default();
-        listed["data"][0]["id"].as_str().map(String::from).ok_or_else(|| "it lists no model".into())
+        listed["data"][0]["id"]
+            .as_str()
+            .map(String::from)
+            .ok_or_else(|| RequestError::Other("it lists no model".into()))
     }
 
-    pub async fn ask(&self, load: &Load<'_>) -> Result<Reply, String> {
-        // A start of its own, so that no prompt is answered from the server's cache.
+    /// Sends one request, and times its streamed answer.
+    async fn ask(&self, load: &Load<'_>) -> Result<Reply, RequestError> {
+        // Each prompt starts differently, so that no prompt is answered from the server's cache.
         let message = format!("[{}] {}", random_hex(4), load.prompt);
         let body = json!({
             "model": load.model, "messages": [{ "role": "user", "content": message }], "max_tokens": load.max_tokens,
@@ -92,26 +138,33 @@ impl Server {
             .body(body.to_string());
         let started = Instant::now();
         let mut events = SseStream::from_bytes_stream(self.send(request).await?.bytes_stream());
-        let (mut first, mut last, mut chunks, mut counted, mut is_whole) =
-            (None, Duration::ZERO, 0, None, false);
+        let mut first = None;
+        let mut last = Duration::ZERO;
+        let mut chunks = 0;
+        let mut counted = None;
+        let mut is_complete = false;
         while let Some(event) = events.next().await {
-            let data = event.map_err(|_| "the stream broke")?.data.unwrap_or_default();
+            let data = event
+                .map_err(|_| RequestError::Other("the stream broke".into()))?
+                .data
+                .unwrap_or_default();
             let chunk: Value = serde_json::from_str(&data).unwrap_or_default();
             if !chunk["error"].is_null() {
-                return Err(text::excerpt(&chunk["error"].to_string()));
+                return Err(RequestError::Other(text::excerpt(&chunk["error"].to_string())));
             }
             let choice = &chunk["choices"][0];
             if ["content", "reasoning_content", "reasoning"]
                 .iter()
                 .any(|part| choice["delta"][part].as_str().is_some_and(|words| !words.is_empty()))
             {
-                (last, chunks) = (started.elapsed(), chunks + 1);
+                last = started.elapsed();
+                chunks += 1;
                 first.get_or_insert(last);
             }
             counted = chunk["usage"]["completion_tokens"].as_u64().or(counted);
-            is_whole |= data == "[DONE]" || choice["finish_reason"].is_string();
+            is_complete |= data == "[DONE]" || choice["finish_reason"].is_string();
         }
-        match first.filter(|_| is_whole) {
+        match first.filter(|_| is_complete) {
             Some(first) => Ok(Reply {
                 first,
                 last,
@@ -119,7 +172,7 @@ impl Server {
                 tokens: counted.unwrap_or(chunks),
                 is_counted: counted.is_some(),
             }),
-            None => Err("it streamed no whole answer".into()),
+            None => Err(RequestError::Other("it did not stream a complete answer".into())),
         }
     }
 
@@ -133,7 +186,7 @@ impl Server {
     ) -> Level {
         let started = Instant::now();
         let replies: Vec<_> = stream::iter(0..requests)
-            .map(|_| self.ask(load))
+            .map(|_| async { self.ask(load).await.map_err(|error| error.to_string()) })
             .buffer_unordered(concurrency as usize)
             .collect()
             .await;

@@ -39,16 +39,18 @@ impl Context {
         Ok(Self { client, terminal })
     }
 
+    /// A copy that shows a run's stages, but not its job's output.
     pub fn without_job_output(&self) -> Self {
         self.showing(Shown::Steps)
     }
 
-    /// A copy that shows this much, all on stderr, so that stdout is left for the command's own result.
+    /// A copy that shows this much of a run, all on stderr, so that stdout is left for the command's own result.
     pub fn showing(&self, shown: Shown) -> Self {
         let terminal = Arc::new(Terminal::new(true, shown));
         Self { client: Client { reporter: terminal.clone(), ..self.client.clone() }, terminal }
     }
 
+    /// A copy for one of a sweep's processes, which shows only warnings and shares the sweep's rate limit.
     pub fn within_sweep(&self, sweep: &str) -> Self {
         let mut context = self.showing(Shown::Warnings);
         context.client.shared_rate_limit = Some(self.home.sweep_dir(sweep).join("calls"));

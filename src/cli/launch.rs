@@ -1,22 +1,25 @@
-//! The flags that every command that rents has, and its question before renting.
+//! The flags of every command that rents a pod, and the question that is asked before renting.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
+use super::ui::signals;
 use crate::job::job_file::JOB_FILE;
 use crate::run::launch::LaunchOptions;
 use crate::run::rehearsal::RehearsalImage;
 use crate::util::{Cause, Exit, Failure, Result, text};
+use crate::workflow::UserControls;
 
+/// The `--rehearse-image` flag.
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct ImageFlag {
-    /// Rehearse in a real container, with podman or Docker: in the planned image, or in REF
+    /// Rehearse in a real container, with podman or Docker [default REF: the image that `plan` chooses]
     #[arg(long, value_name = "REF", num_args = 0..=1, value_parser = parse_image)]
     pub rehearse_image: Option<Option<String>>,
 }
 
-/// The value is optional, so a job that follows the flag is taken for it.
+/// The value is optional, so a job file after the flag would be mistaken for an image.
 fn parse_image(word: &str) -> Result<String, String> {
     if word.ends_with(".toml") || Path::new(word).join(JOB_FILE).exists() {
         let job = text::quote(word);
@@ -30,11 +33,12 @@ fn parse_image(word: &str) -> Result<String, String> {
     }
 }
 
+/// The flags that choose between renting and rehearsing.
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group(clap::ArgGroup::new("rehearsal").args(["rehearse", "rehearse_image"]).multiple(true)))]
 pub struct LaunchArgs {
-    /// Run against a simulator on this machine, for free. The command really runs here
+    /// Rehearse for free, with a simulated provider and GPU. The job's command really runs, on this machine
     #[arg(
         long,
         default_value_if("rehearse_image", clap::builder::ArgPredicate::IsPresent, "true")
@@ -42,7 +46,7 @@ pub struct LaunchArgs {
     pub rehearse: bool,
     #[command(flatten)]
     pub image: ImageFlag,
-    /// The folder that stands in for --volume in a rehearsal [default: an empty one]
+    /// The local folder to use as the --volume in a rehearsal [default: an empty folder]
     #[arg(long, value_name = "DIR", requires = "rehearsal")]
     rehearse_volume: Option<PathBuf>,
     /// Do not ask before renting
@@ -65,25 +69,35 @@ impl LaunchArgs {
 
     /// Asks before renting, if there is a terminal to ask on.
     pub fn confirm(&self) -> Result<()> {
-        if self.yes || self.rehearse { Ok(()) } else { ask() }
+        if self.yes || self.rehearse || !can_ask() { Ok(()) } else { ask() }
+    }
+
+    /// Connects a workflow to this terminal's question and signals.
+    pub fn user_controls(&self) -> UserControls<'_> {
+        UserControls {
+            confirm: Box::new(|| self.confirm()),
+            listen_for_interrupts: signals::listen,
+        }
     }
 }
 
+/// Whether there is a terminal on which to ask the user a question.
+pub fn can_ask() -> bool {
+    std::io::stdin().is_terminal() && std::io::stderr().is_terminal()
+}
+
 fn ask() -> Result<()> {
-    if !(std::io::stdin().is_terminal() && std::io::stderr().is_terminal()) {
-        return Ok(());
-    }
     let mut answer = String::new();
     let _ = console::Term::stderr()
         .write_str("Rent it? [y/N] ")
         .and_then(|()| std::io::stdin().read_line(&mut answer));
-    let declined = || {
-        Failure::new(
-            Exit::Interrupted,
-            Cause::Declined,
-            "nothing was rented",
-            "answer y, or pass --yes",
-        )
-    };
-    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()).then_some(()).ok_or_else(declined)
+    if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) {
+        return Ok(());
+    }
+    Err(Failure::new(
+        Exit::Interrupted,
+        Cause::Declined,
+        "nothing was rented",
+        "answer y, or pass --yes",
+    ))
 }

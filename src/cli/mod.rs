@@ -2,7 +2,9 @@
 
 mod commands;
 mod context;
+mod default_command;
 mod internal;
+mod job_args;
 mod launch;
 mod prices;
 mod sources;
@@ -11,9 +13,11 @@ mod ui;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
 
-use crate::util::{Failure, OrFail, Result};
+use crate::run::bug_report::keep_failed_start;
+use crate::util::{Failure, OrFail, Result, text};
 #[cfg(unix)]
 use commands::doctor;
 use commands::{
@@ -29,7 +33,7 @@ use ui::output::Output;
 
 /// Run a CUDA program on the cheapest Runpod GPU that it works on, and never leave a pod billing
 #[derive(Parser)]
-#[command(name = "gpudeploy", version, max_term_width = 110)]
+#[command(name = "gpudeploy", version, max_term_width = 80)]
 struct Cli {
     /// Print one JSON object on stdout, also on failure
     #[arg(long, global = true)]
@@ -43,11 +47,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Rent a pod, prove it, run the job, bring back its outputs and end the pod
+    /// Rent a pod, run the job, download its outputs, terminate the pod
     Run(Box<run::Args>),
-    /// Show the pods that `run` would try, and why not the others; rents nothing
+    /// Show the pod that `run` would rent, without renting it
     Plan(Box<plan::Args>),
-    /// Write a job file from what is in a folder
+    /// Write a job file for the project in a folder
     Init(init::Args),
     /// List GPUs with their memory, drivers and prices
     Gpus(gpus::Args),
@@ -57,54 +61,54 @@ enum Command {
     Check(check::Args),
     /// Find the cause of a failure in a log or a run
     Diagnose(diagnose::Args),
-    /// Run the stages on this machine's GPUs
+    /// Check this machine's GPUs, as a rented pod's are checked
     #[cfg(unix)]
     Doctor(doctor::Args),
-    /// Say whether runs, logs or metrics files are as good as their baseline, and cheaper
+    /// Compare the metrics and cost of runs or logs with a baseline
     Compare(compare::Args),
-    /// Try a move to another GPU in phases, and report whether it is safe and cheaper
+    /// Test whether moving a job to another GPU is safe and cheaper
     Validate(Box<validate::Args>),
     /// Switch the job file to the GPU that passed `validate`
     Adopt(adopt::Args),
-    /// Switch the job file back
+    /// Switch the job file back to the GPU that it had before `adopt`
     Rollback(adopt::RollbackArgs),
-    /// Run a grid of --param NAME=A,B values under one cap, and rank the results
+    /// Run every combination of --param values, and rank the results
     Sweep(Box<sweep::Args>),
-    /// Give training settings for a GPU, as gpu_config.json and set_gpu_env.sh
+    /// Suggest training settings for a GPU
     Tune(tune::Args),
-    /// Show which kinds of work use which GPUs fully, and what idle ones waste
+    /// Show how well each kind of work uses each GPU
     Matrix(matrix::Args),
-    /// Size a language model for serving, and list the cheapest GPUs that it fits on
+    /// List the cheapest GPUs that can serve a language model
     Fit(fit::Args),
-    /// Measure an OpenAI-compatible server
+    /// Measure the speed of an OpenAI-compatible server
     Bench(bench::Args),
     /// Watch the GPUs of this machine, of a run, or of a saved log
     Monitor(monitor::Args),
-    /// Write the job as a Dockerfile, a Kubernetes manifest or a Slurm script
+    /// Write the job as a Dockerfile, Kubernetes or Slurm file
     Export(Box<export::Args>),
-    /// List runs, and what they cost now
+    /// List recent runs, and what they cost
     Ps(ps::Args),
-    /// Print a run's output
+    /// Print the output of a run's job
     Logs(logs::Args),
     /// Follow a run to its end, as if it had been started here
     Attach(attach::Args),
     /// Run a command on a run's pod
     Exec(exec::Args),
-    /// Fetch a run's outputs, from its pod or its store
+    /// Download a run's outputs, from its pod or its store
     Pull(pull::Args),
-    /// Raise a running job's caps
+    /// Raise the cost or time cap of a running job
     Extend(extend::Args),
-    /// Stop a run, save its outputs and end its pod
+    /// Stop a run, save its outputs and terminate its pod
     Down(down::Args),
-    /// End our overdue pods, from any machine
+    /// Terminate overdue gpudeploy pods, from any machine
     Gc(gc::Args),
-    /// Show what was spent, beside Runpod's own bill
+    /// Show what was spent, next to Runpod's own bill
     Cost(cost::Args),
-    /// Try, for a few cents, what only a real Runpod account can prove
+    /// Test gpudeploy on your Runpod account, for a few cents
     Selftest(selftest::Args),
-    /// Write one file to attach to a bug report: versions, a run's record and its debug log
+    /// Write a file for a bug report, with a run's record and debug log
     BugReport(bug_report::Args),
-    /// Print completions for a shell
+    /// Print a completion script for a shell
     Completions(help::CompletionArgs),
     #[command(subcommand, hide = true)]
     Internal(internal::Command),
@@ -112,88 +116,46 @@ enum Command {
 
 /// Runs the command that this process was started with.
 pub fn main() -> ExitCode {
-    // Windows gives the first thread an eighth of the stack that Linux does.
-    let roomy = cfg!(windows)
-        .then(|| std::thread::Builder::new().stack_size(8 << 20).spawn(parse_and_run).ok());
-    roomy
-        .flatten()
-        .map_or_else(parse_and_run, |thread| thread.join().unwrap_or(ExitCode::from(101)))
+    // On Windows the main thread has only an eighth of the stack that it has on Linux.
+    if cfg!(windows)
+        && let Ok(thread) = std::thread::Builder::new().stack_size(8 << 20).spawn(parse_and_run)
+    {
+        return thread.join().unwrap_or(ExitCode::from(101));
+    }
+    parse_and_run()
 }
 
 fn parse_and_run() -> ExitCode {
-    let args = with_default_command(std::env::args_os().collect());
-    let wants_json = args.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json");
-    let parsed = help::command().try_get_matches_from(args);
-    let outcome = match parsed.and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches))) {
-        Ok((cli, matches)) => Ok(run_logged(cli, matches.subcommand_name().unwrap_or_default())),
-        Err(error) if wants_json && error.use_stderr() => {
-            let rendered = error.render().to_string();
-            let message = rendered
-                .split("\nUsage:")
-                .next()
-                .unwrap_or_default()
-                .split("\nFor more")
-                .next()
-                .unwrap_or_default();
-            Err(Failure::input(
-                crate::util::text::excerpt(message.trim_start_matches("error: ")),
-                "see `gpudeploy --help`",
-            ))
-        }
-        Err(error) => error.exit(),
+    let typed: Vec<OsString> = std::env::args_os().collect();
+    let wants_json = typed.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json");
+    let parsed = help::command()
+        .try_get_matches_from(default_command::with_default_command(typed.clone()))
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let output = match parsed {
+        Ok((cli, matches)) => run_logged(cli, matches.subcommand_name().unwrap_or_default()),
+        Err(error) => match default_command::unknown_first_word(&typed) {
+            Some(failure) => failure.into(),
+            None if wants_json && error.use_stderr() => usage_failure(&error).into(),
+            None => error.exit(),
+        },
     };
-    outcome.unwrap_or_else(Output::from).print(wants_json)
+    output.print(wants_json)
 }
 
-fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
-    let is_command = |word: &OsString| {
-        ["help", "-h", "--help", "-V", "--version"].iter().any(|own| word == own)
-            || word.to_str().is_some_and(Command::has_subcommand)
-    };
-    let has_job = || std::path::Path::new(crate::job::job_file::JOB_FILE).exists();
-    if args
-        .iter()
-        .skip(1)
-        .find(|arg| !["--json", "-v", "--verbose"].iter().any(|global| arg == global))
-        .map_or_else(has_job, |first| !is_command(first))
-    {
-        args.insert(1, "run".into());
-    }
-    args
-}
-
-/// For a word that may have been meant as a command.
-fn nearest_command(word: &str) -> Option<String> {
-    // What other tools call them.
-    const KNOWN_AS: [(&str, &str); 6] = [
-        ("down", "stop kill cancel terminate delete rm"),
-        ("ps", "status list ls jobs queue"),
-        ("pull", "download fetch get cp"),
-        ("exec", "ssh shell"),
-        ("run", "launch up start deploy apply"),
-        ("gpus", "prices offers"),
-    ];
-    if let Some((ours, _)) =
-        KNOWN_AS.iter().find(|(_, theirs)| theirs.split(' ').any(|theirs| theirs == word))
-    {
-        return Some((*ours).into());
-    }
-    let cli = Cli::command();
-    let names =
-        cli.get_subcommands().filter(|command| !command.is_hide_set()).map(clap::Command::get_name);
-    crate::util::text::nearest(word, names, 1).pop().map(String::from)
+/// A clap error without its usage text, for `--json`.
+fn usage_failure(error: &clap::Error) -> Failure {
+    let rendered = error.render().to_string();
+    let message = rendered.split("\nUsage:").next().unwrap_or_default();
+    let message = message.split("\nFor more").next().unwrap_or_default();
+    Failure::input(text::excerpt(message.trim_start_matches("error: ")), "see `gpudeploy --help`")
 }
 
 /// Runs a command with the debug log on.
 fn run_logged(cli: Cli, name: &str) -> Output {
-    // The stderr of our own helper processes is a file with no size limit.
+    // Our own helper processes do not show the log, since their stderr is a file with no size limit.
     let is_internal = matches!(cli.command, Command::Internal(_));
     let level = ui::debug_log::requested_level(cli.verbose);
-    ui::debug_log::start(if is_internal {
-        tracing::level_filters::LevelFilter::OFF
-    } else {
-        level
-    });
+    ui::debug_log::start(if is_internal { LevelFilter::OFF } else { level });
     let name = if let Command::Internal(internal::Command::Guardian { .. }) = cli.command {
         "guardian"
     } else {
@@ -209,7 +171,7 @@ fn run_logged(cli: Cli, name: &str) -> Output {
     if let Some(failure) = &output.error {
         tracing::error!("{name} failed ({}): {failure}", failure.cause);
         if rents {
-            crate::run::bug_report::keep_failed_start();
+            keep_failed_start();
         }
     }
     output
@@ -217,7 +179,7 @@ fn run_logged(cli: Cli, name: &str) -> Output {
 
 fn dispatch(cli: Cli) -> Result<Output> {
     let mut runtime = match cli.command {
-        // The deadline must hold while a transfer keeps one thread busy.
+        // The agent must enforce its deadline even while a transfer keeps one thread busy.
         #[cfg(unix)]
         Command::Internal(
             internal::Command::Agent { .. } | internal::Command::Pod(pod::Command::Serve { .. }),
@@ -267,7 +229,7 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::Cost(args) => cost::run(&context(false)?, args).await,
         }
     });
-    // A call stuck in a sick driver or a dead mount must not keep the process alive.
+    // A call stuck in a faulty driver or a dead mount must not keep the process alive.
     runtime.shutdown_background();
     outcome
 }

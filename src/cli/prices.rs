@@ -1,4 +1,4 @@
-//! The GPUs and prices that a command works with: live where there is a key, and otherwise the snapshot.
+//! Looks up GPUs and prices for a command. Prices are live if there is an API key, and otherwise from the built-in snapshot.
 
 use super::Context;
 use crate::catalog::{Cloud, Gpu, Offer};
@@ -6,7 +6,9 @@ use crate::provider::Target;
 use crate::util::{Failure, Result};
 
 impl Context {
-    /// The member of a family that everything sized for it fits on, and the count in a name such as `8xH100`.
+    /// Returns the member of a GPU family with the least memory, and the count in a name such as `8xH100`.
+    ///
+    /// What fits on that member fits on all of them.
     pub fn smallest_of(&self, name: &str) -> Result<(Gpu, Option<u32>)> {
         let found = self.catalog.choose_gpus(name)?;
         let gpu =
@@ -23,7 +25,7 @@ impl Context {
         Ok((gpu.clone(), found.count))
     }
 
-    /// Each GPU that can be rented, once, cheapest first: in the secure cloud where it is there.
+    /// Lists each GPU that can be rented once, cheapest first. A secure cloud offer is preferred to a community one.
     pub async fn prices(&self, offline: bool) -> Result<Vec<(Gpu, Offer)>> {
         let (mut offers, _) =
             self.offers(&Target::default(), &[Cloud::Secure, Cloud::Community], 1, offline).await?;

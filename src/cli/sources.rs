@@ -1,4 +1,4 @@
-//! The arguments by which `inspect` and `check` are told what to look at.
+//! The arguments that tell `inspect` and `check` what to read.
 
 use std::path::PathBuf;
 
@@ -10,11 +10,12 @@ use crate::job::software::SeenImage;
 use crate::util::Result;
 use crate::util::os::slashed;
 
+/// The files, image and requirements to read. At least one must be given.
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group(clap::ArgGroup::new("source").required(true).multiple(true)))]
 pub struct Sources {
-    /// Executables, libraries, objects, archives, cubins, fat binaries, PTX, wheels or folders
+    /// The files to read: executables, libraries, objects, archives, cubins, fat binaries, PTX, wheels or folders
     #[arg(group = "source")]
     paths: Vec<PathBuf>,
     /// A container image, read from its registry with your Docker credentials
@@ -29,7 +30,7 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Whether the user named this file, and did not merely lead to it.
+    /// Whether the user named this file, as opposed to a folder or program through which it was found.
     pub fn names(&self, binary: &Binary) -> bool {
         binary.format == Format::Described
             || self.paths.iter().any(|path| slashed(path) == binary.path)

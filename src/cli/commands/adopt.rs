@@ -1,33 +1,34 @@
-//! `adopt` and `rollback`.
+//! `adopt`: switches a job file to a GPU that passed validation. `rollback` switches it back.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::plan::find_job_file;
 use crate::cli::Context;
+use crate::cli::job_args::find_job_file;
 use crate::cli::ui::output::Output;
 use crate::job::identity::Identity;
 use crate::job::prepare::prepare;
 use crate::ledger::validation::{Adoption, Validation};
-use crate::util::Cause;
-use crate::util::{Clock, Exit, Failure, OrFail, Result, text};
+use crate::util::{Cause, Clock, Exit, Failure, OrFail, Result, text};
 use crate::workflow::migration::adopt::Change;
 
+/// The arguments of `rollback`, which `adopt` shares.
 #[derive(clap::Args)]
 pub struct RollbackArgs {
-    /// [default: gpudeploy.toml]
+    /// The job file to change [default: gpudeploy.toml]
     job_file: Option<PathBuf>,
 }
 
+/// The arguments of `adopt`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     file: RollbackArgs,
-    /// One of the GPUs that passed [default: the cheapest per run]
+    /// The GPU to switch to, out of those that passed [default: the cheapest per run]
     #[arg(long, value_name = "GPU")]
     to: Option<String>,
-    /// Accept a pass that was simulated, or is of an older program
+    /// Accept a validation that was simulated, or was of an older version of the job
     #[arg(long)]
     force: bool,
 }
@@ -44,79 +45,13 @@ fn history(context: &Context, args: &RollbackArgs) -> Result<(PathBuf, Vec<Valid
 
 pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
     let (file, validations) = history(context, &args.file)?;
-    let refuse = |message: String, next: &str| {
-        Failure::new(Exit::Failed, Cause::NotValidated, message, next)
-    };
-    let named = args.to.as_deref().map(|name| context.catalog.choose_gpus(name)).transpose()?;
-    let is_named = |gpu: &String| {
-        named.as_ref().is_none_or(|found| found.gpus.iter().any(|named| named.name == *gpu))
-    };
-    let about = || {
-        validations.iter().filter(|validation| {
-            validation.ranking.iter().any(|contender| is_named(&contender.gpu))
-        })
-    };
-    let newest = about().find(|validation| !validation.simulated).or(about().next());
-    let mut validation = newest.cloned().ok_or_else(|| {
-        refuse(
-            format!(
-                "{} has not been validated on {}",
-                file.display(),
-                args.to.as_deref().unwrap_or("any GPU")
-            ),
-            "run `gpudeploy validate --to GPU` first",
-        )
-    })?;
-    let gpu =
-        validation.passing().map(|contender| contender.gpu.clone()).find(is_named).ok_or_else(
-            || {
-                refuse(
-                    format!(
-                        "validation {} did not pass: {}",
-                        validation.id,
-                        text::join(
-                            validation
-                                .ranking
-                                .iter()
-                                .filter(|contender| is_named(&contender.gpu))
-                                .map(|contender| &contender.comparison.reason),
-                            "; "
-                        )
-                    ),
-                    "mend that, and validate again",
-                )
-            },
-        )?;
+    let (mut validation, gpu) = find_passing(context, &file, &validations, args.to.as_deref())?;
     if !args.force {
-        let job = prepare(Default::default(), Some(&file), false, &context.catalog)?.job;
-        if validation.simulated {
-            return Err(refuse(
-                format!(
-                    "validation {} was simulated, and says nothing about a real {gpu}",
-                    validation.id
-                ),
-                "validate without --rehearse, or pass --force",
-            ));
-        } else if job.wanted.count != validation.gpu_count {
-            return Err(refuse(
-                format!(
-                    "validation {} was of {} GPUs, and the job file has {}",
-                    validation.id, validation.gpu_count, job.wanted.count
-                ),
-                "set its gpu.count to match, or pass --force",
-            ));
-        } else if job.on_pod.command.is_some()
-            && Identity::of(&job)?.program != validation.identity.program
-        {
-            return Err(refuse(
-                format!("the program has changed since validation {}", validation.id),
-                "validate again, or pass --force",
-            ));
-        }
+        check_still_applies(context, &file, &validation, &gpu)?;
     }
 
     let change = Change::of(&file, Some(&toml::Value::from(gpu.as_str()).to_string()))?;
-    // Adopting twice must not lose the way back.
+    // After adopting twice, `rollback` must still restore the original GPU.
     let before = validation.adopted.take().map_or(change.before.clone(), |first| first.before);
     validation.adopted =
         Some(Adoption { gpu: gpu.clone(), before: before.clone(), at: Clock::system().now() });
@@ -131,6 +66,77 @@ pub async fn adopt(context: &Context, args: Args) -> Result<Output> {
             file.display()
         ),
     ))
+}
+
+fn not_validated(message: String, next: &str) -> Failure {
+    Failure::new(Exit::Failed, Cause::NotValidated, message, next)
+}
+
+/// Finds the newest validation of the wanted GPU, preferring a real one, and the best GPU that passed it.
+fn find_passing(
+    context: &Context,
+    file: &Path,
+    validations: &[Validation],
+    wanted: Option<&str>,
+) -> Result<(Validation, String)> {
+    let named = wanted.map(|name| context.catalog.choose_gpus(name)).transpose()?;
+    let is_wanted = |gpu: &String| {
+        named.as_ref().is_none_or(|found| found.gpus.iter().any(|named| named.name == *gpu))
+    };
+    let relevant = || {
+        validations
+            .iter()
+            .filter(|validation| validation.ranking.iter().any(|ranked| is_wanted(&ranked.gpu)))
+    };
+    let newest = relevant().find(|validation| !validation.simulated).or(relevant().next());
+    let Some(validation) = newest else {
+        return Err(not_validated(
+            format!("{} has not been validated on {}", file.display(), wanted.unwrap_or("any GPU")),
+            "run `gpudeploy validate --to GPU` first",
+        ));
+    };
+    let Some(gpu) = validation.passing().map(|ranked| ranked.gpu.clone()).find(is_wanted) else {
+        let tried = validation.ranking.iter().filter(|ranked| is_wanted(&ranked.gpu));
+        let reasons = text::join(tried.map(|ranked| &ranked.comparison.reason), "; ");
+        return Err(not_validated(
+            format!("validation {} did not pass: {reasons}", validation.id),
+            "fix that, then validate again",
+        ));
+    };
+    Ok((validation.clone(), gpu))
+}
+
+/// Fails if the validation was simulated, or the job has changed since.
+fn check_still_applies(
+    context: &Context,
+    file: &Path,
+    validation: &Validation,
+    gpu: &str,
+) -> Result<()> {
+    let job = prepare(Default::default(), Some(file), false, &context.catalog)?.job;
+    let id = &validation.id;
+    if validation.simulated {
+        return Err(not_validated(
+            format!("validation {id} was simulated, and says nothing about a real {gpu}"),
+            "validate without --rehearse, or pass --force",
+        ));
+    }
+    if job.wanted.count != validation.gpu_count {
+        return Err(not_validated(
+            format!(
+                "validation {id} was of {} GPUs, and the job file has {}",
+                validation.gpu_count, job.wanted.count
+            ),
+            "set its gpu.count to match, or pass --force",
+        ));
+    }
+    if job.on_pod.command.is_some() && Identity::of(&job)?.program != validation.identity.program {
+        return Err(not_validated(
+            format!("the program has changed since validation {id}"),
+            "validate again, or pass --force",
+        ));
+    }
+    Ok(())
 }
 
 pub async fn rollback(context: &Context, args: RollbackArgs) -> Result<Output> {

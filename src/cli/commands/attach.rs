@@ -1,4 +1,4 @@
-//! `attach`.
+//! `attach`: follows a run to its end, as if it had been started in this terminal.
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
@@ -7,15 +7,16 @@ use crate::ledger::State;
 use crate::run::viewer::forward;
 use crate::util::Result;
 
+/// The arguments of `attach`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, a unique prefix, a name, or `last`
+    /// The run: its id, a unique prefix of the id, its name, or `last`
     #[arg(default_value = "last")]
     run: String,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    // The log is shown through one handle, whoever supervises; this other one stays quiet about it.
+    // Only `shown` prints the job's output. `opened` may come to supervise the run, and would print it a second time.
     let opened = context.without_job_output().find_and_check_account(&args.run).await?;
     let shown = context.find(&opened.handle.run().id)?.handle;
     let viewer = shown.viewer();
@@ -29,7 +30,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         None
     };
     signals::forward_to(handle);
-    let pass_on_stops = async {
+    let handle_ctrl_c = async {
         handle.interrupted(|seen| seen.stops > 0).await;
         handle.viewer().request_stop(false).await;
         handle.interrupted(|seen| seen.stops > 1).await;
@@ -41,7 +42,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         biased;
         _ = follow => {}
         () = handle.interrupted(|seen| seen.hung_up) => handle.update(|run| run.detached = true),
-        never = pass_on_stops => never,
+        never = handle_ctrl_c => never,
         never = viewer.forward(listener) => match never {},
     }
     opened.restart_guardian();

@@ -1,4 +1,4 @@
-//! `bug-report`.
+//! `bug-report`: writes one file with versions, a run's record and its debug log.
 
 use std::path::PathBuf;
 
@@ -13,7 +13,7 @@ use crate::util::{OrFail, Result};
 /// The arguments of `bug-report`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, a unique prefix, a name, or `last` [default: the last run, and the last command that failed before starting one]
+    /// The run: its id, a unique prefix of the id, its name, or `last` [default: the last run, and the last command that failed before starting one]
     run: Option<String>,
     /// The folder to write the file in
     #[arg(long, value_name = "DIR", default_value = ".")]
@@ -23,7 +23,7 @@ pub struct Args {
 pub fn run(context: &Context, args: Args) -> Result<Output> {
     let run = match &args.run {
         Some(wanted) => Some(context.ledger()?.find(wanted)?),
-        // A report is still of use when there is no run, or the ledger is what is broken.
+        // A report is still useful when there is no run, or the ledger is what is broken.
         None => context.ledger().and_then(|ledger| ledger.find("last")).ok(),
     };
     let report = bug_report::write(context, run.as_ref(), args.run.is_none());
@@ -44,5 +44,5 @@ pub fn run(context: &Context, args: Args) -> Result<Output> {
     let closing =
         Some(format!("{subject} Keys and secrets are masked. Nothing was sent anywhere."));
     let json = json!({ "path": path.to_string_lossy(), "run": run.map(|run| run.id), "simulated": simulated });
-    Ok(Output { closing, ..Output::new(json, path.to_string_lossy()) })
+    Ok(Output { closing, ..Output::verbatim(json, path.to_string_lossy()) })
 }

@@ -1,47 +1,48 @@
-//! `cost`.
+//! `cost`: shows what was spent, next to the provider's own bill.
 
 use std::time::Duration;
 
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::ui::output::{Output, or_dash, table};
+use crate::cli::ui::output::Output;
+use crate::cli::ui::table::{or_dash, table};
 use crate::ledger::costs::{Bill, By, Row, rows};
 use crate::util::text::simulated_mark;
-
 use crate::util::time::show_duration;
 use crate::util::typed::Span;
 use crate::util::{Clock, Result, Time, Usd, text};
 
+/// The arguments of `cost`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// What to add up by; --json gives all three
+    /// How to group the costs. --json gives all three groupings
     #[arg(long, value_enum, default_value = "run")]
     by: By,
-    /// Only runs started within this time, such as 30d
+    /// Include only runs that started within this time, such as 30d
     #[arg(long, value_name = "DURATION")]
     since: Option<Span>,
-    /// Print CSV
+    /// Print the table as CSV
     #[arg(long)]
     csv: bool,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let (mut runs, now) = (context.ledger()?.runs(false)?, Clock::system().now());
+    let mut runs = context.ledger()?.runs(false)?;
+    let now = Clock::system().now();
     runs.retain(|run| args.since.as_ref().is_none_or(|since| now.since(run.created_at) <= since.0));
-    let bill = match runs
-        .iter()
-        .filter(|run| !run.is_rehearsal && run.job.capabilities().is_rented)
-        .map(|run| run.created_at)
-        .min()
-    {
+    let billed_runs =
+        runs.iter().filter(|run| !run.is_rehearsal && run.job.capabilities().is_rented);
+    let bill = match billed_runs.map(|run| run.created_at).min() {
         Some(since) => providers_bill(context, since).await?,
         None => Bill::new(),
     };
     let by = |by| rows(&runs, by, &bill, now);
     let total = |simulated: bool| {
         let mut total = Row { key: "total".into(), simulated, ..Row::default() };
-        by(By::Run).iter().filter(|row| row.simulated == simulated).for_each(|row| total.add(row));
+        for row in by(By::Run).iter().filter(|row| row.simulated == simulated) {
+            total.add(row);
+        }
         total
     };
     let with_share = |row: &Row| {
@@ -56,34 +57,30 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     });
     let heading = ["run", "gpu", "day"][args.by as usize];
     if args.csv {
-        return Ok(Output::new(json, as_csv(heading, &by(args.by))));
+        return Ok(Output::verbatim(json, as_csv(heading, &by(args.by))));
     }
     let totals = [total(false), total(true)]
         .into_iter()
         .filter(|total| !total.simulated || total.seconds > 0.0);
-    let line = |row: Row| {
-        let key = format!("{}{}", row.key, simulated_mark(row.simulated));
-        let (time, lost) = (
-            show_duration(Duration::from_secs_f64(row.seconds)),
-            format!("{:.0}%", row.lost_pct()),
-        );
-        [
-            key,
-            row.name.unwrap_or_default(),
-            time,
-            row.cost_usd.to_string(),
-            row.boot_usd.to_string(),
-            row.bad_hosts_usd.to_string(),
-            lost,
-            or_dash(row.billed_usd),
-        ]
-    };
     let header = [heading, "NAME", "TIME", "COST", "BOOT", "BAD HOSTS", "LOST", "RUNPOD'S BILL"];
     Ok(Output::new(
         json,
-        table(header, by(args.by).into_iter().chain(totals).map(line))
+        table(header, by(args.by).into_iter().chain(totals).map(table_row))
             + "\nRunpod's bill lags by an hour or more.",
     ))
+}
+
+fn table_row(row: Row) -> [String; 8] {
+    [
+        format!("{}{}", row.key, simulated_mark(row.simulated)),
+        row.name.clone().unwrap_or_default(),
+        show_duration(Duration::from_secs_f64(row.seconds)),
+        row.cost_usd.to_string(),
+        row.boot_usd.to_string(),
+        row.bad_hosts_usd.to_string(),
+        format!("{:.0}%", row.lost_pct()),
+        or_dash(row.billed_usd),
+    ]
 }
 
 async fn providers_bill(context: &Context, since: Time) -> Result<Bill> {

@@ -1,4 +1,4 @@
-//! `diagnose`.
+//! `diagnose`: finds the cause of a failure in a log or a run.
 
 use std::path::Path;
 
@@ -10,9 +10,10 @@ use crate::cli::ui::output::Output;
 use crate::diagnose::{Diagnosis, Reader};
 use crate::util::{Exit, Failure, OrFail, Result, lines};
 
+/// The arguments of `diagnose`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A log file, - for standard input, or a run
+    /// What to read: a log file, - for standard input, or a run
     #[arg(value_name = "FILE|-|RUN")]
     source: String,
 }
@@ -38,7 +39,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         };
         let handle = context.without_job_output().find(&args.source).map_err(neither)?.handle;
         let run = handle.run();
-        // What ended a run before its job could speak is in the record, and not in the log.
+        // A failure before the job started is in the run's record, and not in its log.
         let recorded = run.failure.clone().map(|failure| Diagnosis {
             fault_of: if failure.exit == Exit::Provider { FaultOf::Host } else { FaultOf::Job },
             cause: failure.cause,
@@ -56,8 +57,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         let healthy = json!({ "cause": "none", "fault_of": null, "line": null, "line_number": null, "fix": null, "simulated": simulated });
         return Ok(Output { closing, ..Output::new(healthy, "No known failure is in this log.") });
     };
-    let (mut json, whose) =
-        (json!(found), if found.fault_of == FaultOf::Job { "job" } else { "host" });
+    let mut json = json!(found);
+    let whose = if found.fault_of == FaultOf::Job { "job" } else { "host" };
     json["simulated"] = json!(simulated);
     let place =
         if found.line_number > 0 { format!("line {}", found.line_number) } else { "record".into() };

@@ -1,4 +1,4 @@
-//! `doctor`.
+//! `doctor`: runs the host, smoke and program stages on this machine's GPUs.
 
 use std::path::PathBuf;
 use std::time::Instant;
@@ -7,23 +7,23 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::agent::{Machine, System};
-use crate::checks::StageName;
 use crate::checks::observed::{Host, ProbeFailure, Probed, Program};
-use crate::checks::{Judgement, Stage, judge_host, judge_program, judge_smoke};
+use crate::checks::{Judgement, Stage, StageName, judge_host, judge_program, judge_smoke};
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::terminal::stage_line;
 use crate::protocol::{Check, Job, ProgramPath};
 use crate::util::{Exit, Failure, OrFail, Result, text};
 
+/// The arguments of `doctor`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Programs to take through the program stage
+    /// Programs whose GPU code is checked on this machine's GPUs
     paths: Vec<PathBuf>,
-    /// The same as naming it
+    /// A program to check, the same as giving it in PATHS
     #[arg(long, value_name = "PATH")]
     binary: Vec<PathBuf>,
-    /// Also take the packages of the python3 on the PATH through the program stage
+    /// Also check the packages of the python3 on the PATH
     #[arg(long)]
     packages: bool,
 }
@@ -34,15 +34,7 @@ async fn observe<T: DeserializeOwned>(system: &System, check: Check, job: &Job) 
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let program = |path: &PathBuf| {
-        let path = path.canonicalize().or_fail(path.display(), "check the path")?;
-        Ok(ProgramPath { path: path.to_string_lossy().into_owned(), required: true })
-    };
-    let job = Job {
-        programs: args.paths.iter().chain(&args.binary).map(program).collect::<Result<_>>()?,
-        uses_python: args.packages,
-        ..Job::default()
-    };
+    let job = job_to_check(&args)?;
     let scratch = tempfile::tempdir()
         .or_fail("could not make a scratch folder", "set TMPDIR to one that you can write")?;
     let system = System::new(scratch.path())
@@ -50,8 +42,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
 
     let mut started = Instant::now();
     let seen: Probed<Host> = observe(&system, Check::Host, &job).await;
-    let (host, catalog) = (seen.clone().unwrap_or_default(), &context.catalog);
-    let (mut stages, mut fault) = (Vec::new(), None);
+    let host = seen.clone().unwrap_or_default();
+    let catalog = &context.catalog;
+    let mut stages = Vec::new();
+    let mut fault = None;
     for (name, check) in [
         (StageName::Host, Check::Host),
         (StageName::Smoke, Check::Smoke),
@@ -78,15 +72,26 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         };
         let seconds = std::mem::replace(&mut started, Instant::now()).elapsed().as_secs_f64();
         stages.push(judgement.stage(name, seconds, host.simulated));
-        judgement.warnings.iter().for_each(|warning| context.terminal.warn(warning));
+        for warning in &judgement.warnings {
+            context.terminal.warn(warning);
+        }
         fault = judgement.fault;
     }
     let json = json!({ "stages": stages, "simulated": host.simulated, "driver": host.driver, "gpus": host.gpus });
     let failure =
         fault.map(|fault| Failure::new(Exit::Failed, fault.cause, fault.message, fault.fix));
-    Ok(Output::new(
-        json,
-        text::join(stages.iter().map(|stage| stage_line(stage, None, false)), "\n"),
-    )
-    .failing(failure))
+    let text = text::join(stages.iter().map(|stage| stage_line(stage, None, false)), "\n");
+    Ok(Output::new(json, text).failing(failure))
+}
+
+fn job_to_check(args: &Args) -> Result<Job> {
+    let program = |path: &PathBuf| {
+        let path = path.canonicalize().or_fail(path.display(), "check the path")?;
+        Ok(ProgramPath { path: path.to_string_lossy().into_owned(), required: true })
+    };
+    Ok(Job {
+        programs: args.paths.iter().chain(&args.binary).map(program).collect::<Result<_>>()?,
+        uses_python: args.packages,
+        ..Job::default()
+    })
 }

@@ -1,4 +1,4 @@
-//! `down`.
+//! `down`: stops runs, saves their outputs and terminates their pods.
 
 use futures_util::future::join_all;
 use serde_json::json;
@@ -11,25 +11,34 @@ use crate::run::outputs::leave_report;
 use crate::run::teardown::stop::{stop_run, terminate_all};
 use crate::util::{Failure, Result};
 
+/// The arguments of `down`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, a unique prefix, a name, or `last`
+    /// The run: its id, a unique prefix of the id, its name, or `last`
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     run: Option<String>,
-    /// Every run, and every pod of ours on the account, also those from other machines
+    /// Stop every run, and terminate every gpudeploy pod on the account, including those started from other machines
     #[arg(long)]
     all: bool,
-    /// End the pod at once, without saving its outputs
+    /// Terminate the pod at once, without saving its outputs
     #[arg(long)]
     now: bool,
 }
 
+/// What `down` has done so far.
+#[derive(Default)]
+struct Progress {
+    /// The ids of the pods that are confirmed gone.
+    terminated: Vec<String>,
+    lines: Vec<String>,
+    failures: Vec<Failure>,
+}
+
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let context = &context.without_job_output();
-    let mut failures: Vec<Failure> = Vec::new();
     let opened = match &args.run {
         Some(wanted) => vec![context.find_and_check_account(wanted).await?],
-        // The account's own list below finds every pod, whatever has happened to the ledger.
+        // Even if the ledger is broken, listing the account below finds every pod.
         None => open_runs(context).unwrap_or_else(|failure| {
             context.terminal.warn(&failure.message);
             Vec::new()
@@ -38,55 +47,66 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     for opened in opened.iter().filter(|opened| opened.handle.run().is_open()) {
         signals::forward_to(&opened.handle);
     }
-    let (mut terminated, mut lines) = (Vec::new(), Vec::new());
-    for (opened, outcome) in
-        opened.iter().zip(join_all(opened.iter().map(|opened| stop_run(opened, args.now))).await)
-    {
-        let (run, now) = (opened.handle.refresh(), opened.handle.now());
+    let mut progress = Progress::default();
+    let outcomes = join_all(opened.iter().map(|opened| stop_run(opened, args.now))).await;
+    for (opened, outcome) in opened.iter().zip(outcomes) {
+        let run = opened.handle.refresh();
+        let now = opened.handle.now();
         match outcome {
-            Ok(ended) => terminated.extend(ended),
-            Err(failure) => failures.push(failure),
+            Ok(pods) => progress.terminated.extend(pods),
+            Err(failure) => progress.failures.push(failure),
         }
         context.warn_of_unsaved(&run.unsaved);
         leave_report(&run, &run.report(now));
-        lines.push(run.summary(now));
+        progress.lines.push(run.summary(now));
     }
     if args.all {
-        let is_elsewhere = |opened: &Opened| {
-            opened.handle.run().is_rehearsal || !opened.handle.run().job.capabilities().is_rented
-        };
-        let kept: Vec<String> = opened
-            .iter()
-            .filter_map(|opened| opened.handle.run().kept_for_outputs()?.pod.clone())
-            .collect();
-        let needs_no_key = !opened.is_empty() && opened.iter().all(is_elsewhere);
-        let clouds = if needs_no_key { context.clouds()? } else { context.require_clouds()? };
-        for (_, provider) in clouds {
-            // One cloud that cannot be listed must not leave the pods of another running.
-            let results = terminate_all(&*provider, &kept).await.unwrap_or_else(|failure| {
-                failures.push(failure);
-                Vec::new()
-            });
-            for (pod, result) in results {
-                match result {
-                    Ok(()) => {
-                        lines.push(format!("Pod {pod} confirmed gone."));
-                        terminated.push(pod);
-                    }
-                    Err(error) => failures.push(error.into()),
-                }
-            }
-        }
+        terminate_remaining_pods(context, &opened, &mut progress).await?;
     }
+    let Progress { terminated, lines, failures } = progress;
     let runs: Vec<_> =
         opened.iter().map(|opened| opened.handle.run().report(opened.handle.now())).collect();
     let text = if lines.is_empty() && failures.is_empty() {
-        "No pod of ours is up.".into()
+        "No gpudeploy pod is running.".into()
     } else {
         lines.join("\n")
     };
     Ok(Output::new(json!({ "terminated": terminated, "runs": runs }), text)
         .failing(failures.into_iter().next()))
+}
+
+/// Terminates every gpudeploy pod on the user's accounts, except those that hold unsaved outputs.
+async fn terminate_remaining_pods(
+    context: &Context,
+    opened: &[Opened],
+    progress: &mut Progress,
+) -> Result<()> {
+    let rents_nothing = |opened: &Opened| {
+        opened.handle.run().is_rehearsal || !opened.handle.run().job.capabilities().is_rented
+    };
+    let kept: Vec<String> = opened
+        .iter()
+        .filter_map(|opened| opened.handle.run().kept_for_outputs()?.pod.clone())
+        .collect();
+    let needs_no_key = !opened.is_empty() && opened.iter().all(rents_nothing);
+    let clouds = if needs_no_key { context.clouds()? } else { context.require_clouds()? };
+    for (_, provider) in clouds {
+        // One cloud that cannot be listed must not leave the pods of another running.
+        let results = terminate_all(&*provider, &kept).await.unwrap_or_else(|failure| {
+            progress.failures.push(failure);
+            Vec::new()
+        });
+        for (pod, result) in results {
+            match result {
+                Ok(()) => {
+                    progress.lines.push(format!("Pod {pod} confirmed gone."));
+                    progress.terminated.push(pod);
+                }
+                Err(error) => progress.failures.push(error.into()),
+            }
+        }
+    }
+    Ok(())
 }
 
 fn open_runs(context: &Context) -> Result<Vec<Opened>> {

@@ -1,4 +1,4 @@
-//! `exec`.
+//! `exec`: runs a command on a run's pod.
 
 use serde_json::json;
 
@@ -7,11 +7,12 @@ use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::util::{Exit, Result};
 
+/// The arguments of `exec`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, a unique prefix, a name, or `last`
+    /// The run: its id, a unique prefix of the id, its name, or `last`
     run: String,
-    /// Run in the job's folder and environment, with no input. For a shell line, use `sh -c '…'`
+    /// The program to run and its arguments. It runs in the job's folder and environment, with no input. For a shell line, use `sh -c '…'`
     #[arg(last = true, required = true, value_name = "PROGRAM ARGS")]
     argv: Vec<String>,
 }
@@ -19,7 +20,8 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let handle = context.find_and_check_account(&args.run).await?.handle;
     signals::forward_to(&handle);
-    let (code, run) = (handle.viewer().exec(&args.argv).await?, handle.run());
+    let code = handle.viewer().exec(&args.argv).await?;
+    let run = handle.run();
     let exit = match code {
         0 => Exit::Success,
         _ if handle.interrupts.borrow().stops > 0 => Exit::Interrupted,

@@ -1,12 +1,13 @@
-//! `export`.
+//! `export`: writes a job as a Dockerfile, a Kubernetes manifest or a Slurm script.
 
 use std::path::Path;
 
 use serde_json::json;
 
-use super::plan::JobArgs;
 use crate::cli::Context;
+use crate::cli::job_args::{JobArgs, find_job_file};
 use crate::cli::ui::output::{Output, write_files};
+use crate::cuda::build_variables;
 use crate::export::docker::{JOB_FOLDER, TOOL_FOLDER};
 use crate::export::{self, Exported, plain_name};
 use crate::job::job_file::read_job_file;
@@ -18,10 +19,9 @@ use crate::provider::Site;
 use crate::provider::self_hosted::LAUNCHER;
 use crate::resolve::Needs;
 use crate::transfer::{Disk, Durability, copy, store};
-use crate::util::Cause;
 use crate::util::time::secs;
 use crate::util::typed::{Count, Gigabytes};
-use crate::util::{Exit, Failure, OrFail, Result, os, text};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, os, text};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -30,13 +30,15 @@ enum Format {
     Slurm,
 }
 
+/// The arguments of `export`.
 #[derive(clap::Args)]
 pub struct Args {
+    /// The system to export the job for
     target: Format,
-    /// The image that `export docker` builds and Kubernetes runs [default: NAME:latest]
+    /// The name of the image that `export docker` builds and Kubernetes runs [default: NAME:latest]
     #[arg(long, value_name = "REF")]
     tag: Option<String>,
-    /// On Kubernetes: a Deployment of so many, in place of a Job
+    /// For Kubernetes: write a Deployment with this many replicas, instead of a Job
     #[arg(long, value_name = "N")]
     replicas: Option<Count>,
     #[command(flatten)]
@@ -44,20 +46,9 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
-    // Here the flag says where the export goes, and the job file's key is still about outputs.
+    // Here --into says where the export goes. The job file's `into` is still the folder for outputs.
     let folder = args.job.settings.into.take().map(std::path::PathBuf::from);
-    let file = super::plan::find_job_file(args.job.job_file.as_deref())?
-        .map(|file| read_job_file(&file))
-        .transpose()?
-        .unwrap_or_default();
-    let (settings, is_slurm) = (&mut args.job.settings, args.target == Format::Slurm);
-    let nodes = settings.nodes.as_ref().or(file.nodes.as_ref()).map_or(1, |nodes| nodes.0);
-    (settings.on, settings.nodes) = (
-        Some(Where(if is_slurm { Site::for_sbatch() } else { Site::default() })),
-        Some(Count(if is_slurm { nodes } else { 1 })),
-    );
-    settings.gpu.min_vram =
-        settings.gpu.min_vram.take().or(file.gpu.min_vram).or(Some(Gigabytes(0)));
+    let nodes = set_export_target(&mut args)?;
     let prepared = args.job.request(context)?.prepare(context, false).await?;
     let job = &prepared.job;
     if job.on_pod.command.is_none() {
@@ -95,10 +86,26 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
         ),
         _ => write_files(folder.as_deref(), &files)?,
     };
-    Ok(Output::new(
+    Ok(Output::verbatim(
         json!({ "files": files.into_iter().collect::<std::collections::BTreeMap<_, _>>(), "image": tag }),
         text,
     ))
+}
+
+/// Points the job's settings at the system that it is exported for. Returns the number of nodes that the user asked for.
+fn set_export_target(args: &mut Args) -> Result<u32> {
+    let file = find_job_file(args.job.job_file.as_deref())?
+        .map(|file| read_job_file(&file))
+        .transpose()?
+        .unwrap_or_default();
+    let settings = &mut args.job.settings;
+    let is_slurm = args.target == Format::Slurm;
+    let nodes = settings.nodes.as_ref().or(file.nodes.as_ref()).map_or(1, |nodes| nodes.0);
+    settings.on = Some(Where(if is_slurm { Site::for_sbatch() } else { Site::default() }));
+    settings.nodes = Some(Count(if is_slurm { nodes } else { 1 }));
+    settings.gpu.min_vram =
+        settings.gpu.min_vram.take().or(file.gpu.min_vram).or(Some(Gigabytes(0)));
+    Ok(nodes)
 }
 
 async fn docker(
@@ -107,9 +114,11 @@ async fn docker(
     prepared: &Prepared,
     folder: Option<&Path>,
 ) -> Result<Vec<(&'static str, String)>> {
-    let (wanted, catalog) = (&prepared.job.wanted, &context.catalog);
-    let is_opaque = !prepared.binaries.iter().any(|binary| binary.with_kernels().next().is_some());
-    let chosen = Needs::of(&prepared.binaries, &wanted.tools, is_opaque, catalog)
+    let wanted = &prepared.job.wanted;
+    let catalog = &context.catalog;
+    let has_no_kernels =
+        !prepared.binaries.iter().any(|binary| binary.with_kernels().next().is_some());
+    let chosen = Needs::of(&prepared.binaries, &wanted.tools, has_no_kernels, catalog)
         .suitable(catalog)
         .first()
         .map(|image| &image.name);
@@ -123,7 +132,7 @@ async fn docker(
         )
     })?;
     match folder {
-        Some(folder) => write_context(context, prepared, folder).await?,
+        Some(folder) => write_build_context(context, prepared, folder).await?,
         None => context.terminal.line("note: --into DIR writes the folder to build it from, with the job's files and gpudeploy"),
     }
     Ok(vec![
@@ -132,31 +141,31 @@ async fn docker(
     ])
 }
 
-async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) -> Result<()> {
-    let (uploads, tools, what) = (
-        programs::reader(&prepared.job.uploads),
-        folder.join(TOOL_FOLDER),
-        format!("could not fill {}", folder.display()),
-    );
+/// Fills the Docker build context with the job's files and gpudeploy itself.
+async fn write_build_context(context: &Context, prepared: &Prepared, folder: &Path) -> Result<()> {
+    let uploads = programs::reader(&prepared.job.uploads);
+    let tools = folder.join(TOOL_FOLDER);
+    let what = format!("could not fill {}", folder.display());
     let mut entries =
         uploads.list_now(&prepared.job.upload_names()).or_fail(&what, "check the uploads")?.entries;
-    // An earlier export may lie among the uploads.
+    // The uploads may contain an earlier export, which must not be copied into this one.
     let own = folder.canonicalize().ok();
     entries.retain(|entry| {
         !own.as_ref()
             .zip(uploads.source_of(&entry.path).ok())
             .is_some_and(|(own, source)| source.starts_with(own))
     });
-    entries
-        .iter_mut()
-        .filter(|entry| prepared.job.inspect.iter().any(|(place, _)| *place == entry.path))
-        .for_each(|entry| entry.mode |= 0o111);
+    for entry in &mut entries {
+        if prepared.job.inspect.iter().any(|(path, _)| *path == entry.path) {
+            entry.mode |= 0o111;
+        }
+    }
     let bundle = Bundle::prepare(&context.home)?;
     let apt = install::apt_script(&prepared.job, install::Mode::Image);
-    // No GPU is in sight while an image is built, so a source package is built for those that the job names.
+    // No GPU is visible while an image is built, so a source package is built for those that the job names.
     let gpus =
         context.catalog.gpus.all().filter(|gpu| prepared.job.wanted.gpus.contains(&gpu.name));
-    let variables = crate::cuda::build_variables(gpus.filter_map(|gpu| gpu.capability));
+    let variables = build_variables(gpus.filter_map(|gpu| gpu.capability));
     let python =
         install::python_script(&prepared.job, install::Mode::Image, variables, &context.catalog)?;
     let unpack = || {
@@ -173,7 +182,7 @@ async fn write_context(context: &Context, prepared: &Prepared, folder: &Path) ->
             std::fs::write(tools.join(name), script)?;
             os::set_mode(&std::fs::File::open(tools.join(name))?, 0o755)?;
         }
-        // The name with `Dockerfile.` in front leaves a .dockerignore of the user's alone.
+        // The `Dockerfile.` prefix avoids overwriting the user's own .dockerignore.
         std::fs::write(folder.join("Dockerfile.dockerignore"), export::docker::dockerignore())
     };
     unpack().or_fail(&what, "choose another --into")?;
@@ -218,7 +227,7 @@ fn kubernetes(
         .any(|output| job.mount.as_ref().is_none_or(|mount| !output.starts_with(&mount.path)))
     {
         context.terminal.warn(
-            "nothing fetches outputs from Kubernetes: write them under a --volume CLAIM:PATH",
+            "outputs are not downloaded from Kubernetes: write them under a --volume CLAIM:PATH",
         );
     }
     let manifests = export::kubernetes::manifests(

@@ -1,4 +1,4 @@
-//! `fit`.
+//! `fit`: calculates the memory that serving a language model needs, and lists the cheapest GPUs that have it.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,8 @@ use crate::agent::probe;
 use crate::catalog::sizing::{Quantization, Serving};
 use crate::catalog::{Cloud, Gpu, Offer};
 use crate::cli::Context;
-use crate::cli::ui::output::{Output, table, write_files};
+use crate::cli::ui::output::{Output, write_files};
+use crate::cli::ui::table::table;
 use crate::inspect;
 use crate::size::fit::{Setup, Sizing, UNQUANTIZED, size};
 use crate::size::model::Model;
@@ -16,31 +17,33 @@ use crate::size::tune::script;
 use crate::util::typed::Count;
 use crate::util::{Exit, Failure, Result, text};
 
-const USUAL_CONTEXT: u64 = 8192;
-const MOST_LISTED: usize = 5;
+const DEFAULT_CONTEXT: u64 = 8192;
+const MAX_LISTED: usize = 5;
 
+/// The arguments of `fit`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder, config.json, safetensors or GGUF file; or OWNER/NAME[/FILE] on Hugging Face [default: by the GPU's memory alone]
+    /// The model: a folder, a config.json, safetensors or GGUF file, or OWNER/NAME[/FILE] on Hugging Face [default: suggest settings from the GPU's memory alone]
     model: Option<String>,
-    /// [default: list the cheapest that fit]
+    /// The GPU to fit the model on [default: list the cheapest that fit]
     #[arg(long, value_name = "NAME")]
     gpu_type: Option<String>,
+    /// How many of those GPUs [default: 1]
     #[arg(long, value_name = "N", requires = "gpu_type")]
     gpu_count: Option<Count>,
-    /// Tokens for each user [default: 8192, or the model's own limit]
+    /// The context length for each user, in tokens [default: 8192, or the model's own limit]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100_000_000))]
     context: Option<u64>,
-    /// Requests served at once
+    /// How many requests are served at once
     #[arg(long, value_name = "N", default_value = "1")]
     users: Count,
-    /// none, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 [default: the best that fits]
+    /// How the weights are quantized: none, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 [default: the best that fits]
     #[arg(long, value_name = "NAME")]
     quantization: Option<String>,
-    /// Write ollama-config.yaml, ollama.env, Modelfile and vllm.yaml here
+    /// Write ollama-config.yaml, ollama.env, Modelfile and vllm.yaml into this folder
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
-    /// Use the dated price snapshot, even with a key
+    /// Use the built-in price list, even if an API key is set
     #[arg(long)]
     offline: bool,
 }
@@ -60,109 +63,163 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let Some(source) = &args.model else { return by_tier(context, &args, gpu, count).await };
 
     let model = inspect::model::read(source).await?;
-    let tokens = args.context.unwrap_or(USUAL_CONTEXT.min(model.max_context.unwrap_or(u64::MAX)));
+    let tokens = args.context.unwrap_or(DEFAULT_CONTEXT.min(model.max_context.unwrap_or(u64::MAX)));
     if let Some(most) = model.max_context.filter(|most| tokens > *most) {
         context.terminal.warn(&format!("the model was made for at most {most} tokens"));
     }
-    let choices: Vec<Option<&Quantization>> = match (asked, &model.quantization) {
-        (Some(asked), Some(stored)) if asked.is_none_or(|asked| asked.name != *stored) => {
-            return Err(Failure::input(
-                format!("the model is already quantized, as {stored}"),
-                "name the original model, or leave out --quantization",
-            ));
-        }
-        (_, Some(_)) => vec![None],
-        (Some(asked), None) => vec![asked],
-        (None, None) => [None]
-            .into_iter()
-            .chain(rules.quantizations.iter().filter(|known| known.tried).map(Some))
-            .collect(),
-    };
-    let sizes: Vec<Sizing> =
-        choices.iter().map(|choice| size(&model, *choice, tokens, args.users.0, rules)).collect();
+    let sizes: Vec<Sizing> = quantizations_to_try(asked, &model, rules)?
+        .into_iter()
+        .map(|quantization| size(&model, quantization, tokens, args.users.0, rules))
+        .collect();
     let prices = context.prices(args.offline).await?;
-    let offers = |sizing: &Sizing| cheapest(sizing, &model, &prices, rules);
-    let fits = |sizing: &Sizing| {
-        gpu.as_ref().map_or_else(
-            || !offers(sizing).is_empty(),
-            |(_, vram_gb)| sizing.spare_gb(*vram_gb, count, rules) >= 0.0,
-        )
-    };
-    let chosen = sizes.iter().find(|sizing| fits(sizing)).unwrap_or(&sizes[sizes.len() - 1]);
-    let listed = offers(chosen);
-    let (vram_gb, count) = gpu
-        .as_ref()
-        .map(|(_, vram_gb)| (Some(*vram_gb), count))
-        .or(listed.first().map(|(gpu, _, count)| (Some(gpu.vram_gb), *count)))
-        .unwrap_or((None, 1));
-    let setup = Setup {
-        model: Some(source),
-        quantization: &chosen.quantization,
-        applies_it: model.quantization.is_none() && chosen.quantization != UNQUANTIZED,
-        context: tokens,
-        users: args.users.0,
-        gpu_count: count,
-        room_gb: vram_gb
-            .map(|vram_gb| (vram_gb, chosen.spare_gb(vram_gb, count, rules) / f64::from(count))),
-    };
-
-    let row = |sizing: &Sizing| {
-        let first = offers(sizing).first().map_or("none".into(), |(gpu, offer, count)| {
-            format!("{count} x {}, {}/h", gpu.name, offer.usd_per_gpu_hour * *count)
-        });
-        let figures = [sizing.weights_gb, sizing.kv_cache_gb, sizing.margin_gb, sizing.total_gb]
-            .map(|gb| format!("{gb:.2}"));
-        [sizing.quantization.clone()].into_iter().chain(figures).chain([first])
-    };
-    let mut parts = vec![
-        format!(
-            "{:.2} billion parameters; {} of {tokens} tokens. Sizes are in GiB.",
-            model.weights.parameters / 1e9,
-            text::plural(args.users.0 as usize, "user")
-        ),
-        table(
-            ["quantization", "weights", "KV cache", "margin", "total", "cheapest that fits"],
-            sizes.iter().map(row),
-        ),
-    ];
-    parts.extend(notes(&model).iter().map(|note| format!("Note: {note}.")));
-    let stored_as = if chosen.quantization == UNQUANTIZED {
-        "unquantized".into()
-    } else {
-        format!("as {}", chosen.quantization)
-    };
-    parts.push(match &gpu {
-        Some((name, _)) => format!(
-            "{} {count} x {name}, {}.",
-            if fits(chosen) { "It fits on" } else { "It does not fit on" },
-            stored_as
-        ),
-        None => {
-            let rows = listed.iter().map(|(gpu, offer, count)| {
-                [
-                    format!("{count} x {}", gpu.name),
-                    (gpu.vram_gb * count).to_string(),
-                    (offer.usd_per_gpu_hour * *count).to_string(),
-                ]
-            });
-            table([&*format!("fits {stored_as}"), "GB", "per hour"], rows)
-        }
-    });
-    let gpus: Vec<Value> = listed.iter().map(|(gpu, offer, count)| json!({ "gpu": gpu.name, "count": count, "vram_gb": gpu.vram_gb, "usd_per_hour": offer.usd_per_gpu_hour * *count, "price_date": offer.date })).collect();
-    let more = json!({
-        "fits": fits(chosen), "gpu": gpu.as_ref().map(|(name, _)| name), "gpus": gpus, "sizes": sizes, "notes": notes(&model),
-        "parameters": model.weights.parameters as u64, "experts": model.experts,
-    });
-    let output = with_settings(
-        Output::new(json!(chosen), parts.join("\n\n")).with(more),
-        &setup,
-        &args,
-        rules,
-    )?;
-    Ok(Output { exit: if fits(chosen) { Exit::Success } else { Exit::Failed }, ..output })
+    let fit = Fit { model: &model, sizes, prices, rules, gpu, count, tokens, users: args.users.0 };
+    let output = with_settings(fit.report(), &fit.setup(source), &args, rules)?;
+    Ok(Output { exit: if fit.fits(fit.chosen()) { Exit::Success } else { Exit::Failed }, ..output })
 }
 
-/// `None` is the model as it is.
+/// A model's size at each quantization, and the GPUs that it is compared with.
+struct Fit<'a> {
+    model: &'a Model,
+    /// Best quality first. There is at least one.
+    sizes: Vec<Sizing>,
+    prices: Vec<(Gpu, Offer)>,
+    rules: &'a Serving,
+    /// The name and memory of the GPU that the user named.
+    gpu: Option<(String, u32)>,
+    /// How many of that GPU.
+    count: u32,
+    /// The context length for each user.
+    tokens: u64,
+    users: u32,
+}
+
+impl Fit<'_> {
+    fn offers(&self, sizing: &Sizing) -> Vec<(&Gpu, &Offer, u32)> {
+        cheapest(sizing, self.model, &self.prices, self.rules)
+    }
+
+    /// Whether it fits on the named GPU, or else on any that can be rented.
+    fn fits(&self, sizing: &Sizing) -> bool {
+        match &self.gpu {
+            Some((_, vram_gb)) => sizing.spare_gb(*vram_gb, self.count, self.rules) >= 0.0,
+            None => !self.offers(sizing).is_empty(),
+        }
+    }
+
+    /// The best quantization that fits, or else the smallest.
+    fn chosen(&self) -> &Sizing {
+        let smallest = &self.sizes[self.sizes.len() - 1];
+        self.sizes.iter().find(|sizing| self.fits(sizing)).unwrap_or(smallest)
+    }
+
+    /// The server settings for the named GPU, or else for the cheapest that fits.
+    fn setup<'a>(&'a self, source: &'a str) -> Setup<'a> {
+        let chosen = self.chosen();
+        let (vram_gb, count) = match (&self.gpu, self.offers(chosen).first()) {
+            (Some((_, vram_gb)), _) => (Some(*vram_gb), self.count),
+            (None, Some((gpu, _, count))) => (Some(gpu.vram_gb), *count),
+            (None, None) => (None, 1),
+        };
+        let spare_gb = |vram_gb| chosen.spare_gb(vram_gb, count, self.rules) / f64::from(count);
+        Setup {
+            model: Some(source),
+            quantization: &chosen.quantization,
+            applies_it: self.model.quantization.is_none() && chosen.quantization != UNQUANTIZED,
+            context: self.tokens,
+            users: self.users,
+            gpu_count: count,
+            room_gb: vram_gb.map(|vram_gb| (vram_gb, spare_gb(vram_gb))),
+        }
+    }
+
+    fn report(&self) -> Output {
+        let chosen = self.chosen();
+        let mut parts = vec![
+            format!(
+                "{:.2} billion parameters; {} of {} tokens. Sizes are in GiB.",
+                self.model.weights.parameters / 1e9,
+                text::plural(self.users as usize, "user"),
+                self.tokens
+            ),
+            self.size_table(),
+        ];
+        parts.extend(notes(self.model).iter().map(|note| format!("Note: {note}.")));
+        parts.push(self.conclusion(chosen));
+        let offer_json = |(gpu, offer, count): (&Gpu, &Offer, u32)| {
+            json!({
+                "gpu": gpu.name, "count": count, "vram_gb": gpu.vram_gb,
+                "usd_per_hour": offer.usd_per_gpu_hour * count, "price_date": offer.date,
+            })
+        };
+        let gpus: Vec<Value> = self.offers(chosen).into_iter().map(offer_json).collect();
+        Output::new(json!(chosen), parts.join("\n\n")).with(json!({
+            "fits": self.fits(chosen), "gpu": self.gpu.as_ref().map(|(name, _)| name), "gpus": gpus,
+            "sizes": self.sizes, "notes": notes(self.model),
+            "parameters": self.model.weights.parameters as u64, "experts": self.model.experts,
+        }))
+    }
+
+    fn size_table(&self) -> String {
+        let row = |sizing: &Sizing| {
+            let cheapest =
+                self.offers(sizing).first().map_or("none".into(), |(gpu, offer, count)| {
+                    format!("{count} x {}, {}/h", gpu.name, offer.usd_per_gpu_hour * *count)
+                });
+            let figures =
+                [sizing.weights_gb, sizing.kv_cache_gb, sizing.margin_gb, sizing.total_gb]
+                    .map(|gb| format!("{gb:.2}"));
+            [sizing.quantization.clone()].into_iter().chain(figures).chain([cheapest])
+        };
+        let header =
+            ["quantization", "weights", "KV cache", "margin", "total", "cheapest that fits"];
+        table(header, self.sizes.iter().map(row))
+    }
+
+    /// Says whether it fits on the named GPU, or else lists the cheapest GPUs that it fits on.
+    fn conclusion(&self, chosen: &Sizing) -> String {
+        let stored_as = if chosen.quantization == UNQUANTIZED {
+            "unquantized".into()
+        } else {
+            format!("as {}", chosen.quantization)
+        };
+        if let Some((name, _)) = &self.gpu {
+            let verdict = if self.fits(chosen) { "It fits on" } else { "It does not fit on" };
+            return format!("{verdict} {} x {name}, {stored_as}.", self.count);
+        }
+        let rows = self.offers(chosen).into_iter().map(|(gpu, offer, count)| {
+            [
+                format!("{count} x {}", gpu.name),
+                (gpu.vram_gb * count).to_string(),
+                (offer.usd_per_gpu_hour * count).to_string(),
+            ]
+        });
+        table([&*format!("fits {stored_as}"), "GB", "per hour"], rows)
+    }
+}
+
+/// Best quality first. `asked` is the value of --quantization, and a quantization of `None` is the model as it is stored.
+fn quantizations_to_try<'a>(
+    asked: Option<Option<&'a Quantization>>,
+    model: &Model,
+    rules: &'a Serving,
+) -> Result<Vec<Option<&'a Quantization>>> {
+    match (asked, &model.quantization) {
+        (Some(asked), Some(stored)) if asked.is_none_or(|asked| asked.name != *stored) => {
+            Err(Failure::input(
+                format!("the model is already quantized, as {stored}"),
+                "name the original model, or leave out --quantization",
+            ))
+        }
+        (_, Some(_)) => Ok(vec![None]),
+        (Some(asked), None) => Ok(vec![asked]),
+        (None, None) => {
+            let quantized = rules.quantizations.iter().filter(|known| known.tried).map(Some);
+            Ok([None].into_iter().chain(quantized).collect())
+        }
+    }
+}
+
+/// Looks up a quantization by name. `None` means that the model is not quantized.
 fn find_quantization<'a>(name: &str, rules: &'a Serving) -> Result<Option<&'a Quantization>> {
     let found = rules.quantizations.iter().find(|known| known.name.eq_ignore_ascii_case(name));
     if found.is_none() && !name.eq_ignore_ascii_case(UNQUANTIZED) {
@@ -179,7 +236,7 @@ fn notes(model: &Model) -> Vec<&'static str> {
     let notes = [
         (
             !model.is_counted,
-            "the weights are worked out from config.json; name the folder or repository to have them counted",
+            "the weights are estimated from config.json; name the folder or repository to have them counted",
         ),
         (
             model.has_sliding_window,
@@ -190,7 +247,9 @@ fn notes(model: &Model) -> Vec<&'static str> {
     notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
 }
 
-/// Each with the fewest GPUs that do. vLLM shares the heads evenly among them.
+/// The cheapest offers that fit, each with the fewest GPUs needed.
+///
+/// vLLM divides the attention heads evenly among the GPUs, so their number must be a multiple of the count.
 fn cheapest<'a>(
     sizing: &Sizing,
     model: &Model,
@@ -199,22 +258,23 @@ fn cheapest<'a>(
 ) -> Vec<(&'a Gpu, &'a Offer, u32)> {
     let fewest = |(gpu, offer): &'a (Gpu, Offer)| {
         let most = if gpu.name.contains("MIG") { 1 } else { offer.max_count };
-        let does = |count: &u32| {
+        let is_enough = |count: &u32| {
             *count <= most
                 && model.attention_heads.is_multiple_of(u64::from(*count))
                 && sizing.spare_gb(gpu.vram_gb, *count, rules) >= 0.0
         };
-        Some((gpu, offer, [1, 2, 4, 8].into_iter().find(does)?))
+        Some((gpu, offer, [1, 2, 4, 8].into_iter().find(is_enough)?))
     };
     let rentable = prices.iter().filter(|(gpu, offer)| {
         gpu.capability.is_some() && offer.in_stock && offer.cloud == Cloud::Secure
     });
     let mut fitting: Vec<_> = rentable.filter_map(fewest).collect();
     fitting.sort_by_key(|(_, offer, count)| (offer.usd_per_gpu_hour * *count, *count));
-    fitting.truncate(MOST_LISTED);
+    fitting.truncate(MAX_LISTED);
     fitting
 }
 
+/// Without a model, suggests settings from the GPU's memory alone.
 async fn by_tier(
     context: &Context,
     args: &Args,
@@ -269,13 +329,15 @@ async fn by_tier(
     with_settings(Output::new(json, text), &setup, args, rules)
 }
 
+/// Adds the Ollama and vLLM settings to the output, and writes their files if --into was given.
 fn with_settings(
     mut output: Output,
     setup: &Setup,
     args: &Args,
     rules: &Serving,
 ) -> Result<Output> {
-    let (env, vllm) = (setup.ollama_env(), setup.vllm(rules));
+    let env = setup.ollama_env();
+    let vllm = setup.vllm(rules);
     let vllm_file = vllm
         .as_object()
         .into_iter()

@@ -1,4 +1,4 @@
-//! `gc`. It needs no local state, asks nothing, and prints nothing when there is nothing to do.
+//! `gc`: terminates overdue pods. It needs no local state, asks nothing, and prints nothing when there is nothing to do.
 
 use futures_util::future::join_all;
 use serde_json::json;
@@ -8,9 +8,10 @@ use crate::cli::ui::output::Output;
 use crate::run::teardown::gc;
 use crate::util::{Failure, Result};
 
+/// The arguments of `gc`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only show what would be ended
+    /// Only list the pods that would be terminated
     #[arg(long)]
     dry_run: bool,
 }
@@ -19,22 +20,22 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let mut terminated = Vec::new();
     let mut lines = Vec::new();
     let mut failure = None;
-    let verb = if args.dry_run { "Would end" } else { "Ended" };
+    let verb = if args.dry_run { "Would terminate" } else { "Terminated" };
     for (_, provider) in context.require_clouds()? {
         let pods = provider.list().await.unwrap_or_else(|error| {
             failure = Some(error.into());
             Vec::new()
         });
-        let strays = gc::overdue_pods(&*provider, &pods).await;
-        let endings = strays.iter().map(async |(pod, _)| {
+        let overdue_pods = gc::overdue_pods(&*provider, &pods).await;
+        let terminations = overdue_pods.iter().map(async |(pod, _)| {
             if args.dry_run {
                 Ok(true)
             } else {
                 gc::terminate_if_overdue(&*provider, &pod.id).await
             }
         });
-        for ((pod, overdue), ended) in strays.iter().zip(join_all(endings).await) {
-            match ended {
+        for ((pod, overdue), result) in overdue_pods.iter().zip(join_all(terminations).await) {
+            match result {
                 Ok(true) => {
                     terminated.push(pod.id.clone());
                     lines.push(format!(
@@ -46,7 +47,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
                 }
                 Ok(false) => {}
                 Err(error) => {
-                    let message = format!("pod {} could not be ended: {error}", pod.id);
+                    let message = format!("pod {} could not be terminated: {error}", pod.id);
                     failure = Some(Failure { message, ..error.failure });
                 }
             }

@@ -1,35 +1,37 @@
-//! `gpus`.
+//! `gpus`: lists GPUs with their memory, drivers and prices.
 
 use serde_json::json;
 
-use crate::catalog::Gpu;
+use crate::catalog::{Catalog, Gpu, Offer};
 use crate::cli::Context;
-use crate::cli::ui::output::{Output, or_dash, table};
+use crate::cli::ui::output::Output;
+use crate::cli::ui::table::{or_dash, table};
 use crate::provider::Site;
 use crate::resolve::Device;
 use crate::util::Result;
 use crate::util::typed::Gigabytes;
 
+/// The arguments of `gpus`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A model or a family, as any tool spells it
+    /// A GPU model or family to list, spelled as any tool spells it [default: all]
     name: Vec<String>,
-    /// Only what can be rented there, or what that cluster has
+    /// List only the GPUs that this provider rents, or that this cluster has
     #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(places()))]
     on: Option<String>,
-    /// On a cluster: say where this runs [default: the program of the job file here]
+    /// On a cluster: show which nodes can run this program [default: the program of the job file here]
     #[arg(long, value_name = "PATH", requires = "on")]
     binary: Vec<std::path::PathBuf>,
-    /// On a cluster: a row for each node
+    /// On a cluster: show a row for each node
     #[arg(long, requires = "on")]
     nodes: bool,
-    /// Only GPUs with at least this much memory
+    /// List only GPUs with at least this much memory
     #[arg(long, value_name = "GB")]
     min_vram: Option<Gigabytes>,
     /// Also list the GPUs that cannot be rented, as --json does
     #[arg(long, conflicts_with = "on")]
     all: bool,
-    /// Use the dated price snapshot, even with a key
+    /// Use the built-in price list, even if an API key is set
     #[arg(long)]
     offline: bool,
 }
@@ -56,13 +58,16 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     {
         let all = || args.min_vram.as_ref().map(|_| catalog.gpus.all().cloned().collect());
         let mut gpus: Option<Vec<Gpu>> = named.map(|found| found.gpus).or_else(all);
-        gpus.iter_mut().for_each(|gpus| gpus.retain(is_large_enough));
+        if let Some(gpus) = &mut gpus {
+            gpus.retain(is_large_enough);
+        }
         return super::cluster::show(context, cluster, gpus, &args.binary, args.nodes).await;
     }
     let offers = context.prices(args.offline).await?;
     let is_live = offers.iter().any(|(_, offer)| offer.date.is_none());
     let mut gpus: Vec<Gpu> =
         named.map_or_else(|| catalog.gpus.all().cloned().collect(), |found| found.gpus);
+    // MIG slices are rented, but are not among the GPUs of the catalog.
     for (slice, _) in offers.iter().filter(|_| args.name.is_empty()) {
         if !gpus.contains(slice) {
             gpus.push(slice.clone());
@@ -78,8 +83,19 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         priced.sort_by_key(|(_, offer)| offer.map(|offer| offer.usd_per_gpu_hour));
     }
 
-    let (mut listed, mut rows) = (Vec::new(), Vec::new());
-    for (gpu, offer) in priced {
+    let shows_unpriced = args.all || !args.name.is_empty();
+    Ok(report(&priced, shows_unpriced, is_live, catalog))
+}
+
+fn report(
+    gpus: &[(&Gpu, Option<&Offer>)],
+    shows_unpriced: bool,
+    is_live: bool,
+    catalog: &Catalog,
+) -> Output {
+    let mut listed = Vec::new();
+    let mut rows = Vec::new();
+    for &(gpu, offer) in gpus {
         let device = Device::of(gpu, &catalog.toolkits);
         listed.push(json!({
             "name": gpu.name, "vram_gb": gpu.vram_gb, "compute_capability": gpu.capability, "class": gpu.class,
@@ -89,34 +105,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             "price_date": offer.and_then(|offer| offer.date.as_ref()), "provider_id": offer.map(|offer| &offer.id),
             "in_stock": offer.filter(|_| is_live).map(|offer| offer.in_stock),
         }));
-        if offer.is_none() && args.name.is_empty() && !args.all {
-            continue;
+        if offer.is_some() || shows_unpriced {
+            rows.push(table_row(gpu, &device, offer));
         }
-        let drivers = device.first_driver.map(|first| {
-            format!(
-                "{first} to {}",
-                device.last_branch.map_or("current".into(), |last| last.to_string())
-            )
-        });
-        let compat =
-            device.forward_compat.map_or("some", |allowed| if allowed { "yes" } else { "no" });
-        let price = offer.map(|offer| {
-            let note = offer.date.as_deref().unwrap_or(if offer.in_stock {
-                "in stock"
-            } else {
-                "sold out"
-            });
-            format!("{} {}, {note}", offer.usd_per_gpu_hour, offer.cloud)
-        });
-        rows.push([
-            gpu.name.clone(),
-            gpu.vram_gb.to_string(),
-            or_dash(gpu.capability),
-            or_dash(drivers),
-            compat.into(),
-            gpu.bandwidth.to_string(),
-            or_dash(price),
-        ]);
     }
     let sources = json!({
         "gpus": catalog.gpus.source, "toolkits": catalog.toolkits.source, "prices": catalog.prices.source,
@@ -131,5 +122,25 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     if left_out > 0 {
         text += &format!("\n\nNot shown: {left_out} that cannot be rented. --all lists them too.");
     }
-    Ok(Output::new(json, text))
+    Output::new(json, text)
+}
+
+fn table_row(gpu: &Gpu, device: &Device, offer: Option<&Offer>) -> [String; 7] {
+    let last_driver = device.last_branch.map_or("current".into(), |last| last.to_string());
+    let drivers = device.first_driver.map(|first| format!("{first} to {last_driver}"));
+    let compat = device.forward_compat.map_or("some", |allowed| if allowed { "yes" } else { "no" });
+    let price = offer.map(|offer| {
+        let stock = if offer.in_stock { "in stock" } else { "sold out" };
+        let note = offer.date.as_deref().unwrap_or(stock);
+        format!("{} {}, {note}", offer.usd_per_gpu_hour, offer.cloud)
+    });
+    [
+        gpu.name.clone(),
+        gpu.vram_gb.to_string(),
+        or_dash(gpu.capability),
+        or_dash(drivers),
+        compat.into(),
+        gpu.bandwidth.to_string(),
+        or_dash(price),
+    ]
 }

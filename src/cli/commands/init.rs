@@ -1,4 +1,4 @@
-//! `init`.
+//! `init`: writes a job file for the project in a folder.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -11,11 +11,13 @@ use crate::job::init::Draft;
 use crate::job::job_file::JOB_FILE;
 use crate::util::{Failure, OrFail, Result};
 
+/// The arguments of `init`.
 #[derive(clap::Args)]
 pub struct Args {
+    /// The project's folder
     #[arg(default_value = ".")]
     folder: PathBuf,
-    /// Replace the job file that is there
+    /// Overwrite an existing job file
     #[arg(long)]
     force: bool,
 }
@@ -34,13 +36,15 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         format_args!("could not write {}", path.display()),
         "check the folder's permissions",
     )?;
-    draft.warnings.iter().for_each(|warning| context.terminal.warn(warning));
+    for warning in &draft.warnings {
+        context.terminal.warn(warning);
+    }
     let closing = format!(
         "Wrote {}. Check it, then try `gpudeploy plan` and `gpudeploy --rehearse` there.",
         path.display()
     );
     Ok(Output {
         closing: Some(closing),
-        ..Output::new(json!({ "path": path.to_string_lossy(), "job": draft }), written)
+        ..Output::verbatim(json!({ "path": path.to_string_lossy(), "job": draft }), written)
     })
 }

@@ -1,5 +1,6 @@
-//! `inspect`.
+//! `inspect`: shows the GPU code in programs, packages and images.
 
+use console::Term;
 use indicatif::HumanBytes;
 use serde_json::{Value, json};
 
@@ -7,15 +8,17 @@ use crate::catalog::Toolkits;
 use crate::cli::Context;
 use crate::cli::sources::Sources;
 use crate::cli::ui::output::Output;
+use crate::cli::ui::wrap;
 use crate::cuda::{Binary, Format, Kind, Module, Runtime, library_stem};
 use crate::job::software::SeenImage;
 use crate::util::{Result, text};
 
+/// The arguments of `inspect`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     sources: Sources,
-    /// Also list each module and its entries
+    /// Also list each GPU code module, and the targets in it
     #[arg(long)]
     modules: bool,
 }
@@ -36,7 +39,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         others.into_iter().partition(|binary| binary.is_packaged);
     let libraries = (!libraries.is_empty()).then(|| {
         let paths = libraries.iter().map(|library| format!("  {}\n", text::excerpt(&library.path)));
-        format!("libraries with no GPU code that are sent with it\n{}", paths.collect::<String>())
+        format!(
+            "libraries with no GPU code that are uploaded with it\n{}",
+            paths.collect::<String>()
+        )
     });
     let rest = (shown.is_empty() && image.is_none() || !others.is_empty())
         .then(|| format!("{} with no GPU code", text::plural(others.len(), "native file")));
@@ -46,11 +52,14 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .chain(libraries)
         .chain(rest);
     let mut json = json!({ "files": facts(true), "files_without_gpu_code": facts(false) });
-    let image = image.as_ref().map(describe_image).map(|(facts, text)| {
+    let mut parts = Vec::new();
+    if let Some(image) = &image {
+        let (facts, text) = describe_image(image);
         json["image"] = facts;
-        text
-    });
-    Ok(Output::new(json, text::join(image.into_iter().chain(described), "\n")))
+        parts.push(text);
+    }
+    parts.extend(described);
+    Ok(Output::new(json, parts.join("\n")))
 }
 
 fn has_gpu_code(binary: &Binary) -> bool {
@@ -59,7 +68,8 @@ fn has_gpu_code(binary: &Binary) -> bool {
 
 fn describe_image(seen: &SeenImage) -> (Value, String) {
     let variable = |name: &str| seen.found.as_ref().and_then(|found| found.env.get(name)).cloned();
-    let (facts, found) = (&seen.facts, seen.found.as_ref());
+    let facts = &seen.facts;
+    let found = seen.found.as_ref();
     let mut json = found.map_or(json!({}), |found| json!(found));
     let more = json!({
         "name": facts.name,
@@ -70,7 +80,9 @@ fn describe_image(seen: &SeenImage) -> (Value, String) {
         "python": facts.python,
         "torch": facts.torch.as_ref().map(|torch| &torch.version),
     });
-    more.as_object().into_iter().flatten().for_each(|(key, value)| json[key] = value.clone());
+    for (key, value) in more.as_object().into_iter().flatten() {
+        json[key] = value.clone();
+    }
     let lines = [
         ("digest", found.map(|found| found.digest.clone())),
         ("platform", found.map(|found| found.platforms.join(", "))),
@@ -94,15 +106,19 @@ fn describe_image(seen: &SeenImage) -> (Value, String) {
     (json, labelled(&facts.name, lines.map(|(label, value)| (label, value.unwrap_or_default()))))
 }
 
+/// A title, and below it one labelled line for each value that is not empty.
 fn labelled<'a>(title: &str, lines: impl IntoIterator<Item = (&'a str, String)>) -> String {
-    let lines = lines
-        .into_iter()
-        .filter(|(_, value)| !value.is_empty())
-        .map(|(label, value)| format!("  {label:10}{}\n", value.replace(char::is_control, " ")));
-    format!("{}\n{}", text::excerpt(title), lines.collect::<String>())
+    let width = wrap::width_of(&Term::stdout());
+    let mut text = text::excerpt(title) + "\n";
+    for (label, value) in lines.into_iter().filter(|(_, value)| !value.is_empty()) {
+        text +=
+            &wrap::labelled(&format!("  {label:10}"), &value.replace(char::is_control, " "), width);
+        text.push('\n');
+    }
+    text
 }
 
-/// A shared runtime may show only its major version.
+/// The CUDA version that built it. For a shared runtime, only the major version may be known.
 fn cuda_of(binary: &Binary, toolkits: &Toolkits) -> Option<String> {
     match (toolkits.built_with(binary), binary.runtime) {
         (None, Runtime::Shared(major)) => Some(major.to_string()),

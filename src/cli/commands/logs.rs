@@ -1,4 +1,4 @@
-//! `logs`.
+//! `logs`: prints the output of a run's job.
 
 use serde_json::json;
 
@@ -6,12 +6,13 @@ use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::util::Result;
 
+/// The arguments of `logs`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, a unique prefix, a name, or `last`
+    /// The run: its id, a unique prefix of the id, its name, or `last`
     #[arg(default_value = "last")]
     run: String,
-    /// Go on until the run is over. Ctrl-C leaves the job running
+    /// Keep printing until the run is over. Ctrl-C leaves the job running
     #[arg(long, short)]
     follow: bool,
 }

@@ -1,27 +1,30 @@
-//! `matrix`.
+//! `matrix`: shows how well each kind of work uses each GPU.
 
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::ui::output::{Output, or_dash, table};
+use crate::cli::ui::output::Output;
+use crate::cli::ui::table::{or_dash, table};
 use crate::size::matrix::{Cell, Status, cell};
 use crate::util::{Result, text};
 
+/// The arguments of `matrix`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only this kind of work, in more detail
+    /// Show only this kind of work, in more detail
     #[arg(long, value_name = "NAME")]
     workload: Option<String>,
-    /// Repeatable, or a comma list [default: the large data-centre GPUs]
+    /// The GPU to show. For several, repeat the flag or separate them with commas [default: the large data-centre GPUs]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     gpu_type: Vec<String>,
-    /// Use the dated price snapshot, even with a key
+    /// Use the built-in price list, even if an API key is set
     #[arg(long)]
     offline: bool,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let (catalog, known) = (&context.catalog, &context.catalog.workloads);
+    let catalog = &context.catalog;
+    let known = &catalog.workloads;
     let workloads = match &args.workload {
         Some(name) => vec![known.find(name)?],
         None => known.workloads.iter().collect(),
@@ -44,14 +47,6 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         cells.extend(known.counts.iter().map(|count| cell(workload, gpu, *count, price, known)));
     }
 
-    let short = |cell: &Cell| match (cell.status, cell.speedup.filter(|_| cell.count > 1)) {
-        (Status::Full, Some(speedup)) => format!("full, {speedup}x"),
-        (Status::Full, None) => "full".into(),
-        (Status::IdleGpus, _) => {
-            format!("{} idle {}", cell.idle_gpus, or_dash(cell.wasted_usd_per_hour))
-        }
-        (Status::NoFit, _) => "no fit".into(),
-    };
     let counts: Vec<String> =
         known.counts.iter().map(|count| text::plural(*count as usize, "GPU")).collect();
     let header = ["workload", "GPU"]
@@ -62,7 +57,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         let note = args.workload.as_ref().map(|_| row[0].reason.clone());
         [row[0].workload.clone(), row[0].gpu.clone()]
             .into_iter()
-            .chain(row.iter().map(short))
+            .chain(row.iter().map(summary))
             .chain(note)
     });
     let date = prices.iter().any(|(_, offer)| offer.date.is_some()).then_some(&catalog.prices.date);
@@ -74,4 +69,15 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         json!({ "cells": cells, "prices": if date.is_some() { "snapshot" } else { "live" } }),
         format!("{}\n{footer}", table(header, rows)),
     ))
+}
+
+fn summary(cell: &Cell) -> String {
+    match (cell.status, cell.speedup.filter(|_| cell.count > 1)) {
+        (Status::Full, Some(speedup)) => format!("full, {speedup}x"),
+        (Status::Full, None) => "full".into(),
+        (Status::IdleGpus, _) => {
+            format!("{} idle {}", cell.idle_gpus, or_dash(cell.wasted_usd_per_hour))
+        }
+        (Status::NoFit, _) => "no fit".into(),
+    }
 }

@@ -1,4 +1,4 @@
-//! `pull`.
+//! `pull`: downloads a run's outputs, from its pod or its store.
 
 use std::path::PathBuf;
 
@@ -9,16 +9,16 @@ use crate::cli::ui::output::Output;
 use crate::ledger::State;
 use crate::run::outputs::mark_simulated;
 use crate::transfer::{Disk, Durability};
-use crate::util::Cause;
 use crate::util::text::simulated_mark;
-use crate::util::{Failure, OrFail, Result, text};
+use crate::util::{Cause, Failure, OrFail, Result, text};
 
+/// The arguments of `pull`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// An id, a unique prefix, a name, or `last`
+    /// The run: its id, a unique prefix of the id, its name, or `last`
     #[arg(default_value = "last")]
     run: String,
-    /// Where outputs land [default: where the run put them]
+    /// The folder to download the outputs into [default: the run's own output folder]
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
 }

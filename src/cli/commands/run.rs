@@ -1,9 +1,9 @@
-//! `run`.
+//! `run`: rents a pod, runs the job on it, downloads its outputs and terminates the pod.
 
 use serde_json::json;
 
-use super::plan::JobArgs;
 use crate::cli::Context;
+use crate::cli::job_args::JobArgs;
 use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
@@ -16,19 +16,20 @@ use crate::util::time::show_duration;
 use crate::util::{Clock, Result, Usd, text};
 use crate::workflow::migration::evidence::consult_ledger;
 
+/// The arguments of `run`.
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     pub job: JobArgs,
     #[command(flatten)]
     pub launch: LaunchArgs,
-    /// Return once the job is running and the pod holds its own deadline
+    /// Return once the job is running. The pod then enforces its deadline by itself
     #[arg(long, short)]
     detach: bool,
-    /// Use the pod that --keep-on-failure kept, sending only changed files
+    /// Use the pod that --keep-on-failure kept, and upload only the files that changed
     #[arg(long, value_name = "RUN", num_args = 0..=1)]
     reuse: Option<Option<String>>,
-    /// Start with the --checkpoint that an earlier run brought home
+    /// Start from the --checkpoint that was downloaded from this earlier run
     #[arg(long, value_name = "RUN")]
     resume: Option<String>,
 }
@@ -45,20 +46,20 @@ pub async fn run(context: &Context, args: Args) -> Output {
 }
 
 async fn start(context: &Context, args: Args) -> Result<Output> {
-    let (mut prepared, rehearses) =
-        (args.job.request(context)?.prepare(context, false).await?, args.launch.rehearse);
+    let is_rehearsal = args.launch.rehearse;
+    let mut prepared = args.job.request(context)?.prepare(context, false).await?;
     if let Some(earlier) = &args.resume {
         let earlier = context.ledger()?.find(earlier)?;
-        if earlier.simulated && !rehearses {
+        if earlier.simulated && !is_rehearsal {
             context
                 .terminal
                 .warn(&format!("run {} was simulated, and so is its checkpoint", earlier.id));
         }
         resume::send_checkpoint(&earlier, &mut prepared.job)?;
     }
-    consult_ledger(context, &mut prepared, rehearses)?;
+    consult_ledger(context, &mut prepared, is_rehearsal)?;
     let find = |wanted: Option<String>| {
-        reuse::find(&*context.ledger()?, wanted.as_deref(), rehearses, Clock::system().now())
+        reuse::find(&*context.ledger()?, wanted.as_deref(), is_rehearsal, Clock::system().now())
     };
     let previous =
         PreviousRun { kept: args.reuse.map(find).transpose()?, ..PreviousRun::default() };
@@ -69,11 +70,14 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         && on_pod.port.is_none()
         && draft.run.job.mount.is_none()
     {
-        context.terminal.line("note: no --output is named, so only the log comes back");
+        context.terminal.line("note: no --output is named, so only the log is downloaded");
     }
     let listener = if args.detach { None } else { forward::listen(&draft.run).await? };
     if draft.run.job.capabilities().is_rented {
-        announce(context, &draft.run, &draft.plan.candidates, &draft.ledger, args.detach);
+        announce_cost(context, &draft.run, &draft.plan.candidates);
+        if args.detach {
+            explain_detaching(context, &draft.run, &draft.ledger);
+        }
         args.launch.confirm()?;
     } else {
         let target = &draft.run.job.target;
@@ -93,81 +97,70 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         return Ok(context.conclude(&launched.handle));
     }
     context.terminal.line(&format!(
-        "Detached. `gpudeploy attach {0}` follows it, and `gpudeploy down {0}` ends it.",
+        "Detached. `gpudeploy attach {0}` follows it, and `gpudeploy down {0}` stops it.",
         run.id
     ));
     Ok(Output { text: run.id.clone(), ..context.conclude(&launched.handle) })
 }
 
-fn announce(
-    context: &Context,
-    run: &Run,
-    candidates: &[Candidate],
-    ledger: &Ledger,
-    detaches: bool,
-) {
-    let most = |candidate: &Candidate| preflight::most_cost(run, candidate);
-    let say = |line: String| context.terminal.line(&line);
-    if let Some(first) = candidates.first() {
-        let rate: Usd = first.usd_per_hour + run.job.disk_usd_per_hour;
-        let span = show_duration(run.caps.span_at(rate));
-        say(format!(
-            "Run {}: {} x {} at {}/h, for at most {span} and {}.",
-            run.id,
-            first.count,
-            first.gpu,
-            first.usd_per_hour,
-            most(first)
-        ));
-        if let Some(dearest) = candidates
-            .iter()
-            .max_by_key(|candidate| candidate.usd_per_hour)
-            .filter(|dearest| dearest.usd_per_hour > first.usd_per_hour)
-        {
-            say(format!(
-                "If that is sold out, the next is tried, up to {} at {}/h and {}; --max-price limits this.",
-                dearest.gpu,
-                dearest.usd_per_hour,
-                most(dearest)
-            ));
-        }
-        if let Some((seconds, cost)) = first.measured_seconds.zip(first.cost_per_run_usd) {
-            say(format!(
-                "It was measured there at {}, or {cost} a run.",
-                show_duration(std::time::Duration::from_secs_f64(seconds))
-            ));
-        }
-        if first.verdict > Outcome::Unknown {
-            context.terminal.warn(&format!("going on as --force asks: {}", first.reason));
-        }
-    }
-    if candidates.is_empty() {
-        let caps = run
-            .caps
-            .max_cost
-            .map(|cap| cap.to_string())
-            .into_iter()
-            .chain(run.caps.max_time.map(show_duration));
-        say(format!(
-            "Run {}: nothing is in stock, so it takes the first GPU that is, for at most {}.",
+/// Says which pod will be rented, and the most that the run can cost.
+fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
+    let Some(first) = candidates.first() else {
+        let max_cost = run.caps.max_cost.map(|cap| cap.to_string());
+        let caps = max_cost.into_iter().chain(run.caps.max_time.map(show_duration));
+        return context.say(&format!(
+            "Run {}: nothing is in stock, so it takes the first GPU that becomes available, for at most {}.",
             run.id,
             text::join(caps, " and ")
         ));
+    };
+    let rate: Usd = first.usd_per_hour + run.job.disk_usd_per_hour;
+    context.say(&format!(
+        "Run {}: {} x {} at {}/h, for at most {} and {}.",
+        run.id,
+        first.count,
+        first.gpu,
+        first.usd_per_hour,
+        show_duration(run.caps.span_at(rate)),
+        preflight::most_cost(run, first)
+    ));
+    if let Some(most_expensive) = candidates.iter().max_by_key(|candidate| candidate.usd_per_hour)
+        && most_expensive.usd_per_hour > first.usd_per_hour
+    {
+        context.say(&format!(
+            "If that is sold out, the next is tried, up to {} at {}/h and {}; --max-price limits this.",
+            most_expensive.gpu,
+            most_expensive.usd_per_hour,
+            preflight::most_cost(run, most_expensive)
+        ));
     }
-    if detaches && !run.is_rehearsal {
+    if let Some((seconds, cost)) = first.measured_seconds.zip(first.cost_per_run_usd) {
+        let time = show_duration(std::time::Duration::from_secs_f64(seconds));
+        context.say(&format!("It was measured there at {time}, or {cost} a run."));
+    }
+    if first.verdict > Outcome::Unknown {
+        context.terminal.warn(&format!("continuing because of --force: {}", first.reason));
+    }
+}
+
+/// Says what happens to a detached run's pod, port and results while this machine is away.
+fn explain_detaching(context: &Context, run: &Run, ledger: &Ledger) {
+    if !run.is_rehearsal {
         let proof = match ledger.recall(&run.endpoint.api, Evidence::PodKey(&run.key_fingerprint)) {
             Some((finding, at)) if finding == Evidence::WORKS => format!("That is proven on this account, last on {}.", at.day()),
             Some((_, at)) => format!("That FAILED on this account on {}: keep this machine on, or run `gpudeploy gc` from cron.", at.day()),
-            None => "That is not yet proven on this account; any run that ends with this machine on tries it.".into(),
+            None => "That is not yet proven on this account; any run that ends with this machine on tests it.".into(),
         };
-        say(format!("With this machine off, the pod must end itself with its own key. {proof}"));
+        context.say(&format!(
+            "With this machine off, the pod must terminate itself with its own key. {proof}"
+        ));
     }
-    if detaches && run.job.on_pod.port.is_some() {
-        say("The job's port is offered here while `gpudeploy attach` runs.".into());
+    if run.job.on_pod.port.is_some() {
+        context.say("The job's port is forwarded to this machine while `gpudeploy attach` runs.");
     }
-    if detaches && run.job.on_pod.store.is_none() {
+    if run.job.on_pod.store.is_none() {
         let linger = show_duration(run.job.on_pod.linger);
-        say(format!(
+        context.say(&format!(
             "With no --volume or --store, results wait on the pod for {linger} after the job, within the cap, and are then lost."
         ));
     }

@@ -1,4 +1,4 @@
-//! `tune`.
+//! `tune`: suggests training settings for a GPU.
 
 use std::path::{Path, PathBuf};
 
@@ -14,22 +14,25 @@ use crate::size::tune::{CONFIG_FILE, Card, Hardware, SCRIPT_FILE, script, tune};
 use crate::util::typed::Count;
 use crate::util::{Failure, Result, env_var};
 
+/// The arguments of `tune`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// [default: the GPUs of this machine, or else its CPU]
+    /// The GPU to give settings for [default: the GPUs of this machine, or else its CPU]
     #[arg(long, value_name = "NAME")]
     gpu_type: Option<String>,
+    /// How many of those GPUs [default: 1]
     #[arg(long, value_name = "N", requires = "gpu_type")]
     gpu_count: Option<Count>,
-    /// ultra_performance, memory_saver, inference_only, or one from custom_gpu_profiles.yaml [default: GPU_PROFILE]
+    /// The tuning profile: ultra_performance, memory_saver, inference_only, or one from custom_gpu_profiles.yaml [default: the GPU_PROFILE variable]
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
+    /// Give settings for the CPU, even if there is a GPU
     #[arg(long)]
     force_cpu: bool,
-    /// The cores to plan for [default: those that this process may use]
+    /// The number of CPU cores to plan for [default: those that this process may use]
     #[arg(long, value_name = "N")]
     cpus: Option<Count>,
-    /// Write gpu_config.json and set_gpu_env.sh here
+    /// Write gpu_config.json and set_gpu_env.sh into this folder, instead of printing them
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
 }
@@ -78,5 +81,5 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         context.terminal.line("note: the GPU is SIMULATED");
         json["simulated"] = json!(true);
     }
-    Ok(Output::new(json, write_files(args.into.as_deref(), &files)?))
+    Ok(Output::verbatim(json, write_files(args.into.as_deref(), &files)?))
 }

@@ -10,15 +10,18 @@ use crate::agent::probe;
 use crate::catalog::Catalog;
 use crate::catalog::sizing::Profile;
 use crate::cli::ui::output::Output;
+use crate::cuda::build_variables;
 use crate::device::sampler;
 use crate::size::tune::{CONFIG_FILE, Hardware, SCRIPT_FILE, script, tune};
 use crate::util::{OrFail, Result};
 
+/// The arguments of `internal job-settings`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// As JSON, since the file that defined it may not be in the image.
+    /// The tuning profile. It is given as JSON, since the file that defined it may not be in the image.
     #[arg(long, default_value = "{}")]
     profile: String,
+    /// Give settings for the CPU, even if there is a GPU.
     #[arg(long)]
     force_cpu: bool,
     /// Also set the variables that tell build tools the GPU's architecture.
@@ -26,7 +29,7 @@ pub struct Args {
     for_setup: bool,
 }
 
-/// Writes the two files unless the job brought its own, and prints the lines that set the variables.
+/// Writes the two files unless the job has its own, and prints the lines that set the variables.
 pub async fn run(args: Args) -> Result<Output> {
     let profile: Profile = serde_json::from_str(&args.profile).or_fail("--profile", NOT_BY_HAND)?;
     let hardware = match args.force_cpu {
@@ -34,7 +37,7 @@ pub async fn run(args: Args) -> Result<Output> {
         false => probe::hardware().await.or_fail("the GPU", "`gpudeploy doctor` checks it")?,
     };
     let cards = hardware.devices.iter().filter(|_| args.for_setup);
-    let for_builds = crate::cuda::build_variables(cards.map(|card| card.compute_capability));
+    let for_builds = build_variables(cards.map(|card| card.compute_capability));
     let mut tuned = tune(hardware, sampler::cpus(), &profile, args.force_cpu, Catalog::built_in());
     tuned.env.extend(for_builds);
     let exports = script(&keeping_set_values(&tuned.env, |name| std::env::var(name).ok()));
@@ -47,16 +50,17 @@ pub async fn run(args: Args) -> Result<Output> {
             closing = Some(format!("warning: could not write {name}: {error}"));
         }
     }
-    Ok(Output { closing, ..Output::new(json!({}), exports) })
+    Ok(Output { closing, ..Output::verbatim(json!({}), exports) })
 }
 
+/// The suggested variables, except that one which is already set keeps its value.
 fn keeping_set_values(
-    usual: &BTreeMap<String, String>,
+    suggested: &BTreeMap<String, String>,
     current: impl Fn(&str) -> Option<String>,
 ) -> BTreeMap<String, String> {
-    // Another order would make a list of visible GPUs mean other GPUs than those that were checked.
+    // Changing the order would make CUDA_VISIBLE_DEVICES select other GPUs than those that were checked.
     let has_chosen_gpus = current("CUDA_VISIBLE_DEVICES").is_some();
-    usual
+    suggested
         .iter()
         .filter(|(name, _)| !has_chosen_gpus || *name != "CUDA_DEVICE_ORDER")
         .map(|(name, value)| (name.clone(), current(name).unwrap_or_else(|| value.clone())))

@@ -1,4 +1,4 @@
-//! The other parts that this binary plays. They are not for users, and may change with any release.
+//! The hidden commands that gpudeploy starts by itself. They are not for users, and may change with any release.
 
 mod job_settings;
 #[cfg(unix)]
@@ -7,6 +7,7 @@ pub mod pod;
 use serde_json::json;
 
 use super::Context;
+use super::ui::help;
 use super::ui::output::Output;
 use crate::agent::probe;
 use crate::provider::Site;
@@ -15,10 +16,13 @@ use crate::run::teardown::guardian;
 use crate::util::time::secs;
 use crate::util::{OrFail, Result};
 
+/// The `next:` line of every error in these commands.
 pub const NOT_BY_HAND: &str = "gpudeploy starts this command itself";
 
+/// Commands that gpudeploy starts by itself
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Run the agent of a rented pod
     #[cfg(unix)]
     Agent {
         #[arg(default_value_t)]
@@ -27,16 +31,19 @@ pub enum Command {
     #[cfg(unix)]
     #[command(subcommand)]
     Pod(pod::Command),
-    ManPages {
-        folder: std::path::PathBuf,
-    },
+    /// Write the man pages into a folder
+    ManPages { folder: std::path::PathBuf },
+    /// Read the GPUs, in a process that is allowed to hang or crash
     Probe,
+    /// Print the training settings of an exported job
     JobSettings(job_settings::Args),
+    /// Serve a provider's simulator, for a rehearsal
     #[cfg(unix)]
     Simulator {
         #[arg(default_value_t)]
         site: Site,
     },
+    /// Terminate a run's pods if its client dies
     Guardian {
         run: String,
         #[arg(long)]
@@ -50,7 +57,7 @@ pub async fn run(command: Command) -> Result<Output> {
         Command::Agent { site } => pod::rented(&site).await?,
         #[cfg(unix)]
         Command::Pod(command) => pod::run(command).await?,
-        Command::ManPages { folder } => crate::cli::ui::help::write_man_pages(&folder)?,
+        Command::ManPages { folder } => help::write_man_pages(&folder)?,
         Command::JobSettings(args) => return job_settings::run(args).await,
         Command::Probe => probe::perform().or_fail("the probe failed", NOT_BY_HAND)?,
         #[cfg(unix)]
@@ -73,15 +80,18 @@ async fn guard(run: &str, may_rent: bool) -> Result<()> {
     let sweep = run.series.as_ref().filter(|_| run.is_in_sweep());
     let context = sweep.map_or(context.clone(), |series| context.within_sweep(&series.id));
     let opened = context.find(&run.id)?;
-    // Only a guardian that the client has just started may take its word for the time.
-    run.clock_offset_ms
-        .filter(|_| may_rent && sweep.is_some())
-        .inspect(|offset| opened.handle.provider.clock().trust(*offset));
+    // The recorded clock offset is trusted only by a guardian that the client has just started.
+    if may_rent
+        && sweep.is_some()
+        && let Some(offset) = run.clock_offset_ms
+    {
+        opened.handle.provider.clock().trust(offset);
+    }
     opened.require_key()?;
-    let Some(_only_guardian) = opened.workspace.become_guardian() else { return Ok(()) };
+    let Some(_guardian_lock) = opened.workspace.become_guardian() else { return Ok(()) };
     let handle = &opened.handle;
-    // With its folder deleted and its deadlines long past, nobody is left to care.
-    let forgotten = async {
+    // Give up once the run's folder is deleted and all its deadlines are long past.
+    let abandoned = async {
         while !(opened.workspace.is_deleted()
             && handle.run().attempts.iter().all(|attempt| handle.now() > attempt.due() + secs(600)))
         {
@@ -91,7 +101,7 @@ async fn guard(run: &str, may_rent: bool) -> Result<()> {
     let after_supervising = || _ = leave_report(&handle.run(), &handle.run().report(handle.now()));
     tokio::select! {
         () = guardian::guard(handle, opened.workspace.lock(), may_rent, after_supervising) => {}
-        () = forgotten => {}
+        () = abandoned => {}
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The hidden commands that make up a pod, rented or on one of the user's own machines. They run in the pod's folder.
+//! The hidden commands that run inside a pod, whether it is rented or on one of the user's own machines. They run in the pod's folder.
 
 use std::sync::Arc;
 
@@ -8,23 +8,29 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::NOT_BY_HAND;
 use crate::agent::process_terminator::{ProcessTerminator, end_processes};
 use crate::agent::{Agent, System, nodes};
-use crate::protocol::TOKEN_HASH_VARIABLE;
-use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE};
+use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE};
 use crate::provider::Site;
 use crate::provider::self_hosted::{PORT_FILE, relay};
 use crate::util::time::secs;
 use crate::util::{Clock, Failure, OrFail, Result, Time, env_var};
 
-/// An agent that no client has armed by then has been forgotten.
-const UNARMED_LIFE: std::time::Duration = secs(600);
+/// An agent exits if no client has given it a deadline within this time.
+const BOOT_TIMEOUT: std::time::Duration = secs(600);
 
+/// Commands that run inside a pod
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Run the agent on one of the user's own machines
     Serve { id: String },
+    /// Kill every process of a pod
     End { id: String },
+    /// Pass requests between standard input and output and the agent
     Relay,
+    /// Run a check on one Slurm node
     Observe { order: String },
+    /// Start a command on every Slurm node
     Spread { command: String },
+    /// Run one node's part of such a command
     Task { command: String },
 }
 
@@ -48,31 +54,32 @@ pub async fn run(command: Command) -> Result<()> {
 }
 
 async fn serve(id: String) -> std::io::Result<()> {
-    // Under Slurm it leads a handle already.
+    // This fails under Slurm, where the process is already a session leader.
     let _ = rustix::process::setsid();
-    let (mut terminate, mut system) =
-        (signal(SignalKind::terminate())?, System::new(&std::env::current_dir()?)?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut system = System::new(&std::env::current_dir()?)?;
     system.mark = Some(id.clone());
-    let (listener, clock) = (tokio::net::TcpListener::bind("127.0.0.1:0").await?, Clock::system());
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    let clock = Clock::system();
     std::fs::write(PORT_FILE, listener.local_addr()?.port().to_string())?;
-    let (token_hash, unarmed_until) =
-        (env_var(TOKEN_HASH_VARIABLE).unwrap_or_default(), clock.now() + UNARMED_LIFE);
-    let (agent, life) = Agent::start(
+    let token_hash = env_var(TOKEN_HASH_VARIABLE).unwrap_or_default();
+    let boot_deadline = clock.now() + BOOT_TIMEOUT;
+    let (agent, lifecycle) = Agent::start(
         Arc::new(system),
         Arc::new(ProcessTerminator(id.clone())),
         clock,
         token_hash,
-        unarmed_until,
+        boot_deadline,
     );
     tokio::select! {
-        _ = async { tokio::join!(life, agent.listen(listener)) } => {}
+        _ = async { tokio::join!(lifecycle, agent.listen(listener)) } => {}
         _ = terminate.recv() => {}
     }
     end_processes(&id);
     Ok(())
 }
 
-/// The agent, as a cloud's bootstrap script starts it.
+/// Runs the agent of a rented pod. The cloud's bootstrap script starts it.
 pub async fn rented(site: &Site) -> Result<()> {
     let variable = |name: &str| {
         env_var(name).ok_or_else(|| Failure::input(format!("{name} is not set"), NOT_BY_HAND))
@@ -90,18 +97,18 @@ pub async fn rented(site: &Site) -> Result<()> {
         .or_fail("the agent's folder", NOT_BY_HAND)?;
     let clock = Clock::system();
     let terminator = site.backend.self_terminator(clock.clone())?;
-    // The receiver may hold the port for a moment longer.
+    // The script that received this binary may hold the port for a moment longer.
     let listener = (|| tokio::net::TcpListener::bind(&address))
         .retry(ConstantBuilder::new().with_delay(secs(1) / 50).with_max_times(100))
         .await
         .or_fail(format_args!("could not listen on {address}"), NOT_BY_HAND)?;
-    let (agent, life) = Agent::start(
+    let (agent, lifecycle) = Agent::start(
         Arc::new(system),
         terminator,
         clock,
         variable(TOKEN_HASH_VARIABLE)?,
         boot_deadline,
     );
-    tokio::join!(life, agent.listen(listener));
+    tokio::join!(lifecycle, agent.listen(listener));
     Ok(())
 }

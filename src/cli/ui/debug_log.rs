@@ -29,7 +29,7 @@ pub fn start(level: LevelFilter) {
     debug_log::init(Echo { level, write: |line| drop(writeln!(std::io::stderr(), "{line}")) });
 }
 
-/// While it is shown, a spinner would be drawn over its lines.
+/// Whether the log goes to stderr, where a spinner would be drawn over its lines.
 pub fn is_shown() -> bool {
     IS_SHOWN.load(Ordering::Relaxed)
 }

@@ -1,4 +1,4 @@
-//! `--help` by task and with examples, and what else is made from the one definition of the commands.
+//! `--help` with commands grouped by task, shell completions and man pages. All come from the clap definitions.
 
 use std::path::Path;
 
@@ -9,20 +9,20 @@ use super::output::Output;
 use crate::cli::Cli;
 use crate::util::{OrFail, Result};
 
-/// Each task's commands, as an example of each. An example's first word is its command.
+/// Each task, with one example for each of its commands. An example starts with the command's name.
 const TASKS: [(&str, &[&str]); 7] = [
     (
         "Run a job",
         &[
-            "run --gpu-type L40S --command './train --epochs 10' --output model.bin --max-cost 5",
+            "run --command './train --epochs 10' --output model.bin --max-cost 5",
             "plan --command ./train --min-vram 24",
             "init my-project",
-            "sweep --param lr=1e-4,3e-4 --parallel 2 --max-cost 10 --metric loss:lower",
+            "sweep --param lr=1e-4,3e-4 --max-cost 10 --metric loss:lower",
             "export kubernetes --tag trainer:1",
         ],
     ),
     (
-        "Come back to a run",
+        "Return to a run",
         &[
             "ps --all",
             "logs last -f",
@@ -33,7 +33,7 @@ const TASKS: [(&str, &[&str]); 7] = [
         ],
     ),
     (
-        "Know before paying",
+        "Check before you pay",
         &[
             "gpus H100",
             "inspect ./train",
@@ -52,7 +52,7 @@ const TASKS: [(&str, &[&str]); 7] = [
         ],
     ),
     (
-        "Size the work",
+        "Choose GPUs and settings",
         &[
             "tune --gpu-type L4 --into .",
             "matrix",
@@ -61,36 +61,42 @@ const TASKS: [(&str, &[&str]); 7] = [
         ],
     ),
     (
-        "Mind the money",
+        "Control costs",
         &["cost --by day", "extend last --max-cost 20", "down --all", "gc --dry-run"],
     ),
-    ("Set up", &["selftest --max-cost 0.25", "completions bash", "bug-report last --into ."]),
+    (
+        "Set up and report problems",
+        &["selftest --max-cost 0.25", "completions bash", "bug-report last --into ."],
+    ),
 ];
 
 const FIRST_STEPS: &str = "\
-`run` may be left out, and `gpudeploy COMMAND --help` has an example of each command:
+`gpudeploy COMMAND --help` has an example. The word `run` may be left out:
   gpudeploy --command './train --epochs 10' --output model.bin --max-cost 5
-  gpudeploy --gpu-type L40S       rent one, validate it, and end it
+  gpudeploy --gpu-type L40S       rent one, check it, and terminate it
   gpudeploy job.toml --rehearse   try a job for free, on a simulator";
 
 fn name_in(example: &str) -> &str {
     example.split(' ').next().unwrap_or(example)
 }
 
+/// The clap command, with the task listing and the examples added.
 pub fn command() -> Command {
-    let (mut command, mut listing) = (Cli::command(), String::new());
+    let mut command = Cli::command();
+    let mut listing = String::new();
     let styles = command.get_styles().clone();
-    let (header, literal) = (styles.get_header(), styles.get_literal());
+    let header = styles.get_header();
+    let literal = styles.get_literal();
     for (task, examples) in TASKS {
         listing += &format!("{header}{task}:{header:#}\n");
         for example in examples {
             let name = name_in(example);
             // Not every platform has every command.
-            let Some(own) = command.find_subcommand(name) else { continue };
-            let about = own.get_about().map(ToString::to_string);
+            let Some(subcommand) = command.find_subcommand(name) else { continue };
+            let about = subcommand.get_about().map(ToString::to_string);
             listing += &format!("  {literal}{name:12}{literal:#} {}\n", about.unwrap_or_default());
-            command = command.mut_subcommand(name, |own| {
-                own.after_help(format!("Example:\n  gpudeploy {example}"))
+            command = command.mut_subcommand(name, |subcommand| {
+                subcommand.after_help(format!("Example:\n  gpudeploy {example}"))
             });
         }
         listing += "\n";
@@ -101,8 +107,10 @@ pub fn command() -> Command {
     command.help_template(template).after_help(FIRST_STEPS)
 }
 
+/// The arguments of `completions`.
 #[derive(clap::Args)]
 pub struct CompletionArgs {
+    /// The shell to print the completion script for
     shell: clap_complete::Shell,
 }
 
@@ -110,7 +118,7 @@ pub fn completions(args: CompletionArgs) -> Output {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command(), "gpudeploy", &mut script);
     let script = String::from_utf8_lossy(&script);
-    Output::new(json!({ "script": script }), script)
+    Output::verbatim(json!({ "script": script }), script)
 }
 
 pub fn write_man_pages(folder: &Path) -> Result<()> {
@@ -125,7 +133,8 @@ mod tests {
 
     fn parse(line: &str) {
         let words = shlex::split(line).unwrap().into_iter().map(Into::into).collect();
-        if let Err(error) = command().try_get_matches_from(crate::cli::with_default_command(words))
+        if let Err(error) =
+            command().try_get_matches_from(crate::cli::default_command::with_default_command(words))
         {
             panic!("{line}: {error}");
         }
@@ -133,7 +142,8 @@ mod tests {
 
     #[test]
     fn every_command_is_under_one_task_with_an_example_that_parses() {
-        let (cli, examples) = (Cli::command(), TASKS.iter().flat_map(|(_, examples)| *examples));
+        let cli = Cli::command();
+        let examples = TASKS.iter().flat_map(|(_, examples)| *examples);
         examples.clone().for_each(|example| parse(&format!("gpudeploy {example}")));
         let mut listed: Vec<&str> = examples.map(|example| name_in(example)).collect();
         let mut commands: Vec<&str> = cli
@@ -144,5 +154,29 @@ mod tests {
         listed.sort();
         commands.sort();
         assert_eq!(listed, commands);
+    }
+
+    #[test]
+    fn every_help_page_fits_80_columns() {
+        let mut root = command();
+        root.build();
+        let visible = root.get_subcommands().filter(|command| !command.is_hide_set());
+        for mut page in visible.chain([&root]).cloned() {
+            let help = format!("{}\n{}", page.render_help(), page.render_long_help());
+            for line in help.lines() {
+                assert!(line.chars().count() <= 80, "{}: {line}", page.get_name());
+            }
+        }
+    }
+
+    #[test]
+    fn every_argument_says_what_it_is() {
+        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
+            for arg in command.get_arguments().filter(|arg| !arg.is_hide_set()) {
+                let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
+                let is_described = !help.is_empty() && !help.starts_with("[default");
+                assert!(is_described, "{} {}", command.get_name(), arg.get_id());
+            }
+        }
     }
 }

@@ -5,5 +5,6 @@ pub mod debug_log;
 pub mod help;
 pub mod output;
 pub mod signals;
+pub mod table;
 pub mod terminal;
 pub mod wrap;

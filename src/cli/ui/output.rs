@@ -1,20 +1,23 @@
-//! What a command has to say, as text or as one JSON object.
+//! A command's result, as text or as one JSON object.
 
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use comfy_table::{ContentArrangement, Table, presets};
 use console::style;
 use serde_json::{Value, json};
 
 use super::wrap;
 use crate::util::{Exit, Failure, OrFail, Result, os, text};
 
+/// Everything that a command prints at its end, and its exit code.
 pub struct Output {
+    /// For stdout, with `--json`.
     pub json: Value,
-    /// For stdout.
+    /// For stdout, without `--json`.
     pub text: String,
+    /// False for text that another program may read, which is printed exactly as it is.
+    pub wraps: bool,
     pub exit: Exit,
     pub error: Option<Failure>,
     /// False keeps the error out of stderr. It is still in the JSON.
@@ -24,10 +27,12 @@ pub struct Output {
 }
 
 impl Output {
+    /// A result for people to read. On a terminal, its lines wrap between words.
     pub fn new(json: Value, text: impl Into<String>) -> Self {
         Self {
             json,
             text: text.into(),
+            wraps: true,
             exit: Exit::Success,
             error: None,
             shows_error: true,
@@ -35,22 +40,28 @@ impl Output {
         }
     }
 
+    /// A result that is never wrapped, such as a script, CSV or a path.
+    pub fn verbatim(json: Value, text: impl Into<String>) -> Self {
+        Self { wraps: false, ..Self::new(json, text) }
+    }
+
     /// Adds these keys to the JSON object.
     pub fn with(mut self, more: Value) -> Self {
-        more.as_object()
-            .into_iter()
-            .flatten()
-            .for_each(|(key, value)| self.json[key] = value.clone());
+        for (key, value) in more.as_object().into_iter().flatten() {
+            self.json[key] = value.clone();
+        }
         self
     }
 
+    /// Sets the error, if there is one, and its exit code.
     pub fn failing(self, error: Option<Failure>) -> Self {
         Self { exit: error.as_ref().map_or(self.exit, |failure| failure.exit), error, ..self }
     }
 
     /// Write errors are ignored: a closed pipe or a lost terminal is no reason to change the exit code.
     pub fn print(mut self, as_json: bool) -> ExitCode {
-        let (mut stdout, mut stderr) = (std::io::stdout(), std::io::stderr());
+        let mut stdout = std::io::stdout();
+        let mut stderr = std::io::stderr();
         if let Some(Failure { cause, message, next, .. }) = &self.error {
             self.json["error"] = json!({ "cause": cause, "message": message, "next": next });
             self.json["cause"] = json!(cause);
@@ -58,7 +69,9 @@ impl Output {
         if as_json {
             let _ = writeln!(stdout, "{:#}", self.json);
         } else if !self.text.is_empty() {
-            let _ = writeln!(stdout, "{}", self.text.trim_end_matches('\n'));
+            let text = self.text.trim_end_matches('\n');
+            let text = if self.wraps { wrap::stdout(text) } else { text.to_owned() };
+            let _ = writeln!(stdout, "{text}");
         }
         if let Some(failure) = self.error.as_ref().filter(|_| self.shows_error) {
             let message =
@@ -77,22 +90,6 @@ impl From<Failure> for Output {
     fn from(failure: Failure) -> Self {
         Self::new(json!({}), "").failing(Some(failure))
     }
-}
-
-pub fn table<'a>(
-    header: impl IntoIterator<Item = &'a str>,
-    rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>,
-) -> String {
-    let mut table = Table::new();
-    table
-        .load_style(presets::NOTHING)
-        .set_content_arrangement(ContentArrangement::Dynamic)
-        .set_header(header.into_iter().map(str::to_uppercase).collect::<Vec<_>>());
-    table.add_rows(rows.into_iter().map(|row| {
-        row.into_iter().map(|cell| cell.replace(char::is_control, " ")).collect::<Vec<_>>()
-    }));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
 }
 
 /// Writes the files if there is a folder for them, and returns what to print: their paths, or else their content.
@@ -121,8 +118,4 @@ fn write_file(path: &Path, content: &str) -> std::io::Result<()> {
         Some(mode) => os::set_mode(&file, mode | (mode & 0o444) >> 2),
         None => Ok(()),
     }
-}
-
-pub fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
 }

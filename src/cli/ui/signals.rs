@@ -1,4 +1,4 @@
-//! Turns Ctrl-C, SIGTERM and a hang-up into requests that a run can act on in its own time.
+//! Turns Ctrl-C, SIGTERM and a hang-up into requests that a run can act on when it is ready.
 
 use tokio::sync::watch;
 
@@ -8,7 +8,7 @@ pub fn forward_to(handle: &RunHandle) {
     forward(&handle.interrupts);
 }
 
-/// For the runs that this process is about to start.
+/// Starts to catch the signals, for the runs that this process is about to start.
 pub fn listen() -> watch::Sender<Interrupts> {
     let interrupts = watch::Sender::default();
     forward(&interrupts);
@@ -18,14 +18,14 @@ pub fn listen() -> watch::Sender<Interrupts> {
 #[cfg(windows)]
 fn forward(interrupts: &watch::Sender<Interrupts>) {
     use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close};
-    let (Ok(mut c), Ok(mut pause), Ok(mut close)) = (ctrl_c(), ctrl_break(), ctrl_close()) else {
-        return;
-    };
+    let Ok(mut interrupt) = ctrl_c() else { return };
+    let Ok(mut pause) = ctrl_break() else { return };
+    let Ok(mut close) = ctrl_close() else { return };
     let interrupts = interrupts.clone();
     tokio::spawn(async move {
         loop {
             tokio::select! {
-                _ = c.recv() => interrupts.send_modify(|seen| seen.stops += 1),
+                _ = interrupt.recv() => interrupts.send_modify(|seen| seen.stops += 1),
                 _ = pause.recv() => interrupts.send_modify(|seen| seen.stops += 1),
                 _ = close.recv() => interrupts.send_modify(|seen| seen.hung_up = true),
             }
@@ -41,9 +41,8 @@ fn forward(interrupts: &watch::Sender<Interrupts>) {
         .into_iter()
         .chain(hang_up)
     {
-        let (Ok(mut signals), interrupts) = (signal(kind), interrupts.clone()) else {
-            continue;
-        };
+        let Ok(mut signals) = signal(kind) else { continue };
+        let interrupts = interrupts.clone();
         tokio::spawn(async move {
             while signals.recv().await.is_some() {
                 interrupts.send_modify(|seen| {
@@ -54,7 +53,7 @@ fn forward(interrupts: &watch::Sender<Interrupts>) {
     }
 }
 
-/// As under `nohup`, whose whole point a handler of ours would undo.
+/// Whether SIGHUP is ignored, as under `nohup`. Installing a handler would undo that.
 fn ignores_hang_up() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status

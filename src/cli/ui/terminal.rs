@@ -8,15 +8,14 @@ use console::style;
 use indicatif::{HumanBytes, ProgressBar, ProgressState, ProgressStyle};
 
 use super::{debug_log, wrap};
-use crate::checks::StageName;
-use crate::checks::{Stage, Status};
+use crate::checks::{Stage, StageName, Status};
 use crate::protocol::log::Stream;
 use crate::run::{Event, Reporter};
 use crate::util::time::show_duration;
 use crate::util::{Usd, lock};
 
-/// While these run, the job's own output has the screen.
-const SPEAKING_STEPS: [StageName; 2] = [StageName::Trial, StageName::Job];
+/// These stages show the job's own output, so they get no spinner.
+const STAGES_WITH_OUTPUT: [StageName; 2] = [StageName::Trial, StageName::Job];
 
 #[derive(Default)]
 struct Screen {
@@ -28,27 +27,32 @@ struct Screen {
 /// How much of a run is shown.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Shown {
-    /// For many runs at once.
+    /// Only warnings and messages, for when many runs share the terminal.
     Warnings,
+    /// Also the stages.
     Steps,
-    /// The job's output too.
+    /// Also the job's output.
     All,
 }
 
+/// The [`Reporter`] that writes to this process's stdout and stderr.
 pub struct Terminal {
-    /// With `--json`, stdout is for the one object alone.
-    keeps_stdout: bool,
+    /// True sends the job's output to stderr, so that stdout has only the command's result.
+    reserves_stdout: bool,
     shown: Shown,
     screen: Mutex<Screen>,
 }
 
 impl Terminal {
-    pub fn new(keeps_stdout: bool, shown: Shown) -> Self {
-        Self { keeps_stdout, shown, screen: Mutex::default() }
+    pub fn new(reserves_stdout: bool, shown: Shown) -> Self {
+        Self { reserves_stdout, shown, screen: Mutex::default() }
     }
 
+    /// Removes the spinner.
     pub fn clear(&self) {
-        lock(&self.screen).spinner.take().inspect(|spinner| spinner.finish_and_clear());
+        if let Some(spinner) = lock(&self.screen).spinner.take() {
+            spinner.finish_and_clear();
+        }
     }
 
     pub fn line(&self, text: &str) {
@@ -68,7 +72,7 @@ impl Terminal {
 
     fn begin(&self, step: &StageName, spent: Usd, rate: Usd) {
         self.clear();
-        if SPEAKING_STEPS.contains(step)
+        if STAGES_WITH_OUTPUT.contains(step)
             || !std::io::stderr().is_terminal()
             || debug_log::is_shown()
         {
@@ -82,22 +86,35 @@ impl Terminal {
                 spent + rate.over(state.elapsed())
             );
         };
-        let look = ProgressStyle::with_template("{prefix:8}{spinner:10}{meter}  {wide_msg}")
+        let style = ProgressStyle::with_template("{prefix:8}{spinner:10}{meter}  {wide_msg}")
             .unwrap_or_else(|_| ProgressStyle::default_spinner());
         let spinner = ProgressBar::new_spinner()
-            .with_style(look.with_key("meter", meter))
+            .with_style(style.with_key("meter", meter))
             .with_prefix(step.to_string());
         spinner.enable_steady_tick(Duration::from_millis(100));
         lock(&self.screen).spinner = Some(spinner);
     }
 
+    fn finish(&self, stage: &Stage, spent: Usd) {
+        let is_for_stage = |spinner: &mut ProgressBar| spinner.prefix() == stage.name.as_str();
+        if let Some(spinner) = lock(&self.screen).spinner.take_if(is_for_stage) {
+            spinner.finish_and_clear();
+        }
+        self.print(&stage_line(stage, Some(spent), true));
+        for warning in &stage.warnings {
+            self.warn(warning);
+        }
+    }
+
     fn detail(&self, text: String) {
-        lock(&self.screen).spinner.as_ref().inspect(|spinner| spinner.set_message(text));
+        if let Some(spinner) = &lock(&self.screen).spinner {
+            spinner.set_message(text);
+        }
     }
 
     fn output(&self, stream: Stream, data: &[u8]) {
         let mut screen = lock(&self.screen);
-        let to_stdout = stream == Stream::Out && !self.keeps_stdout;
+        let to_stdout = stream == Stream::Out && !self.reserves_stdout;
         let write = || {
             let mut sink: Box<dyn Write> =
                 if to_stdout { Box::new(std::io::stdout()) } else { Box::new(std::io::stderr()) };
@@ -110,6 +127,7 @@ impl Terminal {
     }
 }
 
+/// One line with a stage's name, result, time, cost so far and detail.
 pub fn stage_line(stage: &Stage, spent: Option<Usd>, for_stderr: bool) -> String {
     let status = match stage.status {
         Status::Passed => style("ok").green(),
@@ -119,17 +137,11 @@ pub fn stage_line(stage: &Stage, spent: Option<Usd>, for_stderr: bool) -> String
         Status::Simulated => style("simulated").cyan(),
     };
     let status = if for_stderr { status.for_stderr() } else { status };
-    let (time, spent) = (
-        show_duration(Duration::from_secs_f64(stage.seconds)),
-        spent.map(|spent| format!(" {spent:>8}")),
-    );
+    let time = show_duration(Duration::from_secs_f64(stage.seconds));
+    let spent = spent.map(|spent| format!(" {spent:>8}"));
     let columns = format!("{:8}{status:10}{time:>6}{}  ", stage.name, spent.unwrap_or_default());
     let stream = if for_stderr { console::Term::stderr() } else { console::Term::stdout() };
-    wrap::to_width(
-        &format!("{columns}{}", stage.detail),
-        wrap::width_of(&stream),
-        console::measure_text_width(&columns),
-    )
+    wrap::labelled(&columns, &stage.detail, wrap::width_of(&stream))
 }
 
 impl Reporter for Terminal {
@@ -147,14 +159,7 @@ impl Reporter for Terminal {
             }
             Event::Output(stream, data) if self.shown == Shown::All => self.output(stream, data),
             Event::Output(..) => {}
-            Event::Done { stage, spent } => {
-                lock(&self.screen)
-                    .spinner
-                    .take_if(|spinner| spinner.prefix() == stage.name.as_str())
-                    .inspect(|spinner| spinner.finish_and_clear());
-                self.print(&stage_line(stage, Some(spent), true));
-                stage.warnings.iter().for_each(|warning| self.warn(warning));
-            }
+            Event::Done { stage, spent } => self.finish(stage, spent),
         }
     }
 }

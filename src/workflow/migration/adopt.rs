@@ -7,8 +7,8 @@ use toml_edit::{DocumentMut, InlineTable, Item, Value};
 
 use crate::util::{OrFail, Result, text};
 
-/// `written` is a TOML value, or `None` to take the type out. Returns the new text, and the value that was there.
-fn with_type(file: &str, written: Option<&str>) -> Result<(String, Option<String>), String> {
+/// `new_type` is a TOML value, or `None` to remove the type. Returns the new text, and the value that was there.
+fn with_type(file: &str, new_type: Option<&str>) -> Result<(String, Option<String>), String> {
     let mut document: DocumentMut =
         file.parse().map_err(|error: toml_edit::TomlError| text::excerpt(error.message()))?;
     let gpu = document
@@ -18,7 +18,7 @@ fn with_type(file: &str, written: Option<&str>) -> Result<(String, Option<String
         .ok_or("`gpu` is not a table")?;
     let old = gpu.get("type").and_then(Item::as_value).cloned();
     match (
-        written.map(str::parse::<Value>).transpose().map_err(|error| error.to_string())?,
+        new_type.map(str::parse::<Value>).transpose().map_err(|error| error.to_string())?,
         gpu.get_mut("type"),
         &old,
     ) {
@@ -35,35 +35,39 @@ fn with_type(file: &str, written: Option<&str>) -> Result<(String, Option<String
     Ok((document.to_string(), old.map(|old| old.decorated("", "").to_string())))
 }
 
-/// A change that is worked out, and not yet made.
+/// A change to a job file that is prepared, but not yet new_type.
 pub struct Change {
+    /// The old value of `gpu.type`, as TOML.
     pub before: Option<String>,
     content: Vec<u8>,
 }
 
 impl Change {
-    pub fn of(path: &Path, written: Option<&str>) -> Result<Self> {
-        let (old, bytes) = (
-            text::read(path)?,
-            std::fs::read(path).or_fail(path.display(), "check its permissions")?,
-        );
+    /// Prepares to set `gpu.type` to this TOML value, or to remove it. The file keeps its encoding and line endings.
+    pub fn of(path: &Path, new_type: Option<&str>) -> Result<Self> {
+        let old = text::read(path)?;
+        let bytes = std::fs::read(path).or_fail(path.display(), "check its permissions")?;
         let (mut new, before) =
-            with_type(&old, written).or_fail(path.display(), "correct the file")?;
+            with_type(&old, new_type).or_fail(path.display(), "correct the file")?;
         if !old.ends_with('\n') {
             new.truncate(new.trim_end_matches('\n').len());
         }
         let new = if bytes.contains(&b'\r') { new.replace('\n', "\r\n") } else { new };
-        let marked = || format!("\u{feff}{new}");
+        let with_byte_order_mark = || format!("\u{feff}{new}");
         let content = match bytes[..] {
-            [0xFF, 0xFE, ..] => marked().encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            [0xFE, 0xFF, ..] => marked().encode_utf16().flat_map(u16::to_be_bytes).collect(),
-            [0xEF, 0xBB, 0xBF, ..] => marked().into_bytes(),
+            [0xFF, 0xFE, ..] => {
+                with_byte_order_mark().encode_utf16().flat_map(u16::to_le_bytes).collect()
+            }
+            [0xFE, 0xFF, ..] => {
+                with_byte_order_mark().encode_utf16().flat_map(u16::to_be_bytes).collect()
+            }
+            [0xEF, 0xBB, 0xBF, ..] => with_byte_order_mark().into_bytes(),
             _ => new.into_bytes(),
         };
         Ok(Self { before, content })
     }
 
-    /// In one step, so that a full disk cannot leave half a file.
+    /// Replaces the file in one step, so that a full disk cannot leave half a file.
     pub fn apply(&self, path: &Path) -> Result<()> {
         let replace = || -> std::io::Result<()> {
             let mut file =

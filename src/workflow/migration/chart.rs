@@ -1,18 +1,17 @@
-//! One metric's curves as SVG. Only numbers go into it, so it holds no text of the user's.
+//! One metric's curves as SVG. Only numbers go into it, so nothing in it needs escaping.
 
 use plotters::prelude::*;
 
+use super::report::figure;
 use crate::compare::Row;
 
-/// Of the baseline and the candidate; told apart also by those who cannot tell red from green.
+/// The colours of the baseline and the candidate. People with red-green colour blindness can tell them apart.
 pub const COLOURS: [(u8, u8, u8); 2] = [(120, 128, 140), (0, 114, 178)];
 
 pub fn svg(row: &Row) -> Option<String> {
     let points = || row.curves.iter().flatten().flatten();
-    let (low, high) = (
-        points().map(|point| point.1).reduce(f64::min)?,
-        points().map(|point| point.1).reduce(f64::max)?,
-    );
+    let low = points().map(|point| point.1).reduce(f64::min)?;
+    let high = points().map(|point| point.1).reduce(f64::max)?;
     let margin = ((high - low) * 0.06).max(high.abs().max(low.abs()) * 1e-3).max(1e-12);
     let last = points().map(|point| point.0).max()?;
     let mut drawn = String::new();
@@ -33,11 +32,11 @@ pub fn svg(row: &Row) -> Option<String> {
             .label_style(("sans-serif", 15))
             .y_labels(6)
             .x_labels(10);
-        mesh.y_label_formatter(&|value| super::report::figure(Some(*value)))
+        mesh.y_label_formatter(&|value| figure(Some(*value)))
             .x_desc("values reported")
             .draw()
             .ok()?;
-        // The baseline is the wider, so that it shows behind a candidate that matches it.
+        // The baseline's line is wider, so that it shows behind a candidate that matches it.
         for ((curves, (red, green, blue)), width) in row.curves.iter().zip(COLOURS).zip([5, 2]) {
             for curve in curves {
                 let style = RGBColor(red, green, blue).stroke_width(width);

@@ -1,25 +1,23 @@
-//! What past validations and runs say of a job. Simulated ones count only for what is itself simulated.
+//! What past validations and runs show about a job. Simulated ones count only in a rehearsal.
 
-use super::plan::{Check, Step};
+use super::plan::{Check, PhaseSpec};
 use crate::catalog::FaultOf;
 use crate::compare::Verdict;
 use crate::diagnose::Diagnosis;
 use crate::job::Job;
 use crate::job::identity::Identity;
 use crate::job::prepare::Prepared;
-use crate::ledger::Ledger;
 use crate::ledger::validation::Validation;
-use crate::ledger::{Run, State};
-use crate::run::Client;
-use crate::util::Result;
-
+use crate::ledger::{Ledger, Run, State};
 use crate::resolve::Measured;
+use crate::run::Client;
 use crate::transfer::{Disk, Durability, place_of};
-use crate::util::Cause;
-use crate::util::{Exit, Failure};
+use crate::util::{Cause, Exit, Failure, Result};
 
-/// `validations` come newest first. `earlier` is the runs of the same job file, where it requires validation.
-pub fn measured(
+/// Collects what is known about the job on each GPU.
+///
+/// `validations` come newest first. `earlier` is the runs of the same job file, if that file requires validation.
+fn measured(
     job: &Job,
     validations: &[Validation],
     earlier: Option<&[Run]>,
@@ -27,61 +25,27 @@ pub fn measured(
 ) -> Measured {
     let counts = |simulated: bool| !simulated || is_rehearsal;
     let usable = || validations.iter().filter(|validation| counts(validation.simulated));
-    let of_code = || {
-        usable().filter(|validation| {
+    let of_same_code: Vec<&Validation> = usable()
+        .filter(|validation| {
             validation.identity.has_same_code(&job.identity)
                 && validation.gpu_count == job.wanted.count
         })
-    };
+        .collect();
     let mut found = Measured::default();
+    add_times(&mut found, job, &of_same_code);
 
-    // Times can be compared only where the work was the same.
-    let like =
-        of_code().find(|validation| validation.identity == job.identity).or(of_code().next());
-    let alike = |validation: &&Validation| {
-        like.is_some_and(|like| {
-            (&like.identity, like.simulated) == (&validation.identity, validation.simulated)
-        })
-    };
-    for validation in of_code().filter(alike) {
-        let good = validation
-            .ranking
-            .iter()
-            .filter(|contender| contender.comparison.quality == Verdict::Pass);
-        let baseline = validation.baseline.iter().filter(|_| {
-            validation.baseline_gpu_count.is_none_or(|count| count == validation.gpu_count)
-        });
-        for side in good.map(|contender| &contender.comparison.candidate).chain(baseline) {
-            if let Some((gpu, seconds)) = side.gpu.clone().zip(side.seconds) {
-                found.seconds.entry(gpu).or_insert(seconds);
-            }
-        }
-    }
-    if let Some(like) = like {
-        let caveats = [
-            (like.simulated, ", SIMULATED"),
-            (like.identity != job.identity, ", with other inputs than these"),
-        ];
-        let caveats: String =
-            caveats.into_iter().filter_map(|(applies, words)| applies.then_some(words)).collect();
-        found.notes.push(format!(
-            "times per run were measured on {}{caveats}; other GPUs have only a price",
-            like.created_at.day()
-        ));
-    }
-
-    // The newest conclusion about a GPU stands.
-    let (mut passed, mut refused) = (Vec::new(), Vec::new());
-    for contender in of_code().flat_map(|validation| &validation.ranking) {
-        let (gpu, comparison) = (contender.gpu.clone(), &contender.comparison);
-        match comparison.verdict {
+    // The newest verdict about a GPU counts.
+    let mut passed = Vec::new();
+    let mut refused = Vec::new();
+    for ranked in of_same_code.iter().flat_map(|validation| &validation.ranking) {
+        let gpu = ranked.gpu.clone();
+        match ranked.comparison.verdict {
             _ if passed.contains(&gpu) || refused.contains(&gpu) => {}
             Verdict::Pass => passed.push(gpu),
             Verdict::Fail => {
-                found.failed.extend(
-                    (contender.has_broken || comparison.quality == Verdict::Fail)
-                        .then(|| gpu.clone()),
-                );
+                if ranked.has_broken || ranked.comparison.quality == Verdict::Fail {
+                    found.failed.push(gpu.clone());
+                }
                 refused.push(gpu);
             }
             Verdict::Inconclusive => {}
@@ -89,22 +53,50 @@ pub fn measured(
     }
     found.seconds.retain(|gpu, _| !found.failed.contains(gpu));
     found.cleared = earlier.map(|runs| {
-        let has_served = |run: &&Run| {
+        let is_ordinary_success = |run: &&Run| {
             counts(run.simulated) && run.state == State::Succeeded && run.series.is_none()
         };
-        let served = runs
+        let used_before = runs
             .iter()
-            .filter(has_served)
+            .filter(is_ordinary_success)
             .filter_map(|run| Some(run.finished()?.candidate.gpu.clone()));
         let baselines = usable()
             .filter(|validation| validation.job_file == job.file)
             .filter_map(|validation| validation.baseline.as_ref()?.gpu.clone());
-        served.chain(baselines).filter(|gpu| !refused.contains(gpu)).chain(passed).collect()
+        used_before.chain(baselines).filter(|gpu| !refused.contains(gpu)).chain(passed).collect()
     });
     found
 }
 
-/// Whether a run finished where the job would run. One machine of the user's has one kind of GPU.
+/// Adds the time per run on each GPU, and a note on when that was measured.
+fn add_times(found: &mut Measured, job: &Job, validations: &[&Validation]) {
+    // Times can be compared only if the work was the same, so all must match one reference.
+    let exact = validations.iter().find(|validation| validation.identity == job.identity);
+    let Some(reference) = exact.or(validations.first()) else { return };
+    let comparable = validations.iter().filter(|validation| {
+        validation.identity == reference.identity && validation.simulated == reference.simulated
+    });
+    for validation in comparable {
+        let good =
+            validation.ranking.iter().filter(|ranked| ranked.comparison.quality == Verdict::Pass);
+        let baseline = validation.baseline.iter().filter(|_| {
+            validation.baseline_gpu_count.is_none_or(|count| count == validation.gpu_count)
+        });
+        for side in good.map(|ranked| &ranked.comparison.candidate).chain(baseline) {
+            if let Some((gpu, seconds)) = side.gpu.clone().zip(side.seconds) {
+                found.seconds.entry(gpu).or_insert(seconds);
+            }
+        }
+    }
+    found.notes.push(format!(
+        "times per run were measured on {}{}{}; other GPUs have only a price",
+        reference.created_at.day(),
+        if reference.simulated { ", SIMULATED" } else { "" },
+        if reference.identity == job.identity { "" } else { ", with other inputs than these" },
+    ));
+}
+
+/// Whether a run finished where the job would run. On the user's own machine the GPU is not compared, since it has only one kind.
 pub fn is_on(run: &Run, job: &Job) -> bool {
     let place = |job: &Job| (job.target.site.clone(), job.target.force_cpu, job.target.nodes);
     let is_one_machine = !job.capabilities().has_many_hosts || job.target.force_cpu;
@@ -114,36 +106,41 @@ pub fn is_on(run: &Run, job: &Job) -> bool {
         })
 }
 
-/// Whether `run` measured the same work as `like`, where `job` would run.
-pub fn is_baseline_for(run: &Run, like: &Run, job: &Job) -> bool {
-    let Some((attempt, other)) = run.finished().zip(like.finished()) else { return false };
+/// Whether `run` measured the same work as `candidate_run`, where `job` would run.
+pub fn is_baseline_for(run: &Run, candidate_run: &Run, job: &Job) -> bool {
+    let Some((attempt, other)) = run.finished().zip(candidate_run.finished()) else { return false };
     run.state == State::Succeeded
         && run.series.as_ref().is_some_and(|series| series.phase.is_some() && !series.failed_checks)
         && (&run.job.identity, &run.job.on_pod.command, run.simulated)
-            == (&like.job.identity, &like.job.on_pod.command, like.simulated)
+            == (
+                &candidate_run.job.identity,
+                &candidate_run.job.on_pod.command,
+                candidate_run.simulated,
+            )
         && (&attempt.program_digest, run.job.wanted.count)
             == (&other.program_digest, job.wanted.count)
         && is_on(run, job)
 }
 
-/// Whether the job began, and then used up what its phase allows.
-pub fn outlasted(run: &Run, step: &Step) -> bool {
-    let is_phases = match run.failure.as_ref().map(|failure| failure.cause.clone()) {
-        Some(Cause::MaxTime) => run.caps.max_time == Some(step.max_time.0),
-        Some(Cause::MaxCost) => run.caps.max_cost == step.max_cost.as_ref().map(|cap| cap.0),
+/// Whether the job started, and then reached its phase's own cap or went idle.
+pub fn exceeded_phase_limit(run: &Run, spec: &PhaseSpec) -> bool {
+    let is_phase_limit = match run.failure.as_ref().map(|failure| failure.cause.clone()) {
+        Some(Cause::MaxTime) => run.caps.max_time == Some(spec.max_time.0),
+        Some(Cause::MaxCost) => run.caps.max_cost == spec.max_cost.as_ref().map(|cap| cap.0),
         cause => cause == Some(Cause::Idle),
     };
-    is_phases && run.has_started_job()
+    is_phase_limit && run.has_started_job()
 }
 
 /// What a phase's checks find wrong with a run that exited 0.
 pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Option<Failure> {
-    // A traceback or a full disk that the job survived is not the GPU's doing.
-    let is_cudas = |found: &Diagnosis| {
+    // A traceback or a full disk that the job survived is not the GPU's fault.
+    let is_cuda_error = |found: &Diagnosis| {
         found.fault_of == FaultOf::Host
             || ![Cause::UserError, Cause::DiskFull].contains(&found.cause)
     };
-    if let Some(found) = diagnosis.filter(is_cudas).filter(|_| checks.contains(&Check::NoCudaError))
+    if let Some(found) =
+        diagnosis.filter(is_cuda_error).filter(|_| checks.contains(&Check::NoCudaError))
     {
         return Some(Failure::new(
             Exit::Failed,
@@ -153,18 +150,19 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
         ));
     }
     let attempt = run.finished()?;
-    let here = Disk::new(&run.outputs_dir, Durability::None);
+    let outputs = Disk::new(&run.outputs_dir, Durability::None);
     let problem = |output: &String| {
-        let listing = here.list_now(&[place_of(output)]).unwrap_or_default();
+        let listing = outputs.list_now(&[place_of(output)]).unwrap_or_default();
         let files = || listing.entries.iter().filter(|entry| !entry.is_dir);
         let fresh = || files().filter(|entry| attempt.has_written(entry));
-        match () {
-            () if fresh().any(|entry| entry.size > 0) => None,
-            () if fresh().next().is_some() => Some(format!("the output {output} is empty")),
-            () if files().next().is_some() => {
-                Some(format!("the output {output} was there before, and the job did not write it"))
-            }
-            () => Some(format!("the job did not write the output {output}")),
+        if fresh().any(|entry| entry.size > 0) {
+            None
+        } else if fresh().next().is_some() {
+            Some(format!("the output {output} is empty"))
+        } else if files().next().is_some() {
+            Some(format!("the output {output} was there before, and the job did not write it"))
+        } else {
+            Some(format!("the job did not write the output {output}"))
         }
     };
     let problem = run
@@ -182,7 +180,7 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
     ))
 }
 
-/// Works out the job's identity, and adds what its validations found to what it wants.
+/// Calculates the job's identity, and adds the results of its validations to its pod requirements.
 pub fn consult_ledger(client: &Client, prepared: &mut Prepared, is_rehearsal: bool) -> Result<()> {
     let job = &mut prepared.job;
     job.identity = Identity::of(job)?;

@@ -6,9 +6,10 @@ use std::path::Path;
 use crate::compare::{Metric, Reader, Readings, Sample};
 use crate::ledger::{Run, State};
 use crate::protocol::log::{Decoder, Log, Stream};
+use crate::run::Client;
 use crate::run::outputs::SIMULATED_FILE;
 use crate::transfer::{Disk, Durability, place_of};
-use crate::util::{Failure, Home, OrFail, Result, lines};
+use crate::util::{Failure, Home, OrFail, Result, lines, text};
 
 fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<Readings> {
     let mut reader = Reader::new(metrics)?;
@@ -19,7 +20,31 @@ fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> 
     reader.finish().or_fail(&what, "correct that row")
 }
 
-pub fn file(path: &Path, metrics: &[Metric]) -> Result<Sample> {
+/// Reads one sample from each source, which is a file if one of that name exists, and otherwise a run.
+pub fn samples(client: &Client, sources: &[String], metrics: &[Metric]) -> Result<Vec<Sample>> {
+    let read = |source: &String| {
+        if Path::new(source).exists() {
+            return file(Path::new(source), metrics);
+        }
+        let neither = |failure: Failure| Failure {
+            message: format!("there is no file {}, and {}", text::excerpt(source), failure.message),
+            ..failure
+        };
+        run(&client.ledger()?.find(source).map_err(neither)?, &client.home, metrics)
+    };
+    let samples: Vec<Sample> = sources.iter().map(read).collect::<Result<_>>()?;
+    for (index, sample) in samples.iter().enumerate() {
+        if samples[..index].iter().any(|other| other.source == sample.source) {
+            return Err(Failure::input(
+                format!("{} is named twice, which would hide the noise", sample.source),
+                "name each repeat once",
+            ));
+        }
+    }
+    Ok(samples)
+}
+
+fn file(path: &Path, metrics: &[Metric]) -> Result<Sample> {
     let readings = read_file(path, metrics)?;
     let is_marked = path
         .canonicalize()
@@ -32,6 +57,7 @@ pub fn file(path: &Path, metrics: &[Metric]) -> Result<Sample> {
     })
 }
 
+/// Reads the metrics of a run that succeeded, from its log and its outputs.
 pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
     let Some(attempt) = run.finished().filter(|_| run.state == State::Succeeded) else {
         let message =
@@ -41,7 +67,7 @@ pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
             "name another, or wait for it with `gpudeploy attach`",
         ));
     };
-    // Each stream has its own lines. A metric is taken from stdout where both have it.
+    // Stdout and stderr are read separately. If both have a metric, the value on stdout counts.
     let from_log = || metrics.iter().filter(|metric| metric.file.is_none());
     let mut readers = [Reader::new(from_log())?, Reader::new(from_log())?];
     let mut decoder = Decoder::default();

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::util::Exit;
 
-/// In the order in which they are tried.
+/// One question that the selftest answers. The items are tried in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Item {
@@ -51,31 +51,33 @@ impl Item {
     /// What it means for the user when it fails.
     pub fn consequence(self) -> Option<&'static str> {
         Some(match self {
-            Self::Stages => "no job is released on such a pod; try again, on another --gpu-type",
+            Self::Stages => "no job is started on such a pod; try again with another --gpu-type",
             Self::Receiver => {
                 "pods boot through exec, which is slower, and which some keys and hosts lack"
             }
-            Self::CreateBody => "Runpod's limit has fallen; update gpudeploy",
-            Self::ProxyChunk => "files travel in smaller chunks, and so more slowly",
+            Self::CreateBody => "Runpod has lowered its limit; update gpudeploy",
+            Self::ProxyChunk => "files are transferred in smaller chunks, which is slower",
             Self::ExecPart => "an image with neither perl nor python3 boots slowly, or not at all",
             Self::PodKeyDelete | Self::PodKeyStop => {
-                "a pod needs one of delete and stop to end itself; with neither, keep this machine on or run `gpudeploy gc` from cron"
+                "a pod needs either delete or stop to terminate itself; with neither, keep this machine on or run `gpudeploy gc` from cron"
             }
             Self::LogsAfterDeletion | Self::DiskAfterRestart => return None,
         })
     }
 }
 
+/// The result of trying one item.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Status {
     Passed,
     Failed,
-    /// Answered, where any answer will do.
+    /// The item was answered, and no answer counts as a failure.
     Observed,
     Untried,
 }
 
+/// The result of one item, with what was seen.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub status: Status,
@@ -88,6 +90,7 @@ impl Status {
     }
 }
 
+/// The findings so far. An item that has not been reached has no entry.
 pub type Findings = BTreeMap<Item, Finding>;
 
 /// An item that could not be tried is never a pass.
@@ -103,7 +106,7 @@ pub fn verdict(findings: &Findings) -> Exit {
     }
 }
 
-/// Whether a pod can end itself; `None` while that is open.
+/// Whether a pod can terminate itself. `None` if that is not known yet.
 pub fn pod_key_works(findings: &Findings) -> Option<bool> {
     let statuses = [Item::PodKeyDelete, Item::PodKeyStop]
         .map(|item| findings.get(&item).map(|found| found.status));
@@ -111,13 +114,13 @@ pub fn pod_key_works(findings: &Findings) -> Option<bool> {
     (works || statuses == [Some(Status::Failed); 2]).then_some(works)
 }
 
-/// How far up a row of growing sizes something went.
+/// The result of trying a call with larger and larger sizes.
 #[derive(Debug, Default)]
 pub struct SizeSearch {
     pub largest: Option<usize>,
     /// The first size that did not pass, and why.
     pub stopped_at: Option<(usize, String)>,
-    /// As against a key that may not, or a host that cannot, at any size.
+    /// True if the size caused the failure. False if the key or the host would fail at any size.
     pub met_a_limit: bool,
 }
 
@@ -127,10 +130,12 @@ impl SizeSearch {
         let stopped =
             self.stopped_at.as_ref().map(|(bytes, why)| format!("{bytes} bytes failed ({why})"));
         let words: Vec<String> = passed.into_iter().chain(stopped).collect();
-        let status = match () {
-            () if self.largest >= Some(needed) => Status::Passed,
-            () if self.met_a_limit => Status::Failed,
-            () => Status::Untried,
+        let status = if self.largest >= Some(needed) {
+            Status::Passed
+        } else if self.met_a_limit {
+            Status::Failed
+        } else {
+            Status::Untried
         };
         status.because(format!("{}; gpudeploy sends {needed}", words.join(", and ")))
     }
@@ -141,7 +146,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_full_set_of_answers_passes_and_only_two_refusals_condemn_the_key() {
+    fn only_a_full_set_of_answers_passes_and_only_two_refusals_show_that_the_key_fails() {
         let with = |delete: Option<Status>, stop: Status| {
             let mut findings: Findings =
                 Item::ALL.map(|item| (item, Status::Observed.because(""))).into();

@@ -1,4 +1,6 @@
-//! Tries on a pod what Runpod's documents leave open. The pod is an ordinary run's, with every layer that ends one.
+//! Tests on one pod the behaviour that Runpod does not document.
+//!
+//! The pod belongs to an ordinary run, so all the usual safeguards terminate it.
 
 use std::time::Duration;
 
@@ -21,17 +23,17 @@ use crate::transfer::{Entry, FIRST_BATCH, Piece, Tree};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, random_hex};
 
-/// On either side of the two limits that Runpod has documented.
+/// Sizes just below and just above the two limits that Runpod has documented.
 const CREATE_SIZES: [usize; 4] = [100_000, 110_000, 1_000_000, 1_100_000];
 const CHUNK_SIZES: [usize; 4] = [256 << 10, FIRST_BATCH as usize, 16 << 20, 64 << 20];
-/// The last is as many values as exec is documented to take.
+/// The last size is the documented limit of the exec call.
 fn part_sizes(needed: usize) -> [usize; 4] {
     [12 << 10, 192 << 10, needed, 63 * (12 << 10)]
 }
-/// After a size that took this long, a larger one would only measure this machine's line.
+/// After a size that took this long, a larger one would only measure this machine's network speed.
 const SLOW: Duration = secs(15);
-const ENDING_PATIENCE: Duration = secs(60);
-const RESTART_PATIENCE: Duration = secs(180);
+const TERMINATION_TIMEOUT: Duration = secs(60);
+const RESTART_TIMEOUT: Duration = secs(180);
 
 /// Rents one pod, and tries the items that have no finding yet until one of them uses the pod up.
 pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
@@ -43,10 +45,10 @@ pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Finding
         let attempt = handle.attempt(number);
         let pod = &handle.supervisor().connect(number)?;
         let setup = PodSetup::new(handle, pod);
-        let bench = Bench { setup, calls, pod };
-        let proved = handle
+        let test = PodTest { setup, calls, pod };
+        let checked = handle
             .supervisor()
-            .unless_stopped(bench.watched(async { Ok(setup.run_stages().await) }))
+            .unless_stopped(test.while_watching_pod(async { Ok(setup.run_stages().await) }))
             .await??;
         let has_failed_a_stage = handle
             .attempt(number)
@@ -54,7 +56,7 @@ pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Finding
             .iter()
             .any(|stage| stage.status == checks::Status::Failed);
         // A pod whose GPU is bad can still answer all the rest.
-        let stages = match proved {
+        let stages = match checked {
             Ok(()) => Status::Passed.because(format!("on {}", attempt.candidate.gpu)),
             Err(AttemptError::BadHost(failure)) if has_failed_a_stage => {
                 Status::Failed.because(format!("on {}: {}", attempt.candidate.gpu, failure.message))
@@ -64,9 +66,13 @@ pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Finding
         if !findings.contains_key(&Item::Stages) || stages.status == Status::Failed {
             findings.insert(Item::Stages, stages);
         }
-        // Before the deadline, whose ending of the pod would pass for the pod key's.
+        // Finish before the deadline. A pod that the deadline terminated would look like proof that its key works.
         let left = handle.attempt(number).limits.stop_at.since(handle.now());
-        match handle.supervisor().unless_stopped(timeout(left, bench.go_through(findings))).await? {
+        match handle
+            .supervisor()
+            .unless_stopped(timeout(left, test.try_remaining_items(findings)))
+            .await?
+        {
             Ok(outcome) => outcome,
             Err(_) => {
                 Err(budget::capped(&handle.run(), &handle.attempt(number), handle.now()).into())
@@ -76,15 +82,16 @@ pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Finding
     .await
 }
 
-struct Bench<'a> {
+/// The tests, and the pod that they run on.
+struct PodTest<'a> {
     setup: PodSetup<'a>,
     calls: &'a dyn SelfTest,
     pod: &'a ConnectedPod,
 }
 
-impl Bench<'_> {
-    /// For work during which the pod should stay as it is.
-    async fn watched<T>(
+impl PodTest<'_> {
+    /// Runs `work`, and fails if the pod is lost in the meantime.
+    async fn while_watching_pod<T>(
         &self,
         work: impl Future<Output = Result<T, AttemptError>>,
     ) -> Result<T, AttemptError> {
@@ -96,9 +103,9 @@ impl Bench<'_> {
         }
     }
 
-    /// What was seen of a pod that no longer answers afterwards says nothing of Runpod.
+    /// Runs `work`, and fails unless the pod still answers afterwards. A result from a dead pod says nothing about Runpod.
     async fn if_pod_lives<T>(&self, work: impl Future<Output = T>) -> Result<T, AttemptError> {
-        self.watched(async {
+        self.while_watching_pod(async {
             let seen = work.await;
             self.setup.link.status(None, None).await?;
             Ok(seen)
@@ -106,7 +113,7 @@ impl Bench<'_> {
         .await
     }
 
-    async fn go_through(&self, findings: &mut Findings) -> Result<(), AttemptError> {
+    async fn try_remaining_items(&self, findings: &mut Findings) -> Result<(), AttemptError> {
         let PodSetup { handle, link, .. } = self.setup;
         for item in Item::ALL {
             if findings.contains_key(&item) {
@@ -115,7 +122,7 @@ impl Bench<'_> {
             handle.begin(StageName::Other(item.question().into()));
             let finding = match item {
                 Item::Stages => continue,
-                Item::Receiver => self.watched(self.receiver()).await?,
+                Item::Receiver => self.while_watching_pod(self.receiver()).await?,
                 Item::CreateBody => self.create_body().await?,
                 Item::ProxyChunk => self.if_pod_lives(self.proxy_chunk()).await?,
                 Item::ExecPart => self.if_pod_lives(self.exec_part()).await?,
@@ -127,7 +134,7 @@ impl Bench<'_> {
                     if link.has_lost_agent() {
                         self.setup.boot().await?;
                     }
-                    self.own_key(TerminateMethod::Stop).await?
+                    self.terminate_with_own_key(TerminateMethod::Stop).await?
                 }
             };
             let is_used_up = item == Item::DiskAfterRestart
@@ -148,17 +155,18 @@ impl Bench<'_> {
 
     async fn receiver(&self) -> Result<Finding, AttemptError> {
         Ok(match self.shell(self.calls.came_by_receiver_script()).await? {
-            0 => Status::Passed.because("it took the agent"),
-            _ => Status::Failed.because("the agent had to come through exec"),
+            0 => Status::Passed.because("it received the agent"),
+            _ => Status::Failed.because("the agent had to be uploaded through exec"),
         })
     }
 
     async fn create_body(&self) -> Result<Finding> {
         let handle = self.setup.handle;
-        // No attempt has the number 0, and with this deadline `gc` would end it at once.
-        let (name, needed) = (handle.run().pod_name(0, handle.now()), self.calls.create_size());
+        // No attempt has the number 0, and with this deadline `gc` would terminate it at once.
+        let name = handle.run().pod_name(0, handle.now());
+        let needed = self.calls.create_size();
         let sizes = [needed].into_iter().chain(CREATE_SIZES);
-        let climb = climb(
+        let search = try_growing_sizes(
             sizes,
             async |bytes| self.calls.try_create(&name, bytes).await,
             |error| error.kind == ErrorKind::TooLarge,
@@ -167,14 +175,16 @@ impl Bench<'_> {
         for pod in handle.provider.list().await?.iter().filter(|pod| pod.name == name.to_string()) {
             terminate_and_confirm(&*handle.provider, &pod.id).await?;
         }
-        Ok(climb.judge(needed))
+        Ok(search.judge(needed))
     }
 
     async fn proxy_chunk(&self) -> Finding {
-        let (link, mut speed) = (self.setup.link, String::new());
-        let there_and_back = async |bytes| {
-            let (data, size, started) =
-                (bytes::Bytes::from(noise(bytes)), bytes as u64, Instant::now());
+        let link = self.setup.link;
+        let mut speed = String::new();
+        let upload_and_download = async |bytes| {
+            let data = bytes::Bytes::from(random_bytes(bytes));
+            let size = bytes as u64;
+            let started = Instant::now();
             let entry =
                 Entry { path: "chunk".into(), size, mode: 0o600, modified_ns: 0, is_dir: false };
             let pieces = [Piece { entry, offset: 0, len: size }];
@@ -188,8 +198,9 @@ impl Bench<'_> {
             );
             Ok(())
         };
-        let mut finding =
-            climb(CHUNK_SIZES, there_and_back, |_| true).await.judge(FIRST_BATCH as usize);
+        let mut finding = try_growing_sizes(CHUNK_SIZES, upload_and_download, |_| true)
+            .await
+            .judge(FIRST_BATCH as usize);
         finding.detail += &speed;
         finding
     }
@@ -197,19 +208,22 @@ impl Bench<'_> {
     async fn exec_part(&self) -> Finding {
         let is_limit = |error: &ProviderError| error.kind == ErrorKind::TooLarge;
         let needed = self.calls.exec_part_size();
-        climb(
+        try_growing_sizes(
             part_sizes(needed),
-            async |bytes| self.calls.try_exec(&self.pod.id, &noise(bytes)).await,
+            async |bytes| self.calls.try_exec(&self.pod.id, &random_bytes(bytes)).await,
             is_limit,
         )
         .await
         .judge(needed)
     }
 
-    /// Both items, since the log must be read before the pod goes, and the pod must go whatever its key may do.
+    /// Tests two items. The log must be read before the pod is deleted, and the pod must be deleted even if its own key cannot do that.
     async fn deletion(&self, findings: &mut Findings) -> Result<(), AttemptError> {
         let before = self.calls.has_log(&self.pod.id).await;
-        findings.insert(Item::PodKeyDelete, self.own_key(TerminateMethod::Delete).await?);
+        findings.insert(
+            Item::PodKeyDelete,
+            self.terminate_with_own_key(TerminateMethod::Delete).await?,
+        );
         self.setup
             .handle
             .teardown()
@@ -217,17 +231,18 @@ impl Bench<'_> {
             .await
             .map_err(Failure::from)?;
         let logs = match (before, self.calls.has_log(&self.pod.id).await) {
-            (Err(error), _) => {
-                Status::Untried.because(format!("the living pod's could not be read: {error}"))
+            (Err(error), _) => Status::Untried
+                .because(format!("the running pod's logs could not be read: {error}")),
+            (Ok(false), _) => Status::Untried.because("the running pod's logs were empty"),
+            (_, Ok(true)) => {
+                Status::Observed.because("they can still be read just after the deletion")
             }
-            (Ok(false), _) => Status::Untried.because("the living pod's were empty"),
-            (_, Ok(true)) => Status::Observed.because("they can still be read just after it"),
             (_, Err(error))
                 if matches!(error.kind, ErrorKind::Unreachable | ErrorKind::OutcomeUnknown) =>
             {
                 Status::Untried.because(error)
             }
-            _ => Status::Observed.because("they go with the pod"),
+            _ => Status::Observed.because("they are deleted with the pod"),
         };
         findings.insert(Item::LogsAfterDeletion, logs);
         Ok(())
@@ -235,7 +250,7 @@ impl Bench<'_> {
 
     async fn restart(&self) -> Finding {
         let started = Instant::now();
-        let outcome = timeout(RESTART_PATIENCE, self.shell(self.calls.exit_once_script())).await;
+        let outcome = timeout(RESTART_TIMEOUT, self.shell(self.calls.exit_once_script())).await;
         let back = |disk: &str| {
             Status::Observed.because(format!(
                 "the container came back in {} s, and its disk was {disk}",
@@ -249,20 +264,25 @@ impl Bench<'_> {
             Ok(Err(error)) => Status::Untried.because(error),
             Err(_) => Status::Observed.because(format!(
                 "the container did not come back within {} s of its exit",
-                RESTART_PATIENCE.as_secs()
+                RESTART_TIMEOUT.as_secs()
             )),
         }
     }
 
-    async fn own_key(&self, way: TerminateMethod) -> Result<Finding, AttemptError> {
-        let (PodSetup { handle, link, .. }, started) = (self.setup, Instant::now());
-        // A pod that something else has already ended proves nothing about its key.
+    /// Asks the pod to delete or stop itself with its own key.
+    async fn terminate_with_own_key(
+        &self,
+        method: TerminateMethod,
+    ) -> Result<Finding, AttemptError> {
+        let PodSetup { handle, link, .. } = self.setup;
+        let started = Instant::now();
+        // A pod that something else has already terminated proves nothing about its key.
         self.if_pod_lives(async {}).await?;
         let mut answer = None;
         loop {
             // The reply is lost when the pod goes at once, and so is a request that never arrived.
             if answer != Some(Ok(())) {
-                let reply = link.call::<Result<(), String>>(&Request::EndBy(way), &[]).await;
+                let reply = link.call::<Result<(), String>>(&Request::EndBy(method), &[]).await;
                 answer = reply.map(|(answer, _)| answer).ok().or(answer);
             }
             let pod = handle.provider.get(&self.pod.id).await.map_err(Failure::from)?;
@@ -271,7 +291,7 @@ impl Bench<'_> {
                 (None, _) => {
                     return Ok(Status::Passed.because(format!("the pod was gone in {seconds} s")));
                 }
-                (Some(pod), _) if pod.is_stopped_for_free() && way == TerminateMethod::Stop => {
+                (Some(pod), _) if pod.is_stopped_for_free() && method == TerminateMethod::Stop => {
                     return Ok(
                         Status::Passed.because(format!("the pod was stopped in {seconds} s"))
                     );
@@ -279,10 +299,10 @@ impl Bench<'_> {
                 (_, Some(Err(refusal))) if started.elapsed() > secs(5) => {
                     return Ok(Status::Failed.because(refusal));
                 }
-                (_, None) if started.elapsed() > ENDING_PATIENCE => {
+                (_, None) if started.elapsed() > TERMINATION_TIMEOUT => {
                     return Ok(Status::Untried.because("the agent did not answer"));
                 }
-                _ if started.elapsed() > ENDING_PATIENCE => {
+                _ if started.elapsed() > TERMINATION_TIMEOUT => {
                     return Ok(Status::Failed.because(format!(
                         "it was accepted, and after {seconds} s the pod is still there"
                     )));
@@ -293,32 +313,33 @@ impl Bench<'_> {
     }
 }
 
-async fn climb<E: ToString>(
+/// Tries each size in turn, and stops at the first that fails.
+async fn try_growing_sizes<E: ToString>(
     sizes: impl IntoIterator<Item = usize>,
     mut attempt: impl AsyncFnMut(usize) -> Result<(), E>,
     is_limit: impl Fn(&E) -> bool,
 ) -> SizeSearch {
-    let mut climb = SizeSearch::default();
+    let mut search = SizeSearch::default();
     for bytes in sizes {
         let started = Instant::now();
-        // A second try keeps one lost call from passing for a limit.
+        // Retry once, so that one lost call is not mistaken for a limit.
         if attempt(bytes).await.is_err()
             && let Err(why) = attempt(bytes).await
         {
-            (climb.stopped_at, climb.met_a_limit) =
-                (Some((bytes, why.to_string())), is_limit(&why));
+            search.stopped_at = Some((bytes, why.to_string()));
+            search.met_a_limit = is_limit(&why);
             break;
         }
-        climb.largest = Some(bytes);
+        search.largest = Some(bytes);
         if started.elapsed() > SLOW && bytes >= FIRST_BATCH as usize {
             break;
         }
     }
-    climb
+    search
 }
 
-/// Nothing on the way can make it smaller.
-fn noise(bytes: usize) -> Vec<u8> {
+/// Random-looking bytes, which nothing on the method can compress.
+fn random_bytes(bytes: usize) -> Vec<u8> {
     let mut data = vec![0; bytes];
     blake3::Hasher::new().finalize_xof().fill(&mut data);
     data

@@ -1,132 +1,101 @@
-//! The workers of a sweep. Each keeps one pod, and takes trial after trial to it.
+//! The workers of a sweep. Each worker keeps one pod, and runs one combination after another on it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
-use super::grid::{Pace, Params, share};
-use crate::compare::Metric;
+use super::Sweep;
+use super::grid::{Pace, share};
 use crate::job::prepare::Prepared;
-use crate::ledger::{Run, Series, State};
-use crate::run::Client;
-use crate::run::JobRequest;
-use crate::run::launch::LaunchOptions;
+use crate::ledger::{Caps, Run, Series, State};
 use crate::run::launch::{Launched, PreviousRun};
 use crate::run::outputs::leave_report;
-use crate::run::{Interrupts, reuse};
-use crate::util::Cause;
+use crate::run::{Client, Interrupts, reuse};
 use crate::util::text::simulated_mark;
 use crate::util::time::show_duration;
-use crate::util::{Clock, Exit, Failure, Result, Time, Usd, text};
+use crate::util::{Cause, Clock, Exit, Failure, Result, Time, Usd, text};
 
-/// How often a trial whose job never began is put back.
-const FALSE_STARTS: u32 = 2;
+/// How often a combination is retried when its job never started.
+const MAX_FAILED_STARTS: u32 = 2;
 
-/// What the user asked of a sweep.
-pub struct SweepOptions<'a> {
-    pub job: &'a JobRequest,
-    pub launch: LaunchOptions,
-    /// How many pods work at once.
-    pub parallel: usize,
-}
-
+/// Hands the combinations of a sweep to its workers, and divides the sweep's cap among their pods.
 pub struct SweepScheduler<'a> {
     client: &'a Client,
-    options: &'a SweepOptions<'a>,
-    base: &'a Prepared,
-    metrics: &'a [Metric],
-    series: Series,
-    trials: &'a [Params],
-    folder: PathBuf,
+    sweep: &'a Sweep,
     pub interrupts: watch::Sender<Interrupts>,
+    /// The total cost and the remaining time, as estimated after the first combination.
     pub forecast: Cell<Option<(Usd, Duration)>>,
-    /// Each trial that is still to start, and its false starts.
+    /// The index of each combination that is still to start, and how often it has failed to start.
     queue: RefCell<VecDeque<(usize, u32)>>,
     pace: Cell<Pace>,
+    /// The number of combinations that are over.
     finished: Cell<usize>,
-    halt: RefCell<Option<Failure>>,
-    /// Held while a pod's share is worked out and recorded.
+    /// Why no more combinations are started.
+    stop_reason: RefCell<Option<Failure>>,
+    /// Held while a pod's share of the cap is calculated and recorded.
     renting: Mutex<()>,
-    is_later: Cell<bool>,
+    /// True once this process has drafted a run, and so has checked the account and shown the notes.
+    has_drafted: Cell<bool>,
     started: Instant,
 }
 
-fn trial_of(run: &Run) -> usize {
+fn combination_of(run: &Run) -> usize {
     run.series.as_ref().map_or(0, |series| series.trial)
 }
 
+/// The provider's time, as this run knew it.
 fn now_for(run: Option<&Run>) -> Time {
     Time(Clock::system().now().0 + run.and_then(|run| run.clock_offset_ms).unwrap_or_default())
 }
 
 impl<'a> SweepScheduler<'a> {
-    pub fn new(
-        client: &'a Client,
-        options: &'a SweepOptions<'a>,
-        base: &'a Prepared,
-        metrics: &'a [Metric],
-        (id, key): (&str, &str),
-        trials: &'a [Params],
-        folder: PathBuf,
-    ) -> Result<Self> {
-        let series = Series {
-            id: id.into(),
-            sweep: Some(key.into()),
-            hands_over: true,
-            ..Series::default()
-        };
-        let (interrupts, forecast, queue, pace, finished, halt, renting, is_later) =
-            Default::default();
+    /// Queues each combination that is neither finished nor running.
+    pub fn new(client: &'a Client, sweep: &'a Sweep) -> Result<Self> {
         let scheduler = Self {
             client,
-            options,
-            base,
-            metrics,
-            series,
-            trials,
-            folder,
-            interrupts,
-            forecast,
-            queue,
-            pace,
-            finished,
-            halt,
-            renting,
-            is_later,
+            sweep,
+            interrupts: watch::Sender::default(),
+            forecast: Cell::default(),
+            queue: RefCell::default(),
+            pace: Cell::default(),
+            finished: Cell::default(),
+            stop_reason: RefCell::default(),
+            renting: Mutex::default(),
+            has_drafted: Cell::default(),
             started: Instant::now(),
         };
-        let (runs, mut is_taken) = (scheduler.runs()?, vec![false; trials.len()]);
+        let runs = scheduler.runs()?;
+        let total = sweep.options.combinations.len();
+        let mut is_taken = vec![false; total];
         for run in runs.iter().filter(|run| run.state == State::Running || run.finished().is_some())
         {
-            is_taken[trial_of(run)] = true;
+            is_taken[combination_of(run)] = true;
             scheduler.finished.update(|count| count + usize::from(run.state != State::Running));
             scheduler.learn(run);
         }
-        scheduler.queue.replace(
-            (0..trials.len()).filter(|trial| !is_taken[*trial]).map(|trial| (trial, 0)).collect(),
-        );
+        let waiting = (0..total).filter(|index| !is_taken[*index]);
+        scheduler.queue.replace(waiting.map(|index| (index, 0)).collect());
         if !runs.is_empty() {
             client.say(&format!(
-                "Resuming sweep {id}: {} of {} trials have finished.",
+                "Resuming sweep {}: {} of {total} combinations have finished.",
+                sweep.id,
                 scheduler.finished.get(),
-                trials.len()
             ));
         }
         Ok(scheduler)
     }
 
-    /// Newest first.
+    /// The sweep's runs, newest first.
     pub fn runs(&self) -> Result<Vec<Run>> {
-        self.client.ledger()?.runs_where("$.series.id", &self.series.id)
+        self.client.ledger()?.runs_where("$.series.id", &self.sweep.id)
     }
 
-    fn width(&self) -> usize {
-        self.trials.len().min(self.options.parallel)
+    fn worker_count(&self) -> usize {
+        self.sweep.options.combinations.len().min(self.sweep.options.parallel)
     }
 
     fn learn(&self, run: &Run) {
@@ -136,35 +105,39 @@ impl<'a> SweepScheduler<'a> {
         });
     }
 
+    /// Tells the user what a new sweep will rent, and the most that it can cost.
     pub async fn announce(&self) -> Result<()> {
-        // Pods that are already up are to be seen through, whatever is in stock.
+        // A resumed sweep must supervise its running pods, even if nothing is in stock.
         if !self.runs()?.is_empty() {
             return Ok(());
         }
-        let (plan, _) =
-            self.client.plan(&mut self.base.clone(), self.options.launch.rehearse).await?;
-        let will_wait = self.base.job.wait_for_stock.is_some() && plan.is_out_of_stock();
+        let (plan, _) = self
+            .client
+            .plan(&mut self.sweep.base.clone(), self.sweep.options.launch.rehearse)
+            .await?;
+        let will_wait = self.sweep.base.job.wait_for_stock.is_some() && plan.is_out_of_stock();
         let Some(first) = plan.candidates.first() else {
             return if will_wait { Ok(()) } else { Err(plan.refusal()) };
         };
-        let (caps, rate) = (self.base.caps, first.usd_per_hour + self.base.job.disk_usd_per_hour);
-        let most = caps
+        let caps = self.sweep.base.caps;
+        let rate = first.usd_per_hour + self.sweep.base.job.disk_usd_per_hour;
+        let max_cost = caps
             .max_time
-            .map(|time| rate.over(time) * self.width() as u32)
+            .map(|time| rate.over(time) * self.worker_count() as u32)
             .into_iter()
             .chain(caps.max_cost)
             .min()
             .unwrap_or_default();
-        let (trials, pods) =
-            (text::plural(self.trials.len(), "trial"), text::plural(self.width(), "pod"));
+        let combinations = text::plural(self.sweep.options.combinations.len(), "combination");
+        let pods = text::plural(self.worker_count(), "pod");
         self.client.say(&format!(
-            "Sweep {}: {trials} on {pods} of {} x {} at {}/h, for at most {most}.",
-            self.series.id, first.count, first.gpu, first.usd_per_hour
+            "Sweep {}: {combinations} on {pods} of {} x {} at {}/h, for at most {max_cost}.",
+            self.sweep.id, first.count, first.gpu, first.usd_per_hour
         ));
         Ok(())
     }
 
-    /// Returns why it stopped short, if it did.
+    /// Runs the queued combinations. Returns why it stopped early, if it did.
     pub async fn work(&self) -> Option<Failure> {
         let runs = match self.runs() {
             Ok(runs) => runs,
@@ -172,39 +145,43 @@ impl<'a> SweepScheduler<'a> {
         };
         let mut workers: Vec<Option<Run>> =
             runs.iter().filter(|run| run.is_open()).cloned().map(Some).collect();
+        // One combination, the canary, runs alone first. A broken job then costs only one pod.
         if !runs.iter().any(|run| run.state == State::Succeeded) {
             let mut canary = workers.pop().flatten();
             self.worker(&mut canary, true).await;
             workers.push(canary);
         }
-        self.tell_forecast();
-        // A worker gives up when the others hold all the money, and they may hand some back.
+        self.report_forecast();
+        // A worker gives up when the others hold the whole cap. They may not spend it all, so try again.
         loop {
             let waiting = self.queue.borrow().len();
-            workers.resize(workers.len().max(self.width()), None);
+            workers.resize(workers.len().max(self.worker_count()), None);
             join_all(workers.drain(..).map(async |mut last| {
                 self.worker(&mut last, false).await;
-                self.retire(&mut last).await;
+                self.terminate_spare_pod(&mut last).await;
             }))
             .await;
-            if self.is_halted() || [0, waiting].contains(&self.queue.borrow().len()) {
+            if self.is_stopped() || [0, waiting].contains(&self.queue.borrow().len()) {
                 break;
             }
         }
         let left = self.queue.borrow().len();
-        let next = "run the same command with a higher cap; it resumes";
+        let next = "run the same command with a higher cap to resume the sweep";
         let out_of_money = || {
             Failure::new(
                 Exit::Capped,
                 Cause::MaxCost,
-                format!("the sweep's cap leaves no room for {} more", text::plural(left, "trial")),
+                format!(
+                    "the sweep's cap leaves no room for {} more",
+                    text::plural(left, "combination")
+                ),
                 next,
             )
         };
-        self.halt.take().or_else(|| (left > 0).then(out_of_money))
+        self.stop_reason.take().or_else(|| (left > 0).then(out_of_money))
     }
 
-    fn is_halted(&self) -> bool {
+    fn is_stopped(&self) -> bool {
         if self.interrupts.borrow().any() {
             self.stop(Failure::new(
                 Exit::Interrupted,
@@ -213,34 +190,36 @@ impl<'a> SweepScheduler<'a> {
                 "the same command resumes it",
             ));
         }
-        self.halt.borrow().is_some()
+        self.stop_reason.borrow().is_some()
     }
 
     fn stop(&self, failure: Failure) {
-        self.halt.borrow_mut().get_or_insert(failure);
+        self.stop_reason.borrow_mut().get_or_insert(failure);
     }
 
-    fn tell_forecast(&self) {
+    fn report_forecast(&self) {
         let left = self.queue.borrow().len();
-        if left == 0 || self.is_halted() {
+        if left == 0 || self.is_stopped() {
             return;
         }
         let spent: Usd =
             self.runs().unwrap_or_default().iter().map(|run| run.cost(now_for(Some(run)))).sum();
-        let (more, time) = self.pace.get().forecast(left, self.width().min(left));
+        let (more, time) = self.pace.get().forecast(left, self.worker_count().min(left));
         self.forecast.set(Some((spent + more, time)));
         self.client.say(&format!(
             "Forecast: {} in all, and {} more, for the other {}.",
             spent + more,
             show_duration(time),
-            text::plural(left, "trial")
+            text::plural(left, "combination")
         ));
-        if let Some(cap) = self.base.caps.max_cost.filter(|cap| spent + more > *cap) {
-            self.client.warn(&format!("that is over the cap of {cap}, so the sweep will stop short; a higher cap resumes it"));
+        if let Some(cap) = self.sweep.base.caps.max_cost.filter(|cap| spent + more > *cap) {
+            self.client.warn(&format!("that is over the cap of {cap}, so the sweep will stop early; to resume it, run it again with a higher cap"));
         }
     }
 
-    /// A canary's worker stops at the first trial that finishes.
+    /// Runs combinations until none is left. `last` is the worker's newest run, whose pod the next run takes over.
+    ///
+    /// The canary's worker returns as soon as one combination is over.
     async fn worker(&self, last: &mut Option<Run>, is_canary: bool) {
         if let Some(run) = last.as_mut().filter(|run| run.state == State::Running) {
             let Ok(opened) =
@@ -250,65 +229,66 @@ impl<'a> SweepScheduler<'a> {
             };
             tokio::select! {
                 () = opened.wait_until_over() => *run = Run::clone(&opened.handle.refresh()),
-                _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return,
+                () = self.interrupted() => return,
             }
             if self.record(run, 0, is_canary) && is_canary {
                 return;
             }
         }
-        while !self.is_halted() {
-            let Some((trial, false_starts)) = self.queue.borrow_mut().pop_front() else { return };
-            let launched = match self.launch(trial, last).await {
+        while !self.is_stopped() {
+            let Some((index, failed_starts)) = self.queue.borrow_mut().pop_front() else { return };
+            let launched = match self.launch(index, last).await {
                 Ok(Some(launched)) => launched,
                 other => {
-                    self.queue.borrow_mut().push_front((trial, false_starts));
-                    // With others at work, a worker that finds no stock only makes the sweep narrower.
-                    let is_alone = || self.runs().is_ok_and(|runs| !runs.iter().any(Run::is_open));
-                    other
-                        .err()
-                        .filter(|failure| failure.exit != Exit::NothingToRent || is_alone())
-                        .into_iter()
-                        .for_each(|failure| self.stop(failure));
+                    self.queue.borrow_mut().push_front((index, failed_starts));
+                    // While other workers have pods, finding no stock only means one worker less.
+                    if let Err(failure) = other
+                        && (failure.exit != Exit::NothingToRent || self.has_no_open_run())
+                    {
+                        self.stop(failure);
+                    }
                     return;
                 }
             };
             launched.supervise(false).await;
             let run = last.insert(Run::clone(&launched.handle.refresh()));
-            if run.failure.as_ref().is_some_and(|failure| failure.cause == Cause::OutOfStock)
+            if let Some(failure) = &run.failure
+                && failure.cause == Cause::OutOfStock
                 && !is_canary
             {
-                self.queue.borrow_mut().push_front((trial, false_starts));
-                return self
-                    .runs()
-                    .into_iter()
-                    .filter(|runs| !runs.iter().any(Run::is_open))
-                    .flat_map(|_| run.failure.clone())
-                    .for_each(|failure| self.stop(failure));
-            } else if self.record(run, false_starts, is_canary) && is_canary {
+                self.queue.borrow_mut().push_front((index, failed_starts));
+                if self.has_no_open_run() {
+                    self.stop(failure.clone());
+                }
+                return;
+            } else if self.record(run, failed_starts, is_canary) && is_canary {
                 return;
             }
         }
     }
 
-    /// Says whether the trial is over. One whose job never began goes back, and one whose job did never does.
-    fn record(&self, run: &Run, false_starts: u32, is_canary: bool) -> bool {
-        let (trial, now) = (trial_of(run), now_for(Some(run)));
-        let has_begun = run.has_started_job();
+    /// Records the end of a run, and returns whether its combination is over.
+    ///
+    /// A combination is queued again only if its job never started.
+    fn record(&self, run: &Run, failed_starts: u32, is_canary: bool) -> bool {
+        let index = combination_of(run);
+        let now = now_for(Some(run));
+        let has_started = run.has_started_job();
         leave_report(run, &run.report(now));
         self.learn(run);
         match run.outcome() {
-            Some(failure) if !has_begun && failure.exit != Exit::Failed => {
-                self.queue.borrow_mut().push_front((trial, false_starts + 1));
-                if false_starts >= FALSE_STARTS && !self.is_halted() {
+            Some(failure) if !has_started && failure.exit != Exit::Failed => {
+                self.queue.borrow_mut().push_front((index, failed_starts + 1));
+                if failed_starts >= MAX_FAILED_STARTS && !self.is_stopped() {
                     self.stop(failure);
                 }
                 return false;
             }
-            // The next trials' outputs would not arrive either, and each would keep a pod.
+            // The outputs of the next combinations could not be downloaded either, and each would keep a pod.
             Some(failure) if run.kept_for_outputs().is_some() => self.stop(failure),
-            Some(failure) if is_canary && !self.is_halted() => self.stop(Failure {
+            Some(failure) if is_canary && !self.is_stopped() => self.stop(Failure {
                 message: format!(
-                    "the first trial failed, so no other was started: {}",
+                    "the first combination failed, so no other was started: {}",
                     failure.message
                 ),
                 ..failure
@@ -317,86 +297,112 @@ impl<'a> SweepScheduler<'a> {
         }
         self.finished.update(|count| count + 1);
         let values = text::excerpt(&text::join(
-            self.trials[trial].iter().map(|(name, value)| format!("{name}={value}")),
+            self.sweep.options.combinations[index]
+                .iter()
+                .map(|(name, value)| format!("{name}={value}")),
             " ",
         ));
         let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
         self.client.say(&format!(
             "[{}/{}] run {} {state}: {values}",
             self.finished.get(),
-            self.trials.len(),
+            self.sweep.options.combinations.len(),
             run.id
         ));
         true
     }
 
-    async fn retire(&self, last: &mut Option<Run>) {
+    async fn terminate_spare_pod(&self, last: &mut Option<Run>) {
         if let Some(run) = last.take() {
             self.client.terminate_spare_pod(&run.id).await;
         }
     }
 
-    /// On the worker's pod if that has room for a trial, and otherwise on a new one. `None` if the cap has no room.
-    async fn launch(&self, trial: usize, last: &mut Option<Run>) -> Result<Option<Launched>> {
-        let params = &self.trials[trial];
-        let mut job = self.options.job.variant(self.client, self.base, |settings| {
-            settings.params = params.clone().into_iter().collect()
-        })?;
-        job.name = Some(format!("{}-{}", job.name.as_deref().unwrap_or("trial"), trial + 1));
-        job.into = Some(self.folder.join((trial + 1).to_string()));
-        job.job.wanted.measured = self.base.job.wanted.measured.clone();
-        job.job.on_pod.outputs.extend(self.metrics.iter().filter_map(|metric| metric.file.clone()));
-        job.job.on_pod.keep_on_failure = None;
-        let mut series = Series { trial, params: params.clone(), ..self.series.clone() };
-
-        let (pace, now) = (self.pace.get(), now_for(last.as_ref()));
+    /// Launches a combination on the worker's pod if that has enough time left, and otherwise on a new pod.
+    ///
+    /// Returns `None` if too little of the cap is left, or the user interrupted.
+    async fn launch(&self, index: usize, last: &mut Option<Run>) -> Result<Option<Launched>> {
+        let mut job = self.job_for(index)?;
+        let mut series = Series {
+            id: self.sweep.id.clone(),
+            sweep: Some(self.sweep.key.clone()),
+            hands_over: true,
+            trial: index,
+            params: self.sweep.options.combinations[index].clone(),
+            ..Series::default()
+        };
+        let pace = self.pace.get();
+        let now = now_for(last.as_ref());
         let spare =
             last.as_ref().and_then(|run| Some((run.clone(), reuse::kept_pod(run, now)?.clone())));
         let kept = spare.filter(|(old, pod)| {
             pace.fits_before(pod.limits.stop_at, now)
                 && reuse::check_fit(old, pod, &job.job).is_ok()
         });
-        let mut _turn = None;
+        // Held until the run is in the ledger, where the other workers can see its share.
+        let mut _renting = None;
         if let Some((old, pod)) = &kept {
-            // The share passes on with the pod, less what it has cost. The trial was proven by the first on this pod.
+            // The pod keeps its share of the cap, minus what it has cost.
             job.caps.max_cost = old.caps.max_cost.map(|share| share - old.cost(now));
-            (job.job.attempts, job.job.on_pod.trial, series.inherited) =
-                (1, None, Some(pod.limits));
+            job.job.attempts = 1;
+            // The trial command has already passed on this pod.
+            job.job.on_pod.trial = None;
+            series.inherited = Some(pod.limits);
         } else {
-            self.retire(last).await;
-            _turn = Some(self.renting.lock().await);
+            self.terminate_spare_pod(last).await;
+            _renting = Some(self.renting.lock().await);
             if let Some(file) = &self.client.shared_rate_limit {
                 tokio::select! {
                     () = job.job.target.site.backend.wait_for_rate_limit(file) => {}
-                    _ = async { self.interrupts.subscribe().wait_for(Interrupts::any).await.is_ok() } => return Ok(None),
+                    () = self.interrupted() => return Ok(None),
                 }
             }
-            let runs = self.runs()?;
-            let wanted = self
-                .width()
-                .saturating_sub(runs.iter().filter(|run| run.is_open()).count())
-                .min(1 + self.queue.borrow().len());
-            job.caps.max_cost = self
-                .base
-                .caps
-                .max_cost
-                .and_then(|cap| share(cap, &runs, wanted, &pace, now_for(runs.first())));
-            job.caps.max_time =
-                self.base.caps.max_time.map(|cap| cap.saturating_sub(self.started.elapsed()));
-            if job.caps.max_cost.is_some() != self.base.caps.max_cost.is_some()
-                || job.caps.max_time.is_some_and(|left| left <= pace.least_span())
-            {
+            if !self.allot_caps(&mut job.caps, &pace)? {
                 return Ok(None);
             }
         }
         let previous =
-            PreviousRun { kept, series: Some(series), is_later: self.is_later.replace(true) };
-        self.options
-            .launch
-            .draft(self.client, job, previous)
-            .await?
-            .launch(self.client, &self.interrupts)
-            .await
-            .map(Some)
+            PreviousRun { kept, series: Some(series), is_later: self.has_drafted.replace(true) };
+        let draft = self.sweep.options.launch.draft(self.client, job, previous).await?;
+        draft.launch(self.client, &self.interrupts).await.map(Some)
+    }
+
+    fn job_for(&self, index: usize) -> Result<Prepared> {
+        let Sweep { options, base, folder, metrics, .. } = self.sweep;
+        let mut job = options.job.variant(self.client, base, |settings| {
+            settings.params = options.combinations[index].clone().into_iter().collect()
+        })?;
+        job.name = Some(format!("{}-{}", job.name.as_deref().unwrap_or("trial"), index + 1));
+        job.into = Some(folder.join((index + 1).to_string()));
+        job.job.wanted.measured = base.job.wanted.measured.clone();
+        job.job.on_pod.outputs.extend(metrics.iter().filter_map(|metric| metric.file.clone()));
+        job.job.on_pod.keep_on_failure = None;
+        Ok(job)
+    }
+
+    /// Sets the caps of a new pod from what is left of the sweep's. Returns false if that is too little for one combination.
+    fn allot_caps(&self, caps: &mut Caps, pace: &Pace) -> Result<bool> {
+        let total = &self.sweep.base.caps;
+        let runs = self.runs()?;
+        let pods_to_rent = self
+            .worker_count()
+            .saturating_sub(runs.iter().filter(|run| run.is_open()).count())
+            .min(1 + self.queue.borrow().len());
+        caps.max_cost = total
+            .max_cost
+            .and_then(|cap| share(cap, &runs, pods_to_rent, pace, now_for(runs.first())));
+        caps.max_time = total.max_time.map(|cap| cap.saturating_sub(self.started.elapsed()));
+        let is_out_of_money = total.max_cost.is_some() && caps.max_cost.is_none();
+        let is_out_of_time = caps.max_time.is_some_and(|left| left <= pace.min_pod_time());
+        Ok(!is_out_of_money && !is_out_of_time)
+    }
+
+    async fn interrupted(&self) {
+        let _ = self.interrupts.subscribe().wait_for(Interrupts::any).await;
+    }
+
+    /// Whether the ledger shows that no run of this sweep is open.
+    fn has_no_open_run(&self) -> bool {
+        self.runs().is_ok_and(|runs| !runs.iter().any(Run::is_open))
     }
 }

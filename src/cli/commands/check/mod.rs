@@ -1,4 +1,4 @@
-//! `check`.
+//! `check`: says whether a program runs on a GPU and driver.
 
 mod toolkit;
 
@@ -7,36 +7,40 @@ use serde_json::json;
 use crate::catalog::{Catalog, Cloud};
 use crate::cli::Context;
 use crate::cli::sources::Sources;
-use crate::cli::ui::output::{Output, or_dash, table};
+use crate::cli::ui::output::Output;
+use crate::cli::ui::table::{or_dash, table};
 use crate::cuda::{Binary, Compression, Driver, Version};
 use crate::resolve::builds::describe;
 use crate::resolve::{Device, Host, Outcome, Verdict, judge, judge_and_advise};
-use crate::util::Cause;
-use crate::util::{Exit, Failure, Result, text};
+use crate::util::{Cause, Exit, Failure, Result, text};
 
+/// The arguments of `check`.
 #[derive(clap::Args)]
+#[command(
+    override_usage = "gpudeploy check [OPTIONS] <PATHS>...\n       gpudeploy check [OPTIONS] <--image <REF>|--requirements <FILE>>\n       gpudeploy check [OPTIONS] --cuda <VERSION>"
+)]
 pub struct Args {
     #[command(flatten)]
     sources: Sources,
-    /// In place of files: the toolkit that it is built with
+    /// The CUDA version that the program is built with, to check it without its files
     #[arg(long, value_name = "VERSION", group = "source", conflicts_with_all = ["paths", "image", "requirements"])]
     cuda: Option<Version>,
-    /// In place of files: its targets, such as sm_80,compute_80 [default: machine code for the GPU]
+    /// With --cuda: the program's targets, such as sm_80,compute_80 [default: machine code for the GPU]
     #[arg(long, value_delimiter = ',', requires = "cuda", conflicts_with_all = ["paths", "image", "requirements"])]
     arch: Vec<String>,
-    /// In place of files: how its GPU code is compressed
+    /// With --arch: how the program's GPU code is compressed
     #[arg(long, value_enum, requires = "arch")]
     compression: Option<Compression>,
-    /// Repeatable, or a comma list [default: every GPU]
+    /// The GPU to check. For several, repeat the flag or separate them with commas [default: every GPU]
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     gpu_type: Vec<String>,
-    /// Such as 8.9, for a GPU that you do not name
+    /// The compute capability to check, such as 8.9, as an alternative to --gpu-type
     #[arg(long, value_name = "X.Y", value_parser = parse_capability)]
     compute_capability: Option<Version>,
-    /// Such as 535.104.05; 535 means that branch's newest [default: the best one]
+    /// The driver version, such as 535.104.05. 535 means the newest of that branch [default: the best driver for the GPU]
     #[arg(long, value_parser = Driver::parse_installed)]
     driver: Option<Driver>,
-    /// The compat libraries of the program's toolkit are loaded
+    /// Assume that the forward compatibility libraries of the program's CUDA version are loaded
     #[arg(long)]
     forward_compat: bool,
 }
@@ -61,8 +65,9 @@ fn described(args: &Args, cuda: Version, catalog: &Catalog) -> Result<Binary> {
             "write sm_86 for machine code and compute_86 for PTX",
         )
     })?;
-    let entries = binary.modules.iter_mut().flat_map(|module| &mut module.entries);
-    entries.for_each(|entry| entry.compression = args.compression.unwrap_or_default());
+    for entry in binary.modules.iter_mut().flat_map(|module| &mut module.entries) {
+        entry.compression = args.compression.unwrap_or_default();
+    }
     Ok(binary)
 }
 
@@ -90,8 +95,8 @@ fn devices(args: &Args, catalog: &Catalog) -> Result<Vec<Device>> {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let (catalog, host) =
-        (&context.catalog, Host { driver: args.driver, forward_compat: args.forward_compat });
+    let catalog = &context.catalog;
+    let host = Host { driver: args.driver, forward_compat: args.forward_compat };
     let mut devices = devices(&args, catalog)?;
     if let Some(cuda) = args.cuda.filter(|_| args.arch.is_empty()) {
         return toolkit::check(cuda, &devices, host, catalog);
@@ -114,8 +119,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .map(|device| (device, judge_and_advise(&program, device, host, catalog)))
         .collect();
     let mut overall = overall(&judged, is_survey)?;
-    if let (Some(Cause::NoKernelImage), Some(fix), Some(other)) =
-        (&overall.cause, &mut overall.fix, cheapest_that_runs(&program, catalog))
+    if overall.cause == Some(Cause::NoKernelImage)
+        && let Some(fix) = &mut overall.fix
+        && let Some(other) = cheapest_that_runs(&program, catalog)
     {
         *fix += &format!(", or use another GPU: the cheapest that runs it is {other}");
     }
@@ -123,7 +129,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     Ok(report(&overall, &judged, is_survey))
 }
 
-/// A family passes only if all its members do. A survey asks whether anything runs it.
+/// The worst verdict among the named GPUs. In a survey of all GPUs, the best verdict.
 fn overall(judged: &[(&Device, Verdict)], is_survey: bool) -> Result<Verdict> {
     let verdicts = judged.iter().map(|(_, verdict)| verdict);
     let overall = if is_survey {
@@ -140,8 +146,8 @@ fn report(overall: &Verdict, judged: &[(&Device, Verdict)], is_survey: bool) -> 
         .iter()
         .map(|(device, verdict)| {
             let mut row = json!(verdict);
-            (row["gpu"], row["compute_capability"]) =
-                (json!(device.name), json!(device.capability));
+            row["gpu"] = json!(device.name);
+            row["compute_capability"] = json!(device.capability);
             row
         })
         .collect();

@@ -6,11 +6,10 @@ use crate::cli::ui::output::Output;
 use crate::cuda::Version;
 use crate::resolve::builds::describe;
 use crate::resolve::{Device, Host, Outcome, Verdict, judge};
-use crate::util::Cause;
-use crate::util::{Failure, Result};
+use crate::util::{Cause, Failure, Result};
 
-/// Every current toolkit builds for it, and every current driver runs it.
-const USUAL_CAPABILITY: Version = Version::new(7, 5);
+/// The capability to assume when no GPU is named. Every current toolkit and driver supports it.
+const DEFAULT_CAPABILITY: Version = Version::new(7, 5);
 
 pub(super) fn check(
     cuda: Version,
@@ -19,8 +18,10 @@ pub(super) fn check(
     catalog: &Catalog,
 ) -> Result<Output> {
     if devices.is_empty() {
-        let capability =
-            catalog.toolkits.nearest_supported(cuda, USUAL_CAPABILITY).unwrap_or(USUAL_CAPABILITY);
+        let capability = catalog
+            .toolkits
+            .nearest_supported(cuda, DEFAULT_CAPABILITY)
+            .unwrap_or(DEFAULT_CAPABILITY);
         let any = Device {
             name: "the GPU".into(),
             capability: Some(capability),
@@ -42,14 +43,15 @@ pub(super) fn check(
 
 /// Judges the best build that this toolkit can make for the GPU.
 fn verdict_on(device: &Device, cuda: Version, host: Host, catalog: &Catalog) -> Result<Verdict> {
-    let (toolkits, gpu) = (&catalog.toolkits, &device.name);
-    let capability = device.capability.unwrap_or(USUAL_CAPABILITY);
+    let toolkits = &catalog.toolkits;
+    let gpu = &device.name;
+    let capability = device.capability.unwrap_or(DEFAULT_CAPABILITY);
     let nearest = toolkits.nearest_supported(cuda, capability);
     let is_supported = toolkits.supports(cuda, capability);
     let targets = match nearest.map(Version::arch) {
         _ if is_supported => format!("sm_{}", capability.arch()),
         Some(older) => format!("sm_{older},compute_{older}"),
-        None => format!("sm_{}", USUAL_CAPABILITY.arch()),
+        None => format!("sm_{}", DEFAULT_CAPABILITY.arch()),
     };
     let program = describe("the program", cuda, targets.split(','), catalog).map_err(|_| {
         Failure::input(format!("{gpu} has no CUDA architecture"), "name the targets with --arch")

@@ -14,23 +14,24 @@ use crate::ledger::State;
 use crate::monitor::{Finding, Reading, Usage, Watch, smi};
 use crate::protocol::{Request, Status};
 use crate::run::RunHandle;
-use crate::util::Cause;
 use crate::util::lines::{self, Lines};
 use crate::util::time::secs;
-use crate::util::{Exit, Failure, OrFail, Result, Usd, env_var};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd, env_var};
 
+/// What a run has spent, and what it may still spend.
 pub struct Money {
     pub spent: Usd,
     pub usd_per_hour: Usd,
-    /// Until the pod's deadline.
+    /// What the pod will cost from now until its deadline.
     pub left: Usd,
     pub time_left: Duration,
 }
 
-/// All that is shown at one moment.
+/// Everything that is shown at one moment.
 #[derive(Default)]
 pub struct Frame {
     pub title: String,
+    /// The time since the job or the watching started.
     pub at: Duration,
     pub gpus: Vec<Reading>,
     pub findings: Vec<Finding>,
@@ -40,6 +41,7 @@ pub struct Frame {
     pub is_over: bool,
 }
 
+/// A stream with one frame for each reading.
 pub type Frames<'a> = LocalBoxStream<'a, Result<Frame>>;
 
 fn frame_of(watch: &Watch, title: &str, at: Duration, price: Option<Usd>) -> Frame {
@@ -54,14 +56,17 @@ fn frame_of(watch: &Watch, title: &str, at: Duration, price: Option<Usd>) -> Fra
     }
 }
 
-/// A glance is judged as it is, and a longer look only once something has held.
+/// Reads this machine's GPUs.
+///
+/// With `is_once`, the one reading is judged at once. Otherwise a problem is reported only after it has lasted.
 pub fn of_this_machine(
     context: &Context,
     interval: Duration,
     price: Option<Usd>,
-    is_glance: bool,
+    is_once: bool,
 ) -> Frames<'_> {
-    let (mut watch, started) = (Watch::new(context.catalog.health.clone()), Instant::now());
+    let mut watch = Watch::new(context.catalog.health.clone());
+    let started = Instant::now();
     let no_gpu = |why: String| {
         Failure::new(
             Exit::Failed,
@@ -76,7 +81,7 @@ pub fn of_this_machine(
             return Err(no_gpu("the driver shows no GPU".into()));
         }
         watch.add(started.elapsed(), gpus);
-        if is_glance {
+        if is_once {
             watch.conclude();
         }
         Ok(Frame {
@@ -87,17 +92,19 @@ pub fn of_this_machine(
     frames.boxed_local()
 }
 
+/// Reads the GPUs of a run's pod, through its agent.
 pub fn of_run(handle: RunHandle, interval: Duration) -> Frames<'static> {
     let next = move |(handle, is_first): (RunHandle, bool)| async move {
         sleep(if is_first { Duration::ZERO } else { interval }).await;
-        let (run, now) = (handle.refresh(), handle.now());
-        let (pod, live) =
-            (run.last_pod(), run.reachable_pod().filter(|_| run.state == State::Running));
+        let run = handle.refresh();
+        let now = handle.now();
+        let pod = run.last_pod();
+        let live = run.reachable_pod().filter(|_| run.state == State::Running);
         let mut frame = Frame {
             title: format!("run {}, {}", run.id, run.state.word()),
             at: pod
                 .and_then(|pod| pod.job_started_at())
-                .map_or(Duration::ZERO, |released| now.since(released)),
+                .map_or(Duration::ZERO, |started| now.since(started)),
             findings: pod.map(|pod| pod.findings.clone()).unwrap_or_default(),
             usage: pod.and_then(|pod| pod.usage.clone()).unwrap_or_default(),
             simulated: run.simulated,
@@ -121,8 +128,9 @@ pub fn of_run(handle: RunHandle, interval: Duration) -> Frames<'static> {
             };
             match timeout(secs(5), asked).await {
                 Ok(Ok(((gpus, _), (status, _)))) => {
-                    (frame.gpus, frame.findings, frame.usage) =
-                        (gpus, run.priced(pod.number, &status.findings), status.usage)
+                    frame.gpus = gpus;
+                    frame.findings = run.priced(pod.number, &status.findings);
+                    frame.usage = status.usage;
                 }
                 _ => frame.title += "; its pod does not answer",
             }
@@ -132,7 +140,7 @@ pub fn of_run(handle: RunHandle, interval: Duration) -> Frames<'static> {
     stream::unfold((handle, true), next).boxed_local()
 }
 
-/// Gives the last moment, with all that was found. `each` sees every one, for as long as it returns true.
+/// Reads a saved log, and returns its last frame with all findings. `each` is called with every frame until it returns false.
 pub fn from_log(
     context: &Context,
     path: &Path,
@@ -141,16 +149,19 @@ pub fn from_log(
     price: Option<Usd>,
     mut each: Option<&mut dyn FnMut(&Frame) -> bool>,
 ) -> Result<Frame> {
-    let (mut log, mut lines, mut watch) = (
-        smi::Log::new(query, interval),
-        Lines::default(),
-        Watch::new(context.catalog.health.clone()),
-    );
-    let (title, mut last) = (path.display().to_string(), Duration::ZERO);
+    let mut log = smi::Log::new(query, interval);
+    let mut lines = Lines::default();
+    let mut watch = Watch::new(context.catalog.health.clone());
+    let title = path.display().to_string();
+    let mut last = Duration::ZERO;
     let mut take = |at: Duration, gpus: Vec<Reading>| {
         last = at;
         watch.add(at, gpus);
-        each.take_if(|each| !each(&frame_of(&watch, "", at, price)));
+        if let Some(callback) = &mut each
+            && !callback(&frame_of(&watch, "", at, price))
+        {
+            each = None;
+        }
     };
     let feed = |data: &[u8]| lines.feed(data, |line| log.line(line, true, &mut take));
     let read = if path == "-" {
@@ -162,36 +173,42 @@ pub fn from_log(
     lines.flush(|line| log.line(line, false, &mut take));
     log.flush(&mut take);
     watch.conclude();
-    match (watch.usage.samples, log.complaint.take()) {
-        (0, Some(complaint)) => {
-            let (exit, cause, next) = if complaint.contains("not a valid field") {
-                (Exit::BadInput, Cause::BadInput, "record it again without that field")
-            } else {
-                (
-                    Exit::Failed,
-                    Cause::NoGpuVisible,
-                    "`gpudeploy diagnose` on this file gives the cause",
-                )
-            };
-            return Err(Failure::new(
-                exit,
-                cause,
-                format!("{title} holds no reading, since nvidia-smi said: {complaint}"),
-                next,
-            ));
-        }
-        (0, None) => {
-            let next = "record it with `nvidia-smi --query-gpu=… --format=csv`; for a log with no header, name its fields with --query-gpu";
-            return Err(Failure::input(
-                format!("{title} holds no reading that can be understood"),
-                next,
-            ));
-        }
-        (_, Some(complaint)) => context
-            .terminal
-            .warn(&format!("part of the log is missing, since nvidia-smi said: {complaint}")),
-        _ => {}
+    let smi_error = log.complaint.take();
+    if watch.usage.samples == 0 {
+        return Err(no_readings(&title, smi_error));
     }
-    log.caveats().iter().for_each(|caveat| context.terminal.warn(caveat));
+    if let Some(error) = smi_error {
+        context
+            .terminal
+            .warn(&format!("part of the log is missing, since nvidia-smi said: {error}"));
+    }
+    for caveat in log.caveats() {
+        context.terminal.warn(caveat);
+    }
     Ok(frame_of(&watch, &title, last, price))
+}
+
+/// The error for a log with no usable reading. `smi_error` is an error message from nvidia-smi in that log.
+fn no_readings(title: &str, smi_error: Option<String>) -> Failure {
+    let Some(error) = smi_error else {
+        return Failure::input(
+            format!("{title} holds no reading that can be understood"),
+            "record it with `nvidia-smi --query-gpu=… --format=csv`; for a log with no header, name its fields with --query-gpu",
+        );
+    };
+    let message = format!("{title} holds no reading, since nvidia-smi said: {error}");
+    if error.contains("not a valid field") {
+        return Failure::new(
+            Exit::BadInput,
+            Cause::BadInput,
+            message,
+            "record it again without that field",
+        );
+    }
+    Failure::new(
+        Exit::Failed,
+        Cause::NoGpuVisible,
+        message,
+        "`gpudeploy diagnose` on this file gives the cause",
+    )
 }

@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use super::feed::Frame;
-use crate::cli::ui::output::table;
-use crate::monitor::Reading;
+use crate::cli::ui::table::table;
+use crate::monitor::{Process, Reading};
 use crate::util::text;
 use crate::util::time::show_duration;
 
+/// A value rounded to a whole number.
 pub fn whole(value: Option<f64>) -> String {
     value.map_or("?".into(), |value| format!("{value:.0}"))
 }
@@ -38,7 +39,7 @@ pub fn processes(frame: &Frame) -> Vec<String> {
         .gpus
         .iter()
         .flat_map(|gpu| gpu.processes.iter().flatten().map(|process| (gpu.index, process)));
-    let line = |(gpu, process): (u32, &crate::monitor::Process)| {
+    let line = |(gpu, process): (u32, &Process)| {
         format!(
             "GPU {gpu}: {} (pid {}), {} MiB",
             process.name.as_deref().unwrap_or("?"),

@@ -16,17 +16,19 @@ use crate::monitor::Reading;
 use crate::run::Interrupts;
 use crate::util::{OrFail, Result, env_var};
 
-const KEPT: usize = 600;
-/// Those of the columns that are not the name or the history.
+/// How many readings of each GPU are kept.
+const HISTORY_LENGTH: usize = 600;
+/// The widths of the columns after the name and the history.
 const WIDTHS: [u16; 6] = [4, 10, 5, 9, 4, 9];
 
 /// Each GPU's utilization and memory, as percentages, oldest first.
 type History = BTreeMap<u32, VecDeque<[Option<f64>; 2]>>;
 
-/// Returns the last frame.
+/// Shows the live view until the user quits or the run is over. Returns the last frame.
 pub async fn show(mut frame: Frame, mut frames: Frames<'_>) -> Result<Frame> {
     let (keys, mut pressed) = tokio::sync::mpsc::unbounded_channel();
-    let (mut interrupts, mut history) = (signals::listen().subscribe(), History::new());
+    let mut interrupts = signals::listen().subscribe();
+    let mut history = History::new();
     let mut terminal = ratatui::try_init()
         .or_fail("the terminal cannot show the live view", "use --once or --csv")?;
     std::thread::spawn(move || while event::read().is_ok_and(|event| keys.send(event).is_ok()) {});
@@ -63,7 +65,7 @@ fn remember(history: &mut History, frame: &Frame) {
     for gpu in &frame.gpus {
         let past = history.entry(gpu.index).or_default();
         past.push_back([gpu.utilization_pct, gpu.memory_pct()]);
-        past.drain(..past.len().saturating_sub(KEPT));
+        past.drain(..past.len().saturating_sub(HISTORY_LENGTH));
     }
 }
 
@@ -80,18 +82,20 @@ fn colour_of(gpu: &Reading) -> Style {
     })
 }
 
-fn recent(history: &History, gpu: &Reading, which: usize, width: u16) -> Vec<Option<u64>> {
+/// The last `width` values of one counter: 0 for utilization, 1 for memory.
+fn recent(history: &History, gpu: &Reading, counter: usize, width: u16) -> Vec<Option<u64>> {
     let past = history
         .get(&gpu.index)
         .into_iter()
         .flatten()
-        .map(|moment| moment[which].map(|percent| percent as u64));
+        .map(|moment| moment[counter].map(|percent| percent as u64));
     let past: Vec<Option<u64>> = past.collect();
     past[past.len().saturating_sub(width.into())..].to_vec()
 }
 
 fn draw(screen: &mut ratatui::Frame, frame: &Frame, history: &History) {
-    let (area, count) = (screen.area(), frame.gpus.len() as u16);
+    let area = screen.area();
+    let count = frame.gpus.len() as u16;
     let findings: Vec<Line> = frame
         .findings
         .iter()
@@ -99,7 +103,8 @@ fn draw(screen: &mut ratatui::Frame, frame: &Frame, history: &History) {
         .collect();
     let finding_rows: u16 =
         findings.iter().map(|line| (line.width() as u16).div_ceil(area.width.max(1))).sum();
-    let (processes, columns) = (text::processes(frame), (area.width / 40).max(1));
+    let processes = text::processes(frame);
+    let columns = (area.width / 40).max(1);
     let heights = [
         2,
         count + 1,
@@ -120,9 +125,6 @@ fn draw(screen: &mut ratatui::Frame, frame: &Frame, history: &History) {
         top,
     );
     draw_readings(screen, readings, frame, history);
-    let section = |title: &'static str| {
-        Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title)
-    };
     let findings =
         if findings.is_empty() { vec![Line::from("none so far").dim()] } else { findings };
     screen.render_widget(
@@ -142,29 +144,32 @@ fn draw(screen: &mut ratatui::Frame, frame: &Frame, history: &History) {
     );
 
     if count > 0 && rest.height >= 3 * count {
-        for (gpu, strip) in frame.gpus.iter().zip(
-            &*Layout::vertical(vec![
-                Constraint::Length((rest.height / count).min(10));
-                count.into()
-            ])
-            .split(rest),
-        ) {
-            let halves: [Rect; 2] =
-                Layout::horizontal([Constraint::Fill(1); 2]).spacing(2).areas(*strip);
-            for (which, (what, style)) in
-                [("busy", colour_of(gpu)), ("memory", coloured(Color::Cyan))]
-                    .into_iter()
-                    .enumerate()
-            {
-                let block = section("").title(format!("GPU {} {what} ", gpu.index));
-                let chart = Sparkline::default()
-                    .data(recent(history, gpu, which, halves[which].width))
-                    .max(100)
-                    .absent_value_symbol("?")
-                    .style(style);
-                screen.render_widget(&block, halves[which]);
-                screen.render_widget(chart, block.inner(halves[which]));
-            }
+        draw_charts(screen, rest, frame, history);
+    }
+}
+
+fn section(title: &str) -> Block<'_> {
+    Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title)
+}
+
+/// Draws the history of each GPU's utilization and memory, side by side.
+fn draw_charts(screen: &mut ratatui::Frame, area: Rect, frame: &Frame, history: &History) {
+    let count = frame.gpus.len() as u16;
+    let height = Constraint::Length((area.height / count).min(10));
+    let strips = Layout::vertical(vec![height; count.into()]).split(area);
+    for (gpu, strip) in frame.gpus.iter().zip(strips.iter()) {
+        let halves: [Rect; 2] =
+            Layout::horizontal([Constraint::Fill(1); 2]).spacing(2).areas(*strip);
+        let charts = [("busy", colour_of(gpu)), ("memory", coloured(Color::Cyan))];
+        for (counter, (name, style)) in charts.into_iter().enumerate() {
+            let block = section("").title(format!("GPU {} {name} ", gpu.index));
+            let chart = Sparkline::default()
+                .data(recent(history, gpu, counter, halves[counter].width))
+                .max(100)
+                .absent_value_symbol("?")
+                .style(style);
+            screen.render_widget(&block, halves[counter]);
+            screen.render_widget(chart, block.inner(halves[counter]));
         }
     }
 }
