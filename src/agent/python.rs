@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::environment::Environment;
 use super::probe;
-use crate::checks::observed::{Operated, Operation, Probed, Program};
+use crate::checks::observed::{Operation, OperationResult, Probed, Program};
 use crate::util::time::secs;
 
 const SCRIPT: &str = include_str!("python.py");
@@ -48,14 +48,18 @@ pub(super) async fn observe(
     // CuPy cannot run on a CPU, so a rehearsal skips it.
     for (name, version) in frameworks.into_iter().filter(|(name, _)| on_gpu || name != "cupy") {
         let result = match run(&name, on_gpu, environment, folder).await {
-            None => Operated::Slow,
-            Some(Err(error)) => Operated::Failed(error.to_string()),
+            None => OperationResult::Slow,
+            Some(Err(error)) => OperationResult::Failed(error.to_string()),
             Some(Ok(output)) => match output.status.code() {
-                Some(0) => Operated::Worked,
-                Some(CPU_ONLY) => Operated::CpuOnly,
+                Some(0) => OperationResult::Worked,
+                Some(CPU_ONLY) => OperationResult::CpuOnly,
                 _ => {
                     let end = &output.stderr[output.stderr.len().saturating_sub(KEPT_OUTPUT)..];
-                    Operated::Failed(format!("{}\n{}", output.status, String::from_utf8_lossy(end)))
+                    OperationResult::Failed(format!(
+                        "{}\n{}",
+                        output.status,
+                        String::from_utf8_lossy(end)
+                    ))
                 }
             },
         };

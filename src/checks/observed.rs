@@ -139,13 +139,13 @@ pub struct Program {
 pub struct Operation {
     /// The framework's name and version.
     pub framework: String,
-    pub result: Operated,
+    pub result: OperationResult,
 }
 
 /// The result of an [`Operation`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Operated {
+pub enum OperationResult {
     Worked,
     CpuOnly,
     Slow,

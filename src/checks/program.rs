@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::observed::{Host, Load, Operated, Operation, ProbeFailure, Probed, Program};
+use super::observed::{Host, Load, Operation, OperationResult, ProbeFailure, Probed, Program};
 use super::{Fault, Judgement};
 use crate::catalog::Catalog;
 use crate::cuda::{Place, Version};
@@ -53,7 +53,7 @@ impl Problems {
 
     fn add_verdict(&mut self, verdict: &Verdict, program: &Program, host: &Host) {
         let has_worked = !host.simulated
-            && program.operations.iter().any(|tried| tried.result == Operated::Worked);
+            && program.operations.iter().any(|tried| tried.result == OperationResult::Worked);
         let is_all_packaged =
             program.binaries.iter().all(|binary| binary.is_packaged || !binary.uses_cuda());
         let reason = verdict.reason.clone();
@@ -107,14 +107,14 @@ impl Problems {
     fn add_operations(&mut self, program: &Program, catalog: &Catalog) {
         for Operation { framework, result } in &program.operations {
             match result {
-                Operated::Worked => {}
-                Operated::CpuOnly => {
+                OperationResult::Worked => {}
+                OperationResult::CpuOnly => {
                     self.warnings.push(format!("{framework} is a build for the CPU alone"))
                 }
-                Operated::Slow => self.warnings.push(format!(
+                OperationResult::Slow => self.warnings.push(format!(
                     "time ran out while {framework} started, so whether it runs is unknown"
                 )),
-                Operated::Failed(output) => {
+                OperationResult::Failed(output) => {
                     let fault = explain_failed_operation(output, catalog);
                     let message = format!("{framework} cannot use the GPU: {}", fault.message);
                     self.fail(fault.cause, message, &fault.fix);
@@ -160,7 +160,7 @@ fn summary(mut summary: String, program: &Program, host: &Host) -> String {
     if loaded > 0 {
         summary += &format!("; {} loaded", text::plural(loaded, "module"));
     }
-    let worked = program.operations.iter().filter(|tried| tried.result == Operated::Worked);
+    let worked = program.operations.iter().filter(|tried| tried.result == OperationResult::Worked);
     let frameworks: Vec<&String> = worked.map(|tried| &tried.framework).collect();
     if !frameworks.is_empty() {
         let place = if host.simulated { "CPU, since the GPU is simulated" } else { "GPU" };

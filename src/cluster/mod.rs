@@ -40,11 +40,11 @@ pub struct Pool<'a> {
     pub holdings: Vec<&'a NodeGpus>,
 }
 
-pub fn free_of<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> Option<u32> {
+pub fn free_gpus<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> Option<u32> {
     holdings.into_iter().try_fold(0_u32, |sum, holding| Some(sum.saturating_add(holding.free?)))
 }
 
-pub fn total_of<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> u32 {
+pub fn total_gpus<'a>(holdings: impl IntoIterator<Item = &'a NodeGpus>) -> u32 {
     holdings.into_iter().fold(0, |sum, holding| sum.saturating_add(holding.total))
 }
 

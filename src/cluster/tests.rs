@@ -7,8 +7,8 @@ fn shown(holdings: &[NodeGpus]) -> Vec<String> {
         format!(
             "{} {:?}/{}",
             pool.name(),
-            free_of(pool.holdings.clone()),
-            total_of(pool.holdings.clone())
+            free_gpus(pool.holdings.clone()),
+            total_gpus(pool.holdings.clone())
         )
     };
     pools(holdings, Catalog::built_in()).into_iter().map(line).collect()

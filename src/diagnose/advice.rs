@@ -7,7 +7,7 @@ use crate::util::Cause;
 impl Diagnosis {
     /// Names the package to add for a missing Python module, or a larger GPU when GPU memory ran out.
     /// `vram_gb` is the memory of the GPU that the job ran on, if that is known.
-    pub fn with_larger_gpu(mut self, vram_gb: Option<u32>, catalog: &Catalog) -> Self {
+    pub fn with_specific_fix(mut self, vram_gb: Option<u32>, catalog: &Catalog) -> Self {
         if self.cause == Cause::UserError
             && let Some(module) = missing_module(&self.line)
         {

@@ -121,7 +121,7 @@ fn the_line_and_its_number_do_not_depend_on_the_size_of_the_reads() {
 fn running_out_of_gpu_memory_names_the_cheapest_larger_gpu() {
     let found =
         read(b"CUDA out of memory. GPU 0 has a total capacity of 23.64 GiB of which", 99).unwrap();
-    let fix = |vram_gb| found.clone().with_larger_gpu(vram_gb, Catalog::built_in()).fix;
+    let fix = |vram_gb| found.clone().with_specific_fix(vram_gb, Catalog::built_in()).fix;
     assert!(
         fix(None).contains("halve the batch") && fix(None).contains("A40 with 48 GB"),
         "{}",
@@ -143,7 +143,7 @@ fn a_missing_python_module_names_the_package_to_add() {
         ("ModuleNotFoundError: No module named 'imp'", "use a Python that includes `imp`"),
     ];
     let diagnose = |line: &str| {
-        read(line.as_bytes(), 4096).unwrap().with_larger_gpu(Some(24), Catalog::built_in())
+        read(line.as_bytes(), 4096).unwrap().with_specific_fix(Some(24), Catalog::built_in())
     };
     for (line, start) in cases {
         let found = diagnose(line);

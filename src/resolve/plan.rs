@@ -87,7 +87,7 @@ impl Plan {
 
     /// The error for a plan with no candidates. It gives the reason of the GPU that came closest to being suitable.
     pub fn refusal(&self) -> Failure {
-        let mut failure = self.refusal_beside_table();
+        let mut failure = self.refusal_without_plan_hint();
         if self.rejected.len() > 1 {
             failure.next += "; `gpudeploy plan` gives the reason for each GPU";
         }
@@ -95,7 +95,7 @@ impl Plan {
     }
 
     /// Like [`Self::refusal`], for output that already lists the reason for each GPU.
-    pub fn refusal_beside_table(&self) -> Failure {
+    pub fn refusal_without_plan_hint(&self) -> Failure {
         let distance = |rejected: &&Rejected| match rejected.cause {
             Cause::OutOfStock => 0,
             Cause::OverMaxPrice | Cause::NotValidated => 1,

@@ -11,7 +11,7 @@ use crate::util::{Failure, OrFail, Result};
 /// Adds the earlier run's checkpoint to the job's uploads.
 ///
 /// Each file is named separately, so that no `.gitignore` can leave out part of the checkpoint.
-pub fn send_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
+pub fn upload_checkpoint(earlier: &Run, job: &mut Job) -> Result<()> {
     if let Some(outside) = job
         .on_pod
         .checkpoints

@@ -147,7 +147,7 @@ impl Workspace {
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
                 .stderr(log);
-            os::spawn_apart(&mut command).map(|_| *self.has_guardian.get_or_init(|| ()))
+            os::spawn_detached(&mut command).map(|_| *self.has_guardian.get_or_init(|| ()))
         };
         spawn().or_fail("could not start the guardian", DISK_FULL_HINT)
     }

@@ -82,7 +82,7 @@ pub struct Setup<'a> {
     pub model: Option<&'a str>,
     pub quantization: &'a str,
     /// The server must apply the quantization, since the model is not stored that way.
-    pub applies_it: bool,
+    pub must_quantize: bool,
     pub context: u64,
     pub users: u32,
     pub gpu_count: u32,
@@ -116,7 +116,7 @@ impl Setup<'_> {
 
     pub fn modelfile(&self) -> String {
         let source = self.model.unwrap_or("./model.gguf").replace(char::is_control, " ");
-        let flag = if self.applies_it {
+        let flag = if self.must_quantize {
             format!(" --quantize {}", self.quantization)
         } else {
             String::new()
@@ -135,7 +135,7 @@ impl Setup<'_> {
         let nearest = rules
             .quantizations
             .iter()
-            .find(|known| known.name == self.quantization && self.applies_it);
+            .find(|known| known.name == self.quantization && self.must_quantize);
         if let Some(method) = nearest.and_then(|known| known.vllm.as_ref()) {
             settings["quantization"] = json!(method);
         }

@@ -106,7 +106,7 @@ fn gc_from_another_machine_ends_only_our_overdue_pods_and_spares_an_extended_one
     create("gpudeploy-notebook-1-1700000000", "1");
     let other = world.elsewhere();
     for command in ["ps", "plan", "gpus"] {
-        other.run(&[command]).exits(0).says("is a stray");
+        other.run(&[command]).exits(0).says("is overdue");
     }
     assert_eq!(
         other.run(&["gc", "--dry-run", "--json"]).exits(0).json()["terminated"],

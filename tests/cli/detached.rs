@@ -245,7 +245,7 @@ fn a_typo_is_mended_on_the_kept_pod_and_only_the_changed_file_is_sent() {
     let mended = world
         .job("sh job.sh", &[&flags[..], &["--reuse"]].concat())
         .exits(0)
-        .says("1 file sent, 1 unchanged");
+        .says("1 file uploaded, 1 unchanged");
     assert!(!mended.stderr.contains("ecoh") && world.read("out/model") == "rows");
     let pods = world.pods();
     assert!(

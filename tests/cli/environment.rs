@@ -128,7 +128,7 @@ fn an_output_written_in_another_folder_is_fetched_under_its_own_path() {
     let ran = world
         .job(command, &["--output", "ckpt.pt", "--output", "out/logs", "--upload", "old"])
         .exits(0);
-    ran.says("the job did not write ckpt.pt, so run/1/ckpt.pt is fetched");
+    ran.says("the job did not write ckpt.pt, so run/1/ckpt.pt is downloaded");
     assert_eq!(
         (world.read("out/run/1/ckpt.pt"), world.read("out/run/1/logs/a")),
         ("model\n".into(), "1\n".into())

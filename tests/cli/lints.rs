@@ -55,7 +55,7 @@ fn what_is_left_behind_or_sent_by_mistake_is_named_before_renting() {
     world.write("gpudeploy.toml", "command = 'true'");
     Started::new(world.command(&["plan"]).current_dir(world.path("sub")))
         .finish()
-        .says("only proves a pod; to run ");
+        .says("only checks a pod; to run ");
 }
 
 #[test]
@@ -67,7 +67,7 @@ fn a_forgotten_or_misspelled_output_is_named() {
             .job("cp in.txt out.txt; touch log", &[&["--upload", "in.txt"], more].concat())
             .exits(0)
     };
-    job(&[]).says("only the log comes back").says("names these 2: log, out.txt\n");
+    job(&[]).says("only the log is downloaded").says("names these 2: log, out.txt\n");
     job(&["--output", "log"]).says("names it: out.txt\n");
     job(&["--output", "log", "--output", "output.txt"]).says("names it: out.txt\n");
 }
@@ -100,7 +100,10 @@ fn a_stopped_run_goes_on_from_its_checkpoint() {
         "x\nx\n"
     );
     assert_eq!(world.read("gpudeploy-runs/.gitignore"), "*\n");
-    world.run(&["--command", "true", "--resume", "last"]).exits(2).says("has no whole checkpoint");
+    world
+        .run(&["--command", "true", "--resume", "last"])
+        .exits(2)
+        .says("has no complete checkpoint");
 
     world.write("half/ckpt/step.pt/in-the-way", "");
     let ran = world.run(&[&job[..], &["--into", "half"]].concat()).exits(1);
@@ -111,7 +114,7 @@ fn a_stopped_run_goes_on_from_its_checkpoint() {
                 .concat(),
         )
     };
-    resume().exits(2).says("has no whole checkpoint");
+    resume().exits(2).says("has no complete checkpoint");
     world.run(&["pull", "--into", "whole"]).exits(0);
     resume().exits(1);
     assert_eq!(world.read("on/ckpt/step.pt"), "x\nx\n");

@@ -22,6 +22,7 @@ mod images;
 mod killed;
 mod lints;
 mod manual;
+mod mistakes;
 mod monitor;
 mod native;
 mod offline;

@@ -196,7 +196,7 @@ fn the_key_of_another_account_never_passes_for_proof_that_a_pod_is_gone() {
     world.kill_guardian();
     world.set("RUNPOD_API_KEY", "of-another-account");
     let said =
-        world.run(&["down", "last", "--now", "--json"]).exits(4).says("of another account").json();
+        world.run(&["down", "last", "--now", "--json"]).exits(4).says("to another account").json();
     assert_eq!((&said["terminated"], &world.pods()[0]["is_deleted"]), (&json!([]), &json!(false)));
 }
 

@@ -41,7 +41,7 @@ fn a_healthy_runpod_passes_on_two_pods_that_end_themselves() {
     assert!(
         detail(&report, "create-body").starts_with("100000 bytes passed, and 110000 bytes failed")
     );
-    assert_eq!(detail(&report, "logs-after-deletion"), "they go with the pod");
+    assert_eq!(detail(&report, "logs-after-deletion"), "they are deleted with the pod");
     assert!(detail(&report, "disk-after-restart").ends_with("kept"));
     assert_eq!(world.pods().iter().map(|pod| &pod["ended_by"]).collect::<Vec<_>>(), ["pod", "pod"]);
     assert!(report["cost_usd"].as_f64().unwrap() < 0.25);
@@ -78,7 +78,7 @@ fn a_refused_key_and_a_missing_receiver_are_found_and_the_key_is_remembered() {
         .job(&world.gate(), &["--detach"])
         .exits(0)
         .says("That FAILED on this account")
-        .says("it may not end itself");
+        .says("may be unable to terminate itself");
 }
 
 #[test]

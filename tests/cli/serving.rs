@@ -144,3 +144,16 @@ fn bench_measures_a_real_llama_cpp_server_through_a_forwarded_port() {
     world.assert_no_pod_is_left();
     world.run(&["bench", &url]).exits(1).says("cannot be measured");
 }
+
+#[test]
+fn bench_says_that_a_server_is_not_listening_yet_and_waits_for_one_that_is_loading() {
+    let world = World::offline();
+    let refused = world.run(&["bench", NOWHERE]).exits(1).says("not listening yet");
+    assert!(!refused.stderr.contains("Waiting"));
+    let loading = crate::http::serve(|_| ("503 Loading".into(), Vec::new()));
+    world
+        .run(&["bench", &loading, "--wait", "2s"])
+        .exits(1)
+        .says("Waiting for up to")
+        .says("not listening yet after");
+}

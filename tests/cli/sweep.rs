@@ -48,8 +48,11 @@ fn trials_share_a_pod_start_clean_and_are_ranked() {
     let sweep = |more: &[&str]| {
         world.run(&[&args[..], &["--command", &format!("set -e; {command}")], more].concat())
     };
-    let report =
-        sweep(&["--json"]).exits(1).says("Forecast: $").says("1 trial did not succeed").json();
+    let report = sweep(&["--json"])
+        .exits(1)
+        .says("Forecast: $")
+        .says("1 combination did not succeed")
+        .json();
     let summary =
         |run: &Value| format!("{} {} {}", run["params"]["x"], run["state"], run["metrics"]["loss"]);
     assert_eq!(
@@ -95,7 +98,7 @@ fn a_failed_canary_or_an_unused_name_rents_no_more() {
             "exit {lr}",
         ])
         .exits(1)
-        .says("the first trial failed")
+        .says("the first combination failed")
         .json();
     assert_eq!(
         (

@@ -51,7 +51,7 @@ fn the_reference_migration_passes_in_a_rehearsal_and_says_that_todays_prices_dif
         assert!(
             page.contains("SIMULATED")
                 && page.contains("the L40S is 26% cheaper per hour")
-                && page.contains("% dearer per hour"),
+                && page.contains("% more expensive per hour"),
             "{page}"
         );
     }

@@ -10,7 +10,7 @@ use crate::cli::Context;
 use crate::cli::job_args::find_job_file;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::{or_dash, table};
-use crate::cluster::{self, NodeGpus, Pool, free_of, total_of};
+use crate::cluster::{self, NodeGpus, Pool, free_gpus, total_gpus};
 use crate::cuda::{Binary, Driver};
 use crate::job::prepare::prepare;
 use crate::provider::{Site, kubectl};
@@ -128,14 +128,14 @@ impl<'a> JudgedPool<'a> {
     }
 
     fn row(&self, group: String, nodes: &[&NodeGpus]) -> [String; 7] {
-        let free = free_of(nodes.iter().copied()).map_or("?".into(), |free| free.to_string());
+        let free = free_gpus(nodes.iter().copied()).map_or("?".into(), |free| free.to_string());
         [
             self.pool.name(),
             self.pool.label.to_owned(),
             or_dash(self.pool.vram_gb()),
             group,
             nodes.len().to_string(),
-            format!("{free} of {}", total_of(nodes.iter().copied())),
+            format!("{free} of {}", total_gpus(nodes.iter().copied())),
             or_dash(self.verdict_word(nodes[0].driver)),
         ]
     }
@@ -154,13 +154,13 @@ impl<'a> JudgedPool<'a> {
                 "verdict": self.verdict_word(node.driver),
             })
         };
-        let partition = |(name, nodes): (&&str, &Vec<&NodeGpus>)| json!({ "name": name, "total": total_of(nodes.iter().copied()), "free": free_of(nodes.iter().copied()) });
+        let partition = |(name, nodes): (&&str, &Vec<&NodeGpus>)| json!({ "name": name, "total": total_gpus(nodes.iter().copied()), "free": free_gpus(nodes.iter().copied()) });
         json!({
             "name": pool.name(), "label": pool.label, "vram_gb": pool.vram_gb(), "usd_per_hour": null,
             "compute_capability": device.as_ref().map(|device| device.capability),
             "min_driver": device.map(|device| device.first_driver),
-            "total": total_of(pool.holdings.iter().copied()),
-            "free": free_of(pool.holdings.iter().copied()),
+            "total": total_gpus(pool.holdings.iter().copied()),
+            "free": free_gpus(pool.holdings.iter().copied()),
             "verdict": best.and_then(|(driver, _)| self.verdict_word(*driver)),
             "reason": best.and_then(|(_, verdict)| Some(&verdict.as_ref()?.reason)),
             "partitions": pool.by_partition().iter().map(partition).collect::<Vec<_>>(),

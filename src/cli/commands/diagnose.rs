@@ -31,7 +31,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             format_args!("could not read {}", args.source),
             "name a log that is plain text",
         )?;
-        (reader.finish().map(|found| found.with_larger_gpu(None, &context.catalog)), false)
+        (reader.finish().map(|found| found.with_specific_fix(None, &context.catalog)), false)
     } else {
         let neither = |failure: Failure| Failure {
             message: format!("there is no such file, and {}", failure.message),

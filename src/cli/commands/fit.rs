@@ -124,7 +124,7 @@ impl Fit<'_> {
         Setup {
             model: Some(source),
             quantization: &chosen.quantization,
-            applies_it: self.model.quantization.is_none() && chosen.quantization != UNQUANTIZED,
+            must_quantize: self.model.quantization.is_none() && chosen.quantization != UNQUANTIZED,
             context: self.tokens,
             users: self.users,
             gpu_count: count,
@@ -305,7 +305,7 @@ async fn by_tier(
     let setup = Setup {
         model: None,
         quantization: &quantization,
-        applies_it: quantization != UNQUANTIZED,
+        must_quantize: quantization != UNQUANTIZED,
         context: args.context.unwrap_or(tier.context),
         users: args.users.0,
         gpu_count: count,

@@ -90,7 +90,7 @@ impl Context {
         let mark = simulated_mark(run.simulated);
         self.terminal.line(&format!("Outputs{mark}: {}", run.outputs_dir.display()));
         if run.state != State::Succeeded
-            && resume::send_checkpoint(run, &mut run.job.clone()).is_ok()
+            && resume::upload_checkpoint(run, &mut run.job.clone()).is_ok()
         {
             self.terminal.line(&format!(
                 "To continue from its checkpoint, run it again with --resume {}.",

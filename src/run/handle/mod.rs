@@ -241,7 +241,7 @@ impl RunHandle {
         Some(
             reader
                 .finish()?
-                .with_larger_gpu(Some(self.attempt(number).candidate.vram_gb), &self.catalog),
+                .with_specific_fix(Some(self.attempt(number).candidate.vram_gb), &self.catalog),
         )
     }
 

@@ -44,7 +44,7 @@ pub fn in_new_session(command: &mut Command) -> &mut Command {
 }
 
 /// Starts a child that must outlive this process.
-pub fn spawn_apart(command: &mut Command) -> io::Result<Child> {
+pub fn spawn_detached(command: &mut Command) -> io::Result<Child> {
     in_new_session(command).spawn()
 }
 

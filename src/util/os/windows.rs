@@ -77,7 +77,7 @@ pub fn in_new_session(command: &mut Command) -> &mut Command {
     command.creation_flags(APART)
 }
 
-pub fn spawn_apart(command: &mut Command) -> io::Result<Child> {
+pub fn spawn_detached(command: &mut Command) -> io::Result<Child> {
     // A child gets every handle that may be inherited, and would keep whoever reads our output waiting.
     for handle in
         [io::stdin().as_raw_handle(), io::stdout().as_raw_handle(), io::stderr().as_raw_handle()]

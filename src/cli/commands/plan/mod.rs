@@ -47,6 +47,6 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let width = wrap::width_of(&Term::stdout());
     let text =
         PlanText { plan: &plan, prepared: &prepared, prices_date, shows_all: args.all, width };
-    let refusal = plan.candidates.is_empty().then(|| plan.refusal_beside_table());
+    let refusal = plan.candidates.is_empty().then(|| plan.refusal_without_plan_hint());
     Ok(Output::new(json, text.render()).failing(refusal))
 }
