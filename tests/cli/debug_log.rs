@@ -81,11 +81,11 @@ fn no_secret_is_in_the_log_on_stderr_or_in_a_bug_report() {
         &report,
         &[env!("CARGO_PKG_VERSION"), &run, "(simulated)", "user-error", "POST /pods", "agent: "],
     );
-    let pod_key = world.pods()[0]["key"].as_str().unwrap().to_owned();
+    // The simulator's pod keys start with `rps_`.
     let secrets = [
         KEY,
         &token,
-        &pod_key,
+        "rps_",
         "secret-1",
         "inline-2",
         "login-3",
