@@ -50,7 +50,7 @@ def png(size: int, shades: bytes) -> bytes:
 
 def main() -> None:
     size = int(sys.argv[1])
-    # A simulated GPU runs no kernels, so a rehearsal does the same sums on the CPU.
+    # A simulated GPU runs no kernels, so a rehearsal does the same calculation on the CPU.
     is_simulated = "GPUDEPLOY_SIMULATED_GPU" in os.environ
     Path(sys.argv[2]).write_bytes(png(size, on_cpu(size) if is_simulated else on_gpu(size)))
     print(f"drew {size} x {size} pixels on the {'CPU, since the GPU is simulated' if is_simulated else 'GPU'}")
