@@ -148,11 +148,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(crate::util::property_config())]
 
         #[test]
         fn a_version_parses_from_its_own_text(major: u16, minor: u16) {

@@ -182,11 +182,7 @@ fn any_log() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+    #![proptest_config(crate::util::property_config())]
 
     #[test]
     fn the_answer_is_the_same_wherever_the_log_is_cut(

@@ -193,12 +193,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 256,
-            rng_seed: RngSeed::Fixed(12),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(Config { cases: 256, ..crate::util::property_config() })]
 
         #[test]
         fn any_value_stays_one_literal_shell_word(value in parameter_value()) {

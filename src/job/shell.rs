@@ -260,12 +260,7 @@ mod tests {
         &["a", "é", " ", "\n", "'", "\"", "\\", "$(", ")", "(", "<<", ">", "&", "|", "#", ";"];
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 1000,
-            rng_seed: RngSeed::Fixed(12),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(Config { cases: 1000, ..crate::util::property_config() })]
 
         #[test]
         fn any_shell_syntax_is_split_into_spans_that_lie_inside_it(

@@ -45,12 +45,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 64,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(Config { cases: 64, ..crate::util::property_config() })]
 
         #[test]
         fn a_message_and_its_payload_are_decoded_unchanged(

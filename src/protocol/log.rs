@@ -170,12 +170,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 64,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(Config { cases: 64, ..crate::util::property_config() })]
 
         #[test]
         fn the_decoder_returns_what_was_written_however_the_log_is_cut(

@@ -71,12 +71,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 64,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(Config { cases: 64, ..crate::util::property_config() })]
 
         #[test]
         fn a_name_is_read_back_and_its_deadline_is_never_early(

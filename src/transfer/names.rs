@@ -165,12 +165,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 128,
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(crate::util::property_config())]
 
         #[cfg(unix)]
         #[test]

@@ -83,12 +83,7 @@ async fn check_copy_over_bad_route(sizes: Vec<usize>, faults: Vec<Fault>) {
 }
 
 proptest! {
-    #![proptest_config(Config {
-        cases: 20,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    })]
+    #![proptest_config(Config { cases: 20, ..crate::util::property_config() })]
 
     #[test]
     fn every_file_arrives_whole_over_a_bad_route_and_a_changed_one_is_reported(

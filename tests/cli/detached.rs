@@ -15,7 +15,7 @@ fn a_detached_run_can_be_looked_into_and_attached_to() {
     let started = world
         .job(&job, &["--detach", "--name", "dqn", "--output", "model"])
         .exits(0)
-        .says("not yet proven on this account")
+        .says("not yet tested on this account")
         .json();
     assert_eq!(
         (&started["state"], &started["pods"][0]["terminated"]),
@@ -47,7 +47,7 @@ fn a_detached_run_can_be_looked_into_and_attached_to() {
     );
     world.run(&["pull", id, "--into", "again"]).exits(0);
     assert_eq!(world.read("again/model"), "late\n");
-    world.job("true", &["--detach"]).exits(0).says("That is proven on this account");
+    world.job("true", &["--detach"]).exits(0).says("That has worked on this account");
 }
 
 #[test]

@@ -335,3 +335,11 @@ fn a_projects_own_command_needs_the_project_to_be_uploaded() {
         .exits(2)
         .says("requires Python >=3.11, <3.12");
 }
+
+#[test]
+fn only_the_jobs_own_files_are_named_as_unsaved_and_not_those_that_setup_built() {
+    let world = World::new(json!({}));
+    let ran = world.job("sleep 0.1; echo 1 >result", &["--setup", "echo 1 >built"]).exits(0);
+    let warning = ran.stderr.lines().find(|line| line.contains("not saved")).unwrap();
+    assert!(warning.ends_with(": result"), "{warning}");
+}

@@ -16,6 +16,7 @@ mod driver;
 mod environment;
 mod everywhere;
 mod exports;
+mod guides;
 mod harness;
 mod http;
 mod images;

@@ -147,9 +147,9 @@ fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
 fn explain_detaching(context: &Context, run: &Run, ledger: &Ledger) {
     if !run.is_rehearsal {
         let proof = match ledger.recall(&run.endpoint.api, Evidence::PodKey(&run.key_fingerprint)) {
-            Some((finding, at)) if finding == Evidence::WORKS => format!("That is proven on this account, last on {}.", at.day()),
+            Some((finding, at)) if finding == Evidence::WORKS => format!("That has worked on this account, most recently on {}.", at.day()),
             Some((_, at)) => format!("That FAILED on this account on {}: keep this machine on, or run `gpudeploy gc` from cron.", at.day()),
-            None => "That is not yet proven on this account; any run that ends with this machine on tests it.".into(),
+            None => "That is not yet tested on this account; any run that finishes while this machine is on will test it.".into(),
         };
         context.say(&format!(
             "With this machine off, the pod must terminate itself with its own key. {proof}"

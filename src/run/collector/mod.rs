@@ -18,8 +18,8 @@ use crate::transfer::{
 use crate::util::time::secs;
 use crate::util::{Cause, Failure, Result, text};
 
-/// How far a pod's clock may be behind the provider's.
-const CLOCK_SLACK_MS: i64 = 1000;
+/// A file's time can lag the clock by one tick of the kernel. Any more would take in the files of a quick `setup`.
+const CLOCK_SLACK_MS: i64 = 10;
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 
 /// The result of downloading a job's outputs.

@@ -122,7 +122,10 @@ impl<'a> PodSetup<'a> {
                 handle.run().rehearsal_image.as_ref().unwrap_or(&attempt.candidate.image)
             ))
         };
-        step.done(format!("the agent is up{}, and holds the deadline", place.unwrap_or_default()));
+        step.done(format!(
+            "the agent is up{}, and has set the deadline",
+            place.unwrap_or_default()
+        ));
         Ok(())
     }
 

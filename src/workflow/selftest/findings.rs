@@ -137,7 +137,7 @@ impl SizeSearch {
         } else {
             Status::Untried
         };
-        status.because(format!("{}; gpudeploy sends {needed}", words.join(", and ")))
+        status.because(format!("{}; gpudeploy needs {needed} bytes", words.join(", and ")))
     }
 }
 

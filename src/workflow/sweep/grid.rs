@@ -148,12 +148,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            cases: 500,
-            rng_seed: RngSeed::Fixed(5),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(Config { cases: 500, ..crate::util::property_config() })]
 
         #[test]
         fn the_shares_of_open_pods_never_add_up_to_more_than_the_cap(
