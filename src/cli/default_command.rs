@@ -60,6 +60,11 @@ pub fn unknown_command(word: &Path) -> Option<Failure> {
     }
     let word = word.to_str()?;
     let next = match nearest_command(word) {
+        _ if word.starts_with("python")
+            || ["bash", "sh", "torchrun", "uv", "make"].contains(&word) =>
+        {
+            format!("to run it on a pod, write `gpudeploy --command '{word} ...'`")
+        }
         Some(command) => format!("did you mean `gpudeploy {command}`?"),
         None => "see `gpudeploy --help`".into(),
     };
@@ -95,6 +100,7 @@ mod tests {
             ("gpudeploy wait last", "attach"),
             ("gpudeploy atach last", "attach"),
         ];
+        assert!(suggestion("gpudeploy python a.py").unwrap().contains("--command 'python"));
         for (line, ours) in cases {
             assert_eq!(suggestion(line), Some(format!("did you mean `gpudeploy {ours}`?")));
         }

@@ -161,8 +161,15 @@ fn run_logged(cli: Cli, name: &str) -> Output {
     } else {
         name
     };
-    // The arguments are left out, since a secret may have been typed among them.
-    tracing::info!("gpudeploy {} started: {name}", env!("CARGO_PKG_VERSION"));
+    // Only the names of flags are logged, since a secret may have been typed as a value.
+    let words = std::env::args_os()
+        .filter_map(|word| word.into_string().ok())
+        .take_while(|word| word != "--");
+    let flags: String = words
+        .filter(|word| word.starts_with("--"))
+        .filter_map(|flag| Some(format!(" {}", flag.split(['=', ' ']).next()?)))
+        .collect();
+    tracing::info!("gpudeploy {} started: {name}{flags}", env!("CARGO_PKG_VERSION"));
     let rents = matches!(
         cli.command,
         Command::Run(_) | Command::Sweep(_) | Command::Validate(_) | Command::Selftest(_)

@@ -121,7 +121,6 @@ fn components(text: &str) -> Option<Vec<u32>> {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 

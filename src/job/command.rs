@@ -135,7 +135,7 @@ pub fn fill(template: &str, params: &BTreeMap<String, String>, for_shell: bool) 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
+    use proptest::test_runner::Config;
 
     use super::*;
 

@@ -21,6 +21,7 @@ use crate::protocol;
 use crate::provider::{Mount, Target};
 use crate::resolve::PodRequirements;
 use crate::transfer::{Bucket, Listing};
+use crate::util::debug_log;
 use crate::util::time::{LONGEST, secs};
 use crate::util::typed::Span;
 use crate::util::{Failure, OrFail, Result, Usd, env_var};
@@ -167,6 +168,9 @@ impl Contents {
     ) -> Result<Self> {
         let capabilities = target.site.capabilities();
         let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
+        for (_, value) in params.iter().filter(|(name, _)| debug_log::looks_secret(name)) {
+            debug_log::mask_if_long(value);
+        }
         let mut on_pod = agent_options(settings, &params, target, catalog);
         on_pod.install = install_settings::read(settings, &params)?;
         let mut upload_plan = UploadPlan {

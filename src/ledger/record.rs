@@ -89,7 +89,7 @@ pub struct Series {
     pub trial: usize,
     /// For a sweep: the values of this run's combination.
     pub params: BTreeMap<String, String>,
-    /// The job exited 0 but failed its phase's checks, so it is never used as a baseline.
+    /// The job exited with code 0 but failed its phase's checks, so it is never used as a baseline.
     pub failed_checks: bool,
     /// Another run may follow on its pod.
     pub hands_over: bool,

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 use proptest::collection::vec;
 use proptest::proptest;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed};
+use proptest::test_runner::Config;
 
 use super::memory::Memory;
 use super::store::{restore_checkpoint, save_checkpoint};

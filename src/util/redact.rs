@@ -1,10 +1,45 @@
 //! Masks secrets in a stream, also when one is split across reads.
 
+use std::collections::BTreeSet;
+
 use aho_corasick::{AhoCorasick, MatchKind};
 
 const MASK: &[u8] = b"***";
 /// Masking anything shorter would wreck ordinary output.
 pub const SHORTEST_SECRET: usize = 4;
+
+/// A shorter line of a multi-line secret, such as `{`, is not masked by itself.
+const SHORTEST_LINE: usize = 8;
+
+/// The ways in which programs print a secret: as it is, quoted by Python, JSON, Rust or a shell, or one line at a time.
+fn forms_of(secret: &str) -> BTreeSet<String> {
+    let unquoted = |quoted: String| quoted[1..quoted.len() - 1].to_owned();
+    let python = |character: char| match character {
+        '\\' | '\n' | '\r' | '\t' => character.escape_default().to_string(),
+        _ if character.is_control() => format!("\\x{:02x}", u32::from(character)),
+        _ => character.into(),
+    };
+    let python: String = secret.chars().map(python).collect();
+    let json = unquoted(serde_json::Value::from(secret).to_string());
+    let ascii = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii() => char::from(byte).into(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    let mut forms = BTreeSet::from([
+        secret.into(),
+        secret.replace(char::is_control, " "),
+        secret.replace('\'', r"'\''"),
+        unquoted(format!("{secret:?}")),
+        python.replace('\'', r"\'"),
+        python,
+        json.encode_utf16().map(ascii).collect(),
+        json,
+    ]);
+    forms.extend(
+        secret.lines().map(str::trim).filter(|line| line.len() >= SHORTEST_LINE).map(String::from),
+    );
+    forms
+}
 
 /// Replaces known secrets with `***`, in a stream or in a whole text.
 #[derive(Clone)]
@@ -21,7 +56,8 @@ impl Redactor {
             .into_iter()
             .map(str::trim)
             .filter(|secret| secret.len() >= SHORTEST_SECRET)
-            .map(Into::into)
+            .flat_map(forms_of)
+            .map(String::into_bytes)
             .collect();
         let finder = AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&secrets);
         Self {
@@ -83,6 +119,19 @@ mod tests {
     fn the_longest_secret_is_masked_and_a_short_one_is_not() {
         let shown = Redactor::new(SECRETS).mask_text("a hf_abab and hf_ababcd, abab-hf_a");
         assert_eq!(shown, "a *** and ***, abab-hf_a");
+    }
+
+    #[test]
+    fn a_secret_is_masked_as_python_and_json_print_it_and_line_by_line() {
+        let redactor = Redactor::new(["first 'é' line\n\"second\"\\\u{8}line"]);
+        for printed in [
+            r#"first \'é\' line\n"second"\\\x08line"#,
+            r#"first 'é' line\n\"second\"\\\bline"#,
+            r#"first '\u00e9' line\n\"second\"\\\bline"#,
+            "first 'é' line",
+        ] {
+            assert_eq!(redactor.mask_text(printed), "***", "{printed}");
+        }
     }
 
     proptest! {

@@ -79,7 +79,16 @@ fn no_secret_is_in_the_log_on_stderr_or_in_a_bug_report() {
     let report = std::fs::read_to_string(path.as_str().unwrap()).unwrap();
     assert_in_order(
         &report,
-        &[env!("CARGO_PKG_VERSION"), &run, "(simulated)", "user-error", "POST /pods", "agent: "],
+        &[
+            env!("CARGO_PKG_VERSION"),
+            "SIMULATED",
+            &run,
+            "user-error",
+            "--secret",
+            "POST /pods",
+            "agent: ",
+            "record",
+        ],
     );
     // The simulator's pod keys start with `rps_`.
     let secrets = [
@@ -98,6 +107,55 @@ fn no_secret_is_in_the_log_on_stderr_or_in_a_bug_report() {
             assert!(!text.contains(secret), "{secret} is in:\n{text}");
         }
     }
+}
+
+#[test]
+fn a_secret_that_python_prints_with_escapes_is_masked_everywhere() {
+    let mut world = World::new(json!({}));
+    world.set("LOGIN", "first-half\nsecond'\"half");
+    world.write(
+        "a.py",
+        "import os\nraise ValueError(f\"{os.environ['LOGIN']!r} {os.environ['PLAIN']}\")",
+    );
+    let ran =
+        world.job("python3 a.py", &["--secret", "LOGIN", "--env", "PLAIN=any-variable"]).exits(1);
+    world.set("LOGIN", "");
+    let report =
+        std::fs::read_to_string(world.run(&["bug-report"]).exits(0).stdout.trim()).unwrap();
+    assert!(report.contains("ValueError: '***' ***"), "{report}");
+    let listed = world.run(&["ps", "--json"]).stdout;
+    for text in [&ran.stderr, &ran.stdout, &listed, &report] {
+        assert!(!text.contains("half"), "{text}");
+    }
+}
+
+#[test]
+fn a_report_has_the_debug_log_though_the_ledger_is_damaged() {
+    let world = World::new(json!({}));
+    let run = world.job("true", &[]).exits(0).json()["run"].as_str().unwrap().to_owned();
+    eventually("the guardian's exit", || world.guardians().is_empty().then_some(()));
+    std::fs::write(world.home().join("ledger.sqlite"), [7; 9000]).unwrap();
+    for args in [&["bug-report"][..], &["bug-report", &run[..4]]] {
+        let path = world.run(args).exits(0).says("ledger cannot be read").stdout;
+        assert!(path.contains(&run));
+        assert_in_order(
+            &std::fs::read_to_string(path.trim()).unwrap(),
+            &["not a database", "POST /pods"],
+        );
+    }
+}
+
+#[test]
+fn the_loss_of_the_last_allowed_pod_is_told_too() {
+    let world = World::new(json!({}));
+    let flags = ["--detach", "--checkpoint", "ckpt", "--attempts", "1"];
+    world.job("echo started; sleep 600", &flags).exits(0);
+    let mut attached = world.start(&["attach"]);
+    attached.wait_for("started\n");
+    world.control(json!({ "restart": { "pod": world.pods()[0]["id"], "wipe": true } }));
+    attached.finish().exits(4).says("allowed by --attempts").says("no checkpoint had been saved");
+    world.run(&["logs"]).exits(0).says("no other pod is rented");
+    assert!(world.run(&["ps"]).exits(0).stdout.contains("no other pod is rented"));
 }
 
 #[test]

@@ -335,7 +335,7 @@ fn a_second_interrupt_during_the_download_is_no_success() {
     world.write("out/res", "a file where the folder should go");
     let mut run = world.start_job("mkdir res; echo a >res/a", &["--output", "res"]);
     let report = run
-        .wait_for("it exited 0")
+        .wait_for("it exited with code 0")
         .signal(Signal::INT)
         .signal(Signal::TERM)
         .finish()

@@ -107,7 +107,7 @@ fn a_failed_trial_keeps_the_job_from_starting() {
         .job("echo the job ran", &["--smoke", "echo trying; exit 3"])
         .exits(1)
         .says("trying")
-        .says("the trial exited 3");
+        .says("the trial exited with code 3");
     assert!(
         stages(&ran.json()).ends_with("trial=failed")
             && !ran.stderr.contains("the job ran")

@@ -157,3 +157,11 @@ fn bench_says_that_a_server_is_not_listening_yet_and_waits_for_one_that_is_loadi
         .says("Waiting for up to")
         .says("not listening yet after");
 }
+
+#[test]
+fn bench_says_that_a_detached_runs_port_needs_attach() {
+    let world = World::new(json!({}));
+    world.job("sleep 600", &["--port", "0:8000", "--detach"]).exits(0);
+    world.run(&["bench", NOWHERE, "--run", "last"]).exits(1).says("gpudeploy attach");
+    world.run(&["down", "last"]).exits(0);
+}

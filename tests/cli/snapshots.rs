@@ -91,6 +91,7 @@ fn help_and_verdicts_wrap_between_words() {
     for (name, args) in [
         ("help", &["--help"][..]),
         ("run-help", &["run", "--help"]),
+        ("gpus", &["gpus", "H100"]),
         ("check", &["check", "train", "--gpu-type", "T4"]),
         ("nothing-to-rent", &["plan", "--command", "./train", "--gpu-type", "V100"]),
     ] {

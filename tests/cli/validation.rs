@@ -130,7 +130,7 @@ fn each_way_to_fail_by_itself_stops_before_the_baseline_is_rented() {
                 "true",
             ],
             1,
-            "quick failed: the job exited 0",
+            "quick failed: the job exited with code 0",
             1,
         ),
         (&["--command", "echo loss=nan"], 1, "NaN", 1),

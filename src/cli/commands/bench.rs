@@ -9,7 +9,7 @@ use crate::bench::{Level, Load, Percentiles, RequestError, Server};
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::{or_dash, table};
-use crate::ledger::State;
+use crate::ledger::{Run, State};
 use crate::monitor::Reading;
 use crate::protocol::Request;
 use crate::run::RunHandle;
@@ -19,6 +19,9 @@ use crate::util::{Cause, Exit, Failure, Result, env_var};
 
 /// How often a server that is still starting is asked again.
 const RETRY_INTERVAL: Duration = secs(1);
+
+/// How long an `attach` that was started together with `bench` gets to open its port.
+const ATTACH_TIME: Duration = secs(10);
 
 /// The arguments of `bench`.
 #[derive(clap::Args)]
@@ -113,7 +116,8 @@ async fn wait_until_ready(
     args: &Args,
     handle: Option<&RunHandle>,
 ) -> Result<String> {
-    let deadline = Instant::now() + args.wait.0;
+    let started = Instant::now();
+    let deadline = started + args.wait.0;
     let limit = show_duration(args.wait.0);
     let mut has_announced = false;
     loop {
@@ -125,7 +129,13 @@ async fn wait_until_ready(
                     "start the server, or check the address; with --run RUN, `bench` waits for it",
                 ));
             }
-            Err(RequestError::Refused) => "the connection was refused".to_owned(),
+            Err(RequestError::Refused) => {
+                // A forwarder would answer 502, so nothing is forwarding this port.
+                if let Some(handle) = handle.filter(|_| started.elapsed() > ATTACH_TIME) {
+                    check_is_forwarded(&handle.refresh())?;
+                }
+                "the connection was refused".to_owned()
+            }
             // The port forwarder answers 502 until the job listens, and servers answer 503 while they load a model.
             Err(RequestError::Status { code: code @ (502 | 503), .. }) => {
                 format!("it answered {code}")
@@ -158,6 +168,20 @@ async fn wait_until_ready(
         }
         sleep_until(deadline.min(Instant::now() + RETRY_INTERVAL)).await;
     }
+}
+
+/// For a run whose address refuses connections.
+fn check_is_forwarded(run: &Run) -> Result<()> {
+    if run.detached && run.state == State::Running && !run.job.capabilities().is_this_machine {
+        return Err(cannot_measure(
+            &format!("run {} is detached, so its port is not forwarded to this machine", run.id),
+            &format!(
+                "keep `gpudeploy attach {}` running in another terminal, and use the address that it prints",
+                run.id
+            ),
+        ));
+    }
+    Ok(())
 }
 
 fn cannot_measure(why: &str, next: &str) -> Failure {
@@ -196,7 +220,15 @@ fn describe(levels: &[Level], memory_gb: Option<f64>, simulated: bool) -> String
             level.failed.to_string(),
         ]
     };
-    let header = ["at once", "tokens/s", "each", "first token", "latency", "per million", "failed"];
+    let header = [
+        "at once",
+        "tokens/s",
+        "tokens/s per request",
+        "first token",
+        "latency",
+        "cost per 1M tokens",
+        "failed",
+    ];
     let mut text = table(header, levels.iter().map(row));
     text +=
         "\nTimes are seconds, at the 50th, 90th and 99th percentile. Only generated tokens count.";

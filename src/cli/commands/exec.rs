@@ -28,7 +28,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         _ => Exit::Failed,
     };
     let notes = [
-        (code != 0).then(|| format!("the command exited {code}")),
+        (code != 0).then(|| format!("the command exited with code {code}")),
         run.simulated.then(|| format!("run {} is simulated", run.id)),
     ];
     let closing = notes

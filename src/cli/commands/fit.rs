@@ -318,7 +318,7 @@ async fn by_tier(
         format!("For {name}, with {vram_gb} GB")
     });
     let text = format!(
-        "{}\n\n{which}: {quantization}, and a context of {}. Name a model to have it sized.",
+        "{}\n\n{which}: quantization `{quantization}`, and a context of {} tokens. Name a model to see how much memory it needs.",
         table(["from GB", "quantization", "context"], rows),
         setup.context
     );

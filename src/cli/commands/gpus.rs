@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::catalog::Cloud;
 use crate::catalog::{Catalog, Gpu, Offer};
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
@@ -117,22 +118,25 @@ fn report(
     });
     let left_out = listed.len() - rows.len();
     let json = json!({ "gpus": listed, "prices": if is_live { "live" } else { "snapshot" }, "sources": sources });
-    let mut text =
-        table(["GPU", "GB", "CAPABILITY", "DRIVERS", "COMPAT", "GB/S", "PER HOUR ON RUNPOD"], rows);
+    let mut text = table(["GPU", "GB", "CC", "DRIVERS", "COMPAT", "GB/S", "PER HOUR"], rows);
+    let prices = if is_live { "live".into() } else { format!("from {}", catalog.prices.date) };
+    text += &format!(
+        "\n\nCC is the compute capability. COMPAT says whether NVIDIA's forward compatibility package works. Prices are Runpod's, {prices}; * marks the community cloud."
+    );
     if left_out > 0 {
-        text += &format!("\n\nNot shown: {left_out} that cannot be rented. --all lists them too.");
+        text += &format!("\nNot shown: {left_out} that cannot be rented. --all lists them too.");
     }
     Output::new(json, text)
 }
 
 fn table_row(gpu: &Gpu, device: &Device, offer: Option<&Offer>) -> [String; 7] {
-    let last_driver = device.last_branch.map_or("current".into(), |last| last.to_string());
-    let drivers = device.first_driver.map(|first| format!("{first} to {last_driver}"));
+    let last_driver = device.last_branch.map_or("+".into(), |last| format!("-{last}"));
+    let drivers = device.first_driver.map(|first| format!("{first}{last_driver}"));
     let compat = device.forward_compat.map_or("some", |allowed| if allowed { "yes" } else { "no" });
     let price = offer.map(|offer| {
-        let stock = if offer.in_stock { "in stock" } else { "sold out" };
-        let note = offer.date.as_deref().unwrap_or(stock);
-        format!("{} {}, {note}", offer.usd_per_gpu_hour, offer.cloud)
+        let mark = if offer.cloud == Cloud::Secure { "" } else { "*" };
+        let stock = if offer.date.is_none() && !offer.in_stock { " sold out" } else { "" };
+        format!("{}{mark}{stock}", offer.usd_per_gpu_hour)
     });
     [
         gpu.name.clone(),

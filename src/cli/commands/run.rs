@@ -128,7 +128,7 @@ fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
         && most_expensive.usd_per_hour > first.usd_per_hour
     {
         context.say(&format!(
-            "If that is sold out, the next is tried, up to {} at {}/h and {}; --max-price limits this.",
+            "If that is sold out, the next is tried, up to {} at {}/h ({} at most). --max-price limits the hourly price.",
             most_expensive.gpu,
             most_expensive.usd_per_hour,
             preflight::most_cost(run, most_expensive)

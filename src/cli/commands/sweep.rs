@@ -121,7 +121,11 @@ fn as_text(ranking: &Ranking, as_csv: bool, now: Time) -> String {
     let mut header = vec!["rank", "run"];
     header.extend(ranking.rows[0].result.params.keys().map(String::as_str));
     header.extend(ranking.metrics.iter().map(|metric| metric.name.as_str()));
-    header.extend(["state", "seconds", "cost_usd"]);
+    header.extend(if as_csv {
+        ["state", "seconds", "cost_usd"]
+    } else {
+        ["state", "time", "cost"]
+    });
     let rows = ranking
         .rows
         .iter()

@@ -27,6 +27,11 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 fn layout(mut rows: Vec<Vec<String>>, width: Option<usize>) -> String {
     if let Some(width) = width {
         let widths = column_widths(&rows, width);
+        if widths.iter().map(|width| width + usize::from(GAP)).sum::<usize>()
+            > width + usize::from(GAP)
+        {
+            return as_list(&rows, width);
+        }
         for row in &mut rows {
             for (cell, width) in row.iter_mut().zip(&widths) {
                 *cell = wrap::to_width(cell, Some(*width), 0);
@@ -39,6 +44,17 @@ fn layout(mut rows: Vec<Vec<String>>, width: Option<usize>) -> String {
         column.set_padding((0, GAP));
     }
     table.trim_fmt()
+}
+
+/// For a table that cannot fit: one paragraph for each row, with each value after its heading.
+fn as_list(rows: &[Vec<String>], width: usize) -> String {
+    let paragraph = |row: &Vec<String>| {
+        let cells = rows[0].iter().zip(row).filter(|(_, cell)| !["", "-"].contains(&cell.as_str()));
+        let labelled: Vec<String> =
+            cells.map(|(heading, cell)| format!("{}: {cell}", heading.to_lowercase())).collect();
+        wrap::to_width(&labelled.join(", "), Some(width), 2)
+    };
+    rows[1..].iter().map(paragraph).collect::<Vec<_>>().join("\n")
 }
 
 /// Narrows the widest columns until the table fits, but none below its longest word.
@@ -75,7 +91,11 @@ mod tests {
         let fitted = layout(rows().to_vec(), Some(50));
         assert!(fitted.lines().all(|line| line.len() <= 50), "{fitted}");
         assert!(fitted.contains(IMAGE), "{fitted}");
-        assert!(layout(rows().to_vec(), Some(10)).contains(IMAGE));
+        let listed = layout(rows().to_vec(), Some(40));
+        assert_eq!(
+            listed,
+            format!("image:\n  {IMAGE},\n  why: the program has no code for this\n  GPU")
+        );
         assert!(layout(rows().to_vec(), None).contains(&format!("{IMAGE}  {REASON}")));
     }
 }

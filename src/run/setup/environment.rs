@@ -191,7 +191,9 @@ impl PodSetup<'_> {
         let origins = text::join(origins, " and ");
         if code == 0 {
             let count = output.lines().filter(|line| line.trim_start().starts_with("+ ")).count();
-            step.done(if has_list {
+            step.done(if has_list && count == 0 {
+                format!("everything in {origins} is already installed")
+            } else if has_list {
                 format!("{} from {origins}", text::plural(count, "package"))
             } else {
                 "the job's Python is ready".into()
@@ -239,7 +241,7 @@ impl PodSetup<'_> {
             Stage {
                 status,
                 seconds: step.seconds(),
-                ..Stage::skipped(StageName::Setup, &format!("it exited {code}"))
+                ..Stage::skipped(StageName::Setup, &format!("it exited with code {code}"))
             },
         );
         if code == 0 {
@@ -255,7 +257,7 @@ impl PodSetup<'_> {
         Err(AttemptError::UserFixable(Failure::new(
             Exit::Failed,
             Cause::SetupFailed,
-            format!("setup exited {code}{line}"),
+            format!("setup exited with code {code}{line}"),
             next,
         )))
     }

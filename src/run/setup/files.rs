@@ -112,7 +112,7 @@ impl PodSetup<'_> {
         let summary = match restored {
             Ok(Restored::Files(0)) => "no checkpoint had been saved, so the job starts over".into(),
             Ok(Restored::Files(files)) => {
-                format!("the last checkpoint is back: {}", text::plural(files, "file"))
+                format!("restored the last checkpoint: {}", text::plural(files, "file"))
             }
             Ok(Restored::AlreadyOver(end)) => return Err(AttemptError::AlreadyOver(end)),
             Err(error) => {

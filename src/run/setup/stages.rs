@@ -236,7 +236,9 @@ impl PodSetup<'_> {
             _ => return Err(handle.supervisor().error_of(self.number, end)),
         };
         let status = if fault.is_some() { Status::Failed } else { Status::Passed };
-        let detail = fault.as_ref().map_or("it exited 0".into(), |failure| failure.message.clone());
+        let detail = fault
+            .as_ref()
+            .map_or("it exited with code 0".into(), |failure| failure.message.clone());
         self.record(
             &step,
             Stage { status, seconds: step.seconds(), ..Stage::skipped(StageName::Trial, &detail) },

@@ -10,7 +10,7 @@ use crate::protocol::End;
 use crate::resolve::Plan;
 use crate::transfer::Unsaved;
 use crate::util::time::secs;
-use crate::util::{Cause, Exit, Failure, Result};
+use crate::util::{Cause, Exit, Failure, Result, text};
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -84,7 +84,7 @@ impl Supervisor<'_> {
             let run = self.handle.run();
             let may_continue = !run.attempt(number).has_started_job() || run.job.can_resume();
             if !(may_continue && may_rent && self.has_attempts_left()) {
-                return Err(failure.into());
+                return Err(self.explain_last_pod(number, failure).into());
             }
             self.announce_replacement(number, &format!("{}; replacing the pod", failure.message));
             next.plan = self.abandon_pod(number, next.program.as_deref()).await?;
@@ -134,6 +134,35 @@ impl Supervisor<'_> {
         }
         self.announce_replacement(number, &format!("{}; trying another image", failure.message));
         Ok(self.handle.teardown().terminate_pod(number).await?)
+    }
+
+    /// Says why a pod that failed is not replaced, where the user would expect that it is.
+    fn explain_last_pod(self, number: u32, mut failure: Failure) -> Failure {
+        let run = self.handle.run();
+        if run.job.can_resume() && run.has_started_job() {
+            if !self.has_attempts_left() {
+                failure.message += &format!(
+                    ", and that was the last of {} allowed by --attempts",
+                    text::plural(run.job.attempts as usize, "pod")
+                );
+            }
+            failure.next = match run.checkpoint_in {
+                Some(_) => format!(
+                    "run it again with --resume {}, to continue from its checkpoint",
+                    run.id
+                ),
+                None => "run it again; no checkpoint had been saved".into(),
+            };
+        }
+        if let Some(pod) =
+            run.attempt(number).pod.as_ref().filter(|_| run.detached || !run.events.is_empty())
+        {
+            self.handle.record_event(
+                number + 1,
+                &format!("pod {pod}: {}; no other pod is rented", failure.message),
+            );
+        }
+        failure
     }
 
     fn announce_replacement(self, number: u32, message: &str) {

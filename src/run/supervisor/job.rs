@@ -73,8 +73,9 @@ impl Supervisor<'_> {
         let show_end = async {
             let drained = tail.drain().await;
             let status = status_of(end);
-            let detail =
-                end.exit_code.map_or("it was lost".into(), |code| format!("it exited {code}"));
+            let detail = end
+                .exit_code
+                .map_or("it was lost".into(), |code| format!("it exited with code {code}"));
             let seconds =
                 end.at.since(run.attempt(number).job_started_at().unwrap_or(end.at)).as_secs_f64();
             step.show(&Stage { status, seconds, ..Stage::skipped(StageName::Job, &detail) });

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 pub use file::read;
 pub use layer::{Echo, init};
-pub use secrets::{looks_secret, mask, masked};
+pub use secrets::{looks_secret, mask, mask_if_long, masked};
 
 use super::lock;
 

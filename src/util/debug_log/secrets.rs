@@ -19,21 +19,10 @@ struct Known {
 }
 
 impl Known {
-    /// Adds the secret in each form that it can take in a line of the log.
     fn add(&mut self, secret: &str) {
-        let debug_quoted = format!("{secret:?}");
-        let whole_forms = [
-            secret,
-            &secret.replace(char::is_control, " "),
-            &secret.replace('\'', r"'\''"),
-            &debug_quoted[1..debug_quoted.len() - 1],
-        ];
-        let lines = secret.lines().filter(|line| line.len() >= SHORTEST_GUESS);
-        for form in whole_forms.into_iter().chain(lines) {
-            if !self.values.iter().any(|value| value == form) {
-                self.values.push(form.into());
-                self.redactor = None;
-            }
+        if !self.values.iter().any(|value| value == secret) {
+            self.values.push(secret.into());
+            self.redactor = None;
         }
     }
 }
@@ -48,14 +37,18 @@ static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(|| {
     Mutex::new(known)
 });
 
-/// The login in a URL, a URL's query, and the value after a name such as `--api-key`, `TOKEN=`
-/// or `Authorization:`.
+/// The login in a URL. A password may hold `/` and `@`.
+static URL_LOGIN: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"://(?:[^/\s":]*:[^\s"]*|[^/\s"]+)@"#).expect("the pattern is valid")
+});
+
+/// A URL's query, and the value after a name such as `--api-key`, `TOKEN=`, `Authorization:` or `-u USER:`.
 static BY_POSITION: LazyLock<Regex> = LazyLock::new(|| {
     const NAME: &str = "(?:token|secret|passw(?:or)?d|key|credentials?)";
-    const HEADER: &str = r#"(?:authorization|api[_-]?key)\\?["']?: *(?:(?:basic|bearer|token) +)?"#;
+    const HEADER: &str = r#"(?:authorization|api[_-]?key|x-[a-z-]*(?:token|secret|key))\\?["']?: *(?:(?:basic|bearer|token) +)?"#;
     let value = r#"(?:\\?"[^"]*"|'[^']*'|["']?[^\s"'\\]+)"#;
     let pattern = format!(
-        r#"(?i)(://)[^/\s"]+(@)|(://[^\s?"']+\?)[^\s"'\\]+|(--[a-z_-]*{NAME}[= ]+|{NAME}=|{HEADER}|bearer ){value}"#
+        r#"(?i)(://[^\s?"']+\?)[^\s"'\\]+|(--[a-z_-]*{NAME}[= ]+|{NAME}=|{HEADER}|bearer |\s(?:-u|--user) +[\w.@-]+:){value}"#
     );
     Regex::new(&pattern).expect("the pattern is valid")
 });
@@ -63,9 +56,14 @@ static BY_POSITION: LazyLock<Regex> = LazyLock::new(|| {
 /// Whether a variable's name suggests that it holds a secret.
 pub fn looks_secret(name: &str) -> bool {
     let name = name.to_uppercase();
-    ["KEY", "TOKEN", "SECRET", "PASSWORD", "PASSWD", "CREDENTIAL"]
-        .iter()
-        .any(|part| name.contains(part))
+    ["KEY", "TOKEN", "SECRET", "PASS", "AUTH", "CREDENTIAL"].iter().any(|part| name.contains(part))
+}
+
+/// Hides a value that may or may not be a secret, unless it is too short to tell from ordinary text.
+pub fn mask_if_long(value: &str) {
+    if value.len() >= SHORTEST_GUESS {
+        mask(value);
+    }
 }
 
 /// Hides this value from now on.
@@ -78,7 +76,9 @@ pub fn masked(text: &str) -> String {
     let mut known = lock(&KNOWN);
     let Known { values, redactor } = &mut *known;
     let redactor = redactor.get_or_insert_with(|| Redactor::new(values.iter().map(String::as_str)));
-    BY_POSITION.replace_all(&redactor.mask_text(text), "${1}${3}${4}***${2}").into_owned()
+    let text = redactor.mask_text(text);
+    let text = URL_LOGIN.replace_all(&text, "://***@");
+    BY_POSITION.replace_all(&text, "${1}${2}***").into_owned()
 }
 
 #[cfg(test)]
@@ -92,6 +92,9 @@ mod tests {
             ("refused rpa_0123456789.", "refused ***."),
             ("pip -i https://me:p@ss@host/simple", "pip -i https://***@host/simple"),
             ("curl 'https://host/data?sig=abc&x=1' -o d", "curl 'https://host/data?***' -o d"),
+            ("https://me:pw@host/x?sig=abc", "https://***@host/x?***"),
+            ("postgres://me:a/b@host/db", "postgres://***@host/db"),
+            ("curl -u me:pw -H 'X-Auth-Token: abc'", "curl -u me:*** -H 'X-Auth-Token: ***'"),
             ("train --hf-token hf_x --lr 1", "train --hf-token *** --lr 1"),
             ("train --api_key='a b' --max-tokens 5", "train --api_key=*** --max-tokens 5"),
             ("WANDB_API_KEY=abc python t.py", "WANDB_API_KEY=*** python t.py"),

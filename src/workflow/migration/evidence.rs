@@ -145,7 +145,10 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
         return Some(Failure::new(
             Exit::Failed,
             found.cause.clone(),
-            format!("the job exited 0, and its log shows {}: {}", found.cause, found.line),
+            format!(
+                "the job exited with code 0, and its log shows {}: {}",
+                found.cause, found.line
+            ),
             found.fix,
         ));
     }

@@ -119,7 +119,7 @@ pub fn share(cap: Usd, runs: &[Run], wanted: usize, pace: &Pace, now: Time) -> O
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
+    use proptest::test_runner::Config;
 
     use super::*;
     use crate::ledger::Caps;
