@@ -88,7 +88,7 @@ impl Supervisor<'_> {
     }
 
     pub fn failure_of(self, number: u32, what: &str, exit_code: Option<i32>) -> Failure {
-        let exited = format!("{what} exited {}", exit_code.unwrap_or(-1));
+        let exited = format!("{what} exited with code {}", exit_code.unwrap_or(-1));
         match self.handle.diagnose(number) {
             Some(found) => Failure::new(
                 Exit::Failed,
