@@ -211,8 +211,8 @@ fn the_reference_trainer_is_inspected_on_its_volume_and_a_rehearsal_writes_nowhe
         .exits(3)
         .says("/runpod-volume/binaries/train_dqn has no code for NVIDIA L40S");
     assert!(stages(&ran.says("in a sandbox").json()).contains("program=failed"));
-    world
-        .job(&format!("touch {}", world.outside("escaped")), &flags)
-        .exits(1)
-        .says("Read-only file system");
+    // The reason varies: the sandbox hides a checkout under /tmp, and makes any other read-only.
+    let escaped = world.outside("escaped");
+    world.job(&format!("touch {escaped}"), &flags).exits(1).says("cannot touch");
+    assert!(!fs::exists(escaped).unwrap());
 }
