@@ -9,10 +9,9 @@ use regex::bytes::Regex;
 use serde::Serialize;
 
 use crate::catalog::{Failures, FaultOf};
+use crate::util::lines::LONGEST_LINE;
 use crate::util::{Cause, OrFail, Result, text};
 
-/// A longer line is read in pieces.
-const LONGEST_LINE: usize = 1 << 20;
 const ESCAPE: u8 = 0x1B;
 /// How many bytes of a long line are shown before the text that matched.
 const CONTEXT_BEFORE_MATCH: usize = 120;

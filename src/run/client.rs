@@ -43,8 +43,7 @@ impl Client {
     }
 
     pub fn warn(&self, message: &str) {
-        tracing::warn!("{message}");
-        self.reporter.report(Event::Warning(message));
+        self.reporter.log_and_warn(message);
     }
 
     /// Inspects the files, and then the libraries that would be uploaded with them.

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 /// A longer line is read in pieces.
-const LONGEST_LINE: usize = 1 << 20;
+pub const LONGEST_LINE: usize = 1 << 20;
 
 /// Passes a file's bytes to `feed` as UTF-8, without the byte order mark.
 pub fn stream(source: impl Read, mut feed: impl FnMut(&[u8])) -> io::Result<()> {

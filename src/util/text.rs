@@ -167,6 +167,11 @@ pub fn simulated_mark(is_simulated: bool) -> &'static str {
     if is_simulated { " (simulated)" } else { "" }
 }
 
+/// The text of a table cell: `-` if there is no value.
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -9,12 +9,13 @@ use crate::catalog::{Catalog, Gpu};
 use crate::cli::Context;
 use crate::cli::job_args::find_job_file;
 use crate::cli::ui::output::Output;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::cluster::{self, NodeGpus, Pool, free_gpus, total_gpus};
 use crate::cuda::{Binary, Driver};
 use crate::job::prepare::prepare;
 use crate::provider::{Site, kubectl};
 use crate::resolve::Verdict;
+use crate::util::text::or_dash;
 use crate::util::{Cause, Failure, Result};
 
 async fn node_gpus(context: &Context, cluster: &str) -> Result<Vec<NodeGpus>> {

@@ -6,9 +6,9 @@ use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::ledger::costs::{Bill, By, Row, rows};
-use crate::util::text::simulated_mark;
+use crate::util::text::{or_dash, simulated_mark};
 use crate::util::time::show_duration;
 use crate::util::typed::Span;
 use crate::util::{Clock, Result, Time, Usd, text};

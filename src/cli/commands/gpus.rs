@@ -6,10 +6,11 @@ use crate::catalog::Cloud;
 use crate::catalog::{Catalog, Gpu, Offer};
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::provider::Site;
 use crate::resolve::Device;
 use crate::util::Result;
+use crate::util::text::or_dash;
 use crate::util::typed::Gigabytes;
 
 /// The arguments of `gpus`.

@@ -4,8 +4,9 @@ use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::size::matrix::{Cell, Status, cell};
+use crate::util::text::or_dash;
 use crate::util::{Result, text};
 
 /// The arguments of `matrix`.

@@ -4,11 +4,11 @@ use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::ledger::Run;
 use crate::provider::{Pod, PodName};
 use crate::run::Opened;
-use crate::util::text::simulated_mark;
+use crate::util::text::{or_dash, simulated_mark};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Clock, Result, Time, Usd};
 

@@ -20,10 +20,6 @@ pub fn table<'a>(
     layout(cells, wrap::width_of(&Term::stdout()))
 }
 
-pub fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
-}
-
 fn layout(mut rows: Vec<Vec<String>>, width: Option<usize>) -> String {
     if let Some(width) = width {
         let widths = column_widths(&rows, width);

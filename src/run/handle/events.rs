@@ -40,6 +40,12 @@ pub enum Event<'a> {
 /// Receives a run's events. The command line implements it by printing them.
 pub trait Reporter: Send + Sync {
     fn report(&self, event: Event);
+
+    /// Writes a warning to the debug log, and shows it to the user.
+    fn log_and_warn(&self, message: &str) {
+        tracing::warn!("{message}");
+        self.report(Event::Warning(message));
+    }
 }
 
 /// A step that the user is watching.

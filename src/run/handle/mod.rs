@@ -301,8 +301,7 @@ impl RunHandle {
     }
 
     pub fn warn(&self, message: &str) {
-        tracing::warn!("{message}");
-        self.reporter.report(Event::Warning(message));
+        self.reporter.log_and_warn(message);
     }
 
     pub fn begin(&self, step: StageName) -> Step<'_> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::compare::{Comparison, Row, Verdict};
 use crate::ledger::Run;
 use crate::ledger::validation::{RankedGpu, Validation};
+use crate::util::text::or_dash;
 use crate::util::time::show_duration;
 use crate::util::{Usd, text};
 
@@ -34,10 +35,6 @@ pub fn figure(value: Option<f64>) -> String {
                 .to_string()
         }
     }
-}
-
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
 }
 
 fn time(seconds: f64) -> String {

@@ -8,10 +8,11 @@ use crate::catalog::{Catalog, Cloud};
 use crate::cli::Context;
 use crate::cli::sources::Sources;
 use crate::cli::ui::output::Output;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::cuda::{Binary, Compression, Driver, Version};
 use crate::resolve::builds::describe;
 use crate::resolve::{Device, Host, Outcome, Verdict, judge, judge_and_advise};
+use crate::util::text::or_dash;
 use crate::util::{Cause, Exit, Failure, Result, text};
 
 /// The arguments of `check`.

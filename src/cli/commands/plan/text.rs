@@ -6,10 +6,11 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 
 use super::left_out;
-use crate::cli::ui::table::{or_dash, table};
+use crate::cli::ui::table::table;
 use crate::cli::ui::wrap;
 use crate::job::prepare::Prepared;
 use crate::resolve::{Candidate, Outcome, Plan};
+use crate::util::text::or_dash;
 use crate::util::time::show_duration;
 use crate::util::{Usd, text};
 
