@@ -1,9 +1,10 @@
-//! The hosts of simulated pods. A pod is a group of processes on this machine, or a real container, on a port of its own.
+//! The hosts of simulated pods. A pod is a group of processes on this machine, or a real container, at an address of its own.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -27,7 +28,7 @@ use crate::util::{lock, os};
 
 struct Container {
     session: i32,
-    port: u16,
+    address: SocketAddr,
 }
 
 /// The [`Hosts`] that run simulated pods on this machine.
@@ -37,8 +38,8 @@ pub struct Containers {
     api_url: String,
     network: Network,
     running: Arc<Mutex<HashMap<String, Container>>>,
-    /// The pods that run in real containers, with their ports.
-    keepers: Mutex<HashMap<String, (Keeper, u16)>>,
+    /// The pods that run in real containers, with their addresses.
+    keepers: Mutex<HashMap<String, (Keeper, SocketAddr)>>,
 }
 
 impl Containers {
@@ -71,10 +72,10 @@ impl Containers {
     }
 
     /// The create request's variables, the host's, and those that Runpod adds.
-    fn variables(&self, pod: &SimPod, port: u16) -> BTreeMap<String, String> {
+    fn variables(&self, pod: &SimPod, address: SocketAddr) -> BTreeMap<String, String> {
         let mut added = vec![
-            (PORT_VARIABLE, port.to_string()),
-            ("GPUDEPLOY_BIND", "127.0.0.1".into()),
+            (PORT_VARIABLE, address.port().to_string()),
+            ("GPUDEPLOY_BIND", address.ip().to_string()),
             (URL_VARIABLE, self.api_url.clone()),
             ("RUNPOD_POD_ID", pod.id.clone()),
             (KEY_VARIABLE, pod.key.clone()),
@@ -91,7 +92,7 @@ impl Containers {
         ordered.chain(pod.host.env.clone()).chain(added).collect()
     }
 
-    fn command(&self, pod: &SimPod, argv: &[&Value], port: u16) -> io::Result<Command> {
+    fn command(&self, pod: &SimPod, argv: &[&Value], address: SocketAddr) -> io::Result<Command> {
         let disk = self.disk(&pod.id);
         let volume = self.volume(pod);
         let mut argv = argv.iter().filter_map(|word| word.as_str());
@@ -113,7 +114,7 @@ impl Containers {
             .cloned()
             .or_else(|| std::env::var("PATH").ok())
             .unwrap_or_default();
-        command.args(argv).current_dir(&disk).env_clear().envs(self.variables(pod, port));
+        command.args(argv).current_dir(&disk).env_clear().envs(self.variables(pod, address));
         command
             .env("PATH", format!("{}:{path}", disk.join("bin").display()))
             .env("HOME", disk.join("home"))
@@ -133,7 +134,7 @@ impl Containers {
             command.args(argv.iter().filter_map(|word| word.as_str()));
             return Ok(command);
         }
-        let mut command = self.command(pod, argv, 0)?;
+        let mut command = self.command(pod, argv, (Ipv4Addr::LOCALHOST, 0).into())?;
         command.envs(variables);
         Ok(command)
     }
@@ -142,14 +143,14 @@ impl Containers {
         let disk = self.disk(&pod.id);
         let wipes = self.scenario.wipes_on_restart;
         prepare_disk(&disk)?;
-        let port = free_port()?;
+        let address = free_address()?;
         if let Some(plan) = &pod.host.container {
             // After a restart that keeps the disk, the keeper is still there.
             if let Entry::Vacant(place) = lock(&self.keepers).entry(pod.id.clone()) {
-                let variables = self.variables(pod, port);
+                let variables = self.variables(pod, address);
                 let log = self.log_path(&pod.id);
                 let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), &log)?;
-                place.insert((keeper, port));
+                place.insert((keeper, address));
             }
             return Ok(());
         }
@@ -158,12 +159,13 @@ impl Containers {
             .flat_map(|key| pod.order[key].as_array())
             .flatten()
             .collect();
-        let mut command = self.command(pod, &argv, port)?;
+        let mut command = self.command(pod, &argv, address)?;
         os::in_new_session(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
         let mut command = tokio::process::Command::from(command);
         let mut child = command.spawn()?;
         let session_of = |child: &tokio::process::Child| child.id().unwrap_or_default() as i32;
-        lock(&self.running).insert(pod.id.clone(), Container { session: session_of(&child), port });
+        lock(&self.running)
+            .insert(pod.id.clone(), Container { session: session_of(&child), address });
         let running = self.running.clone();
         let id = pod.id.clone();
         // Runpod starts an exited container again, and keeps billing.
@@ -202,12 +204,16 @@ fn prepare_disk(disk: &Path) -> io::Result<()> {
     fs::set_permissions(runpodctl, fs::Permissions::from_mode(0o755))
 }
 
-/// A free port below the range that the kernel hands out, so that no outgoing connection takes it before the pod binds
-/// it.
-fn free_port() -> io::Result<u16> {
-    let mut candidates = std::iter::repeat_with(|| fastrand::u16(12_000..32_000)).take(100);
+/// A free address on loopback. Nothing holds it until the pod listens, so it is drawn from so many that the pods of two
+/// simulators do not get the same one.
+fn free_address() -> io::Result<SocketAddr> {
+    let draw = || {
+        let host = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+        SocketAddr::from((host, fastrand::u16(12_000..32_000)))
+    };
+    let mut candidates = std::iter::repeat_with(draw).take(100);
     candidates
-        .find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .find(|address| TcpListener::bind(address).is_ok())
         .ok_or_else(|| io::Error::other("no port is free"))
 }
 
@@ -286,10 +292,11 @@ impl Hosts for Containers {
     }
 
     async fn forward(&self, pod: &str, mut request: Request) -> Option<Response> {
-        let port = lock(&self.running).get(pod).map(|container| container.port);
-        let port = port.or_else(|| lock(&self.keepers).get(pod).map(|(_, port)| *port))?;
+        let address = lock(&self.running).get(pod).map(|container| container.address);
+        let address =
+            address.or_else(|| lock(&self.keepers).get(pod).map(|(_, address)| *address))?;
         *request.uri_mut() = format!(
-            "http://127.0.0.1:{port}/{}",
+            "http://{address}/{}",
             request.uri().path().splitn(5, '/').nth(4).unwrap_or_default()
         )
         .parse()
