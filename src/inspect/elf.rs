@@ -4,16 +4,17 @@ use std::collections::HashSet;
 
 use memchr::memmem;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, SectionTable, Sym};
-use object::{LittleEndian as LE, elf};
+use object::{LittleEndian as LE, ReadRef, elf};
 
+use super::span::{Span, Tables};
 use super::{Damage, cubin, fatbin, opened, ptx};
 use crate::cuda::{Binary, Entry, Format, Kind, Module, Place, Runtime, Version};
 
 type Header = elf::FileHeader64<object::LittleEndian>;
-type Sections<'data> = SectionTable<'data, Header>;
+type Sections<'data, R> = SectionTable<'data, Header, R>;
 
 /// In a file that has a fat binary, larger sections are not searched: that would take far longer than all the rest.
-const LARGEST_SEARCHED: usize = 32 << 20;
+const LARGEST_SEARCHED: u64 = 32 << 20;
 /// The first glibc that reads packed relocations, which a file asks for as `GLIBC_ABI_DT_RELR`.
 const PACKED_RELOCATIONS: Version = Version::new(2, 36);
 
@@ -25,20 +26,31 @@ pub struct Symbols {
     pub exported: HashSet<String>,
 }
 
-/// `base` is the file's offset within an archive.
-pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
-    if matches!(data.get(4..6), Some([1, _] | [_, 2])) {
-        return Ok(Binary { cpu: Some("32-bit or big-endian".into()), ..Binary::default() });
+/// `file` may be a member of an archive.
+pub fn parse(file: Span) -> Result<Binary, Damage> {
+    if matches!(file.first(6).view()?.get(4..6), Some([1, _] | [_, 2])) {
+        Ok(Binary { cpu: Some("32-bit or big-endian".into()), ..Binary::default() })
+    } else if file.fits_one_window() {
+        parse_with(&file.view()?[..], file)
+    } else {
+        parse_with(&Tables::of(file), file)
     }
-    let damage = |error: object::Error| Damage::at(base + data.len() as u64, error);
+}
+
+/// Reads the headers and tables from `data`, and the sections that can be large from `file`. Both have the same bytes.
+fn parse_with<'data>(data: impl ReadRef<'data>, file: Span) -> Result<Binary, Damage> {
+    let damage = |error: object::Error| Damage::at(file.end(), error);
+    let part = |(start, size), what: &str| {
+        let past_the_end = || Damage::at(file.end(), format!("{what} runs past the end"));
+        file.part(start, size).ok_or_else(past_the_end)
+    };
     let header = Header::parse(data).map_err(damage)?;
     let sections = header.sections(LE, data).map_err(damage)?;
     if header.e_machine(LE) == elf::EM_CUDA {
-        return parse_cubin(data, base);
+        return parse_cubin(&file.view()?, file.offset);
     }
-    let segments = header.program_headers(LE, data).map_err(damage)?;
-    if segments.iter().any(|segment| segment.data(LE, data).is_err()) {
-        return Err(Damage::at(base + data.len() as u64, "a segment runs past the end"));
+    for segment in header.program_headers(LE, data).map_err(damage)? {
+        part(segment.file_range(LE), "a segment")?;
     }
     let mut binary = parse_linking(data).map_err(damage)?;
     let can_open_libraries = read_calls(&sections, data, &mut binary).map_err(damage)?;
@@ -47,62 +59,54 @@ pub fn parse(data: &[u8], base: u64) -> Result<Binary, Damage> {
     let mut constants = Vec::new();
     for section in sections.iter() {
         let name = sections.section_name(LE, section).map_err(damage)?;
-        let content = section.data(LE, data).map_err(damage)?;
-        let offset = base.saturating_add(section.sh_offset(LE));
+        let content = part(section.file_range(LE).unwrap_or_default(), "a section")?;
         match name {
-            b".nv_fatbin" => fatbin::read_all(content, offset, Place::Linked, &mut binary)?,
-            b"__nv_relfatbin" => {
-                fatbin::read_all(content, offset, Place::Relocatable, &mut binary)?
-            }
+            b".nv_fatbin" => fatbin::read_all(content, Place::Linked, &mut binary)?,
+            b"__nv_relfatbin" => fatbin::read_all(content, Place::Relocatable, &mut binary)?,
             b".text" => code.push(content),
             _ if [&b".rodata"[..], b".lrodata", b".data"]
                 .iter()
                 .any(|start| name.starts_with(start)) =>
             {
-                constants.push((content, offset));
+                constants.push(content);
             }
             _ => {}
         }
     }
     if sections.is_empty() {
-        constants.push((data, base));
+        constants.push(file);
     }
-    search_sections(&code, constants, can_open_libraries, &mut binary);
+    search_sections(&code, constants, can_open_libraries, &mut binary)?;
     Ok(binary)
 }
 
 /// Searches the constants for GPU code and library names, and finds which CUDA runtime the file uses.
-/// Each section of constants comes with its offset in the file.
 fn search_sections(
-    code: &[&[u8]],
-    mut constants: Vec<(&[u8], u64)>,
+    code: &[Span],
+    mut constants: Vec<Span>,
     can_open_libraries: bool,
     binary: &mut Binary,
-) {
+) -> Result<(), Damage> {
     let has_fatbin = binary.with_kernels().next().is_some();
-    constants.retain(|(content, _)| !has_fatbin || content.len() <= LARGEST_SEARCHED);
+    constants.retain(|content| !has_fatbin || content.size <= LARGEST_SEARCHED);
     let mut names_the_driver = false;
-    for (content, offset) in constants {
-        search_constants(content, offset, binary);
-        opened::add_by_function(content, binary);
-        if can_open_libraries {
-            opened::add_by_file_name(content, binary);
-        }
-        names_the_driver |= memmem::find(content, b"libcuda.so").is_some();
+    for content in constants {
+        names_the_driver |= search_constants(content, can_open_libraries, binary)?;
     }
     binary.runtime = match binary.needs.iter().find_map(|library| runtime_major(library)) {
         Some(major) => Runtime::Shared(major),
         None if has_fatbin || names_the_driver => {
-            code.iter().copied().find_map(static_runtime).map_or(Runtime::None, Runtime::Static)
+            find_static_runtime(code)?.map_or(Runtime::None, Runtime::Static)
         }
         None => Runtime::None,
     };
+    Ok(())
 }
 
 /// Reads everything except the GPU code and the strings.
-pub fn parse_linking(data: &[u8]) -> object::Result<Binary> {
+pub fn parse_linking<'data>(data: impl ReadRef<'data>) -> object::Result<Binary> {
     let header = Header::parse(data)?;
-    let cpu = cpu_of_header(data).unwrap_or("other");
+    let cpu = cpu_of_header(object::bytes_of(header)).unwrap_or("other");
     let mut binary = Binary { cpu: Some(cpu.into()), ..Binary::default() };
     read_dynamic(&header.sections(LE, data)?, data, &mut binary)?;
     let segments = header.program_headers(LE, data)?;
@@ -135,7 +139,11 @@ pub fn symbols(data: &[u8]) -> object::Result<Symbols> {
 }
 
 /// Notes the CUDA functions that it imports, and returns whether it imports `dlopen`.
-fn read_calls(sections: &Sections, data: &[u8], binary: &mut Binary) -> object::Result<bool> {
+fn read_calls<'data, R: ReadRef<'data>>(
+    sections: &Sections<'data, R>,
+    data: R,
+    binary: &mut Binary,
+) -> object::Result<bool> {
     let table = sections.symbols(LE, data, elf::SHT_DYNSYM)?;
     let mut can_open_libraries = false;
     for symbol in table.iter().filter(|symbol| symbol.is_undefined(LE)) {
@@ -185,7 +193,11 @@ pub fn cpu_of_header(start: &[u8]) -> Option<&'static str> {
     })
 }
 
-fn read_dynamic(sections: &Sections, data: &[u8], binary: &mut Binary) -> object::Result<()> {
+fn read_dynamic<'data, R: ReadRef<'data>>(
+    sections: &Sections<'data, R>,
+    data: R,
+    binary: &mut Binary,
+) -> object::Result<()> {
     if let Some((entries, link)) = sections.dynamic(LE, data)? {
         let strings = sections.strings(LE, data, link)?;
         let mut rpath = None;
@@ -239,10 +251,29 @@ fn read_dynamic(sections: &Sections, data: &[u8], binary: &mut Binary) -> object
     Ok(())
 }
 
-fn search_constants(content: &[u8], offset: u64, binary: &mut Binary) {
+/// Adds the GPU code and the library names in one section. Returns whether it names the driver's library.
+fn search_constants(
+    mut rest: Span,
+    can_open_libraries: bool,
+    binary: &mut Binary,
+) -> Result<bool, Damage> {
     let before = binary.modules.len();
-    fatbin::find_loose_modules(content, offset, binary);
-    let mut texts = ptx::find_modules(content, offset);
+    fatbin::find_loose_modules(rest, binary)?;
+    let mut texts = Vec::new();
+    let mut functions = opened::NamedFunctions::default();
+    let mut names_the_driver = false;
+    while rest.size > 0 {
+        let window = rest.first_window().view()?;
+        let strings = if rest.fits_one_window() { &window } else { whole_strings(&window) };
+        texts.extend(ptx::find_modules(strings, rest.offset));
+        functions.search(strings);
+        if can_open_libraries {
+            opened::add_by_file_name(strings, binary);
+        }
+        names_the_driver |= memmem::find(strings, b"libcuda.so").is_some();
+        rest = rest.after(strings.len() as u64);
+    }
+    opened::add_by_function(functions, binary);
     let loose = &binary.modules[before..];
     texts.retain(|text| {
         !loose
@@ -250,6 +281,15 @@ fn search_constants(content: &[u8], offset: u64, binary: &mut Binary) {
             .any(|module| (module.offset..module.offset + module.size).contains(&text.offset))
     });
     binary.modules.extend(texts);
+    Ok(names_the_driver)
+}
+
+/// Leaves out the last string of a window, which may go on in the next one.
+fn whole_strings(window: &[u8]) -> &[u8] {
+    let after_nul = memchr::memrchr(0, window).map(|nul| nul + 1);
+    // Rust's strings have no NUL between them.
+    let before_ptx = || memmem::rfind(window, b".version").filter(|&start| start > 0);
+    &window[..after_nul.or_else(before_ptx).unwrap_or(window.len())]
 }
 
 /// The CUDA major version in the name of libcudart. Other libraries do not show it: CUDA 13 also has libcusparse.so.12.
@@ -258,6 +298,14 @@ fn runtime_major(library: &str) -> Option<u32> {
     let (stem, version) = library.split_once(".so.")?;
     let major = version.split('.').next()?.parse().ok()?;
     (stem.split('-').next()? == "libcudart").then_some(major)
+}
+
+fn find_static_runtime(code: &[Span]) -> Result<Option<Version>, Damage> {
+    const PATTERN_SIZE: u64 = 8;
+    let mut windows = code.iter().flat_map(|section| section.windows(PATTERN_SIZE));
+    windows
+        .find_map(|window| window.view().map(|code| static_runtime(&code)).transpose())
+        .transpose()
 }
 
 /// The static runtime has no version string, but its `cudaRuntimeGetVersion` stores the number: `C7 07 <u32> 31 C0`.

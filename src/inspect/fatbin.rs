@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::span::Span;
 use super::{Damage, cubin, ptx};
 use crate::cuda::{Binary, Compression, Entry, Kind, Module, Place, Scope, Target, Version};
 
@@ -65,27 +66,47 @@ impl<'data> Image<'data> {
     }
 }
 
-/// Adds the containers that follow one another in `data`.
-pub fn read_all(data: &[u8], offset: u64, place: Place, into: &mut Binary) -> Result<(), Damage> {
-    let mut rest = Region { data, offset };
-    while let Some(padding) = rest.data.iter().position(|&byte| byte != 0) {
-        rest = rest.after(padding as u64)?;
-        let size = read_container(rest, place, into)?;
-        rest = rest.after(size)?;
+/// Adds the containers that follow one another in `rest`.
+pub fn read_all(mut rest: Span, place: Place, into: &mut Binary) -> Result<(), Damage> {
+    while rest.size > 0 {
+        let window = rest.first_window();
+        let padding = window.view()?.iter().position(|&byte| byte != 0);
+        rest = rest.after(padding.map_or(window.size, |padding| padding as u64));
+        if padding.is_some() {
+            rest = rest.after(read_first(rest, place, into)?);
+        }
     }
     Ok(())
 }
 
 /// Adds the containers found among other data. Bytes that only look like a container are skipped.
-pub fn find_loose_modules(data: &[u8], offset: u64, into: &mut Binary) {
+pub fn find_loose_modules(data: Span, into: &mut Binary) -> Result<(), Damage> {
     let mut resume = 0;
     let header = [&MAGIC[..], &[1, 0, CONTAINER_HEADER as u8, 0]].concat();
-    for start in memchr::memmem::find_iter(data, &header) {
-        if start >= resume {
-            let region = Region { data: &data[start..], offset: offset + start as u64 };
-            resume = start + read_container(region, Place::Loose, into).unwrap_or(0) as usize;
+    for window in data.windows(header.len() as u64) {
+        for found in memchr::memmem::find_iter(&window.view()?, &header) {
+            let start = window.offset - data.offset + found as u64;
+            if start < resume {
+                continue;
+            }
+            match read_first(data.after(start), Place::Loose, into) {
+                Ok(size) => resume = start + size,
+                Err(damage) if damage.is_unreadable => return Err(damage),
+                Err(_) => {}
+            }
         }
     }
+    Ok(())
+}
+
+/// Adds the container at the start of `data`, and returns its size. Only that container is mapped.
+fn read_first(data: Span, place: Place, into: &mut Binary) -> Result<u64, Damage> {
+    let header = data.first(CONTAINER_HEADER);
+    let fields = Region { data: &header.view()?, offset: data.offset };
+    let size = fields.number(6, 2)?.saturating_add(fields.number(8, 8).unwrap_or(0));
+    // If the size is wrong, the header is enough to say so.
+    let container = data.part(0, size.max(CONTAINER_HEADER)).unwrap_or(header);
+    read_container(Region { data: &container.view()?, offset: data.offset }, place, into)
 }
 
 fn read_container(region: Region, place: Place, into: &mut Binary) -> Result<u64, Damage> {

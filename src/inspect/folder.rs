@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::in_parallel;
+use super::threads::{MAX_THREADS, SMALL_STACK, on_threads};
 use crate::cuda::{Binary, Format};
 use crate::util::{Cause, Exit, Failure, Result, os};
 
@@ -53,8 +53,9 @@ pub fn read(folder: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
             list.push(entry.path().to_owned());
         }
     }
-    let mut binaries =
-        in_parallel(&files, |path| super::file(path)).into_iter().collect::<Result<Vec<_>>>()?;
+    let mut binaries = on_threads(MAX_THREADS, SMALL_STACK, &files, |path| super::file(path))
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
     binaries.retain(|binary| binary.format != Format::Other);
     for wheel in wheels {
         binaries.extend(super::all(&wheel, cache)?);

@@ -1,4 +1,4 @@
-//! Finds the libraries in an image while its layers are downloaded. No file is unpacked to disk.
+//! Finds the libraries in an image while its layers are downloaded. Only one file at a time is unpacked.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 
 use super::folder::may_be_native;
 use super::registry::Image;
+use super::unpacked::{UnpackError, Unpacked};
 use super::wheel::{LARGEST_MEMBER, max_unpacked_size};
 use crate::cuda::{Binary, Format};
 use crate::util::{Cause, Exit, Failure, Result};
@@ -55,8 +56,13 @@ pub async fn read(image: &Image, cache: &Path, progress: impl Fn(usize)) -> Resu
         let stream = image.open(descriptor).await.map_err(|error| failed(&error))?;
         let source = Blocking { stream, runtime: Handle::current(), part: Bytes::new() };
         let size = descriptor.size as u64;
-        let scanned = tokio::task::spawn_blocking(move || scan(source, size)).await;
-        let layer = scanned.map_err(|error| failed(&error))?.map_err(|error| failed(&error))?;
+        let folder = cache.to_owned();
+        let scan = move || scan_with_cache(source, size, Some(&folder));
+        let scanned = tokio::task::spawn_blocking(scan).await.map_err(|error| failed(&error))?;
+        let layer = scanned.map_err(|error| match error.downcast::<UnpackError>() {
+            Ok(error) => error.no_room(&format!("layer {} of the image", index + 1)),
+            Err(error) => failed(&error),
+        })?;
         super::cache::store(&file, &layer);
         layers.push(layer);
     }
@@ -82,7 +88,13 @@ fn stack(layers: Vec<Layer>) -> Contents {
     contents
 }
 
+#[cfg(fuzzing)]
 pub fn scan(source: impl Read, packed_size: u64) -> io::Result<Layer> {
+    scan_with_cache(source, packed_size, None)
+}
+
+/// Large files are unpacked into `cache`.
+fn scan_with_cache(source: impl Read, packed_size: u64, cache: Option<&Path>) -> io::Result<Layer> {
     let mut source = BufReader::with_capacity(1 << 18, source);
     let plain: Box<dyn Read> = match source.fill_buf()? {
         [0x1F, 0x8B, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(&mut source)),
@@ -90,7 +102,7 @@ pub fn scan(source: impl Read, packed_size: u64) -> io::Result<Layer> {
         _ => Box::new(&mut source),
     };
     let mut archive = tar::Archive::new(plain.take(max_unpacked_size(packed_size)));
-    let scanned = scan_files(&mut archive);
+    let scanned = scan_files(&mut archive, cache);
     let mut rest = archive.into_inner();
     // Read to the end, which is where the digest is checked.
     let drained = io::copy(&mut rest, &mut io::sink());
@@ -102,10 +114,10 @@ pub fn scan(source: impl Read, packed_size: u64) -> io::Result<Layer> {
     drained.and(scanned)
 }
 
-fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
+fn scan_files(archive: &mut tar::Archive<impl Read>, cache: Option<&Path>) -> io::Result<Layer> {
     let mut layer = Layer::default();
     for entry in archive.entries()? {
-        let mut entry = entry?;
+        let entry = entry?;
         let named = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let path = format!("/{}", named.trim_start_matches("./").trim_matches('/'));
         let (folder, name) = path.rsplit_once('/').unwrap_or_default();
@@ -126,21 +138,35 @@ fn scan_files(archive: &mut tar::Archive<impl Read>) -> io::Result<Layer> {
             if is_unused || name.ends_with(".a") || entry.size() > LARGEST_MEMBER {
                 continue;
             }
-            let mut content = Vec::new();
-            entry.by_ref().take(4).read_to_end(&mut content)?;
-            if content == object::elf::ELFMAG {
-                entry.read_to_end(&mut content)?;
-                // An image has many files that nothing runs, so a damaged one is ignored.
-                let binary = super::bytes(&path, &content).ok();
-                let is_gpu_code =
-                    |binary: &Binary| binary.uses_cuda() && binary.format != Format::ElfObject;
-                layer.binaries.extend(
-                    binary.filter(is_gpu_code).map(|binary| Binary { is_packaged: true, ..binary }),
-                );
-            }
+            let size = entry.size();
+            let binary = inspect_elf(entry, size, cache)?;
+            let is_gpu_code =
+                |binary: &Binary| binary.uses_cuda() && binary.format != Format::ElfObject;
+            layer.binaries.extend(binary.filter(is_gpu_code).map(|binary| Binary {
+                path,
+                is_packaged: true,
+                ..binary
+            }));
         }
     }
     Ok(layer)
+}
+
+/// `None` if the file is not an ELF file. An image has many files that nothing runs, so a damaged one is also ignored.
+fn inspect_elf(mut file: impl Read, size: u64, cache: Option<&Path>) -> io::Result<Option<Binary>> {
+    let mut magic = Vec::new();
+    file.by_ref().take(4).read_to_end(&mut magic)?;
+    if magic != object::elf::ELFMAG {
+        return Ok(None);
+    }
+    let content = match Unpacked::read(Read::chain(magic.as_slice(), file), size, cache) {
+        Err(UnpackError::Read(error)) => return Err(error),
+        unpacked => unpacked.map_err(io::Error::other)?,
+    };
+    match super::parse(content.span()) {
+        Err(damage) if damage.is_unreadable => Err(io::Error::other(damage)),
+        parsed => Ok(parsed.ok()),
+    }
 }
 
 /// An adapter that reads an async stream from a thread that may block.

@@ -15,24 +15,27 @@ pub mod python;
 pub mod registry;
 pub mod requirement_line;
 pub mod requirements;
+mod span;
 #[cfg(test)]
 mod tests;
+mod threads;
+mod unpacked;
 pub mod uv;
 pub mod wheel;
 
 use std::fs::File;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 
+use self::span::{DiskFile, Span, Tables};
+pub use self::threads::in_parallel;
 use crate::cuda::{Binary, Format, Place};
 use crate::util::os::slashed;
 use crate::util::{Cause, Exit, Failure, OrFail, Result};
 
-/// The thread count is limited because each thread may hold a whole library in memory.
-const MAX_THREADS: usize = 4;
+const CHECK_THE_PATH: &str = "check the path and its permissions";
 
 /// An error in a file's format, and its position.
 #[derive(Debug, thiserror::Error)]
@@ -40,27 +43,36 @@ const MAX_THREADS: usize = 4;
 pub struct Damage {
     offset: u64,
     problem: String,
+    /// The system could not give us the bytes, so the file itself may be fine.
+    is_unreadable: bool,
 }
 
 impl Damage {
     fn at(offset: u64, problem: impl ToString) -> Self {
-        Self { offset, problem: problem.to_string() }
+        Self { offset, problem: problem.to_string(), is_unreadable: false }
+    }
+
+    fn unreadable(offset: u64, error: std::io::Error) -> Self {
+        Self { is_unreadable: true, ..Self::at(offset, error) }
     }
 }
 
-pub fn map(path: &Path) -> Result<Mmap> {
+/// Opens a regular file, and turns it into the form in which it is read.
+fn open<T>(path: &Path, prepare: impl FnOnce(File) -> std::io::Result<T>) -> Result<T> {
     let what = format!("could not read {}", path.display());
-    let next = "check the path and its permissions";
     // Opening a pipe or a device could wait for ever.
-    if !path.metadata().or_fail(&what, next)?.is_file() {
+    if !path.metadata().or_fail(&what, CHECK_THE_PATH)?.is_file() {
         return Err(Failure::input(
             format!("{} is not a file", path.display()),
             "name a program, library or GPU code file",
         ));
     }
-    let file = File::open(path).or_fail(&what, next)?;
+    File::open(path).and_then(prepare).or_fail(&what, CHECK_THE_PATH)
+}
+
+pub fn map(path: &Path) -> Result<Mmap> {
     // SAFETY: the mapping is only read, and every read is bounds-checked. Truncating the file meanwhile ends the process.
-    unsafe { Mmap::map(&file) }.or_fail(&what, next)
+    open(path, |file| unsafe { Mmap::map(&file) })
 }
 
 pub fn file(path: &Path) -> Result<Binary> {
@@ -69,7 +81,7 @@ pub fn file(path: &Path) -> Result<Binary> {
 
 /// Reads only the linking information of a program or shared library. This is much faster than [`file()`].
 pub fn linking(path: &Path) -> Option<Binary> {
-    Some(Binary { path: slashed(path), ..elf::parse_linking(&map(path).ok()?).ok()? })
+    Some(Binary { path: slashed(path), ..elf::parse_linking(&map(path).ok()?[..]).ok()? })
 }
 
 /// The symbols that a program or shared library imports and exports.
@@ -86,7 +98,7 @@ pub fn all(path: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
     let mut binaries = match is_package(path) {
         false => vec![file(path)?],
         true if path.is_dir() => folder::read(path, cache)?,
-        true => wheel::read(&slashed(path), &map(path)?, cache)?,
+        true => wheel::read(&slashed(path), &open(path, DiskFile::new)?, cache)?,
     };
     binaries.retain(|binary| !binary.is_packaged || binary.format != Format::Other);
     binaries.sort_by(|a, b| a.path.cmp(&b.path));
@@ -94,12 +106,22 @@ pub fn all(path: &Path, cache: Option<&Path>) -> Result<Vec<Binary>> {
 }
 
 pub fn bytes(path: &str, data: &[u8]) -> Result<Binary> {
-    parse(data)
+    named(path, data.into())
+}
+
+fn named(path: &str, file: Span) -> Result<Binary> {
+    parse(file)
         .map(|binary| Binary { path: path.to_owned(), ..binary })
         .map_err(|damage| damaged(path, &damage))
 }
 
 fn damaged(path: &str, damage: &Damage) -> Failure {
+    if damage.is_unreadable {
+        return Failure::input(
+            format!("could not read {path}: {damage}"),
+            "check the disk, and any limit on memory such as `ulimit -v`",
+        );
+    }
     let message = format!("{path} is damaged or truncated: {damage}");
     Failure::new(
         Exit::BadInput,
@@ -109,55 +131,37 @@ fn damaged(path: &str, damage: &Damage) -> Failure {
     )
 }
 
-/// Runs `work` on each item, on several threads. The results come in any order.
-pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let next = AtomicUsize::new(0);
-    let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let share = || {
-        std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed)))
-            .map(&work)
-            .collect::<Vec<R>>()
-    };
-    std::thread::scope(|scope| {
-        let worker = || std::thread::Builder::new().stack_size(python::source::STACK_SIZE);
-        let workers: Vec<_> = (0..threads.min(MAX_THREADS).min(items.len()))
-            .map(|_| worker().spawn_scoped(scope, share).expect("a thread can be started"))
-            .collect();
-        workers
-            .into_iter()
-            .flat_map(|worker| {
-                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect()
-    })
-}
-
-fn parse(data: &[u8]) -> Result<Binary, Damage> {
-    if data.starts_with(&object::elf::ELFMAG) {
-        elf::parse(data, 0)
-    } else if data.starts_with(&object::archive::MAGIC) {
-        archive(data)
-    } else if data.starts_with(b"ftrt") || data.starts_with(b"ptrt") {
+fn parse(file: Span) -> Result<Binary, Damage> {
+    let head = file.first(ptx::FILE_HEAD as u64).view()?;
+    if head.starts_with(&object::elf::ELFMAG) {
+        elf::parse(file)
+    } else if head.starts_with(&object::archive::MAGIC) {
+        archive(file)
+    } else if head.starts_with(b"ftrt") || head.starts_with(b"ptrt") {
         Ok(Binary { format: Format::TensorrtEngine, ..Binary::default() })
-    } else if data.starts_with(&fatbin::MAGIC) {
+    } else if head.starts_with(&fatbin::MAGIC) {
         let mut binary = Binary { format: Format::Fatbin, ..Binary::default() };
-        fatbin::read_all(data, 0, Place::Linked, &mut binary)?;
+        fatbin::read_all(file, Place::Linked, &mut binary)?;
         Ok(binary)
+    } else if ptx::is_file(&head)? {
+        ptx::parse_file(&file.view()?)
     } else {
-        Ok(ptx::parse_file(data)?
-            .unwrap_or_else(|| Binary { cpu: foreign_platform(data), ..Binary::default() }))
+        Ok(Binary { cpu: foreign_platform(&head), ..Binary::default() })
     }
 }
 
-fn archive(data: &[u8]) -> Result<Binary, Damage> {
+fn archive(file: Span) -> Result<Binary, Damage> {
     let mut whole = Binary { format: Format::Archive, ..Binary::default() };
+    let tables = Tables::of(file);
     let mut offset = 0;
-    for member in ArchiveFile::parse(data).map_err(|error| Damage::at(0, error))?.members() {
-        let member = member.map_err(|error| Damage::at(offset, error))?;
-        offset = member.file_range().0;
-        let content = member.data(data).map_err(|error| Damage::at(offset, error))?;
-        if content.starts_with(&object::elf::ELFMAG) {
-            let part = elf::parse(content, offset)?;
+    for member in ArchiveFile::parse(&tables).map_err(|error| Damage::at(0, error))?.members() {
+        let (start, size) = member.map_err(|error| Damage::at(offset, error))?.file_range();
+        offset = start;
+        let content = file
+            .part(start, size)
+            .ok_or_else(|| Damage::at(start, "a member runs past the end"))?;
+        if *content.first(4).view()? == object::elf::ELFMAG {
+            let part = elf::parse(content)?;
             whole.cpu = whole.cpu.or(part.cpu);
             whole.compiler = whole.compiler.max(part.compiler);
             whole.modules.extend(part.modules);

@@ -27,12 +27,20 @@ static FUNCTIONS: std::sync::LazyLock<aho_corasick::AhoCorasick> = std::sync::La
     aho_corasick::AhoCorasick::new(functions).expect("the names are fixed")
 });
 
-/// Adds the CUDA libraries whose functions are named in `strings`.
-pub fn add_by_function(strings: &[u8], binary: &mut Binary) {
-    let mut is_named = [false; OPENED_BY_NAME.len()];
-    for found in FUNCTIONS.find_iter(strings) {
-        is_named[found.pattern()] = true;
+/// The CUDA functions whose names were found so far.
+#[derive(Default)]
+pub struct NamedFunctions([bool; OPENED_BY_NAME.len()]);
+
+impl NamedFunctions {
+    pub fn search(&mut self, strings: &[u8]) {
+        for found in FUNCTIONS.find_iter(strings) {
+            self.0[found.pattern()] = true;
+        }
     }
+}
+
+/// Adds the CUDA libraries that have these functions.
+pub fn add_by_function(NamedFunctions(is_named): NamedFunctions, binary: &mut Binary) {
     for ((_, library), _) in OPENED_BY_NAME.iter().zip(is_named).filter(|(_, is_named)| *is_named) {
         if !binary.needs.iter().chain(&binary.may_open).any(|known| known.starts_with(library)) {
             binary.may_open.push((*library).into());

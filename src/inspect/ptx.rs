@@ -12,7 +12,7 @@ use crate::util::text;
 /// A module's header lies within this many bytes of its `.version`.
 const HEADER_SPAN: usize = 1024;
 /// A PTX file's header lies this close to its start.
-const FILE_HEAD: usize = 64 << 10;
+pub const FILE_HEAD: usize = 64 << 10;
 
 static HEADER: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?-u)\A\.version[ \t]+(\d+\.\d+)(?:\s|//[^\n]*\n|/\*[^*]*\*/)+\.target[ \t]+(?:\w+,[ \t]*)*?(?:sm|compute)_(\d+[af]?)";
@@ -36,21 +36,22 @@ pub fn has_kernels(code: &[u8]) -> bool {
     memmem::find(code, b".entry").is_some()
 }
 
-/// `None` when the file is not PTX.
-pub fn parse_file(data: &[u8]) -> Result<Option<Binary>, Damage> {
-    let head = &data[..data.len().min(FILE_HEAD)];
+/// Tells from its first [`FILE_HEAD`] bytes whether a file is PTX.
+pub fn is_file(head: &[u8]) -> Result<bool, Damage> {
     if matches!(head, [0xFF, 0xFE, b'/' | b'.', ..] | [0xFE, 0xFF, 0, b'/' | b'.', ..]) {
         let is_ptx =
             text::decode(head).is_ok_and(|head| !find_modules(head.as_bytes(), 0).is_empty());
         return if is_ptx {
             Err(Damage::at(0, "the PTX is saved as UTF-16, which the driver cannot read"))
         } else {
-            Ok(None)
+            Ok(false)
         };
     }
-    if head.contains(&0) && head.last() != Some(&0) || find_modules(head, 0).is_empty() {
-        return Ok(None);
-    }
+    let is_text = !head.contains(&0) || head.last() == Some(&0);
+    Ok(is_text && !find_modules(head, 0).is_empty())
+}
+
+pub fn parse_file(data: &[u8]) -> Result<Binary, Damage> {
     let mut modules = find_modules(data, 0);
     // The driver gets the whole file, including any text after the last statement.
     if let [only] = modules.as_mut_slice() {
@@ -66,7 +67,7 @@ pub fn parse_file(data: &[u8]) -> Result<Option<Binary>, Damage> {
     if depth > 0 {
         return Err(Damage::at(data.len() as u64, "the PTX ends inside a function"));
     }
-    Ok(Some(Binary { format: Format::Ptx, modules, ..Binary::default() }))
+    Ok(Binary { format: Format::Ptx, modules, ..Binary::default() })
 }
 
 /// Each module starts at its header, and ends before the next header or NUL.

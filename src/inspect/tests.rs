@@ -113,3 +113,55 @@ fn a_ptx_file_saved_on_windows_reads_like_a_clean_one() {
     let saved = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     assert_eq!(bytes("k.ptx", saved.as_bytes()).unwrap().targets(Kind::Ptx), ["compute_50"]);
 }
+
+fn on_disk(data: &[u8], window: u64) -> DiskFile {
+    let mut file = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut file, data).unwrap();
+    DiskFile::new(file).unwrap().with_window(window)
+}
+
+#[track_caller]
+fn assert_same_in_windows(name: &str, data: &[u8], window: u64) {
+    let json = |binary: Result<Binary>| serde_json::to_value(binary.unwrap()).unwrap();
+    assert_eq!(
+        json(named(name, Span::from(&on_disk(data, window)))),
+        json(bytes(name, data)),
+        "{name} in windows of {window} bytes"
+    );
+}
+
+#[test]
+fn a_file_that_is_read_in_windows_gives_the_same_result() {
+    for (name, data) in fixtures() {
+        // A window must hold the longest string, and some of these files have PTX as a string.
+        let longest = data.split(|&byte| byte == 0).map(<[u8]>::len).max().unwrap() as u64;
+        for more in [9, 100, 4096] {
+            assert_same_in_windows(&name, &data, longest + more);
+        }
+    }
+}
+
+#[test]
+fn constants_are_found_wherever_a_window_ends() {
+    let (_, fatbin) =
+        fixtures().into_iter().find(|(_, data)| data.starts_with(&fatbin::MAGIC)).unwrap();
+    let ptx = ".version 8.5\n.target sm_80\n.entry k()\n{\nret;\n}\n".repeat(5);
+    // With no table of sections, the whole file is searched.
+    let mut data = b"\x7fELF\x02\x01\x01".to_vec();
+    data.resize(300, 0);
+    data.extend([b"cublasLtCreate\0", &fatbin[..], ptx.as_bytes(), b"\0cublasCreate\0"].concat());
+    let whole = bytes("a.so", &data).unwrap();
+    assert_eq!(whole.may_open, ["libcublas", "libcublasLt"]);
+    assert!(whole.modules.len() > 5);
+    for window in 100..330 {
+        assert_same_in_windows("a.so", &data, window);
+    }
+}
+
+#[test]
+fn a_long_name_is_read_from_a_large_file() {
+    let name = vec![b'x'; 10_000];
+    let file = on_disk(&[&name[..], b"\0next\0"].concat(), 100);
+    let tables = Tables::of(Span::from(&file));
+    assert_eq!(object::ReadRef::read_bytes_at_until(&tables, 0..10_006, 0), Ok(&name[..]));
+}

@@ -1,12 +1,16 @@
-//! Inspects a Python wheel. Only its native files are decompressed, and only into memory.
+//! Inspects a Python wheel. Only its native files are decompressed.
 
-use std::io::Cursor;
+use std::io::{BufReader, Read};
 use std::path::Path;
 
-use flate2::{Crc, Decompress, FlushDecompress};
+use flate2::CrcReader;
+use flate2::bufread::DeflateDecoder;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::{Damage, damaged, in_parallel};
+use super::span::Span;
+use super::threads::{MAX_THREADS, SMALL_STACK, on_threads};
+use super::unpacked::{BUFFER_SIZE, UnpackError, Unpacked};
+use super::{Damage, damaged};
 use crate::cuda::Binary;
 use crate::util::{Cause, Exit, Failure, Result};
 
@@ -22,18 +26,23 @@ pub(super) fn max_unpacked_size(packed_size: u64) -> u64 {
 
 struct Member<'data> {
     name: String,
-    packed: &'data [u8],
+    packed: Span<'data>,
     is_deflated: bool,
     size: u64,
     crc: u32,
 }
 
 /// Inspects a wheel. The result is stored in `cache`, keyed by the members' names, sizes and checksums.
-pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>> {
+pub fn read<'data>(
+    path: &str,
+    data: impl Into<Span<'data>>,
+    cache: Option<&Path>,
+) -> Result<Vec<Binary>> {
+    let data = data.into();
     let mut members = native_members(data).map_err(|damage| damaged(path, &damage))?;
     let total = members.iter().fold(0_u64, |total, member| total.saturating_add(member.size));
 
-    if total > max_unpacked_size(data.len() as u64)
+    if total > max_unpacked_size(data.size)
         || members.iter().any(|member| member.size > LARGEST_MEMBER)
     {
         let message = format!(
@@ -48,7 +57,7 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
     }
     let identity: Vec<_> = members
         .iter()
-        .map(|member| (&member.name, member.size, member.crc, member.packed.len()))
+        .map(|member| (&member.name, member.size, member.crc, member.packed.size))
         .collect();
     let cached = cache.map(|folder| super::cache::file(folder, "wheels", &format!("{identity:?}")));
     let cached_entry = cached.as_deref().and_then(super::cache::load);
@@ -57,14 +66,9 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
         None => {
             // Start with the largest file, so that the other threads do not wait for it at the end.
             members.sort_by_key(|member| std::cmp::Reverse(member.size));
-            let one = |member: &Member| {
-                let content = inflate(member).map_err(|damage| damaged(path, &damage))?;
-                Ok(Binary {
-                    path: member.name.clone(),
-                    ..super::bytes(&format!("{path}/{}", member.name), &content)?
-                })
-            };
-            let binaries = in_parallel(&members, one).into_iter().collect::<Result<Vec<_>>>()?;
+            let one = |member: &Member| inspect_member(path, member, cache);
+            let results = on_threads(MAX_THREADS, SMALL_STACK, &members, one);
+            let binaries = results.into_iter().collect::<Result<Vec<_>>>()?;
             if let Some(file) = &cached {
                 super::cache::store(file, &binaries);
             }
@@ -81,9 +85,9 @@ pub fn read(path: &str, data: &[u8], cache: Option<&Path>) -> Result<Vec<Binary>
         .collect())
 }
 
-fn native_members(data: &[u8]) -> Result<Vec<Member<'_>>, Damage> {
-    let mut archive =
-        ZipArchive::new(Cursor::new(data)).map_err(|error| Damage::at(data.len() as u64, error))?;
+fn native_members(data: Span<'_>) -> Result<Vec<Member<'_>>, Damage> {
+    let mut archive = ZipArchive::new(BufReader::new(data.reader()))
+        .map_err(|error| Damage::at(data.size, error))?;
     let mut members = Vec::new();
     for index in 0..archive.len() {
         let name =
@@ -95,8 +99,7 @@ fn native_members(data: &[u8]) -> Result<Vec<Member<'_>>, Damage> {
             .by_index_raw(index)
             .map_err(|error| Damage::at(0, format!("{name}: {error}")))?;
         let start = file.data_start().unwrap_or(u64::MAX);
-        let packed =
-            data.get(start as usize..).and_then(|rest| rest.get(..file.compressed_size() as usize));
+        let packed = data.part(start, file.compressed_size());
         let packed =
             packed.ok_or_else(|| Damage::at(start, format!("{name} runs past the end")))?;
         members.push(Member {
@@ -110,22 +113,25 @@ fn native_members(data: &[u8]) -> Result<Vec<Member<'_>>, Damage> {
     Ok(members)
 }
 
-/// Decompresses a member. It never writes more than the size that the zip directory declares.
-fn inflate(member: &Member) -> Result<Vec<u8>, Damage> {
-    let mut content = Vec::with_capacity(member.size as usize);
-    if member.is_deflated {
-        let _ = Decompress::new(false).decompress_vec(
-            member.packed,
-            &mut content,
-            FlushDecompress::Finish,
-        );
-    } else {
-        content.extend_from_slice(member.packed);
-    }
-    let mut crc = Crc::new();
-    crc.update(&content);
-    let is_whole = (content.len() as u64, crc.sum()) == (member.size, member.crc);
-    is_whole.then_some(content).ok_or_else(|| {
-        Damage::at(0, format!("{} does not match its size and checksum", member.name))
-    })
+fn inspect_member(wheel: &str, member: &Member, cache: Option<&Path>) -> Result<Binary> {
+    let path = format!("{wheel}/{}", member.name);
+    let packed = BufReader::with_capacity(BUFFER_SIZE, member.packed.reader());
+    let plain: Box<dyn Read> =
+        if member.is_deflated { Box::new(DeflateDecoder::new(packed)) } else { Box::new(packed) };
+    let mut plain = CrcReader::new(plain);
+    // No more is unpacked than the size that the zip directory declares.
+    let damage = match Unpacked::read(&mut plain, member.size, cache) {
+        Ok(content) if (content.span().size, plain.crc().sum()) == (member.size, member.crc) => {
+            return Ok(Binary {
+                path: member.name.clone(),
+                ..super::named(&path, content.span())?
+            });
+        }
+        Err(error @ UnpackError::Write { .. }) => return Err(error.no_room(&path)),
+        Err(UnpackError::Read(error)) if error.raw_os_error().is_some() => {
+            Damage::unreadable(member.packed.offset, error)
+        }
+        _ => Damage::at(0, format!("{} does not match its size and checksum", member.name)),
+    };
+    Err(damaged(wheel, &damage))
 }

@@ -114,6 +114,57 @@ fn a_damaged_or_hostile_wheel_is_refused() {
     world.run(&["inspect", "lying.whl"]).exits(2).says("does not match its size and checksum");
 }
 
+/// Writes `big.whl`, with two copies of a library that has 200 MiB of constants.
+fn write_large_wheel(world: &World) {
+    const SCRIPT: &str = r#"
+import os, struct, sys, zipfile
+elf = bytearray(open(sys.argv[1], "rb").read())
+table, = struct.unpack_from("<Q", elf, 0x28)
+count, names = struct.unpack_from("<HH", elf, 0x3C)
+names, = struct.unpack_from("<Q", elf, table + 64 * names + 24)
+for header in range(table, table + 64 * count, 64):
+    if elf.startswith(b".rodata\0", names + struct.unpack_from("<I", elf, header)[0]):
+        struct.pack_into("<QQ", elf, header + 24, len(elf), (200 << 20) + len(sys.argv[2]))
+with zipfile.ZipFile("big.whl", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as wheel:
+    for name in "a.so", "b.so":
+        with wheel.open(name, "w") as member:
+            member.write(elf)
+            for _ in range(200):
+                member.write(os.urandom(16 << 10).ljust(1 << 20, b"\0"))
+            member.write(sys.argv[2].encode())
+"#;
+    let library = fixture("cuda12.9-sm80-sass-and-ptx");
+    // Without a fat binary, all constants are searched.
+    let mut library = std::fs::read(library).unwrap();
+    for at in memchr::memmem::find_iter(&library.clone(), b"nv_fatbin") {
+        library[at] = b'x';
+    }
+    world.write("small.so", library);
+    let ptx = ".version 8.5\n.target sm_89\n.entry k()\n{\nret;\n}\n";
+    Started::new(&mut world.program("python3", &["-c", SCRIPT, "small.so", ptx])).finish().exits(0);
+}
+
+#[test]
+fn a_large_wheel_needs_little_memory_and_says_when_the_disk_is_full() {
+    let mut world = World::offline();
+    write_large_wheel(&world);
+    // The cache is not shared with other tests, and /tmp cannot be used.
+    let home = world.outside("home");
+    world.set("GPUDEPLOY_HOME", &home).set("TMPDIR", "/nowhere");
+    let inspect_with = |limit: &str| {
+        let script = format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" inspect --json big.whl");
+        Started::new(&mut world.program("sh", &["-c", &script, BINARY])).finish()
+    };
+    let full = inspect_with("-f 10000").exits(2).json().to_string();
+    assert!(full.contains(&format!("temporary file of 200 MiB in {home}/cache")), "{full}");
+
+    // Each thread's own heap would reserve 64 MiB of addresses, whether it is used or not.
+    let files =
+        inspect_with("-v 250000; export MALLOC_ARENA_MAX=1").exits(0).json()["files"].take();
+    assert_eq!([&files[0]["ptx"], &files[1]["ptx"]], [&json!(["compute_89"]); 2]);
+    assert_eq!(files_under(home.as_ref()).len(), 1, "only the cached result is left");
+}
+
 /// CI has the two smallest wheels; any other that is put beside them is checked too.
 #[test]
 #[ignore = "needs real wheels and cuobjdump"]
