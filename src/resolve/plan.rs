@@ -78,9 +78,17 @@ pub struct Plan {
     pub notes: Vec<String>,
     /// Warnings about money that the first candidate would waste.
     pub warnings: Vec<String>,
+    /// The price per hour of the most expensive pod that is left out only for lack of stock.
+    pub highest_price_out_of_stock: Option<Usd>,
 }
 
 impl Plan {
+    /// The highest price per hour at which a pod could be rented, now or once there is stock. The disk is not included.
+    pub fn highest_price(&self) -> Option<Usd> {
+        let in_stock = self.candidates.iter().map(|candidate| candidate.usd_per_hour);
+        in_stock.chain(self.highest_price_out_of_stock).max()
+    }
+
     pub fn is_out_of_stock(&self) -> bool {
         self.rejected.iter().any(|rejected| rejected.cause == Cause::OutOfStock)
     }
@@ -141,6 +149,11 @@ pub fn plan(
             match planner.consider(offer, gpu.as_ref(), &mut plan.notes) {
                 Ok(candidate) => plan.candidates.push(candidate),
                 Err(Rejection { cause, reason, fix }) => {
+                    // The offers come cheapest first.
+                    if cause == Cause::OutOfStock {
+                        plan.highest_price_out_of_stock =
+                            Some(offer.usd_per_gpu_hour * wanted.count);
+                    }
                     let gpu = gpu.as_ref().map_or(&offer.id, |gpu| &gpu.name).clone();
                     plan.rejected.push(Rejected {
                         gpu,

@@ -411,3 +411,19 @@ fn a_job_files_limit_reads_alike_however_it_is_written_and_saved() {
     }
     compare("8%").exits(2).says("line 2: string values must be quoted");
 }
+
+#[test]
+fn the_quoted_maximum_is_the_same_while_a_gpu_is_out_of_stock() {
+    let quote = |to: &str, no_stock: &[&str]| {
+        let world = World::new(json!({ "no_stock": no_stock }));
+        let args = ["--from", "A6000", "--to", to, "--wait", "1s", "--gpu-count", "2"];
+        let ran = world.run(&[&["validate", "--command", "false"], &args[..]].concat());
+        let (_, rest) = ran.stderr.split_once(": at most ").unwrap_or_else(|| panic!("{ran:?}"));
+        rest.lines().next().unwrap().to_owned()
+    };
+    let in_stock = quote("L40S", &[]);
+    assert_eq!(quote("L40S", &["NVIDIA L40S"]), in_stock);
+    assert_eq!(quote("L40S", &["NVIDIA RTX A6000"]), in_stock);
+    // Only the more expensive members of the family are out of stock.
+    assert_eq!(quote("H100", &["NVIDIA H100 80GB HBM3", "NVIDIA H100 NVL"]), quote("H100", &[]));
+}

@@ -81,13 +81,8 @@ impl MigrationRunner<'_> {
                 .map_or(requested_gpu, String::as_str)
                 .into(),
             price: first.map(|first| first.usd_per_hour).filter(|price| *price > Usd::ZERO),
-            highest_rate: plan
-                .candidates
-                .iter()
-                .map(|candidate| candidate.usd_per_hour)
-                .max()
-                .unwrap_or_default()
-                + job.job.disk_usd_per_hour,
+            // Even without --wait, a later pod is chosen from the stock of that moment.
+            highest_rate: plan.highest_price().unwrap_or_default() + job.job.disk_usd_per_hour,
             job,
             failure,
             is_too_slow: false,
