@@ -1,18 +1,21 @@
 //! The record of every run, in SQLite, shared by all gpudeploy processes of one user.
 
+mod damage;
+
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
-use serde::de::DeserializeOwned;
 
+use self::damage::{DamagedRun, Parsed};
 use super::Run;
 use super::validation::Validation;
 use crate::util::os::create_private_dir;
 use crate::util::{Cause, Exit, Failure, Home, Result, Time, lock, text};
 
 const FILE: &str = "ledger.sqlite";
+const OPEN_OR_ALL: &str = "is_open OR NOT ?1";
 /// Step N takes the format from version N to N + 1. Released steps never change.
 const MIGRATIONS: [&str; 1] = ["
     CREATE TABLE runs (id TEXT PRIMARY KEY, name TEXT, is_open INTEGER NOT NULL, record TEXT NOT NULL) STRICT;
@@ -75,7 +78,10 @@ impl Ledger {
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut Connection) -> DbResult<T>) -> Result<T> {
-        work(&mut lock(&self.connection)).map_err(|error| unusable(&self.path, &*error))
+        work(&mut lock(&self.connection)).map_err(|error| match error.downcast::<DamagedRun>() {
+            Ok(damaged) => damaged.failure(),
+            Err(error) => unusable(&self.path, &*error),
+        })
     }
 
     /// Fails if the file is damaged anywhere, so that no pod is rented without a safe record.
@@ -117,19 +123,44 @@ impl Ledger {
         })
     }
 
-    /// Newest first.
+    /// Newest first. Damaged runs are left out, so warn of [`Self::damaged_runs`].
     pub fn runs(&self, only_open: bool) -> Result<Vec<Run>> {
-        self.select("runs WHERE is_open OR NOT ?1", [only_open])
+        Ok(self.select(OPEN_OR_ALL, [only_open])?.into_iter().flatten().collect())
+    }
+
+    /// The runs whose records cannot be parsed, newest first.
+    pub fn damaged_runs(&self, only_open: bool) -> Result<Vec<DamagedRun>> {
+        Ok(self.select(OPEN_OR_ALL, [only_open])?.into_iter().filter_map(Result::err).collect())
     }
 
     /// The runs that have this value at a JSON path such as `$.series.id`, newest first.
+    ///
+    /// Damaged runs are left out. But a series adds up its runs' costs, so for that path one of its own is an error.
     pub fn runs_where(&self, path: &str, value: &str) -> Result<Vec<Run>> {
-        self.select("runs WHERE record ->> ?1 = ?2", [path, value])
+        // Also selects the rows that are too damaged to be compared.
+        let condition = "CASE WHEN json_valid(record) THEN record ->> ?1 = ?2 OR record ->> '$.id' IS NOT id ELSE true END";
+        let rows = self.select(condition, [path, value])?;
+        if path == "$.series.id"
+            && let Some(damaged) = damage::in_series(&rows, value)
+        {
+            return Err(damaged.failure_of_sweep(value));
+        }
+        Ok(rows.into_iter().flatten().collect())
     }
 
-    /// Newest first.
+    /// Newest first. A damaged one is an error, since leaving it out could let an older verdict count.
     pub fn validations(&self) -> Result<Vec<Validation>> {
-        self.select("validations", [])
+        self.with(|connection| {
+            let mut statement =
+                connection.prepare("SELECT id, record FROM validations ORDER BY rowid DESC")?;
+            let parse = |row: &rusqlite::Row| -> DbResult<Validation> {
+                let id: String = row.get(0)?;
+                serde_json::from_slice(row.get_ref(1)?.as_bytes()?).map_err(|error| {
+                    format!("the record of validation {id} is damaged ({error})").into()
+                })
+            };
+            statement.query_and_then([], parse)?.collect()
+        })
     }
 
     pub fn put_validation(&self, validation: &Validation) -> Result<()> {
@@ -142,16 +173,10 @@ impl Ledger {
         })
     }
 
-    fn select<T: DeserializeOwned>(
-        &self,
-        from: &str,
-        values: impl rusqlite::Params,
-    ) -> Result<Vec<T>> {
+    fn select(&self, condition: &str, values: impl rusqlite::Params) -> Result<Vec<Parsed>> {
+        let query = format!("SELECT id, record FROM runs WHERE {condition} ORDER BY rowid DESC");
         self.with(|connection| {
-            let mut statement =
-                connection.prepare(&format!("SELECT record FROM {from} ORDER BY rowid DESC"))?;
-            let records = statement.query_map(values, |row| row.get::<_, String>(0))?;
-            records.map(|record| Ok(serde_json::from_str(&record?)?)).collect()
+            Ok(connection.prepare(&query)?.query_map(values, parse)?.collect::<Result<_, _>>()?)
         })
     }
 
@@ -225,11 +250,13 @@ fn migrate(mut connection: Connection) -> DbResult<Connection> {
     Ok(connection)
 }
 
+fn parse(row: &rusqlite::Row) -> rusqlite::Result<Parsed> {
+    Ok(damage::parse(&row.get::<_, String>(0)?, row.get_ref(1)?.as_bytes().unwrap_or_default()))
+}
+
 fn read(connection: &Connection, id: &str) -> DbResult<Run> {
-    let record: String = connection
-        .prepare_cached("SELECT record FROM runs WHERE id = ?1")?
-        .query_row([id], |row| row.get(0))?;
-    Ok(serde_json::from_str(&record)?)
+    let mut statement = connection.prepare_cached("SELECT id, record FROM runs WHERE id = ?1")?;
+    Ok(statement.query_row([id], parse)??)
 }
 
 fn write(connection: &Connection, run: &Run) -> DbResult<()> {

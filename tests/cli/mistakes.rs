@@ -1,4 +1,6 @@
-//! Job files in the wrong format, and commands that `sh` would not run as the user expects.
+//! Job files in the wrong format, commands that `sh` would not run as the user expects, and damaged records.
+
+use serde_json::json;
 
 use crate::harness::*;
 
@@ -76,4 +78,55 @@ fn source_is_answered_with_the_form_that_sh_has() {
         let stderr = plan(command, &[]).exits(0).stderr;
         assert!(!stderr.contains("works in bash"), "{command}: {stderr}");
     }
+}
+
+/// Cuts off the record of the run with this name, and returns the run's id.
+fn damage_record(world: &World, name: &str) -> String {
+    let ledger = rusqlite::Connection::open(world.home().join("ledger.sqlite")).unwrap();
+    let statement = "UPDATE runs SET record = substr(record, 1, 40) WHERE name = ?1 RETURNING id";
+    ledger.query_row(statement, [name], |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn a_damaged_run_is_named_once_and_does_not_hide_the_others() {
+    let world = World::new(json!({}));
+    world.job("sleep 600", &["--detach", "--name", "bad"]).exits(0);
+    world.kill_guardian();
+    world.job("sleep 600", &["--detach", "--name", "good"]).exits(0);
+    let id = damage_record(&world, "bad");
+    let damaged = format!("the record of run {id} in the ledger is damaged");
+    let list = |args: &[&str]| {
+        let ran = world.run(args).exits(0);
+        assert_eq!(ran.stderr.matches(&damaged).count(), 1, "{ran:?}");
+        ran
+    };
+    for command in ["ps", "cost"] {
+        let report = list(&[command, "--json"]).json();
+        assert_eq!(report["runs"].as_array().unwrap().len(), 1);
+        assert_eq!(report["damaged_runs"], json!([id]));
+    }
+    assert!(list(&["ps"]).stdout.contains(&format!("belongs to run {id}")));
+    for command in ["logs", "attach", "pull", "down"] {
+        world.run(&[command, "bad"]).exits(2).says(&damaged).says("down --all");
+    }
+    world.run(&["gc"]).exits(0);
+    let report = list(&["down", "--all", "--json"]).json();
+    assert_eq!(report["runs"][0]["state"], "stopped");
+    assert_eq!(report["terminated"].as_array().unwrap().len(), 2);
+    world.assert_no_pod_is_left();
+}
+
+#[test]
+fn a_sweep_with_a_damaged_run_is_not_resumed_but_a_new_one_can_start() {
+    let world = World::new(json!({}));
+    let sweep = |flag: &str| {
+        let grid = ["--param", "x=1,2", "--command", "echo loss={x}"];
+        world.run(&[&["sweep", "--gpu-type", "L40S", "--max-cost", "1", flag], &grid[..]].concat())
+    };
+    sweep("--fresh").exits(0);
+    let id = damage_record(&world, "trial-1");
+    let pods = world.pods().len();
+    sweep("--resume").exits(2).says(&id).says("not known how much sweep").says("--fresh");
+    assert_eq!(world.pods().len(), pods);
+    sweep("--fresh").exits(0);
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::ps::warn_of_damaged_runs;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
@@ -28,7 +29,9 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
-    let mut runs = context.ledger()?.runs(false)?;
+    let ledger = context.ledger()?;
+    let damaged = warn_of_damaged_runs(context, &ledger, false)?;
+    let mut runs = ledger.runs(false)?;
     let now = Clock::system().now();
     runs.retain(|run| args.since.as_ref().is_none_or(|since| now.since(run.created_at) <= since.0));
     let billed_runs =
@@ -54,6 +57,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let json = json!({
         "runs": listed(By::Run), "gpus": listed(By::Gpu), "days": listed(By::Day),
         "total": with_share(&total(false)), "simulated_total": with_share(&total(true)),
+        "damaged_runs": damaged,
     });
     let heading = ["run", "gpu", "day"][args.by as usize];
     if args.csv {

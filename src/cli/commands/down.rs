@@ -3,6 +3,7 @@
 use futures_util::future::join_all;
 use serde_json::json;
 
+use super::ps::warn_of_damaged_runs;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
@@ -111,5 +112,6 @@ async fn terminate_remaining_pods(
 
 fn open_runs(context: &Context) -> Result<Vec<Opened>> {
     let ledger = context.ledger()?;
+    warn_of_damaged_runs(context, &ledger, true)?;
     ledger.runs(true)?.into_iter().map(|run| context.open(run, ledger.clone())).collect()
 }

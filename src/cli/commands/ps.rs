@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
-use crate::ledger::Run;
+use crate::ledger::{Ledger, Run};
 use crate::provider::{Pod, PodName};
 use crate::run::Opened;
 use crate::util::text::{or_dash, simulated_mark};
@@ -25,6 +25,7 @@ pub struct Args {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let ledger = context.ledger()?;
+    let damaged = warn_of_damaged_runs(context, &ledger, false)?;
     let clouds = context.clouds()?;
     let mut cloud_pods = Vec::new();
     for (site, provider) in &clouds {
@@ -54,7 +55,18 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .filter(|pod| PodName::parse(&pod.name).is_some_and(|name| !is_recorded(&name)))
         .collect();
     runs.retain(|run| args.all || run.is_open() || now.since(last_activity(run)) < RECENT);
-    Ok(report(&runs, &other_pods, now))
+    Ok(report(&runs, &other_pods, &damaged, now))
+}
+
+/// Warns of each run that a list leaves out because its record is damaged. Returns their ids.
+pub(super) fn warn_of_damaged_runs(
+    context: &Context,
+    ledger: &Ledger,
+    only_open: bool,
+) -> Result<Vec<String>> {
+    let damaged = ledger.damaged_runs(only_open)?;
+    damaged.iter().for_each(|run| context.warn(&run.warning()));
+    Ok(damaged.into_iter().map(|run| run.id).collect())
 }
 
 /// Restarts an open run's guardian if it has none, and gives it a moment to record what has happened.
@@ -89,8 +101,8 @@ fn last_activity(run: &Run) -> Time {
     run.attempts.iter().filter_map(|attempt| attempt.closed_at()).max().unwrap_or(run.created_at)
 }
 
-/// `other_pods` are gpudeploy pods that are not in this machine's ledger.
-fn report(runs: &[Run], other_pods: &[Pod], now: Time) -> Output {
+/// `other_pods` are gpudeploy pods that are not in this machine's ledger, or belong to one of the `damaged` runs.
+fn report(runs: &[Run], other_pods: &[Pod], damaged: &[String], now: Time) -> Output {
     let other_rates = other_pods.iter().filter_map(|pod| pod.usd_per_hour);
     let rate: Usd = runs.iter().map(Run::usd_per_hour).chain(other_rates).sum();
     let simulated_rate: Usd = runs.iter().filter(|run| run.simulated).map(Run::usd_per_hour).sum();
@@ -108,7 +120,11 @@ fn report(runs: &[Run], other_pods: &[Pod], now: Time) -> Output {
         }
     }
     for pod in other_pods {
-        lines.push(format!("Pod {} ({}) was started from another machine.", pod.id, pod.name));
+        let origin = match PodName::parse(&pod.name).filter(|name| damaged.contains(&name.run)) {
+            Some(name) => format!("belongs to run {}, whose record is damaged", name.run),
+            None => "was started from another machine".into(),
+        };
+        lines.push(format!("Pod {} ({}) {origin}.", pod.id, pod.name));
     }
     lines.push(if simulated_rate > Usd::ZERO {
         format!("Billing now: {rate}/h, of which {simulated_rate}/h is simulated.")
@@ -120,6 +136,7 @@ fn report(runs: &[Run], other_pods: &[Pod], now: Time) -> Output {
         "usd_per_hour": rate,
         "simulated_usd_per_hour": simulated_rate,
         "other_pods": other_pods.iter().map(|pod| &pod.id).collect::<Vec<_>>(),
+        "damaged_runs": damaged,
     });
     Output::new(json, lines.join("\n"))
 }
