@@ -35,6 +35,9 @@ pub struct Log {
     /// The error that nvidia-smi printed instead of a table.
     pub complaint: Option<String>,
     has_guessed: bool,
+    rows: u64,
+    /// The lines that were skipped because they are not text.
+    binary_lines: u64,
 }
 
 fn field_name(name: &str) -> String {
@@ -48,10 +51,33 @@ fn field_name(name: &str) -> String {
 }
 
 fn is_field(name: &str) -> bool {
-    ["name", "index", "timestamp", "uuid", "driver_version"].contains(&name)
-        || ["utilization.", "memory.", "power.", "temperature.", "clocks"]
-            .iter()
-            .any(|start| name.starts_with(start))
+    ["name", "index", "timestamp", "uuid", "driver_version"].contains(&name) || is_counter(name)
+}
+
+fn is_counter(name: &str) -> bool {
+    ["utilization.", "memory.", "power.", "temperature.", "clocks"]
+        .iter()
+        .any(|start| name.starts_with(start))
+}
+
+fn is_gpu_name(cell: &str) -> bool {
+    ["NVIDIA", "Tesla", "Quadro", "GeForce"].iter().any(|start| cell.starts_with(start))
+}
+
+/// Whether nvidia-smi could have printed this for a counter: a number with its unit, or why there is none.
+fn is_counter_value(cell: &str) -> bool {
+    const LONGEST_UNIT: usize = 4;
+    let digits = cell.trim_end_matches(|c: char| !c.is_ascii_digit());
+    number(digits, false).is_some() && cell[digits.len()..].trim().len() <= LONGEST_UNIT
+        || cell.starts_with('[') && cell.ends_with(']')
+        || cell.starts_with("0x")
+        || ["N/A", "ERR!", "Active", "Not Active"].contains(&cell)
+}
+
+/// A log in another encoding than UTF-8 has a few replacement characters, so those alone do not count.
+fn is_binary(line: &str) -> bool {
+    // A crash can leave zeros before a line.
+    line.trim_matches('\0').contains(|c: char| c.is_ascii_control() && c != '\t')
 }
 
 fn is_unknown(cell: &str) -> bool {
@@ -71,6 +97,18 @@ struct Row<'a> {
 }
 
 impl Row<'_> {
+    /// Whether it is a row about a GPU, and not other text with the same number of cells.
+    fn is_reading(&self) -> bool {
+        let is_about_a_gpu = |(column, cell): (&String, &String)| match column.as_str() {
+            "name" => is_gpu_name(cell),
+            "uuid" => cell.starts_with("GPU-"),
+            "driver_version" => cell.starts_with(|c: char| c.is_ascii_digit()),
+            _ => is_counter(column) && is_counter_value(cell),
+        };
+        self.cells.len() == self.columns.len()
+            && self.columns.iter().zip(self.cells).any(is_about_a_gpu)
+    }
+
     /// The first known value in a column that has one of these names.
     fn cell(&self, names: &[&str]) -> Option<&str> {
         let mut cells = self.columns.iter().zip(self.cells);
@@ -142,6 +180,10 @@ impl Log {
             self.complaint.get_or_insert_with(|| text::excerpt(line));
             return;
         }
+        if is_binary(line) {
+            self.binary_lines += 1;
+            return;
+        }
         let found = [b';', b'\t']
             .into_iter()
             .find(|delimiter| line.as_bytes().contains(delimiter))
@@ -165,13 +207,15 @@ impl Log {
         }
         // A last row that was cut short has lost its unit, or its last digits.
         let is_cut = !is_whole && self.samples > 0 && line.ends_with(|c: char| c.is_ascii_digit());
-        if !self.columns.is_empty()
-            && row.len() == self.columns.len()
-            && !is_cut
-            && row.iter().any(|cell| !cell.is_empty())
-        {
+        if !is_cut && (Row { columns: &self.columns, cells: &row }).is_reading() {
+            self.rows += 1;
             self.add_row(&row, emit);
         }
+    }
+
+    /// Whether most of the input is not text. A few lines of such data can look like rows by chance.
+    pub fn is_mostly_binary(&self) -> bool {
+        self.binary_lines > self.rows
     }
 
     fn add_row(&mut self, row: &[String], mut emit: impl FnMut(Duration, Vec<Reading>)) {
@@ -224,6 +268,7 @@ impl Log {
 
     pub fn caveats(&self) -> Vec<&'static str> {
         let caveats = [
+            (self.binary_lines > 0, "some lines of the log are not text, and are skipped"),
             (
                 self.has_guessed,
                 "the log has no header, so only the cells that name their own unit are read; name its fields with --query-gpu",
@@ -252,17 +297,18 @@ fn guess_columns(row: &[String]) -> Vec<String> {
 /// The field name of one cell, or "" if it cannot be guessed.
 fn guess_column(row: &[String], index: usize) -> &'static str {
     let cell = &row[index];
-    let is_first_percent = row.iter().position(|cell| cell.ends_with('%')) == Some(index);
+    let is_percent = |cell: &String| cell.ends_with('%') && is_counter_value(cell);
+    let is_first_percent = row.iter().position(is_percent) == Some(index);
     let power_cells = row.iter().filter(|cell| cell.ends_with(" W")).count();
     if timestamp_ms(cell).is_some() {
         "timestamp"
     } else if cell.starts_with("GPU-") {
         "uuid"
-    } else if ["NVIDIA", "Tesla", "Quadro", "GeForce"].iter().any(|start| cell.starts_with(start)) {
+    } else if is_gpu_name(cell) {
         "name"
     } else if is_first_percent {
         "utilization.gpu"
-    } else if cell.ends_with(" W") && power_cells == 1 {
+    } else if cell.ends_with(" W") && is_counter_value(cell) && power_cells == 1 {
         "power.draw"
     } else if cell == "0" && row[..index].iter().all(|before| timestamp_ms(before).is_some()) {
         "index"

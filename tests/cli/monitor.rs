@@ -133,3 +133,22 @@ fn a_saved_log_is_judged_and_an_error_in_place_of_one_is_named() {
     world.write("smi.csv", "97, 400\n");
     world.run(&["monitor", "--from", "smi.csv"]).exits(2).says("--query-gpu");
 }
+
+#[test]
+fn random_bytes_and_other_tables_are_not_taken_for_a_log() {
+    let world = World::offline();
+    let monitor = |more: &[&str]| world.run(&[&["monitor", "--from", "log"], more].concat());
+    for seed in 0..5 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        world.write("log", (0..1 << 20).map(|_| random.u8(..)).collect::<Vec<u8>>());
+        for flags in [&[][..], &["--json"], &["--query-gpu", "utilization.gpu"]] {
+            monitor(flags).exits(2).says("is binary data");
+        }
+    }
+    for text in ["name,age\nAda,36\n", "timestamp,loss\n1,0.5\n", "x, y%\nz, w%\n"] {
+        world.write("log", text);
+        monitor(&[]).exits(2).says("holds no reading");
+    }
+    world.write("log", "index, utilization.gpu [%]\n0, 97 %\n\x01\x02\n0, [N/A]\n");
+    assert_eq!(monitor(&["--json"]).exits(0).says("are skipped").json()["usage"]["samples"], 2);
+}

@@ -174,6 +174,12 @@ pub fn from_log(
     log.flush(&mut take);
     watch.conclude();
     let smi_error = log.complaint.take();
+    if smi_error.is_none() && log.is_mostly_binary() {
+        return Err(Failure::input(
+            format!("{title} is binary data, and not a log of nvidia-smi"),
+            "record one with `nvidia-smi --query-gpu=… --format=csv`",
+        ));
+    }
     if watch.usage.samples == 0 {
         return Err(no_readings(&title, smi_error));
     }
