@@ -9,8 +9,8 @@ use std::time::Duration;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use self::damage::{DamagedRun, Parsed};
-use super::Run;
 use super::validation::Validation;
+use super::{Run, State};
 use crate::util::os::create_private_dir;
 use crate::util::{Cause, Exit, Failure, Home, Result, Time, lock, text};
 
@@ -98,7 +98,36 @@ impl Ledger {
 
     /// Adds the run, or replaces what is stored of it.
     pub fn put(&self, run: &Run) -> Result<()> {
-        self.with(|connection| write(connection, run))
+        self.with(|connection| {
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let closed = transaction
+                .prepare_cached("SELECT id, record FROM runs WHERE id = ?1 AND NOT is_open")?
+                .query_row([&run.id], parse)
+                .optional()?;
+            if matches!(closed, Some(Err(_))) && run.state == State::Running {
+                // See `stop_if_damaged`.
+                let stopped = Run { stop_requested: true, stopped_by_down: true, ..run.clone() };
+                write(&transaction, &stopped)?;
+            } else {
+                write(&transaction, run)?;
+            }
+            Ok(transaction.commit()?)
+        })
+    }
+
+    /// Requests the stop of a run whose record cannot hold the request, by closing its row.
+    ///
+    /// Its supervisor may be alive, and write the record again from memory. It must not then replace the pod.
+    pub fn stop_if_damaged(&self, id: &str) -> Result<()> {
+        self.with(|connection| {
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            if read(&transaction, id).is_err_and(|error| error.is::<DamagedRun>()) {
+                transaction.execute("UPDATE runs SET is_open = false WHERE id = ?1", [id])?;
+            }
+            Ok(transaction.commit()?)
+        })
     }
 
     pub fn get(&self, id: &str) -> Result<Run> {

@@ -117,6 +117,26 @@ fn a_damaged_run_is_named_once_and_does_not_hide_the_others() {
 }
 
 #[test]
+fn the_guardian_of_a_damaged_run_rents_no_other_pod_after_down_all() {
+    let world = World::new(json!({}));
+    world.job("sleep 600", &["--detach", "--name", "bad", "--checkpoint", "ck"]).exits(0);
+    eventually("the guardian's supervision", || {
+        let id = world.run(&["ps", "--json"]).json()["runs"][0]["run"].take();
+        let lock = std::fs::File::open(
+            world.home().join("runs").join(id.as_str()?).join("supervisor.lock"),
+        );
+        lock.ok()?.try_lock_shared().is_err().then_some(())
+    });
+    damage_record(&world, "bad");
+    world.run(&["down", "--all"]).exits(0);
+    eventually("the guardian's end", || {
+        assert_eq!(world.pods().len(), 1);
+        world.guardians().is_empty().then_some(())
+    });
+    world.assert_no_pod_is_left();
+}
+
+#[test]
 fn a_sweep_with_a_damaged_run_is_not_resumed_but_a_new_one_can_start() {
     let world = World::new(json!({}));
     let sweep = |flag: &str| {

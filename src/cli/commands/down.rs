@@ -112,6 +112,9 @@ async fn terminate_remaining_pods(
 
 fn open_runs(context: &Context) -> Result<Vec<Opened>> {
     let ledger = context.ledger()?;
-    warn_of_damaged_runs(context, &ledger, true)?;
+    for damaged in warn_of_damaged_runs(context, &ledger, true)? {
+        // A full disk must not keep the other runs from being stopped.
+        ledger.stop_if_damaged(&damaged).unwrap_or_else(|failure| context.warn(&failure.message));
+    }
     ledger.runs(true)?.into_iter().map(|run| context.open(run, ledger.clone())).collect()
 }
