@@ -82,9 +82,8 @@ impl Workspace {
         for secret in named.chain(guessed).chain([self.token.clone(), self.simulator_key()]) {
             debug_log::mask(&secret);
         }
-        if let Some(url) = &job.bucket {
-            // Reading the bucket's credentials masks them.
-            let _ = storage::bucket(url, &self.run.id);
+        if job.bucket.is_some() {
+            storage::mask_stored_key();
         }
     }
 
@@ -227,7 +226,7 @@ impl Local for Workspace {
             return Ok(Some(Arc::new(Disk::new(folder.as_ref(), Durability::None))));
         }
         let bucket = match (&job.bucket, &job.mount, &run.rehearsal_volume) {
-            (Some(url), ..) => storage::bucket(url, &run.id)?.0,
+            (Some(url), ..) => return storage::open_bucket(url, &run.id).map(Some),
             (None, Some(_), Some(folder)) => {
                 return Ok(Some(Arc::new(Disk::new(
                     &folder.join(storage::folder_on_volume(&run.id)),

@@ -1,67 +1,48 @@
-//! The credentials with which this machine, and the pod, reach a run's store.
+//! Reads a profile from the AWS settings files.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 
 use ini::{Ini, ParseOption};
 
-use crate::transfer::Bucket;
-use crate::util::{Failure, Result, Time, debug_log, env_var, text};
+use crate::util::{Failure, Result, env_var, text};
 
-/// Under the volume's root, each run has a folder of its own here.
-const VOLUME_FOLDER: &str = "gpudeploy";
+/// The settings with which a profile gets temporary credentials from somewhere else.
+const CREDENTIAL_SOURCES: [&str; 5] =
+    ["role_arn", "sso_session", "sso_start_url", "login_session", "credential_process"];
 
-pub fn folder_on_volume(run: &str) -> String {
-    format!("{VOLUME_FOLDER}/{run}")
+/// One AWS profile. It may hold a key, so it has no `Debug`.
+pub struct Profile {
+    pub name: String,
+    settings: HashMap<String, String>,
 }
 
-/// The name of a run's results folder on a disk that this machine shares with the job. It is beside the pods' folders.
-pub fn folder_of_results(run: &str) -> String {
-    format!("{run}-results")
-}
-
-/// The run's place in `s3://BUCKET/PREFIX`, and when its credentials expire, if that is known.
-pub fn bucket(url: &str, run: &str) -> Result<(Bucket, Option<Time>)> {
-    let (name, prefix) = Bucket::parse_url(url)?;
-    let profile = profile()?;
-    let from_env = env_var("AWS_ACCESS_KEY_ID").is_some();
-    let credential = |variable: &str, key: &str| {
-        if from_env { env_var(variable) } else { profile.get(key).cloned() }
-    };
-    let (key_id, secret) = credential("AWS_ACCESS_KEY_ID", "aws_access_key_id").zip(credential("AWS_SECRET_ACCESS_KEY", "aws_secret_access_key")).ok_or_else(|| {
-        Failure::input("there are no credentials for the bucket", "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or keep them in ~/.aws/credentials")
-    })?;
-    let setting = |variables: [&str; 2], key: &str| {
-        variables.into_iter().find_map(env_var).or_else(|| profile.get(key).cloned())
-    };
-    let bucket = Bucket {
-        name: name.into(),
-        prefix: format!("{prefix}/{run}"),
-        region: setting(["AWS_REGION", "AWS_DEFAULT_REGION"], "region")
-            .unwrap_or_else(|| "us-east-1".into()),
-        endpoint: setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")
-            .or_else(|| env_var("AWS_ENDPOINT")),
-        key_id,
-        secret,
-        session_token: credential("AWS_SESSION_TOKEN", "aws_session_token"),
-    };
-    for secret in [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token) {
-        debug_log::mask(secret);
+impl Profile {
+    /// The profile that `AWS_PROFILE` names. The AWS credentials file overrides the config file.
+    pub fn chosen() -> Result<Self> {
+        let name = env_var("AWS_PROFILE").unwrap_or_else(|| "default".into());
+        let find = |variable: &str, usual: &str| {
+            env_var(variable).map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(usual)))
+        };
+        let config = find("AWS_CONFIG_FILE", ".aws/config");
+        let credentials = find("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
+        Ok(Self { settings: read_profile(&name, config.into_iter().chain(credentials))?, name })
     }
-    let expiry = credential("AWS_CREDENTIAL_EXPIRATION", "expiration")
-        .or_else(|| credential("AWS_SESSION_EXPIRATION", "x_security_token_expires"));
-    Ok((bucket, expiry.as_deref().and_then(Time::parse)))
-}
 
-/// The settings of the chosen profile. The AWS credentials file overrides the config file.
-fn profile() -> Result<HashMap<String, String>> {
-    let name = env_var("AWS_PROFILE").unwrap_or_else(|| "default".into());
-    let find = |variable: &str, usual: &str| {
-        env_var(variable).map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(usual)))
-    };
-    let config = find("AWS_CONFIG_FILE", ".aws/config");
-    let credentials = find("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials");
-    read_profile(&name, config.into_iter().chain(credentials))
+    pub fn get(&self, key: &str) -> Option<String> {
+        self.settings.get(key).cloned()
+    }
+
+    /// Whether only the AWS CLI can get this profile's credentials.
+    pub fn needs_cli(&self) -> bool {
+        let has = |key: &str| self.settings.contains_key(key);
+        if has("aws_access_key_id") {
+            // In this case the key is not the role's. It is only the one that assumes the role.
+            has("role_arn") && self.settings.get("source_profile") == Some(&self.name)
+        } else {
+            CREDENTIAL_SOURCES.into_iter().any(has)
+        }
+    }
 }
 
 /// Reads one profile, with its keys in lower case. Later values replace earlier ones, and the keys
@@ -147,6 +128,22 @@ mod tests {
             read("a", &["[profile a]\nkey = old\nregion = eu", "[a]\nKey = new"]).unwrap();
         assert_eq!(settings["key"], "new");
         assert_eq!(settings["region"], "eu");
+    }
+
+    #[test]
+    fn the_cli_is_needed_only_where_a_stored_key_will_not_do() {
+        for (content, expected) in [
+            ("region = eu", false),
+            ("aws_access_key_id = k", false),
+            ("aws_access_key_id = k\nsso_session = s", false),
+            ("aws_access_key_id = k\nrole_arn = r\nsource_profile = a", true),
+            ("role_arn = r\nsource_profile = b", true),
+            ("sso_start_url = u", true),
+            ("credential_process = p", true),
+        ] {
+            let settings = read("a", &[&format!("[a]\n{content}")]).unwrap();
+            assert_eq!(Profile { name: "a".into(), settings }.needs_cli(), expected, "{content}");
+        }
     }
 
     #[test]
