@@ -44,7 +44,7 @@ pub async fn check(
         )?;
     }
     if run.job.bucket.is_some() {
-        check_bucket(run, local, candidates.first()).await?;
+        warnings.extend(check_bucket(run, local, candidates.first()).await?);
     } else if let Err(unreadable) = local.store()
         && has_outputs
     {
@@ -75,24 +75,41 @@ fn check_balance(run: &Run, balance: Usd, candidate: &Candidate) -> Result<Optio
     }))
 }
 
-async fn check_bucket(run: &Run, local: &dyn Local, candidate: Option<&Candidate>) -> Result<()> {
+/// Returns a warning if the key lacks a right that this job can do without.
+async fn check_bucket(
+    run: &Run,
+    local: &dyn Local,
+    candidate: Option<&Candidate>,
+) -> Result<Option<String>> {
     let longest = run.caps.span_at(candidate.map_or(Usd::ZERO, |candidate| candidate.usd_per_hour));
     let deadline = run.created_at + longest + run.job.wait_for_stock.unwrap_or_default();
     if let Some(expiry) = run.store_expires.filter(|expiry| *expiry < deadline) {
         let message = format!(
             "the bucket's credentials expire at {expiry}, and the run may last until {deadline}"
         );
-        return Err(Failure::input(message, "use longer-lived credentials, or lower --max-time"));
+        let next = "use longer-lived credentials (for a role, raise `duration_seconds` in its profile), or lower --max-time";
+        return Err(Failure::input(message, next));
     }
-    let Some(bucket) = local.store()? else { return Ok(()) };
+    let Some(bucket) = local.store()? else { return Ok(None) };
+    let unusable = |message: String, next: &str| {
+        Failure::new(Exit::BadInput, Cause::StoreUnusable, message, next)
+    };
+    let check_settings = "check its name, credentials, region and endpoint";
     store::check_access(&*bucket).await.map_err(|error| {
-        Failure::new(
-            Exit::BadInput,
-            Cause::StoreUnusable,
-            format!("the bucket cannot be written: {error}"),
-            "check its name, credentials, region and endpoint",
-        )
-    })
+        unusable(format!("the bucket cannot be written: {error}"), check_settings)
+    })?;
+    // Saving a checkpoint starts by reading an index that is not there yet. To a key that may not list the bucket, AWS
+    // answers that with 403 and not 404.
+    let Err(error) = bucket.get("missing-file-test").await else { return Ok(None) };
+    let (problem, next) = if error.to_string().contains("403 Forbidden") {
+        ("the bucket's key lacks s3:ListBucket".into(), "allow s3:ListBucket on the bucket")
+    } else {
+        (format!("the bucket does not report a missing file as missing ({error})"), check_settings)
+    };
+    if run.job.can_resume() {
+        return Err(unusable(format!("{problem}, so no checkpoint could be saved"), next));
+    }
+    Ok(Some(format!("{problem}, so `pull` will report an error until results are saved; {next}")))
 }
 
 fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>> {
