@@ -1,19 +1,56 @@
-//! A command and all that it starts, as one process group whose output goes to a log.
+//! A command and the processes that it starts. Their output goes to a log.
 
+use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rustix::process::{Pid, kill_process_group};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use rustix::process::{self, Pid, kill_process, kill_process_group};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
+use tokio::process::Command;
 use tokio::sync::watch;
 
-use super::machine::{Process, Signal};
+use super::machine::{Process, Reach, Signal};
 use crate::protocol::log::{Log, Stream};
 use crate::util::os;
 use crate::util::redact::Redactor;
+
+/// The raised score has the kernel kill the job, not the agent, when memory runs out.
+const RAISE_OOM_SCORE: &str = "{ echo 500 >/proc/self/oom_score_adj; } 2>/dev/null";
+/// A shell that outlives the command, and adopts its orphans, so that a daemon stays its descendant. It writes the
+/// command's exit code to its standard input, which is a socket, and exits when that is closed.
+const ADOPTER: &str = r#"trap : TERM INT HUP QUIT USR1 USR2; exec 3>&2 2>/dev/null
+(exec "$@" </dev/null 2>&3 3>&-); code=$?
+trap '' TERM INT HUP QUIT USR1 USR2; echo $code >&0; exec >/dev/null 3>&-; read -r _"#;
+
+/// The command that runs `argv`. It must be started with [`Group::start`].
+pub(super) fn command(argv: &[String], reach: Reach) -> Command {
+    let rest = if reach == Reach::Descendants { ADOPTER } else { r#"exec "$@""# };
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", &format!("{RAISE_OOM_SCORE}; {rest}"), "sh"]).args(argv);
+    command
+}
+
+/// Makes the command's shell adopt orphans. Returns our end of its socket.
+fn connect_adopter(command: &mut Command) -> io::Result<UnixStream> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    command.stdin(OwnedFd::from(theirs));
+    // SAFETY: these are single system calls, which are safe between fork and exec.
+    #[cfg(target_os = "linux")]
+    unsafe {
+        command.pre_exec(|| {
+            // Where this is refused, descendants are still found for as long as their parents live.
+            let _ = process::set_child_subreaper(Some(process::getpid()));
+            Ok(())
+        })
+    };
+    Ok(ours)
+}
 
 /// Copies a pipe into the log, with secrets masked.
 async fn copy_to_log(
@@ -30,26 +67,33 @@ async fn copy_to_log(
     log.write(stream, &redactor.finish());
 }
 
-/// A running command, as the leader of its own process group.
+/// A running command. Its first process leads a process group.
 pub(super) struct Group {
-    group: Pid,
+    leader: Pid,
+    /// For [`Reach::Descendants`]. Closing it lets the adopting shell exit.
+    adopter: Option<UnixStream>,
+    /// SIGTERM goes only to the first group, whose leader passes it on in its own way.
+    pub relays_sigterm: bool,
     exited: watch::Receiver<Option<i32>>,
     drained: watch::Receiver<bool>,
 }
 
 impl Group {
     pub fn start(
-        command: &mut tokio::process::Command,
+        mut command: Command,
+        reach: Reach,
         redactor: Redactor,
         log: Arc<Log>,
     ) -> io::Result<Self> {
-        let mut child = command
-            .process_group(0)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let group = child
+        command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let adopter =
+            (reach == Reach::Descendants).then(|| connect_adopter(&mut command)).transpose()?;
+        let reports = adopter
+            .as_ref()
+            .map(|socket| tokio::net::UnixStream::from_std(socket.try_clone()?))
+            .transpose()?;
+        let mut child = command.spawn()?;
+        let leader = child
             .id()
             .and_then(|id| Pid::from_raw(id as i32))
             .ok_or_else(|| io::Error::other("it has no process id"))?;
@@ -58,17 +102,37 @@ impl Group {
         let (exit, exited) = watch::channel(None);
         let (drain, drained) = watch::channel(false);
         tokio::spawn(async move {
-            exit.send_replace(Some(child.wait().await.map_or(-1, os::exit_code)))
+            let reported =
+                async { BufReader::new(reports?).lines().next_line().await.ok()??.parse().ok() };
+            exit.send_replace(reported.await);
+            let code = child.wait().await.map_or(-1, os::exit_code);
+            exit.send_modify(|reported| _ = reported.get_or_insert(code));
         });
         tokio::spawn(async move {
             tokio::join!(out, err);
             drain.send_replace(true);
         });
-        Ok(Self { group, exited, drained })
+        Ok(Self { leader, adopter, relays_sigterm: false, exited, drained })
     }
 
-    fn is_alive(&self) -> bool {
-        os::living().any(|process| process.group == self.group.as_raw_pid())
+    /// The command's living processes, without the adopting shell.
+    fn members(&self) -> Vec<os::Living> {
+        let leader = self.leader.as_raw_pid();
+        let (mut members, others): (Vec<_>, Vec<_>) =
+            os::living().partition(|living| living.group == leader);
+        if self.adopter.is_some() {
+            let mut children: HashMap<i32, Vec<os::Living>> = HashMap::new();
+            for living in others {
+                children.entry(living.parent).or_default().push(living);
+            }
+            let mut next = 0;
+            while let Some(parent) = members.get(next).map(|living| living.pid.as_raw_pid()) {
+                members.extend(children.remove(&parent).unwrap_or_default());
+                next += 1;
+            }
+            members.retain(|living| living.pid != self.leader);
+        }
+        members
     }
 }
 
@@ -86,10 +150,10 @@ impl Process for Group {
 
     async fn emptied(&self) {
         self.exited().await;
-        while self.is_alive() {
+        while !self.members().is_empty() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        // A daemon that left the group may hold the pipes for ever.
+        // A daemon that is out of our reach may hold the pipes for ever.
         let _ = tokio::time::timeout(
             Duration::from_secs(1),
             self.drained.clone().wait_for(|drained| *drained),
@@ -98,14 +162,24 @@ impl Process for Group {
     }
 
     fn signal(&self, signal: Signal) {
-        let signal = if signal == Signal::Kill {
-            rustix::process::Signal::KILL
-        } else {
-            rustix::process::Signal::TERM
-        };
+        if signal == Signal::Kill && self.adopter.is_some() {
+            // One by one, to spare the adopting shell. A process may fork meanwhile, so look again.
+            for member in (0..3).flat_map(|_| self.members()) {
+                let _ = kill_process(member.pid, process::Signal::KILL);
+            }
+            return;
+        }
+        let leader = self.leader.as_raw_pid();
         // The id of an empty group may have been reused by another process.
-        if self.exited.borrow().is_none() || self.is_alive() {
-            let _ = kill_process_group(self.group, signal);
+        let mut groups: BTreeSet<i32> = self.members().iter().map(|member| member.group).collect();
+        groups.extend(self.exited.borrow().is_none().then_some(leader));
+        groups.retain(|group| {
+            *group == leader || !self.relays_sigterm && *group != process::getpgrp().as_raw_pid()
+        });
+        let signal =
+            if signal == Signal::Kill { process::Signal::KILL } else { process::Signal::TERM };
+        for group in groups.into_iter().filter_map(Pid::from_raw) {
+            let _ = kill_process_group(group, signal);
         }
     }
 }

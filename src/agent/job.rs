@@ -1,4 +1,4 @@
-//! Runs the trial and the job within their limits, and saves their results.
+//! Runs the trial and the job within their limits.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -7,13 +7,12 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 
-use super::life::{Agent, Task};
-use super::machine::{Process, Signal};
+use super::life::{Agent, Memory, Task};
+use super::machine::{Process, Reach, Signal};
 use super::nodes;
 use crate::monitor::Watch;
-use crate::protocol::log::Stream;
-use crate::protocol::{End, Ending, Job, Progress, Saving, results};
-use crate::transfer::store;
+use crate::protocol::{End, Ending, Job, Progress};
+use crate::transfer::checkpoint::{self, Wholeness};
 use crate::util::lock;
 use crate::util::time::secs;
 
@@ -25,14 +24,20 @@ const COULD_NOT_START: i32 = 126;
 
 impl Agent {
     pub(super) async fn run_trial(&self) {
-        let job =
-            Job { idle_limit: None, health: None, checkpoints: Vec::new(), ..self.state().spec };
+        let job = Job {
+            idle_limit: None,
+            health: None,
+            outputs: Vec::new(),
+            checkpoints: Vec::new(),
+            ..self.state().spec
+        };
         let end = self.run(job.trial.as_deref(), &job).await;
         let _ = self.change(|memory| memory.state.trial = Progress::Ended(end));
     }
 
     pub(super) async fn run_job(&self) {
         let job = self.state().spec;
+        let _ = self.change(|memory| memory.state.job_started_ns = self.machine.file_time_ns());
         let end = self.run(job.command.as_deref(), &job).await;
         let _ = self.change(|memory| memory.state.job = Progress::Ended(end));
         let _ = self.tasks.send(Task::Save);
@@ -44,21 +49,14 @@ impl Agent {
             (memory.log.clone(), memory.secrets.clone().unwrap_or_default())
         };
         let argv = nodes::argv(job, command.unwrap_or("true"));
-        let process = match argv
-            .and_then(|argv| self.machine.start(&argv, job, &secrets, log.clone()))
-        {
+        let start = |argv: Vec<String>| {
+            self.machine.start(&argv, job, &secrets, log.clone(), Reach::Descendants)
+        };
+        let process = match argv.and_then(start) {
             Ok(process) => process,
             Err(error) => {
-                log.write(
-                    Stream::Err,
-                    format!("gpudeploy: the command could not be started: {error}\n").as_bytes(),
-                );
-                return End {
-                    why: Ending::Exited,
-                    exit_code: Some(COULD_NOT_START),
-                    at: self.clock.now(),
-                    took: Duration::ZERO,
-                };
+                log.note(&format!("the command could not be started: {error}"));
+                return End::new(Ending::Exited, Some(COULD_NOT_START), self.clock.now());
             }
         };
         let started = tokio::time::Instant::now();
@@ -66,20 +64,46 @@ impl Agent {
             biased;
             _ = process.exited() => Ending::Exited,
             () = self.until(|memory| memory.state.stop_requested.then_some(())) => Ending::Stopped,
-            () = self.until_time(|memory| memory.state.limits.unwrap_or_default().stop_at) => Ending::Capped,
+            () = self.until(|memory| memory.is_shutting_down.then_some(())) => Ending::Restarted,
+            () = self.until_time(Memory::stop_at) => Ending::Capped,
             () = self.idle_too_long(job) => Ending::Idle,
             never = self.keep_checkpoints(job) => match never {},
+            never = self.plan_saving(job) => match never {},
             never = self.watch_gpus(job) => match never {},
         };
         let took = started.elapsed();
+        let (exit_code, checkpoint) = self.stop(&*process, job, why).await;
+        log.flush();
+        End { why, exit_code, at: self.clock.now(), took, checkpoint }
+    }
+
+    /// Ends all of the command's processes. Returns its exit code, and the state in which it left its checkpoint.
+    async fn stop(
+        &self,
+        process: &dyn Process,
+        job: &Job,
+        why: Ending,
+    ) -> (Option<i32>, Wholeness) {
         let limits = self.state().limits.unwrap_or_default();
-        let grace = limits.grace.min((limits.stop_at + limits.grace).since(self.clock.now()));
-        let exit_code = stop_process(
-            &*process,
-            if why == Ending::Exited { grace.min(BACKGROUND_GRACE) } else { grace },
+        let kill_at = self.clock.now().min(limits.stop_at) + limits.grace;
+        let grace = || kill_at.since(self.clock.now());
+        let now_ns = || self.machine.file_time_ns();
+        let folder = self.machine.files(job);
+        let names = job.checkpoint_names();
+        // The job may need the room for its last checkpoint.
+        folder.snapshot(&[]).await;
+        if why == Ending::Exited {
+            let wholeness =
+                checkpoint::judge_after_exit(&*folder, &names, now_ns(), process.exited().await)
+                    .await;
+            return (stop_process(process, grace().min(BACKGROUND_GRACE)).await.0, wholeness);
+        }
+        let before = checkpoint::look_before_stop(&*folder, &names, now_ns(), grace() / 3).await;
+        let stopped = stop_process(process, grace()).await;
+        (
+            stopped.0,
+            checkpoint::judge_after_stop(&*folder, &names, now_ns(), &before, stopped).await,
         )
-        .await;
-        End { why, exit_code, at: self.clock.now(), took }
     }
 
     /// Samples the GPUs, to notice problems and to record when they were last busy.
@@ -121,68 +145,16 @@ impl Agent {
             }
         }
     }
-
-    async fn keep_checkpoints(&self, job: &Job) -> Infallible {
-        let store = Some(job)
-            .filter(|job| !job.checkpoints.is_empty() && job.store.is_some())
-            .and_then(|_| self.store().ok());
-        let Some(store) = store else { return pending().await };
-        let warn = |problem| {
-            lock(&self.memory).log.write(Stream::Err, format!("gpudeploy: {problem}\n").as_bytes())
-        };
-        store::keep_checkpoints(
-            &*self.machine.files(job),
-            &job.checkpoint_names(),
-            &*store,
-            job.checkpoint_every,
-            warn,
-        )
-        .await
-    }
-
-    /// Saves the results to the store. It retries until that works, or until the pod is given to another run.
-    pub(super) async fn save_results(&self) {
-        let state = self.state();
-        let (Progress::Ended(end), Saving::Pending | Saving::Failed(_)) =
-            (state.job, &state.saving)
-        else {
-            return;
-        };
-        let save = async {
-            loop {
-                let files = self.machine.files(&state.spec);
-                let log = lock(&self.memory).log.clone();
-                let saved =
-                    async { results::save(&state.spec, end, &*files, &log, &*self.store()?).await }
-                        .await;
-                let _ = self.change(|memory| {
-                    memory.state.saving = saved
-                        .clone()
-                        .map_or_else(|error| Saving::Failed(error.to_string()), |()| Saving::Done);
-                    memory.state.saved_at = self.clock.now();
-                });
-                if saved.is_ok() {
-                    return;
-                }
-                sleep(secs(10)).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            () = self.until(|memory| (memory.state.spec.run != state.spec.run).then_some(())) => {}
-            () = save => {}
-        }
-    }
 }
 
-/// Stops a command and returns its exit code, or `None` if it survived SIGKILL. The whole group is signalled, since a
-/// shell does not pass SIGTERM on.
-pub(super) async fn stop_process(process: &dyn Process, grace: Duration) -> Option<i32> {
+/// Stops a command. Returns its exit code, or `None` if it survived SIGKILL, and whether SIGKILL was needed.
+pub(super) async fn stop_process(process: &dyn Process, grace: Duration) -> (Option<i32>, bool) {
     process.signal(Signal::Terminate);
-    if timeout(grace, process.emptied()).await.is_err() {
+    let needs_kill = timeout(grace, process.emptied()).await.is_err();
+    if needs_kill {
         process.signal(Signal::Kill);
         // A process stuck in the driver cannot be killed, and must not hold up the results.
         let _ = timeout(secs(2), process.emptied()).await;
     }
-    timeout(Duration::from_millis(100), process.exited()).await.ok()
+    (timeout(Duration::from_millis(100), process.exited()).await.ok(), needs_kill)
 }

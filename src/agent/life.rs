@@ -9,15 +9,22 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
 use super::machine::{Machine, Process, SelfTerminator};
+use super::saving::SavePlan;
+use super::slow_calls::SlowCalls;
 use super::state::State;
 use super::tunnel::Tunnels;
 use crate::monitor::Watch;
+use crate::protocol::Saving;
 use crate::protocol::log::Log;
 use crate::protocol::{self, Check, End, Ending, Progress, Secrets, results};
 use crate::transfer::store::{self, Store};
 use crate::transfer::{TransferError, TransferResult};
+use crate::util::redact::Redactor;
 use crate::util::time::secs;
 use crate::util::{Clock, Time, lock};
+
+/// A container that is told to stop exits when no client has called for this long.
+const LAST_CALL: std::time::Duration = secs(3);
 
 /// Work that takes too long for one request, and is queued.
 pub(super) enum Task {
@@ -46,6 +53,9 @@ pub(super) struct Memory {
     pub watch: Watch,
     /// When the job was last known to be doing something.
     pub busy_at: Time,
+    pub plan: SavePlan,
+    /// The container has been told to stop.
+    pub is_shutting_down: bool,
 }
 
 /// The gpudeploy process on a pod.
@@ -59,6 +69,7 @@ pub struct Agent {
     pub(super) revision: watch::Sender<u64>,
     pub(super) tasks: mpsc::UnboundedSender<Task>,
     pub(super) tunnels: Tunnels,
+    pub(super) slow_calls: SlowCalls,
     boot_deadline: Time,
 }
 
@@ -82,12 +93,7 @@ impl Agent {
             .into_iter()
             .filter(|progress| **progress == Progress::Running)
         {
-            *progress = Progress::Ended(End {
-                why: Ending::Restarted,
-                exit_code: None,
-                at: clock.now(),
-                took: Default::default(),
-            });
+            *progress = Progress::Ended(End::new(Ending::Restarted, None, clock.now()));
         }
         let (tasks, queue) = mpsc::unbounded_channel();
         if matches!(state.job, Progress::Ended(_)) {
@@ -103,6 +109,8 @@ impl Agent {
             execs: HashMap::new(),
             watch: Watch::default(),
             busy_at: Time(0),
+            plan: SavePlan::default(),
+            is_shutting_down: false,
         };
         let memory = Mutex::new(memory);
         let revision = watch::Sender::new(0);
@@ -115,6 +123,7 @@ impl Agent {
             revision,
             tasks,
             tunnels: Tunnels::default(),
+            slow_calls: SlowCalls::default(),
             boot_deadline,
         });
         let running = agent.clone();
@@ -180,6 +189,28 @@ impl Agent {
             tracing::info!(is_accepted, "asked the provider to terminate the pod");
             sleep(secs(1 + tries.min(14))).await;
         }
+    }
+
+    /// Stops the job because the container is about to stop. Returns once its results are as safe as they can be.
+    pub async fn shut_down(&self) {
+        tracing::info!("the container is told to stop");
+        let _ = self.change(|memory| memory.is_shutting_down = true);
+        self.until(|memory| match memory.state.job {
+            Progress::NotStarted => (memory.state.trial != Progress::Running).then_some(()),
+            Progress::Running => None,
+            Progress::Ended(_) => (memory.state.saving != Saving::Pending).then_some(()),
+        })
+        .await;
+        // A client may be about to download them.
+        let now = self.clock.now();
+        self.until_time(|memory| memory.last_contact.max(now) + LAST_CALL).await;
+    }
+
+    /// Tells the user something, through the job's log.
+    pub(super) fn note(&self, message: &str) {
+        let memory = lock(&self.memory);
+        let secrets = memory.secrets.iter().flat_map(|secrets| secrets.env.values());
+        memory.log.note(&Redactor::new(secrets.map(String::as_str)).mask_text(message));
     }
 
     /// Tests the pod's own key. The reply also sets our clock to the provider's.

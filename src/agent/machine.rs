@@ -22,7 +22,17 @@ pub trait Machine: Send + Sync {
     fn recall(&self) -> Option<State>;
     /// Saves the state, and returns once it would survive a restart.
     fn remember(&self, state: &State) -> io::Result<()>;
+    /// Saves only the deadline, for the bootstrap's timer. This works on a full disk.
+    fn remember_deadline(&self, state: &State) -> io::Result<()> {
+        self.remember(state)
+    }
+    /// The time that a file would get if it were written now.
+    fn file_time_ns(&self) -> i64;
     fn log(&self, run: &str) -> Arc<Log>;
+    /// Holds the output of a command beside the job. It has no size limit, since it may be a file that the user wants whole.
+    fn exec_output(&self, id: &str) -> Arc<Log> {
+        self.log(id)
+    }
     /// The job's folder.
     fn files(&self, job: &Job) -> Arc<dyn Folder>;
     /// The paths to which a checkpoint is restored, which may be outside the job's folder.
@@ -47,7 +57,17 @@ pub trait Machine: Send + Sync {
         job: &Job,
         secrets: &Secrets,
         log: Arc<Log>,
+        reach: Reach,
     ) -> io::Result<Box<dyn Process>>;
+}
+
+/// Which of the processes that a command starts belong to it, and end with it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    /// Only its process group, so that `setup` and `exec` can leave a daemon running.
+    Group,
+    /// All its descendants.
+    Descendants,
 }
 
 /// A signal for a command: SIGTERM or SIGKILL.

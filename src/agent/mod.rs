@@ -20,9 +20,15 @@ pub mod process_terminator;
 mod program;
 mod python;
 #[cfg(unix)]
+mod save_plan;
+#[cfg(unix)]
+mod saving;
+#[cfg(unix)]
 mod serve;
 #[cfg(unix)]
 mod setup_record;
+#[cfg(unix)]
+mod slow_calls;
 mod state;
 #[cfg(unix)]
 mod system;
@@ -34,7 +40,7 @@ pub use environment::CLOUD_KEY_VARIABLES;
 pub use life::Agent;
 pub use machine::{Machine, SelfTerminator};
 #[cfg(test)]
-pub use machine::{Process, Signal};
+pub use machine::{Process, Reach, Signal};
 pub use state::AFTER_SAVING;
 #[cfg(test)]
 pub use state::State;

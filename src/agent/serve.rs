@@ -11,12 +11,13 @@ use tokio::time::timeout;
 
 use super::job::stop_process;
 use super::life::{Agent, Exec, Memory, Task};
+use super::machine::Reach;
 use super::state::State;
 use crate::protocol::{
     self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Limits, LinkError, Progress, Request,
     Saving, Secrets, Status, TunnelOp,
 };
-use crate::transfer::TransferError;
+use crate::transfer::{LARGEST_BATCH, TransferError, rate};
 
 use crate::util::http::header;
 use crate::util::time::secs;
@@ -72,26 +73,26 @@ impl Agent {
             return refusal;
         }
         lock(&self.memory).last_contact = self.clock.now();
-        match protocol::decode(request.body(), header(request.headers(), protocol::CHECKSUM_HEADER))
-        {
-            Ok((request, payload)) => match self.perform(request, payload).await {
-                Ok((body, checksum)) => reply(200, &checksum, body),
-                Err(refusal) => {
-                    // A port may be tried so often that those lines would push all others out of the log.
-                    if let LinkError::Refused(why) = LinkError::from_refusal(&refusal) {
-                        tracing::warn!("refused a request: {why}");
+        let checksum = header(request.headers(), protocol::CHECKSUM_HEADER);
+        match protocol::decode(request.body(), checksum) {
+            Ok((request, payload)) => {
+                match self.perform(request, payload, checksum.unwrap_or_default()).await {
+                    Ok((body, checksum)) => reply(200, &checksum, body),
+                    Err(refusal) => {
+                        // A port may be tried so often that those lines would push all others out of the log.
+                        if let LinkError::Refused(why) = LinkError::from_refusal(&refusal) {
+                            tracing::warn!("refused a request: {why}");
+                        }
+                        reply(409, "", refusal)
                     }
-                    reply(409, "", refusal)
                 }
-            },
+            }
             Err(damaged @ DecodeError::Checksum) => reply(503, "", damaged.to_string()),
             Err(unknown) => reply(400, "", unknown.to_string()),
         }
     }
 
-    async fn perform(&self, request: Request, payload: Bytes) -> Answer {
-        let files = || self.machine.files(&lock(&self.memory).state.spec);
-        let places = || self.machine.checkpoint_places(&lock(&self.memory).state.spec);
+    async fn perform(&self, request: Request, payload: Bytes, checksum: &str) -> Answer {
         match request {
             Request::Status { seen, log_offset, debug_from } => {
                 self.status(seen, log_offset, debug_from).await
@@ -120,20 +121,56 @@ impl Agent {
             Request::EndBy(method) => answer(&self.terminator.terminate_pod_by(method).await),
             Request::Prune(kept) => self.prune(&kept),
             Request::Setup(step) => answer(&self.machine.record_setup(step)),
-            Request::List(patterns) => answer(&files().list(&patterns).await),
-            Request::Holds(entries) => answer(&files().holds(&entries).await),
-            Request::Read(pieces) => match files().read(&pieces).await {
-                Ok(data) => Ok(protocol::encode(&Ok::<(), TransferError>(()), &data)),
-                Err(error) => answer(&Err::<(), _>(error)),
-            },
-            Request::Write(pieces) => answer(&files().write(&pieces, payload).await),
-            Request::Commit(entries) => answer(&files().commit(&entries).await),
-            Request::WriteBack(pieces) => answer(&places().write(&pieces, payload).await),
-            Request::CommitBack(entries) => answer(&places().commit(&entries).await),
+            Request::Sample(len) => {
+                Ok(protocol::encode(&(), &rate::sample(len.min(LARGEST_BATCH))))
+            }
+            Request::Pace(pace) => {
+                lock(&self.memory).plan.pace = pace;
+                answer(&())
+            }
             Request::Exec { id, argv, offset, is_logged } => {
                 self.exec(id, &argv, offset, is_logged).await
             }
             Request::EndExec { id } => self.stop_exec(&id).await,
+            on_files => self.perform_on_files(on_files, payload, checksum).await,
+        }
+    }
+
+    async fn perform_on_files(&self, request: Request, payload: Bytes, checksum: &str) -> Answer {
+        let files = match (&request, &lock(&self.memory).state.spec) {
+            (Request::WriteBack(_) | Request::CommitBack(_), job) => {
+                self.machine.checkpoint_places(job)
+            }
+            (_, job) => self.machine.files(job),
+        };
+        let slow = &self.slow_calls;
+        match request {
+            Request::List(patterns) => answer(&files.list(&patterns).await),
+            Request::BeingWritten(patterns) => answer(&files.being_written(&patterns).await),
+            Request::Read(pieces) => match files.read(&pieces).await {
+                Ok(data) => Ok(protocol::encode(&Ok::<(), TransferError>(()), &data)),
+                Err(error) => answer(&Err::<(), _>(error)),
+            },
+            Request::Write(pieces) | Request::WriteBack(pieces) => {
+                answer(&files.write(&pieces, payload).await)
+            }
+            Request::Holds(entries) => {
+                answer(&slow.answer(checksum, async move { files.holds(&entries).await }).await)
+            }
+            Request::Digests(entries) => {
+                answer(&slow.answer(checksum, async move { files.digests(&entries).await }).await)
+            }
+            Request::Commit(entries) | Request::CommitBack(entries) => {
+                answer(&slow.answer(checksum, async move { files.commit(&entries).await }).await)
+            }
+            Request::Snapshot(entries) => {
+                let take = async move {
+                    files.snapshot(&entries).await;
+                    Ok(())
+                };
+                answer(&slow.answer(checksum, take).await)
+            }
+            _ => Err(DecodeError::Unknown.to_string()),
         }
     }
 
@@ -146,7 +183,7 @@ impl Agent {
         // The bootstrap's timer reads the deadline from the disk, so the write must succeed.
         let _ = self.change(|memory| memory.state.limits = Some(limits));
         self.machine
-            .remember(&lock(&self.memory).state)
+            .remember_deadline(&lock(&self.memory).state)
             .map_err(|error| format!("the deadline could not be written: {error}"))?;
         answer(&())
     }
@@ -213,6 +250,7 @@ impl Agent {
             usage: memory.watch.usage.clone(),
             findings: memory.watch.findings.clone(),
             debug: debug_from.map(debug_log::lines_from),
+            wants_pace: memory.plan.wants_pace,
         };
         Ok(protocol::encode(
             &status,
@@ -242,6 +280,7 @@ impl Agent {
                 memory.log = self.machine.log(&job.run);
                 memory.checks.clear();
                 memory.watch = Default::default();
+                memory.plan = Default::default();
                 let saving = if job.store.is_some() { Saving::Pending } else { Saving::Nowhere };
                 memory.state =
                     State { limits: state.limits, spec: job, saving, ..State::default() };
@@ -285,11 +324,16 @@ impl Agent {
             if !memory.execs.contains_key(&id) {
                 let output = match is_logged {
                     true => memory.log.clone(),
-                    false => self.machine.log(&format!("exec-{}", sha256_hex(&id))),
+                    false => self.machine.exec_output(&sha256_hex(&id)),
                 };
                 let secrets = memory.secrets.clone().unwrap_or_default();
-                let started =
-                    self.machine.start(argv, &memory.state.spec, &secrets, output.clone());
+                let started = self.machine.start(
+                    argv,
+                    &memory.state.spec,
+                    &secrets,
+                    output.clone(),
+                    Reach::Group,
+                );
                 let process = started
                     .map_err(|error| format!("the command could not be started: {error}"))?;
                 memory.execs.insert(id.clone(), Arc::new(Exec { process, output }));
@@ -300,7 +344,11 @@ impl Agent {
             tokio::select! {
                 biased;
                 () = exec.output.grown_past(offset) => None,
-                code = exec.process.exited() => stop_process(&*exec.process, secs(1)).await.or(Some(code)),
+                code = exec.process.exited() => {
+                    stop_process(&*exec.process, secs(1)).await;
+                    exec.output.flush();
+                    Some(code)
+                }
             }
         };
         let exit_code = timeout(LONG_POLL, news).await.ok().flatten();

@@ -25,6 +25,8 @@ pub struct State {
     pub stop_requested: bool,
     pub saving: Saving,
     pub saved_at: Time,
+    /// When the job started, on the clock of the files' times.
+    pub job_started_ns: i64,
 }
 
 impl State {
@@ -78,14 +80,7 @@ mod tests {
     #[test]
     fn the_pod_is_terminated_as_soon_as_nobody_needs_it_and_never_after_its_deadline() {
         let at = Time::from_secs;
-        let ended = |exit_code| {
-            Progress::Ended(End {
-                why: Ending::Exited,
-                exit_code: Some(exit_code),
-                at: at(200),
-                took: Duration::ZERO,
-            })
-        };
+        let ended = |exit_code| Progress::Ended(End::new(Ending::Exited, Some(exit_code), at(200)));
         let cases = [
             ("client gone before the job starts", Progress::NotStarted, Saving::Nowhere, 400),
             ("running", Progress::Running, Saving::Nowhere, 5000),

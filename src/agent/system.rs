@@ -12,8 +12,8 @@ use futures_util::stream::BoxStream;
 use serde_json::{Value, json};
 
 use super::environment::{self, CLOUD_KEY_VARIABLES, Environment};
-use super::group::Group;
-use super::machine::{Machine, Process};
+use super::group::{self, Group};
+use super::machine::{Machine, Process, Reach};
 use super::process_terminator::MARK_VARIABLE;
 use super::state::State;
 use super::{libraries, nodes, probe, python, setup_record};
@@ -28,12 +28,15 @@ use crate::size::tune;
 use crate::transfer::store::Store;
 use crate::transfer::{Disk, Durability, Folder, S3, TransferError, TransferResult, place_of};
 use crate::util::home::write_private;
-use crate::util::os::FileExt;
+use crate::util::os::{self, FileExt};
 use crate::util::redact::Redactor;
-use crate::util::{env_var, lock};
+use crate::util::{Clock, env_var, lock};
 
 /// The bootstrap's timer is the agent's backup, so it fires this many seconds after the deadline.
 const TIMER_DELAY_S: i64 = 3;
+/// A log shares the job's disk, and may take one part in this many of its free space.
+const LOG_SHARE: u64 = 10;
+const SMALLEST_LOG_LIMIT: u64 = 1 << 20;
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// Runpod's images set this, and Hugging Face downloads then fail wherever hf_transfer is not installed.
 const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
@@ -42,6 +45,8 @@ const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
 pub struct System {
     root: PathBuf,
     work: PathBuf,
+    /// The job's folder. It holds the parts of uploads between one call and the next.
+    disk: Disk,
     /// The pod's id, on the user's own machines. `None` on a rented pod.
     pub mark: Option<String>,
     /// The environment in which CUDA started, and the UUIDs of the GPUs that it showed.
@@ -58,6 +63,7 @@ impl System {
         rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
         Ok(Self {
             root: root.to_owned(),
+            disk: Disk::new(&work, Durability::None),
             work,
             mark: None,
             working_environment: Mutex::default(),
@@ -132,9 +138,7 @@ impl System {
         };
         json!(observed.map(|host| {
             Host {
-                disk_free_bytes: rustix::fs::statvfs(&self.work)
-                    .ok()
-                    .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize)),
+                disk_free_bytes: os::free_bytes(&self.work),
                 cpus: sampler::cpus(),
                 disk_error: write_test().err().map(|error: io::Error| error.to_string()),
                 ..host
@@ -193,6 +197,11 @@ impl Machine for System {
     }
 
     fn remember(&self, state: &State) -> io::Result<()> {
+        self.remember_deadline(state)?;
+        write_private(&self.root.join("state.json"), &serde_json::to_vec(state)?)
+    }
+
+    fn remember_deadline(&self, state: &State) -> io::Result<()> {
         if let Some(limits) = state.limits {
             // In this machine's own time, and written in place, which needs no room on a full disk.
             let seconds = (limits.deadline.0 - state.clock_offset_ms) / 1000 + TIMER_DELAY_S;
@@ -203,11 +212,21 @@ impl Machine for System {
                 .open(self.root.join("deadline"))?;
             file.write_all_at(format!("{seconds:<20}\n").as_bytes(), 0)?;
         }
-        write_private(&self.root.join("state.json"), &serde_json::to_vec(state)?)
+        Ok(())
+    }
+
+    fn file_time_ns(&self) -> i64 {
+        Clock::system().now().0 * 1_000_000
     }
 
     fn log(&self, run: &str) -> Arc<Log> {
-        Arc::new(Log::open(&self.root.join(format!("log-{run}"))))
+        let limit =
+            os::free_bytes(&self.root).map(|free| (free / LOG_SHARE).max(SMALLEST_LOG_LIMIT));
+        Arc::new(Log::open(&self.root.join(format!("log-{run}"))).with_limit(limit))
+    }
+
+    fn exec_output(&self, id: &str) -> Arc<Log> {
+        Arc::new(Log::open(&self.root.join(format!("log-exec-{id}"))))
     }
 
     fn files(&self, job: &Job) -> Arc<dyn Folder> {
@@ -216,15 +235,16 @@ impl Machine for System {
             .iter()
             .chain(&job.checkpoints)
             .map(|path| (place_of(path), self.work.join(path)));
-        Arc::new(Disk::new(&self.work, Durability::None).reading_from(sources))
+        Arc::new(self.disk.clone().reading_from(sources))
     }
 
     fn checkpoint_places(&self, job: &Job) -> Arc<dyn Folder> {
         let sources = job.checkpoints.iter().map(|path| (place_of(path), self.work.join(path)));
-        Arc::new(Disk::new(&self.work, Durability::None).reading_from(sources).writing_in_place())
+        Arc::new(self.disk.clone().reading_from(sources).writing_in_place())
     }
 
     fn prune(&self, kept: &[String]) -> io::Result<()> {
+        self.disk.discard_parts();
         let kept: HashSet<&Path> =
             kept.iter().flat_map(|path| Path::new(path).ancestors()).collect();
         let setup = lock(&self.setup);
@@ -334,12 +354,9 @@ impl Machine for System {
         job: &Job,
         secrets: &Secrets,
         log: Arc<Log>,
+        reach: Reach,
     ) -> io::Result<Box<dyn Process>> {
-        // The raised score has the kernel kill the job, not the agent, when memory runs out.
-        let mut command = tokio::process::Command::new("/bin/sh");
-        command
-            .args(["-c", r#"{ echo 500 >/proc/self/oom_score_adj; } 2>/dev/null; exec "$@""#, "sh"])
-            .args(argv);
+        let mut command = group::command(argv, reach);
         // Python would otherwise hold its output back, since a pipe is not a terminal.
         command.env_clear().env("PYTHONUNBUFFERED", "1").envs(self.pod_environment(job).0);
         command.envs(job.env.get_key_value(VISIBLE_GPUS)).envs(&secrets.env);
@@ -351,10 +368,11 @@ impl Machine for System {
             .values()
             .chain(secrets.bucket.iter().map(|bucket| &bucket.secret))
             .chain(&cloud_keys);
-        Ok(Box::new(Group::start(
-            command.current_dir(&self.work),
-            Redactor::new(hidden.map(String::as_str)),
-            log,
-        )?))
+        command.current_dir(&self.work);
+        let mut group =
+            Group::start(command, reach, Redactor::new(hidden.map(String::as_str)), log)?;
+        // `srun` would answer SIGTERM with SIGKILL.
+        group.relays_sigterm = job.nodes > 1;
+        Ok(Box::new(group))
     }
 }

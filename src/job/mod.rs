@@ -81,6 +81,8 @@ pub struct Job {
     pub profile: Profile,
     /// The port of this machine that is forwarded to the job's port. Zero means any free port.
     pub local_port: Option<u16>,
+    /// The provider is not told when to stop the pods.
+    pub no_stop_time: bool,
 }
 
 impl Job {

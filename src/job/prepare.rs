@@ -272,6 +272,7 @@ fn agent_options(
         outputs: settings.output.iter().map(filled).collect(),
         checkpoints: settings.checkpoint.iter().map(filled).collect(),
         checkpoint_every: duration(&settings.checkpoint_every).unwrap_or(secs(300)),
+        has_fixed_save_time: settings.budget.save_time.is_some(),
         idle_limit: duration(&settings.budget.idle_limit)
             .or(settings.port.as_ref().map(|_| SERVER_IDLE_LIMIT)),
         port: settings.port.as_ref().map(|ports| ports.on_pod()),
@@ -311,6 +312,7 @@ fn job_with_pod_options(
         wait_for_stock: duration(&settings.wait),
         secrets: settings.secrets.clone(),
         bucket: settings.store.clone(),
+        no_stop_time: settings.no_stop_time,
         target,
         ..Job::default()
     }

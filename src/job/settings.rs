@@ -227,6 +227,9 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub keep_on_failure: Option<Span>,
 
+    /// Do not tell Runpod when to stop the pod, which is otherwise two minutes after its deadline
+    #[arg(long, help_heading = "Budget")]
+    pub no_stop_time: bool,
     /// The metrics that `compare` and `validate` judge, by name
     #[arg(skip)]
     pub metrics: BTreeMap<String, Rule>,
@@ -274,7 +277,7 @@ pub struct BudgetSettings {
     /// The longest that the run may take, counted from the request for its first pod [default with neither cap: 12h, or 10m with no command]
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub max_time: Option<Span>,
-    /// Time to reserve before a cap for a checkpoint and for saving results, up to a quarter of the cap [default: 4m]
+    /// Time to reserve before a cap for a checkpoint and for saving results, up to a quarter of the cap [default: 4m, or more for large outputs]
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub save_time: Option<Span>,
     /// Stop the job when its GPUs have been idle for this long
@@ -346,6 +349,7 @@ impl Settings {
                 linger: self.budget.linger.or(file.budget.linger),
             },
             keep_on_failure: self.keep_on_failure.or(file.keep_on_failure),
+            no_stop_time: self.no_stop_time || file.no_stop_time,
             metrics: file.metrics,
             require_validation: file.require_validation,
         }

@@ -111,6 +111,24 @@ pub struct Attempt {
     /// The digest of the programs that were already on the pod, and so were not uploaded.
     #[serde(default)]
     pub program_digest: Option<String>,
+    /// When the provider itself stops the pod, which wipes its disk. The deadline is always before it.
+    #[serde(default)]
+    pub stop_time: Option<Time>,
+    /// The last change of its price during the job.
+    #[serde(default)]
+    pub price_change: Option<PriceChange>,
+    /// The uploads are all on the pod, where `setup` or the trial may have changed them since.
+    #[serde(default)]
+    pub has_uploads: bool,
+}
+
+/// A pod's price has changed, so that its `rate` holds only from `since`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PriceChange {
+    pub since: Time,
+    pub cost_before: Usd,
+    /// The new price does not bring the cost cap before this time, so that the results can still be saved.
+    pub earliest_cap: Time,
 }
 
 impl Attempt {
@@ -145,6 +163,9 @@ impl Attempt {
             usage: None,
             findings: Vec::new(),
             program_digest: None,
+            stop_time: None,
+            price_change: None,
+            has_uploads: false,
         }
     }
 
@@ -176,6 +197,17 @@ impl Attempt {
         }
         self.data_center = pod.data_center.clone().or(self.data_center.take());
         self.rate = pod.usd_per_hour.map_or(self.rate, |billed| billed + disk_rate);
+    }
+
+    /// Records a new rate for a pod whose job has started. The old rate was last seen at `last_seen`.
+    pub fn change_rate(&mut self, rate: Usd, last_seen: Time, now: Time) {
+        let since = if rate > self.rate { last_seen } else { now };
+        let since = self.price_change.map_or(since, |earlier| since.max(earlier.since));
+        let Limits { stop_at, deadline, .. } = self.limits;
+        let earliest_cap = deadline.min(now + deadline.since(stop_at));
+        self.price_change =
+            Some(PriceChange { since, cost_before: self.cost(since), earliest_cap });
+        self.rate = rate;
     }
 
     pub fn leave_queue(&mut self, now: Time) {
@@ -226,6 +258,7 @@ impl Attempt {
             pod: self.pod.clone(),
             data_center: self.data_center.clone(),
             node: self.node.clone(),
+            stop_time: self.stop_time,
             ..Self::new(1, self.candidate.clone(), self.rate, self.port, now)
         }
     }
@@ -311,7 +344,12 @@ impl Attempt {
     }
 
     pub fn cost(&self, now: Time) -> Usd {
-        self.rate.over(self.billed_for(now))
+        match self.price_change {
+            Some(PriceChange { since, cost_before, .. }) => {
+                cost_before + self.rate.over(self.closed_at.unwrap_or(now).since(since))
+            }
+            None => self.rate.over(self.billed_for(now)),
+        }
     }
 }
 

@@ -1,11 +1,16 @@
 //! Turns a run's caps into the times at which a pod's job is stopped and the pod is terminated.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Attempt, PodState, Run};
+use super::{Attempt, Caps, PodState, Run};
 use crate::protocol::Limits;
-use crate::util::time::{LONGEST, show_duration};
+use crate::util::time::{LONGEST, secs, show_duration};
 use crate::util::{Cause, Exit, Failure, Time, Usd};
+
+/// How long after a pod's last use its provider may stop it. A stop wipes the disk, so it must never come first.
+const STOP_TIME_GAP: RangeInclusive<Duration> = secs(60)..=secs(300);
+const USUAL_STOP_TIME_GAP: Duration = secs(120);
 
 /// What a pod has cost, or can still cost if nothing on this machine terminates it early.
 fn committed(attempt: &Attempt, now: Time) -> Usd {
@@ -16,10 +21,24 @@ fn committed(attempt: &Attempt, now: Time) -> Usd {
     }
 }
 
-fn cost_cap_at(run: &Run, attempt: &Attempt, now: Time) -> Option<Time> {
+/// When this pod has spent what the other pods, at the cost that `cost_of` gives them, leave of the cap.
+fn cost_cap_given(run: &Run, attempt: &Attempt, cost_of: impl Fn(&Attempt) -> Usd) -> Option<Time> {
     let others = run.attempts.iter().filter(|other| other.number != attempt.number);
-    let left = run.caps.max_cost? - others.map(|other| committed(other, now)).sum();
-    Some(attempt.started_at + attempt.queued + left.lasts(attempt.rate)?.min(LONGEST))
+    let left = run.caps.max_cost? - others.map(cost_of).sum();
+    Some(match attempt.price_change {
+        Some(change) => change
+            .earliest_cap
+            .max(change.since + (left - change.cost_before).lasts(attempt.rate)?.min(LONGEST)),
+        None => attempt.started_at + attempt.queued + left.lasts(attempt.rate)?.min(LONGEST),
+    })
+}
+
+fn cost_cap_at(run: &Run, attempt: &Attempt, now: Time) -> Option<Time> {
+    cost_cap_given(run, attempt, |other| committed(other, now))
+}
+
+fn reserve(run: &Run, attempt: &Attempt) -> Duration {
+    run.caps.save_time.min(run.caps.span_at(attempt.rate) / 4)
 }
 
 fn time_cap_at(run: &Run, attempt: &Attempt) -> Time {
@@ -46,7 +65,10 @@ pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
     {
         return inherited;
     }
-    let reserve = run.caps.save_time.min(run.caps.span_at(attempt.rate) / 4);
+    let reserve = reserve(run, attempt);
+    let cap_at = attempt
+        .stop_time
+        .map_or(cap_at, |stop| cap_at.min(stop - *STOP_TIME_GAP.start() + reserve / 8));
     let deadline = cap_at - reserve / 8;
     Limits {
         stop_at: cap_at - reserve,
@@ -54,6 +76,32 @@ pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
         deadline: attempt.kept_until.map_or(deadline, |kept| kept.min(deadline)),
         held: attempt.kept_until.is_some(),
     }
+}
+
+/// The latest time at which the pod could still be needed, under the present caps.
+pub fn needed_until(run: &Run, attempt: &Attempt, now: Time) -> Time {
+    let cost_cap = cost_cap_given(run, attempt, |other| other.cost(now));
+    let own =
+        cost_cap.into_iter().fold(time_cap_at(run, attempt), Time::min) - reserve(run, attempt) / 8;
+    let of_series = run.series.as_ref().and_then(|series| series.caps_left).map(|caps| {
+        let by_cost = attempt.started_at + Caps { max_time: None, ..caps }.span_at(attempt.rate);
+        by_cost.min(run.created_at + caps.max_time.unwrap_or(LONGEST))
+    });
+    of_series.map_or(own, |end| end.max(own))
+}
+
+/// The provider's stop time for a pod that is needed until then, in whole seconds.
+pub fn stop_time_after(needed_until: Time) -> Time {
+    Time::from_secs((needed_until + USUAL_STOP_TIME_GAP).secs())
+}
+
+pub fn is_safe_stop_time(stop_time: Time, deadline: Time) -> bool {
+    stop_time.since(deadline) >= *STOP_TIME_GAP.start()
+}
+
+/// Whether it is safe, and not needlessly late.
+pub fn is_good_stop_time(stop_time: Time, needed_until: Time) -> bool {
+    STOP_TIME_GAP.contains(&stop_time.since(needed_until))
 }
 
 /// The failure of a run that reached a cap. It names the cap that comes first.
@@ -73,10 +121,9 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::job::Caps;
+
     use crate::ledger::candidate;
     use crate::util::property_config;
-    use crate::util::time::secs;
 
     fn attempt(number: u32, dollars_per_hour: f64, start_s: i64) -> Attempt {
         Attempt::new(
@@ -134,6 +181,33 @@ mod tests {
         assert_eq!(seconds(&run, &third).2, 4000 + 7200);
         run.caps.max_time = Some(secs(5000));
         assert_eq!(seconds(&run, &third).2, 5000);
+    }
+
+    #[test]
+    fn a_higher_price_counts_from_when_it_began_and_leaves_time_to_save() {
+        let caps =
+            Caps { max_cost: Some(Usd::from_dollars(2.0)), max_time: None, save_time: secs(240) };
+        let run = Run { caps, ..Run::default() };
+        let at = Time::from_secs;
+        let deadline_after_rise = |dollars: f64| {
+            let mut pod = Attempt { pod: Some("p".into()), ..attempt(1, 1.0, 0) };
+            pod.limits = limits(&run, &pod, at(0));
+            pod.change_rate(Usd::from_dollars(dollars), at(3600), at(3660));
+            limits(&run, &pod, at(3660)).deadline.secs()
+        };
+        assert_eq!(deadline_after_rise(2.0), 3600 + 1800 - 30);
+        assert!((3660 + 180..=3660 + 210).contains(&deadline_after_rise(100.0)));
+    }
+
+    #[test]
+    fn no_deadline_comes_within_a_minute_of_the_providers_stop_time() {
+        let caps = Caps { max_cost: None, max_time: Some(secs(3600)), save_time: secs(240) };
+        let mut run = Run { caps, ..Run::default() };
+        let mut pod = attempt(1, 1.0, 0);
+        pod.stop_time = Some(stop_time_after(needed_until(&run, &pod, Time(0))));
+        assert_eq!((seconds(&run, &pod).2, pod.stop_time.unwrap().secs()), (3570, 3690));
+        run.caps.max_time = Some(secs(7200));
+        assert_eq!(seconds(&run, &pod).2, 3630);
     }
 
     proptest! {

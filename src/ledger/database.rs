@@ -33,6 +33,8 @@ pub enum Evidence<'a> {
     BadGpu(&'a str),
     /// An account, by its key's fingerprint. The finding is whether a pod's own key could terminate the pod.
     PodKey(&'a str),
+    /// An account, by its key's fingerprint. The finding is whether a pod's stop time moved without a restart.
+    StopTime(&'a str),
 }
 
 impl Evidence<'_> {
@@ -43,6 +45,7 @@ impl Evidence<'_> {
         match self {
             Self::BadGpu(uuid) => format!("bad-gpu {uuid}"),
             Self::PodKey(fingerprint) => format!("pod-key {fingerprint}"),
+            Self::StopTime(fingerprint) => format!("stop-time {fingerprint}"),
         }
     }
 }

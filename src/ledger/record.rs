@@ -63,6 +63,12 @@ pub struct Run {
     /// How far the provider's clock was ahead of this machine's when the run was made.
     pub clock_offset_ms: Option<i64>,
     pub series: Option<Series>,
+    /// When a `pull` last downloaded all the outputs of the finished job from its pod.
+    pub pulled_at: Option<Time>,
+    /// Why gpudeploy itself asked the job to stop, such as a price above `--max-price`.
+    pub stopped_for: Option<Failure>,
+    /// Grows each time that a process starts to supervise the run. A process with a lower number has been replaced.
+    pub supervisor_term: u32,
 }
 
 /// One step in the replacement of a pod.
@@ -95,6 +101,8 @@ pub struct Series {
     pub hands_over: bool,
     /// The limits that its pod already had. Keeping them saves the calls that would rename the pod.
     pub inherited: Option<Limits>,
+    /// What was left of the caps of the whole sweep or validation when this run was made.
+    pub caps_left: Option<Caps>,
 }
 
 impl Run {
@@ -172,7 +180,8 @@ impl Run {
     pub fn most_spent(&self, now: Time) -> Usd {
         let most = |attempt: &Attempt| match (attempt.is_open(), attempt.kept_for_next_run_until) {
             (true, None) => {
-                attempt.rate.over(attempt.limits.deadline.max(now).since(attempt.started_at))
+                let end = attempt.limits.deadline.max(now);
+                attempt.rate.over(end.since(attempt.started_at)).max(attempt.cost(end))
             }
             _ => attempt.cost(now),
         };

@@ -30,6 +30,8 @@ pub struct Job {
     pub checkpoints: Vec<String>,
     pub checkpoint_every: Duration,
     pub store: Option<StoreKind>,
+    /// The user chose the time for saving, so large outputs do not stop the job earlier.
+    pub has_fixed_save_time: bool,
     pub idle_limit: Option<Duration>,
     /// How long the pod waits for a client to download the results, when there is no store.
     pub linger: Duration,

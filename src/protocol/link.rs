@@ -12,7 +12,9 @@ use tokio::time::Instant;
 
 use super::log::{Decoder, Stream};
 use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Request, Status};
-use crate::transfer::{Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree};
+use crate::transfer::{
+    Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, retry_transfer,
+};
 use crate::util::http::{Http, TransportError, header};
 use crate::util::time::secs;
 use crate::util::{Clock, Time, backoff, http as net, lock, text};
@@ -337,6 +339,16 @@ impl Tree for Link {
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
         self.transfer::<()>(Request::Commit(entries.to_vec()), &[]).await.map(drop)
     }
+
+    async fn digests(&self, entries: &[Entry]) -> TransferResult<Vec<Option<Digest>>> {
+        match self.transfer(Request::Digests(entries.to_vec()), &[]).await {
+            // An agent from before protocol 1.3.
+            Err(TransferError::Failed(why)) if why == DecodeError::Unknown.to_string() => {
+                Ok(Vec::new())
+            }
+            other => other.map(|(digests, _)| digests),
+        }
+    }
 }
 
 /// A [`Tree`] that writes to the paths on the pod where the job keeps its checkpoint.
@@ -365,6 +377,15 @@ impl Folder for Link {
 
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {
         self.transfer(Request::Holds(entries.to_vec()), &[]).await.map(|(held, _)| held)
+    }
+
+    async fn being_written(&self, patterns: &[String]) -> Vec<String> {
+        self.ask(Request::BeingWritten(patterns.to_vec())).await.unwrap_or_default()
+    }
+
+    async fn snapshot(&self, entries: &[Entry]) {
+        let _ =
+            retry_transfer(|| self.transfer::<()>(Request::Snapshot(entries.to_vec()), &[])).await;
     }
 }
 

@@ -2,10 +2,12 @@
 //!
 //! It is a series of records: 1 for stdout or 2 for stderr, a little-endian u32 length, and that many bytes.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Mutex;
 
+use indicatif::HumanBytes;
 use tokio::sync::watch;
 
 use crate::util::lock;
@@ -16,6 +18,8 @@ pub const CHUNK: u64 = 1 << 20;
 /// The most bytes to keep in memory once the disk is full, so that the job's error about that still arrives.
 const MAX_IN_MEMORY: usize = 64 << 20;
 const RECORD_HEADER: usize = 5;
+/// How much of its end is kept of output that is over a log's limit.
+const KEPT_END: usize = 1 << 20;
 
 /// The stream that output came from: stdout or stderr.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,11 +35,25 @@ struct Backing {
     overflow: Vec<u8>,
 }
 
+/// The latest output that did not fit under the limit, and how many bytes before it were dropped.
+#[derive(Default)]
+struct HeldBack {
+    records: VecDeque<Vec<u8>>,
+    bytes: usize,
+    dropped: u64,
+}
+
+fn record(stream: Stream, data: &[u8]) -> Vec<u8> {
+    [&[stream as u8][..], &(data.len() as u32).to_le_bytes(), data].concat()
+}
+
 /// The output of a job or command. It is kept in a file, or in memory if that cannot be written.
 #[derive(Default)]
 pub struct Log {
     backing: Mutex<Backing>,
     size: watch::Sender<u64>,
+    limit: Option<u64>,
+    held_back: Mutex<Option<HeldBack>>,
 }
 
 impl Log {
@@ -50,7 +68,13 @@ impl Log {
         Self {
             backing: Mutex::new(Backing { file, on_disk, overflow: Vec::new() }),
             size: watch::Sender::new(on_disk),
+            ..Self::default()
         }
+    }
+
+    /// Past this size, only the end of a command's output is kept. It is added by [`Self::flush`].
+    pub fn with_limit(self, limit: Option<u64>) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn size(&self) -> u64 {
@@ -62,9 +86,39 @@ impl Log {
     }
 
     pub fn write(&self, stream: Stream, data: &[u8]) {
-        if !data.is_empty() {
-            self.append(&[&[stream as u8][..], &(data.len() as u32).to_le_bytes(), data].concat());
+        if data.is_empty() {
+            return;
         }
+        let Some(limit) = self.limit.filter(|limit| self.size() >= *limit) else {
+            return self.append(&record(stream, data));
+        };
+        let mut held_back = lock(&self.held_back);
+        let held = held_back.get_or_insert_with(|| {
+self.note(&format!("the log has reached its limit of {}; the end of the output follows when the command has ended", HumanBytes(limit)));
+HeldBack::default()
+});
+        held.records.push_back(record(stream, data));
+        held.bytes += data.len() + RECORD_HEADER;
+        while held.bytes > KEPT_END
+            && let Some(oldest) = held.records.pop_front()
+        {
+            held.bytes -= oldest.len();
+            held.dropped += (oldest.len() - RECORD_HEADER) as u64;
+        }
+    }
+
+    /// Adds a line of gpudeploy's own, whatever the limit.
+    pub fn note(&self, message: &str) {
+        self.append(&record(Stream::Err, format!("gpudeploy: {message}\n").as_bytes()));
+    }
+
+    /// Adds the output that the limit has held back.
+    pub fn flush(&self) {
+        let Some(held) = lock(&self.held_back).take() else { return };
+        if held.dropped > 0 {
+            self.note(&format!("{} of output are left out here", HumanBytes(held.dropped)));
+        }
+        self.append(&held.records.into_iter().flatten().collect::<Vec<u8>>());
     }
 
     /// Adds bytes that are already records, or part of them.
@@ -127,6 +181,19 @@ impl Decoder {
         }
     }
 
+    /// A decoder that has been fed the first `offset` bytes of `log`.
+    pub fn at(log: &Log, offset: u64) -> Self {
+        let mut decoder = Self::default();
+        loop {
+            let mut records = log.read(decoder.offset);
+            records.truncate((offset - decoder.offset) as usize);
+            if records.is_empty() {
+                return decoder;
+            }
+            decoder.feed(&records, |_, _| {});
+        }
+    }
+
     /// Feeds all that `log` has beyond what was already fed.
     pub fn catch_up(&mut self, log: &Log, mut emit: impl FnMut(Stream, &[u8])) {
         loop {
@@ -167,6 +234,25 @@ mod tests {
                 "reads of {size}"
             );
         }
+    }
+
+    #[test]
+    fn past_its_limit_a_log_keeps_only_the_end() {
+        let log = Log::default().with_limit(Some(1000));
+        log.write(Stream::Out, b"first\n");
+        for _ in 0..100 {
+            log.write(Stream::Out, &[b'x'; 50_000]);
+        }
+        log.write(Stream::Err, b"last\n");
+        log.flush();
+        let mut text = String::new();
+        Decoder::default().catch_up(&log, |_, data| text += str::from_utf8(data).unwrap());
+        assert!(
+            text.starts_with("first\n")
+                && text.ends_with("last\n")
+                && text.contains("3.77 MiB of output are left out")
+        );
+        assert!(log.size() < 1_200_000);
     }
 
     proptest! {

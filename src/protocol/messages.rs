@@ -11,7 +11,7 @@ use crate::transfer::{Entry, Piece};
 use crate::util::Time;
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 2, 0);
+pub const VERSION: Version = Version::new(1, 3, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -75,15 +75,21 @@ pub enum Request {
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
     Setup(SetupRecord),
-    /// Lists the files that match these patterns. This and the next four are the calls of `Folder` and `Tree`.
+    /// Lists the files that match these patterns. This and the next seven are the calls of `Folder` and `Tree`.
     List(Vec<String>),
     Holds(Vec<Entry>),
     Read(Vec<Piece>),
     Write(Vec<Piece>),
     Commit(Vec<Entry>),
+    Digests(Vec<Entry>),
+    BeingWritten(Vec<String>),
+    Snapshot(Vec<Entry>),
     /// Like `Write` and `Commit`, but to the paths where the job keeps its checkpoint.
     WriteBack(Vec<Piece>),
     CommitBack(Vec<Entry>),
+    /// Returns this many bytes, for measuring the link.
+    Sample(u64),
+    Pace(Pace),
     /// Starts the command unless `id` is known. Returns its exit code, if any, and its output from `offset`.
     Exec {
         id: String,
@@ -97,6 +103,14 @@ pub enum Request {
     EndExec {
         id: String,
     },
+}
+
+/// What the agent must know to plan the download of the outputs.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Pace {
+    pub bytes_per_second: Option<f64>,
+    /// Checkpoint files that the client already has.
+    pub downloaded: Vec<Entry>,
 }
 
 /// An operation on the pod's record of the files that a setup created, which `Prune` keeps. A digest names the setup.

@@ -6,6 +6,7 @@ mod job;
 mod link;
 pub mod log;
 mod messages;
+pub mod outputs;
 pub mod results;
 mod status;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::monitor::{Finding, Usage};
+use crate::transfer::checkpoint::Wholeness;
 use crate::util::Time;
 
 /// The agent's reply to a status request.
@@ -31,6 +32,9 @@ pub struct Status {
     /// The lines of the agent's debug log that were asked for, and the number of the next line.
     #[serde(default)]
     pub debug: Option<(Vec<String>, u64)>,
+    /// The outputs are so large that the agent needs to know the link's rate.
+    #[serde(default)]
+    pub wants_pace: bool,
 }
 
 /// The state of the job or of the trial.
@@ -52,6 +56,19 @@ pub struct End {
     /// The time from its start to its exit, by the pod's own timer.
     #[serde(default)]
     pub took: Duration,
+    #[serde(default)]
+    pub checkpoint: Wholeness,
+}
+
+impl End {
+    /// An end of which nothing more is known.
+    pub fn new(why: Ending, exit_code: Option<i32>, at: Time) -> Self {
+        Self { why, exit_code, at, took: Duration::ZERO, checkpoint: Wholeness::Unsure }
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        self.why == Ending::Exited && self.exit_code == Some(0)
+    }
 }
 
 /// The reason why a command is no longer running.
@@ -65,7 +82,7 @@ pub enum Ending {
     Idle,
     /// A client asked to stop it.
     Stopped,
-    /// The container was restarted while it ran.
+    /// The container was restarted, or told to stop, while it ran.
     Restarted,
 }
 

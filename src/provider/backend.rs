@@ -43,6 +43,8 @@ pub struct CloudInfo {
 pub struct Capabilities {
     /// Pods are billed to an account, have the GPU that was ordered, and lose their disk when terminated.
     pub is_rented: bool,
+    /// The provider itself can stop a pod at a set time.
+    pub has_stop_time: bool,
     /// Jobs run in a container image. Otherwise they run on the machine itself.
     pub runs_image: bool,
     /// The provider picks a host that has the GPUs, and a bad host can be replaced by another.
@@ -65,6 +67,7 @@ impl Capabilities {
     /// One remote machine that belongs to the user.
     pub const NONE: Self = Self {
         is_rented: false,
+        has_stop_time: false,
         runs_image: false,
         has_many_hosts: false,
         can_exclude_host: false,

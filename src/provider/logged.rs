@@ -15,7 +15,7 @@ use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
 use crate::resolve::{Plan, PodRequirements};
-use crate::util::Clock;
+use crate::util::{Clock, Time};
 
 /// A provider whose calls are logged.
 pub struct Logged {
@@ -103,6 +103,13 @@ impl Provider for Logged {
     async fn set_deadline(&self, id: &str, name: &PodName) -> Result<(), ProviderError> {
         let work = self.inner.set_deadline(id, name);
         self.log(&format!("set_deadline {id}"), work, |()| name.deadline.to_string()).await
+    }
+
+    async fn set_stop_time(&self, id: &str, at: Time) -> Result<(), ProviderError> {
+        self.log(&format!("set_stop_time {id}"), self.inner.set_stop_time(id, at), |()| {
+            at.to_string()
+        })
+        .await
     }
 
     async fn terminate(&self, id: &str) -> Result<(), ProviderError> {

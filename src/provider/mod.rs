@@ -39,7 +39,7 @@ use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
 use crate::resolve::{self, Plan, PodRequirements};
-use crate::util::Clock;
+use crate::util::{Clock, Failure, Time};
 
 /// A callback for one line of progress or one warning.
 pub type OnMessage<'a> = &'a (dyn for<'s> Fn(&'s str) + Sync);
@@ -85,6 +85,11 @@ pub trait Provider: Send + Sync {
     /// Tells the provider the deadline in `name`, and returns once that is confirmed.
     async fn set_deadline(&self, id: &str, name: &PodName) -> Result<(), ProviderError>;
 
+    /// Moves the stop time of a pod that has one, and returns once the new time has been read back.
+    async fn set_stop_time(&self, _id: &str, _at: Time) -> Result<(), ProviderError> {
+        let failure = Failure::input("this provider has no stop time", "use --no-stop-time");
+        Err(ProviderError { kind: ErrorKind::Rejected, failure })
+    }
     /// Asks once for the pod to be terminated. A pod that is already gone is not an error.
     async fn terminate(&self, id: &str) -> Result<(), ProviderError>;
 

@@ -31,6 +31,8 @@ pub struct PodSpec<'a> {
     pub agent: &'a Bundle,
     /// When the pod terminates itself if no client has reached its agent.
     pub boot_deadline: Time,
+    /// When the provider itself should stop the pod.
+    pub stop_time: Option<Time>,
     /// The longest time that the pod may run, once it has started.
     pub span: std::time::Duration,
     /// The names of hosts that failed earlier in this run.
@@ -53,6 +55,8 @@ pub struct Pod {
     pub data_center: Option<String>,
     pub created_at: Option<Time>,
     pub boot_deadline: Option<Time>,
+    /// When the provider itself will stop it.
+    pub stop_time: Option<Time>,
 }
 
 impl Pod {

@@ -17,7 +17,7 @@ impl Site {
 #[cfg(test)]
 pub mod simulated {
     pub use super::runpod::bootstrap::DEADLINE_VARIABLE;
-    pub use super::runpod::simulator::{Cloud, Effect, Hosts, PodKey, Scenario, SimPod};
+    pub use super::runpod::simulator::{Cloud, Effect, Hosts, PodKey, Scenario, SimPod, StopTime};
     pub use super::runpod::{RunpodProvider, RunpodTerminator};
 }
 

@@ -1,21 +1,45 @@
-//! Raises the caps of a live run: in the pod's name first, then the ledger, and last the agent.
+//! Raises the caps of a live run: at the provider first, then in the ledger, and last the agent.
 
+use std::ops::Add;
 use std::time::Duration;
 
-use super::RunHandle;
+use super::{ConnectedPod, RunHandle};
 use crate::ledger::{Caps, Run, State, budget};
-use crate::util::time::{secs, show_duration};
+use crate::protocol::Ending;
+use crate::util::time::{LONGEST, secs, show_duration};
 use crate::util::{Cause, Failure, Result, Usd};
 
-/// The new caps are totals. A cap can be raised only if the run already has it.
-fn raised(caps: Caps, max_cost: Option<Usd>, max_time: Option<Duration>) -> Result<Caps> {
+/// A new cap, as the user gave it.
+#[derive(Clone, Copy)]
+pub enum Raise<T> {
+    To(T),
+    By(T),
+}
+
+impl<T: Add<Output = T> + Default> Raise<T> {
+    fn total(self, cap: Option<T>) -> T {
+        match self {
+            Self::To(total) => total,
+            Self::By(more) => cap.unwrap_or_default() + more,
+        }
+    }
+}
+
+/// A cap can be raised only if the run already has it.
+fn raised(
+    caps: Caps,
+    max_cost: Option<Raise<Usd>>,
+    max_time: Option<Raise<Duration>>,
+) -> Result<Caps> {
+    let max_cost = max_cost.map(|raise| raise.total(caps.max_cost));
+    let max_time = max_time.map(|raise| raise.total(caps.max_time).min(LONGEST));
     let refuse = |flag: &str, now: Option<String>| {
         let message = now.map_or(format!("the run has no --{flag} to raise"), |now| {
             format!("--{flag} is already {now}")
         });
         Err(Failure::input(
             message,
-            "give the new total, which must be higher; `gpudeploy down` stops a run early",
+            "give a higher total, or an amount to add, such as +1h; `gpudeploy down` stops a run early",
         ))
     };
     if max_cost.is_some() && (caps.max_cost.is_none() || max_cost < caps.max_cost) {
@@ -29,12 +53,11 @@ fn raised(caps: Caps, max_cost: Option<Usd>, max_time: Option<Duration>) -> Resu
 
 pub async fn extend(
     handle: &RunHandle,
-    max_cost: Option<Usd>,
-    max_time: Option<Duration>,
+    max_cost: Option<Raise<Usd>>,
+    max_time: Option<Raise<Duration>>,
 ) -> Result<()> {
     let run = handle.refresh();
-    let now = handle.now();
-    if run.state != State::Running {
+    if run.state != State::Running && run.kept_for_outputs().is_none() {
         return Err(Failure::input(
             format!("run {} is over", run.id),
             "start a new run with a higher cap",
@@ -49,31 +72,51 @@ pub async fn extend(
     let caps = raised(run.caps, max_cost, max_time)?;
     let live =
         run.last_pod().filter(|attempt| attempt.is_live() && !attempt.is_marked_for_termination());
-    let Some((attempt, pod)) = live.and_then(|attempt| Some((attempt, handle.connect(attempt)?)))
-    else {
-        return handle.commit(|run| run.caps = caps);
-    };
-    if now >= attempt.limits.stop_at {
-        return Err(Failure::input(
-            "the job has already been told to stop for its cap",
-            "start a new run from its checkpoint",
-        ));
+    match live.and_then(|attempt| handle.connect(attempt)) {
+        Some(pod) => extend_pod(handle, &run, caps, &pod).await,
+        None => handle.commit(|run| run.caps = caps),
     }
-    let limits = budget::limits(&Run { caps, ..Run::clone(&run) }, attempt, now);
+}
+
+async fn extend_pod(handle: &RunHandle, run: &Run, caps: Caps, pod: &ConnectedPod) -> Result<()> {
+    let now = handle.now();
+    let extended = Run { caps, ..run.clone() };
+    let mut attempt = run.attempt(pod.number).clone();
+    let stop_time = attempt.stop_time.take();
+    let limits = budget::limits(&extended, &attempt, now);
     if let Some(expiry) = run.store_expires.filter(|expiry| *expiry < limits.deadline) {
         return Err(Failure::input(
             format!("the bucket's credentials expire at {expiry}, before the new deadline"),
             "extend by less",
         ));
     }
+    if let Some(current) = stop_time {
+        attempt.stop_time =
+            Some(match caps == run.caps && budget::is_safe_stop_time(current, limits.deadline) {
+                true => current,
+                false => {
+                    handle
+                        .move_stop_time(
+                            &pod.id,
+                            current,
+                            budget::needed_until(&extended, &attempt, now),
+                        )
+                        .await?
+                }
+            });
+    }
     let name = run.pod_name(attempt.number, limits.deadline);
     handle.provider.set_deadline(&pod.id, &name).await?;
     handle.commit(|run| {
         run.caps = caps;
-        let attempt = run.attempt_mut(attempt.number);
-        attempt.limits = limits;
-        attempt.named_deadline = name.deadline;
+        let stored = run.attempt_mut(attempt.number);
+        stored.limits = limits;
+        stored.named_deadline = name.deadline;
+        stored.stop_time = attempt.stop_time;
     })?;
+    if now >= attempt.limits.stop_at && attempt.end.is_none_or(|end| end.why == Ending::Capped) {
+        handle.warn("the job has already been told to stop for its cap, so the added time is only for saving its outputs");
+    }
     if attempt.has_booted()
         && tokio::time::timeout(secs(45), pod.link.arm(limits)).await != Ok(Ok(()))
     {
@@ -81,7 +124,7 @@ pub async fn extend(
         return Err(Failure::provider(
             Cause::AgentUnreachable,
             message,
-            "run the same command again; the run's supervisor keeps trying too",
+            "the caps are raised, and the run's supervisor keeps trying to tell the agent",
         ));
     }
     Ok(())

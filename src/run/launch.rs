@@ -19,7 +19,7 @@ use crate::provider::rehearsal::Rehearsal;
 use crate::provider::{Account, PodName, Provider};
 use crate::resolve::Plan;
 use crate::util::os::IS_LIKE_A_POD;
-use crate::util::{Failure, OrFail, Result, Usd, random_hex};
+use crate::util::{Cause, Failure, OrFail, Result, Usd, random_hex};
 
 /// Whether a run is real or rehearsed, and how.
 #[derive(Clone, Default)]
@@ -54,7 +54,8 @@ pub struct Draft {
 /// A recorded run, which this process has the right to supervise.
 pub struct Launched {
     pub handle: RunHandle,
-    plan: Result<Plan>,
+    /// `None` if a new plan is needed.
+    plan: Result<Option<Plan>>,
     _lock: std::fs::File,
     _simulator: Option<Rehearsal>,
 }
@@ -253,7 +254,15 @@ impl Draft {
             Some((old, pod)) => reuse::take_over(&handle, old, pod).await,
             None => Ok(()),
         };
-        Ok(Launched { handle, plan: taken.map(|()| plan), _lock: lock, _simulator: simulator })
+        let plan = match (taken, &kept) {
+            (Err(failure), Some((old, _))) if failure.cause == Cause::StopTimeFixed => {
+                handle.warn(&format!("{}; a new pod is rented in its place", failure.message));
+                client.find(&old.id)?.handle.teardown().terminate_now().await;
+                Ok(None)
+            }
+            (taken, _) => taken.map(|()| Some(plan)),
+        };
+        Ok(Launched { handle, plan, _lock: lock, _simulator: simulator })
     }
 }
 
@@ -261,7 +270,7 @@ impl Launched {
     /// Takes the run to its end, or until it is detached.
     pub async fn supervise(&self, detach: bool) {
         match self.plan.clone() {
-            Ok(plan) => supervise(&self.handle, Role::Start { plan: Some(plan), detach }).await,
+            Ok(plan) => supervise(&self.handle, Role::Start { plan, detach }).await,
             Err(failure) => self.handle.teardown().finish(Some(failure)).await,
         }
     }

@@ -7,7 +7,7 @@ use crate::ledger::report::Report;
 use crate::ledger::{Run, State};
 use crate::util::home::write_private;
 
-const REPORT_FILE: &str = "gpudeploy-run.json";
+pub const REPORT_FILE: &str = "gpudeploy-run.json";
 /// Where outputs are downloaded to, unless `--into` says otherwise.
 pub const RUNS_FOLDER: &str = "gpudeploy-runs";
 /// The file that marks a folder of outputs as simulated.
@@ -26,12 +26,21 @@ pub fn leave_report(run: &Run, report: &Report) -> bool {
         if let Some(runs_folder) =
             run.outputs_dir.ancestors().find(|folder| folder.ends_with(RUNS_FOLDER))
         {
-            let _ = std::fs::File::create_new(runs_folder.join(".gitignore"))
-                .and_then(|mut file| file.write_all(b"*\n"));
+            hide_from_git(runs_folder);
         }
         return true;
     }
     false
+}
+
+pub fn hide_from_git(folder: &Path) {
+    let _ = std::fs::File::create_new(folder.join(".gitignore"))
+        .and_then(|mut file| file.write_all(b"*\n"));
+}
+
+/// The start of the names of the files that a run puts to one side, within its output folder.
+pub fn side_folder(what: &str, run: &str) -> String {
+    format!("{RUNS_FOLDER}/{what}-{run}/")
 }
 
 /// Marks a simulated run's outputs. A real run into the same folder removes the mark.

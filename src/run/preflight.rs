@@ -1,14 +1,22 @@
 //! The last free checks. They find problems that would otherwise appear only when a pod is billing.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
 use super::Local;
+use crate::job::programs;
 use crate::ledger::Run;
 use crate::resolve::Candidate;
 use crate::transfer::store;
 use crate::util::redact::SHORTEST_SECRET;
-use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd, lock, text};
 
 /// A shorter secret could appear in a command by chance.
 const SHORTEST_SEARCHED_SECRET: usize = 8;
+/// Keys are in scripts, settings and notebooks. Reading a whole dataset would delay every run.
+const LARGEST_SEARCHED_FILE: u64 = 16 << 20;
+const MOST_SEARCHED_BYTES: u64 = 1 << 30;
 
 /// The most that the run can cost on this candidate.
 pub fn most_cost(run: &Run, candidate: &Candidate) -> Usd {
@@ -115,13 +123,20 @@ async fn check_bucket(
 fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>> {
     let secrets = local.secrets()?;
     let job = &run.job.on_pod;
+    let install = || job.install.setup.iter().chain(&job.install.packages);
     let recorded = || job.env.values().chain(&job.command).chain(&job.trial).chain(&run.name);
     if key.len() >= SHORTEST_SEARCHED_SECRET
-        && recorded().chain(secrets.env.values()).any(|text| text.contains(key))
+        && recorded().chain(install()).chain(secrets.env.values()).any(|text| text.contains(key))
     {
         return Err(Failure::input(
             "the job holds the account key",
             "take it out; the account key never goes to the pod",
+        ));
+    }
+    if let Some(file) = upload_with_key(run, key) {
+        return Err(Failure::input(
+            format!("{} holds the account key", text::excerpt(&file.replace(key, "***"))),
+            "take the key out, or leave that file out of the uploads; the account key never goes to the pod",
         ));
     }
     let mut warnings = Vec::new();
@@ -144,4 +159,35 @@ fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>>
         warnings.push("the bucket's credentials are temporary and do not say when they expire; results saved later than that are lost".into());
     }
     Ok(warnings)
+}
+
+/// Searches the uploads, from the smallest file up.
+fn upload_with_key(run: &Run, key: &str) -> Option<String> {
+    // The runs of a series mostly have the same uploads, and their pod waits meanwhile.
+    static SEARCHED: Mutex<BTreeSet<(PathBuf, i64)>> = Mutex::new(BTreeSet::new());
+    let uploads = programs::reader(&run.job.uploads);
+    let mut entries = uploads
+        .list_now(&run.job.upload_names())
+        .ok()
+        .filter(|_| key.len() >= SHORTEST_SEARCHED_SECRET)?
+        .entries;
+    entries.retain(|entry| entry.size >= key.len() as u64 && entry.size <= LARGEST_SEARCHED_FILE);
+    entries.sort_by_key(|entry| entry.size);
+    let finder = memchr::memmem::Finder::new(key);
+    let mut searched = 0;
+    for entry in entries {
+        let is_new = |path: &PathBuf| lock(&SEARCHED).insert((path.clone(), entry.modified_ns));
+        let path =
+            uploads.source_of(&entry.path).ok().filter(|path| run.series.is_none() || is_new(path));
+        let content = path.and_then(|path| std::fs::read(path).ok());
+        if content.is_some_and(|content| finder.find(&content).is_some()) {
+            lock(&SEARCHED).clear();
+            return Some(entry.path);
+        }
+        searched += entry.size;
+        if searched > MOST_SEARCHED_BYTES {
+            break;
+        }
+    }
+    None
 }

@@ -13,10 +13,9 @@ const HANDOVER: std::time::Duration = secs(5);
 /// The run's kept pod, if another run can still take it over.
 pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     let is_usable = |attempt: &&Attempt| {
-        // The next run of a series clears the folder, so a pod that is kept for its outputs is not for it.
-        let is_for_next_run = attempt.state() == PodState::Kept(KeepReason::NextRun);
-        attempt.is_kept()
-            && is_for_next_run == run.series.is_some()
+        // Never a pod that is kept for its outputs: the next run would write over them, and then terminate it.
+        let reason = if run.series.is_some() { KeepReason::NextRun } else { KeepReason::Debugging };
+        attempt.state() == PodState::Kept(reason)
             && attempt.fault.is_none()
             && now + HANDOVER < attempt.due()
     };
@@ -39,10 +38,25 @@ pub fn find(
         .filter(|run| run.is_rehearsal == is_rehearsal && run.series.is_none())
         .find_map(|run| Some((run.clone(), kept_pod(run, now)?.clone())));
     found.ok_or_else(|| {
-        Failure::input(
-            "there is no kept pod to reuse",
-            "run without --reuse; --keep-on-failure 15m keeps a pod",
-        )
+        match runs
+            .iter()
+            .find(|run| run.is_rehearsal == is_rehearsal && run.kept_for_outputs().is_some())
+        {
+            Some(run) => Failure::input(
+                format!(
+                    "the pod of run {} cannot be reused, since it has outputs that did not arrive",
+                    run.id
+                ),
+                format!(
+                    "download them with `gpudeploy pull {} --into DIR`, or run without --reuse",
+                    run.id
+                ),
+            ),
+            None => Failure::input(
+                "there is no kept pod to reuse",
+                "run without --reuse; --keep-on-failure 15m keeps a pod",
+            ),
+        }
     })
 }
 
@@ -95,10 +109,26 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
 }
 
 /// Renames the pod, and then moves it between the two records in one step.
+///
+/// It fails with the cause `stop-time-fixed` if the provider would stop the pod at a time that does not suit the new run.
 pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<()> {
     let run = handle.run();
     let now = handle.now();
     let mut attempt = kept.successor(now);
+    if let Some((pod, current)) = kept.pod.as_ref().zip(kept.stop_time) {
+        attempt.stop_time = None;
+        let deadline = budget::limits(&run, &attempt, now).deadline;
+        // The stop time of a series is set for all its runs.
+        attempt.stop_time =
+            Some(match run.series.is_some() && budget::is_safe_stop_time(current, deadline) {
+                true => current,
+                false => {
+                    handle
+                        .move_stop_time(pod, current, budget::needed_until(&run, &attempt, now))
+                        .await?
+                }
+            });
+    }
     attempt.limits = budget::limits(&run, &attempt, now);
     attempt.boot_deadline = attempt.limits.stop_at.min(now + secs(120));
     let name = run.pod_name(1, attempt.limits.deadline);

@@ -2,11 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use secrecy::ExposeSecret;
+
+use super::collector::{KeepReplaced, Manifest};
 use super::{Local, storage};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
@@ -17,11 +20,13 @@ use crate::protocol::bundle::Bundle;
 use crate::protocol::log::Log;
 use crate::protocol::{Secrets, StoreKind};
 use crate::transfer::store::Store;
-use crate::transfer::{Disk, Durability, Folder, S3};
+use crate::transfer::{Disk, Durability, Folder, S3, Tree};
 use crate::util::home::write_private;
+use crate::util::redact::Redactor;
 use crate::util::{Failure, Home, OrFail, Result, debug_log, os, process};
 
 const TOKEN: &str = "token";
+const HEARTBEAT: &str = "heartbeat";
 const SIMULATOR_KEY: &str = "simulator-key";
 const DISK_FULL_HINT: &str = "free some disk space, or set GPUDEPLOY_HOME";
 
@@ -34,6 +39,7 @@ pub struct Workspace {
     token: String,
     has_guardian: OnceLock<()>,
     debug_log: OnceLock<debug_log::Kept>,
+    redactor: OnceLock<Redactor>,
 }
 
 impl Workspace {
@@ -60,6 +66,7 @@ impl Workspace {
             token,
             has_guardian: OnceLock::new(),
             debug_log: OnceLock::new(),
+            redactor: OnceLock::new(),
         }
     }
 
@@ -123,6 +130,12 @@ impl Workspace {
         let mut file = self.lock_file("guardian.pid").ok().filter(is_free)?;
         let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
         Some(file)
+    }
+
+    /// A folder to download into. `is_supervised` says that another process is going to download the final outputs.
+    pub fn download_folder(&self, path: &Path, is_supervised: bool) -> Disk {
+        let guard = KeepReplaced::new(&self.run.id, &self.folder, is_supervised);
+        Disk::new(path, Durability::AtCommit).guarded_by(Arc::new(guard))
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -210,11 +223,44 @@ impl Local for Workspace {
     }
 
     fn outputs(&self) -> Arc<dyn Folder> {
-        Arc::new(Disk::new(&self.run.outputs_dir, Durability::AtCommit))
+        Arc::new(self.download_folder(&self.run.outputs_dir, false))
     }
 
-    fn checkpoints(&self) -> Arc<dyn Store> {
+    fn downloaded(&self, manifest: &Manifest) -> Arc<dyn Tree> {
+        // A file that is not found is read from its usual place, where the copy then fails on its digest.
+        let found = manifest
+            .files
+            .iter()
+            .filter_map(|entry| Some((entry.path.clone(), manifest.locate(entry)?)));
+        Arc::new(
+            Disk::new(&self.run.outputs_dir, Durability::None).reading_from(found).ignoring_times(),
+        )
+    }
+
+    fn own_store(&self) -> Arc<dyn Store> {
         Arc::new(Disk::new(&self.folder, Durability::AtCommit))
+    }
+
+    fn beat(&self) {
+        // In place, which needs no room on a full disk.
+        let _ = self
+            .lock_file(HEARTBEAT)
+            .and_then(|mut file| file.write_all(&fastrand::u64(..).to_le_bytes()));
+    }
+
+    fn last_beat(&self) -> Option<u64> {
+        Some(u64::from_le_bytes(std::fs::read(self.folder.join(HEARTBEAT)).ok()?.try_into().ok()?))
+    }
+
+    fn redactor(&self) -> &Redactor {
+        self.redactor.get_or_init(|| {
+            let job = &self.run.job;
+            let mut secrets: Vec<String> =
+                job.secrets.iter().filter_map(|name| std::env::var(name).ok()).collect();
+            let account = job.target.site.find_account().ok().flatten();
+            secrets.extend(account.map(|account| account.key.expose_secret().to_owned()));
+            Redactor::new(secrets.iter().map(String::as_str))
+        })
     }
 
     fn store(&self) -> Result<Option<Arc<dyn Store>>> {

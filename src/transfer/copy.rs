@@ -1,26 +1,27 @@
 //! Copies listed files from one tree to another, over a connection that may drop or refuse large pieces.
+//!
+//! Each file is checked against a digest from its source, and gets its name as soon as it is whole.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use backon::Retryable;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
-use super::{Entry, Folder, Piece, TransferError, TransferResult, Tree};
+use super::queue::{Queue, Task};
+use super::{
+    CHANGED, DAMAGED, Digest, Entry, Folder, Piece, TransferError, TransferResult, Tree, split,
+};
 use crate::util::backoff::doubling;
 use crate::util::{Backoff, lock};
 
-const WORKERS: usize = 4;
-pub const FIRST_BATCH: u64 = 4 << 20;
-const SMALLEST_BATCH: u64 = 32 << 10;
-/// The bytes that a piece's description adds to a batch, besides its name.
-const PIECE_OVERHEAD: u64 = 1024;
-/// After this many files have failed, the problem is not with single files, and the rest are not tried.
-const MAX_FAILURES: usize = 50;
+pub const WORKERS: usize = 4;
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_millis(3200);
+/// How many files one call asks about.
+const GROUP: usize = 2000;
 
 /// A file that was not copied, and the reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,73 +30,110 @@ pub struct Unsaved {
     pub why: String,
 }
 
-/// The queue that the workers of one copy share.
-struct Work<'a> {
-    not_started: std::slice::Iter<'a, Entry>,
-    /// Pieces that were split off or must be retried, each with whether it must be sent alone.
-    pending: VecDeque<(Piece, bool)>,
-    /// The largest batch, in bytes. It shrinks when a batch is too large, unless `is_fixed`.
-    limit: u64,
-    is_fixed: bool,
-    in_pieces: HashSet<Entry>,
-    failed: BTreeMap<String, String>,
+impl Unsaved {
+    pub fn new(path: impl Into<String>, why: impl ToString) -> Self {
+        Self { path: path.into(), why: why.to_string() }
+    }
 }
 
-impl Work<'_> {
-    fn next_batch(&mut self) -> Vec<Piece> {
-        let mut batch = Vec::new();
-        let mut used = 0;
-        let whole =
-            |entry: &Entry| (Piece { entry: entry.clone(), offset: 0, len: entry.size }, false);
-        while let Some((mut piece, alone)) =
-            self.pending.pop_front().or_else(|| self.not_started.next().map(whole))
-        {
-            if self.failed.len() >= MAX_FAILURES {
-                self.failed
-                    .entry(piece.entry.path.clone())
-                    .or_insert_with(|| "too many other files had failed".into());
+/// The progress of a copy. It tells a caller what has arrived, even if the copy is cancelled.
+#[derive(Clone, Copy)]
+pub enum Step<'a> {
+    Bytes(u64),
+    /// This file or folder now has its name. A file's entry has its digest.
+    Saved(&'a Entry),
+    /// It was already there.
+    Held(&'a Entry),
+}
+
+/// A callback for each step of a copy.
+pub type OnStep<'a> = &'a (dyn for<'s> Fn(Step<'s>) + Sync);
+
+/// One copy, which its workers share.
+struct Transfer<'a> {
+    queue: Mutex<Queue<'a>>,
+    from: &'a dyn Tree,
+    to: &'a dyn Tree,
+    on_step: OnStep<'a>,
+}
+
+impl Transfer<'_> {
+    async fn work(&self) {
+        let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
+        loop {
+            let Some(task) = lock(&self.queue).next_task() else { return };
+            let large_files: Vec<Entry> = match &task {
+                Task::Batch(batch) => {
+                    let parts = batch.iter().filter(|piece| !piece.is_whole());
+                    parts.map(|piece| piece.entry.clone()).collect()
+                }
+                Task::Digest(entry) | Task::Commit(entry) => vec![entry.clone()],
+            };
+            match task {
+                Task::Batch(batch) => self.send_or_requeue(batch, &mut backoff).await,
+                Task::Digest(entry) => self.take_digest(&entry).await,
+                Task::Commit(entry) => self.commit(&entry).await,
             }
-            if self.failed.contains_key(&piece.entry.path) {
-                continue;
-            }
-            if !batch.is_empty() && (alone || piece.len > self.limit.saturating_sub(used)) {
-                self.pending.push_front((piece, alone));
-                break;
-            }
-            if piece.len > self.limit {
-                let rest = Piece {
-                    offset: piece.offset + self.limit,
-                    len: piece.len - self.limit,
-                    entry: piece.entry.clone(),
-                };
-                self.pending.push_front((rest, alone));
-                self.in_pieces.insert(piece.entry.clone());
-                piece.len = self.limit;
-            }
-            used += piece.len + piece.entry.path.len() as u64 + PIECE_OVERHEAD;
-            batch.push(piece);
-            if alone || used >= self.limit {
-                break;
+            // After every task, since a piece that was on its way may have started the file again.
+            for entry in large_files {
+                if lock(&self.queue).has_failed(&entry) {
+                    self.to.discard(&entry).await;
+                }
             }
         }
-        batch
     }
 
-    fn requeue(&mut self, batch: Vec<Piece>, error: TransferError, limit_when_sent: u64) {
-        match (error, batch.as_slice()) {
-            (TransferError::Failed(why), [piece]) => {
-                self.failed.insert(piece.entry.path.clone(), why);
-            }
-            // Retry each piece alone after a failure, so that one bad file does not fail the others.
-            (error, _) => {
-                if error == TransferError::TooLarge && !self.is_fixed {
-                    self.limit = self.limit.min(limit_when_sent / 2).max(SMALLEST_BATCH);
-                }
-                let alone = matches!(error, TransferError::Failed(_));
-                for piece in batch.into_iter().rev() {
-                    self.pending.push_front((piece, alone));
+    async fn send_or_requeue(&self, mut batch: Vec<Piece>, backoff: &mut Backoff) {
+        let started = Instant::now();
+        match self.send(&mut batch).await {
+            Ok(()) => {
+                *backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
+                lock(&self.queue).batch_arrived(&batch, started.elapsed());
+                (self.on_step)(Step::Bytes(batch.iter().map(|piece| piece.len).sum()));
+                for piece in batch.iter().filter(|piece| piece.is_whole()) {
+                    (self.on_step)(Step::Saved(&piece.entry));
                 }
             }
+            Err(error) => {
+                let may_pass = !matches!(error, TransferError::Failed(_));
+                lock(&self.queue).batch_failed(batch, error);
+                if may_pass {
+                    backoff.wait().await;
+                }
+            }
+        }
+    }
+
+    /// A file in one piece gets its digest here. The checksum of the message that it came in was taken at its source.
+    async fn send(&self, batch: &mut [Piece]) -> TransferResult<()> {
+        let data = self.from.read(batch).await?;
+        let digest_if_whole = |(piece, data): (&Piece, bytes::Bytes)| {
+            (piece.is_whole() && !piece.entry.is_dir).then(|| Digest::of(&data))
+        };
+        let digests: Vec<_> = split(batch, &data)?.into_iter().map(digest_if_whole).collect();
+        for (piece, digest) in batch.iter_mut().zip(digests) {
+            if digest.is_some_and(|digest| *piece.entry.digest.get_or_insert(digest) != digest) {
+                return Err(TransferError::Failed(DAMAGED.into()));
+            }
+        }
+        self.to.write(batch, data).await
+    }
+
+    async fn take_digest(&self, entry: &Entry) {
+        let digests = retry_transfer(|| self.from.digests(std::slice::from_ref(entry))).await;
+        let mut queue = lock(&self.queue);
+        match digests.as_deref() {
+            Ok([]) => queue.digest_arrived(entry, None),
+            Ok([Some(digest)]) => queue.digest_arrived(entry, Some(*digest)),
+            Ok(_) => queue.fail(entry, CHANGED.into()),
+            Err(error) => queue.fail(entry, error.to_string()),
+        }
+    }
+
+    async fn commit(&self, entry: &Entry) {
+        match retry_transfer(|| self.to.commit(std::slice::from_ref(entry))).await {
+            Ok(()) => (self.on_step)(Step::Saved(entry)),
+            Err(error) => lock(&self.queue).fail(entry, error.to_string()),
         }
     }
 }
@@ -106,78 +144,56 @@ pub async fn copy(
     entries: &[Entry],
     from: &dyn Tree,
     to: &dyn Tree,
-    on_bytes: &(dyn Fn(u64) + Sync),
+    on_step: OnStep<'_>,
 ) -> Vec<Unsaved> {
-    let work = Mutex::new(Work {
-        not_started: entries.iter(),
-        pending: VecDeque::new(),
-        limit: to.fixed_piece().unwrap_or(FIRST_BATCH),
-        is_fixed: to.fixed_piece().is_some(),
-        in_pieces: HashSet::new(),
-        failed: BTreeMap::new(),
-    });
-    let worker = || async {
-        let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
-        loop {
-            let (batch, limit) = {
-                let mut work = lock(&work);
-                (work.next_batch(), work.limit)
-            };
-            if batch.is_empty() {
-                return;
-            }
-            match async { to.write(&batch, from.read(&batch).await?).await }.await {
-                Ok(()) => {
-                    backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
-                    on_bytes(batch.iter().map(|piece| piece.len).sum());
-                }
-                Err(error) => {
-                    if !matches!(error, TransferError::Failed(_)) {
-                        backoff.wait().await;
-                    }
-                    lock(&work).requeue(batch, error, limit);
-                }
-            }
-        }
-    };
-    join_all((0..WORKERS).map(|_| worker())).await;
-
-    let Work { in_pieces, mut failed, .. } =
-        work.into_inner().unwrap_or_else(std::sync::PoisonError::into_inner);
-    for entry in entries.iter().filter(|entry| in_pieces.contains(entry)) {
-        if !failed.contains_key(&entry.path)
-            && let Err(error) = retry_transfer(|| to.commit(std::slice::from_ref(entry))).await
-        {
-            failed.insert(entry.path.clone(), error.to_string());
-        }
-    }
+    let queue = Mutex::new(Queue::new(entries, to.fixed_piece()));
+    let transfer = Transfer { queue, from, to, on_step };
+    join_all((0..WORKERS).map(|_| transfer.work())).await;
     if !entries.is_empty()
         && let Err(error) = retry_transfer(|| to.commit(&[])).await
     {
-        failed.extend(entries.iter().map(|entry| (entry.path.clone(), error.to_string())));
+        for entry in entries {
+            lock(&transfer.queue).fail(entry, error.to_string());
+        }
     }
-    failed.into_iter().map(|(path, why)| Unsaved { path, why }).collect()
+    lock(&transfer.queue).unsaved()
 }
 
-/// Like [`copy`], but skips files that `to` already has. Also returns how many files it sent.
+/// Like [`copy`], but skips files that `to` already has.
 pub async fn copy_changed(
     entries: &[Entry],
     from: &dyn Tree,
     to: &dyn Folder,
-    on_bytes: &(dyn Fn(u64) + Sync),
-) -> (usize, Vec<Unsaved>) {
+    on_step: OnStep<'_>,
+) -> Vec<Unsaved> {
     let mut changed = Vec::new();
-    for group in entries.chunks(2000) {
-        let held = retry_transfer(|| to.holds(group)).await.unwrap_or_default();
-        for (index, entry) in group.iter().enumerate() {
-            if held.get(index) == Some(&true) {
-                on_bytes(entry.size)
-            } else {
-                changed.push(entry.clone())
+    for group in entries.chunks(GROUP) {
+        let (similar, different) = partition_by_held(group.to_vec(), to).await;
+        changed.extend(different);
+        // Two files of one size and time may still differ.
+        let (mut held, mut unsure): (Vec<_>, Vec<_>) =
+            similar.into_iter().partition(|entry| entry.is_dir || entry.digest.is_some());
+        if !unsure.is_empty() {
+            let digests = retry_transfer(|| from.digests(&unsure)).await.unwrap_or_default();
+            for (entry, digest) in unsure.iter_mut().zip(digests) {
+                entry.digest = digest;
             }
+            changed.extend(unsure.extract_if(.., |entry| entry.digest.is_none()));
+            let (same, different) = partition_by_held(unsure, to).await;
+            held.extend(same);
+            changed.extend(different);
+        }
+        for entry in &held {
+            on_step(Step::Held(entry));
         }
     }
-    (changed.iter().filter(|entry| !entry.is_dir).count(), copy(&changed, from, to, on_bytes).await)
+    copy(&changed, from, to, on_step).await
+}
+
+/// The entries that `to` holds, and the others.
+async fn partition_by_held(entries: Vec<Entry>, to: &dyn Folder) -> (Vec<Entry>, Vec<Entry>) {
+    let mut answers = retry_transfer(|| to.holds(&entries)).await.unwrap_or_default().into_iter();
+    entries.into_iter().partition(|_| answers.next() == Some(true))
 }
 
 /// Retries a call until it succeeds or fails permanently.

@@ -28,6 +28,7 @@ pub fn entry(path: String, metadata: &Metadata) -> Entry {
         mode: os::mode(metadata).unwrap_or(0o755),
         modified_ns,
         is_dir,
+        digest: None,
     }
 }
 

@@ -1,28 +1,45 @@
 //! Moves files between a disk, a pod and a store, in parallel pieces that are each safe to repeat.
 
+pub mod checkpoint;
 mod copy;
+mod digest;
 mod disk;
 mod listing;
 #[cfg(test)]
 pub mod memory;
 mod names;
+mod prefixed;
+mod queue;
+pub mod rate;
 mod s3;
 mod sources;
 pub mod store;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
+use std::io::ErrorKind;
+
 use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use copy::{FIRST_BATCH, Unsaved, copy, copy_changed, retry_transfer};
-pub use disk::{Disk, Durability};
+pub use copy::{OnStep, Step, Unsaved, copy, copy_changed, retry_transfer};
+pub use digest::Digest;
+pub use disk::{Disk, Durability, ReplaceGuard};
 pub use names::{is_glob, place_of, take_case_clashes};
+pub use prefixed::Prefixed;
+pub use queue::LARGEST_BATCH;
 pub use s3::{Bucket, S3};
+pub use sources::is_under;
+
+/// Why a file that is no longer as it was listed cannot be copied.
+const CHANGED: &str = "it changed while it was being copied";
+const DAMAGED: &str = "its content does not match its digest";
+pub const DISK_FULL: &str = "the disk is full";
 
 /// A file or folder in a listing.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Entry {
     /// Relative, with `/` between its parts.
     pub path: String,
@@ -31,6 +48,27 @@ pub struct Entry {
     pub modified_ns: i64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_dir: bool,
+    /// The digest of its content, once that has been read. A listing has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+}
+
+/// What tells two states of a file apart without reading it: its path, size and modification time.
+pub type FileVersion<'a> = (&'a str, u64, i64);
+
+impl Entry {
+    pub fn version(&self) -> FileVersion<'_> {
+        (&self.path, self.size, self.modified_ns)
+    }
+}
+
+/// The entries that are not folders.
+pub fn files(entries: &[Entry]) -> impl Iterator<Item = &Entry> + Clone {
+    entries.iter().filter(|entry| !entry.is_dir)
+}
+
+pub fn versions(entries: &[Entry]) -> HashSet<FileVersion<'_>> {
+    files(entries).map(Entry::version).collect()
 }
 
 /// A range of bytes of one file.
@@ -78,7 +116,10 @@ pub enum TransferError {
 
 impl From<std::io::Error> for TransferError {
     fn from(error: std::io::Error) -> Self {
-        Self::Failed(error.to_string())
+        match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::Failed(DISK_FULL.into()),
+            _ => Self::Failed(error.to_string()),
+        }
     }
 }
 
@@ -99,8 +140,15 @@ pub trait Tree: Send + Sync {
     /// A whole file appears at once. One in several pieces stays hidden until `commit`.
     async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()>;
 
-    /// Completes these files, and returns once all that was written is safe.
+    /// The digest of each file, or `None` for one that is no longer as listed. Empty if this tree cannot take digests.
+    async fn digests(&self, _entries: &[Entry]) -> TransferResult<Vec<Option<Digest>>> {
+        Ok(Vec::new())
+    }
+    /// Checks these files against their digests, and gives them their names. With no files, it returns once all that
+    /// was written is safe.
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()>;
+    /// Frees the pieces of a file that will not be completed.
+    async fn discard(&self, _entry: &Entry) {}
 }
 
 /// A tree that can also list its files.
@@ -109,8 +157,14 @@ pub trait Folder: Tree {
     /// Each pattern is a file, a folder or a glob.
     async fn list(&self, patterns: &[String]) -> TransferResult<Listing>;
 
-    /// For each entry, whether a file of that size and time is already here.
+    /// For each entry, whether a file of that size and time is already here. If the entry has a digest, that must match too.
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>>;
+    /// The files under these patterns that a process has open and has not finished. Logs do not count.
+    async fn being_written(&self, _patterns: &[String]) -> Vec<String> {
+        Vec::new()
+    }
+    /// Keeps these files readable as they are now, until the next call, if there is room for a copy of them.
+    async fn snapshot(&self, _entries: &[Entry]) {}
 }
 
 /// Pairs each piece with its part of `data`.

@@ -153,10 +153,8 @@ mod tests {
     fn only_files_that_differ_by_case_alone_clash() {
         let entry = |path: &str| Entry {
             path: path.into(),
-            size: 0,
-            mode: 0,
-            modified_ns: 0,
             is_dir: !path.contains('.'),
+            ..Entry::default()
         };
         let mut entries = ["A", "A/x.pt", "a", "a/x.pt", "a/y.pt"].map(entry).to_vec();
         let clashes = take_case_clashes(&mut entries);

@@ -26,6 +26,17 @@ impl Glob {
     }
 }
 
+/// Returns a test of whether a name is one of these patterns, or is in a folder that is.
+pub fn is_under(patterns: &[String]) -> impl Fn(&str) -> bool {
+    let globs: Vec<Glob> = patterns.iter().filter_map(|pattern| Glob::of(pattern)).collect();
+    move |name| {
+        Path::new(name).ancestors().any(|part| {
+            patterns.iter().any(|pattern| Path::new(pattern) == part)
+                || globs.iter().any(|glob| glob.matcher.is_match(part))
+        })
+    }
+}
+
 /// A map from transfer names to real paths.
 #[derive(Default)]
 pub struct Sources {

@@ -1,4 +1,4 @@
-//! Tests of copying, listing and checkpoints.
+//! Tests of copying and listing.
 
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +12,7 @@ use proptest::sample::select;
 use proptest::test_runner::Config;
 
 use super::memory::Memory;
-use super::store::{restore_checkpoint, save_checkpoint};
+
 use super::*;
 use crate::util::{lock, text};
 
@@ -135,8 +135,14 @@ async fn odd_names_modes_and_links_survive_and_only_changes_are_sent_again() {
     let source = Disk::new(from.path(), Durability::None);
     let target = Disk::new(to.path(), Durability::AtCommit);
     let send = async || {
-        copy_changed(&source.list_now(&["".into()]).unwrap().entries, &source, &target, &|_| {})
-            .await
+        let sent = Mutex::new(0);
+        let count = |step: Step| {
+            *lock(&sent) += usize::from(matches!(step, Step::Saved(entry) if !entry.is_dir))
+        };
+        let unsent =
+            copy_changed(&source.list_now(&["".into()]).unwrap().entries, &source, &target, &count)
+                .await;
+        (*lock(&sent), unsent)
     };
     assert_eq!(send().await, (6, vec![]));
     for (name, content) in [
@@ -150,6 +156,129 @@ async fn odd_names_modes_and_links_survive_and_only_changes_are_sent_again() {
     assert_eq!(source.list_now(&["".into()]).unwrap().skipped[0].path, "folder-link");
     write(from.path(), &[("empty", "now full")]);
     assert_eq!(send().await, (1, vec![]));
+}
+
+fn large_file(root: &Path, name: &str, fill: u8) -> Entry {
+    fs::write(root.join(name), vec![fill; 1 << 20]).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(root.join(name))
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
+    let entry =
+        Disk::new(root, Durability::None).list_now(&[name.into()]).unwrap().entries.remove(0);
+    Entry { digest: Some(Digest::of(&vec![fill; 1 << 20])), ..entry }
+}
+
+async fn write_half(to: &Disk, entry: &Entry, half: u64) {
+    let len = entry.size / 2;
+    to.write(
+        &[Piece { entry: entry.clone(), offset: half * len, len }],
+        vec![7; len as usize].into(),
+    )
+    .await
+    .unwrap();
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    fs::read_dir(folder)
+        .unwrap()
+        .map(|item| item.unwrap().file_name().into_string().unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn two_writers_of_one_file_never_share_a_part_and_a_hole_is_never_committed() {
+    let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let entry = large_file(from.path(), "model", 7);
+    let entries = std::slice::from_ref(&entry);
+    let [first, second] = [(); 2].map(|()| Disk::new(to.path(), Durability::None));
+    write_half(&first, &entry, 0).await;
+    write_half(&second, &entry, 1).await;
+    assert_eq!(second.commit(entries).await, Err(TransferError::Failed(DAMAGED.into())));
+    assert!(!to.path().join("model").exists());
+
+    write_half(&second, &entry, 0).await;
+    write_half(&first, &entry, 1).await;
+    first.commit(entries).await.unwrap();
+    first.commit(&[]).await.unwrap();
+    assert_eq!(names_in(to.path()), ["model"], "the other writer may be stopped for good");
+    write_half(&second, &entry, 1).await;
+    second.commit(entries).await.unwrap();
+    assert!(entry.digest.unwrap().is_of(&to.path().join("model")));
+}
+
+#[tokio::test]
+async fn no_part_outlasts_its_writer() {
+    let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let entry = large_file(from.path(), "model", 7);
+    write(to.path(), &[(".gpudeploy-part-of-a-killed-writer", "data")]);
+    let disk = Disk::new(to.path(), Durability::None);
+    write_half(&disk, &entry, 0).await;
+    assert_eq!(names_in(to.path()).len(), 1);
+    drop(disk);
+    assert_eq!(names_in(to.path()), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_file_of_the_same_size_and_time_is_sent_if_its_content_differs() {
+    let [from, to] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let new = large_file(from.path(), "model", 1);
+    large_file(to.path(), "model", 2);
+    let [source, target] = [&from, &to].map(|folder| Disk::new(folder.path(), Durability::None));
+    assert_eq!(
+        copy_changed(&[Entry { digest: None, ..new.clone() }], &source, &target, &|_| {}).await,
+        []
+    );
+    assert!(new.digest.unwrap().is_of(&to.path().join("model")));
+}
+
+#[tokio::test]
+async fn a_file_that_was_damaged_in_a_store_is_refused_whatever_its_size() {
+    let store = Memory::default();
+    let here = Memory::default();
+    for (name, size) in [("small", 10), ("large", 1 << 20)] {
+        store.set(name, vec![1; size]);
+    }
+    let mut entries = store.list(&["".into()]).await.unwrap().entries;
+    for entry in &mut entries {
+        entry.digest = Some(Digest::of(&vec![2; entry.size as usize]));
+    }
+    assert_eq!(
+        copy(&entries, &store, &here, &|_| {}).await,
+        ["large", "small"].map(|name| Unsaved::new(name, DAMAGED))
+    );
+    assert!(here.all().is_empty());
+}
+
+#[tokio::test]
+async fn a_snapshot_keeps_a_file_readable_after_it_is_overwritten() {
+    let pod = tempfile::tempdir().unwrap();
+    let job = pod.path().join("job");
+    write(&job, &[("ck", "first")]);
+    let disk = Disk::new(&job, Durability::None);
+    let entries = disk.list_now(&["ck".into()]).unwrap().entries;
+    disk.snapshot(&entries).await;
+    write(&job, &[("ck", "the second")]);
+    let here = Memory::default();
+    assert_eq!(copy(&entries, &disk, &here, &|_| {}).await, []);
+    assert_eq!(here.content("ck").unwrap(), "first");
+    disk.snapshot(&[]).await;
+    assert_eq!(names_in(pod.path()), ["job"]);
+}
+
+#[tokio::test]
+async fn a_file_that_is_open_for_writing_is_unfinished_unless_it_is_a_log() {
+    let job = tempfile::tempdir().unwrap();
+    write(job.path(), &[("read", "")]);
+    let _open =
+        ["weights.pt", "train.log"].map(|name| fs::File::create(job.path().join(name)).unwrap());
+    let _read = fs::File::open(job.path().join("read")).unwrap();
+    assert_eq!(
+        Disk::new(job.path(), Durability::None).being_written(&["".into()]).await,
+        ["weights.pt"]
+    );
 }
 
 #[test]
@@ -171,62 +300,13 @@ fn uploads_obey_gitignore_unless_named_and_globs_match() {
     );
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_checkpoint_that_is_being_written_never_replaces_the_last_whole_one() {
-    let pod = Memory::default();
-    let store = Memory::default();
-    let patterns = ["weights".to_owned(), "step".to_owned()];
-    let restored = async || {
-        let fresh = Memory::default();
-        restore_checkpoint(&store, &fresh).await.unwrap();
-        (fresh.content("weights").unwrap(), fresh.content("step").unwrap())
-    };
-    for step in ["1", "2", "3"] {
-        pod.set("weights", step);
-        pod.set("step", step);
-        assert_eq!(save_checkpoint(&pod, &patterns, &store).await, Ok(None));
-        assert_eq!(restored().await, (step.into(), step.into()));
-    }
-    pod.set("weights", "4");
-    let finish_writing = async {
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        pod.set("step", "4");
-    };
-    assert_eq!(
-        tokio::join!(save_checkpoint(&pod, &patterns, &store), finish_writing).0,
-        Ok(Some("step".into()))
-    );
-    assert_eq!(restored().await, ("3".into(), "3".into()));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_checkpoint_that_keeps_changing_gives_a_warning_that_names_the_file() {
-    let pod = Memory::default();
-    let store = Memory::default();
-    let warnings = Mutex::new(Vec::new());
-    let append = async {
-        for second in 0..100 {
-            pod.set("train.log", "x".repeat(second));
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-        }
-    };
-    let patterns = ["train.log".to_owned()];
-    let every = std::time::Duration::from_secs(10);
-    tokio::select! {
-        () = append => {}
-        never = store::keep_checkpoints(&pod, &patterns, &store, every, |warning| lock(&warnings).push(warning)) => match never {},
-    }
-    assert!(
-        matches!(&lock(&warnings)[..], [only] if only.contains("train.log never stops changing"))
-    );
-}
-
 #[tokio::test]
 async fn a_store_that_rounds_times_still_gives_its_files_back() {
     let root = tempfile::tempdir().unwrap();
     let back = Memory::default();
     write(root.path(), &[("outputs/model", "1")]);
-    let entry = Entry { path: "model".into(), size: 1, mode: 0o644, modified_ns: 7, is_dir: false };
+    let entry =
+        Entry { path: "model".into(), size: 1, mode: 0o644, modified_ns: 7, ..Entry::default() };
     let folder = store::Store::folder(&Disk::new(root.path(), Durability::None), "outputs");
     assert_eq!(copy(&[entry], &*folder, &back, &|_| {}).await, []);
     assert_eq!(back.content("model").unwrap(), "1");

@@ -69,6 +69,7 @@ named_enum! {
         CreateUnanswered = "create-unanswered",
         BlockedInQueue = "blocked-in-queue",
         ImageMissing = "image-missing",
+        StopTimeFixed = "stop-time-fixed",
         PodNotConfirmedGone = "pod-not-confirmed-gone",
 
         // The host, or the agent on it.

@@ -100,6 +100,14 @@ impl Redactor {
         String::from_utf8_lossy(&self.mask(text.as_bytes())).into_owned()
     }
 
+    /// Overwrites each secret with as many stars, for data that is read by offset. One that is cut in two is missed.
+    pub fn mask_in_place(&self, data: &mut [u8]) {
+        let found: Vec<_> = self.finder.find_iter(&*data).map(|found| found.range()).collect();
+        for range in found {
+            data[range].fill(b'*');
+        }
+    }
+
     fn mask(&self, data: &[u8]) -> Vec<u8> {
         self.finder.replace_all_bytes(data, &vec![MASK; self.secrets.len()])
     }

@@ -30,19 +30,12 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         None
     };
     signals::forward_to(handle);
-    let handle_ctrl_c = async {
-        handle.interrupted(|seen| seen.stops > 0).await;
-        handle.viewer().request_stop(false).await;
-        handle.interrupted(|seen| seen.stops > 1).await;
-        handle.teardown().terminate_now().await;
-        std::future::pending().await
-    };
     let follow = async { tokio::join!(viewer.show_log(true), opened.wait_until_over()) };
     tokio::select! {
         biased;
         _ = follow => {}
         () = handle.interrupted(|seen| seen.hung_up) => handle.update(|run| run.detached = true),
-        never = handle_ctrl_c => never,
+        never = handle.viewer().pass_interrupts_on() => match never {},
         never = viewer.forward(listener) => match never {},
     }
     opened.restart_guardian();

@@ -6,11 +6,12 @@ use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
+use crate::cli::ui::signals;
 use crate::ledger::State;
+use crate::run::Interrupts;
 use crate::run::outputs::mark_simulated;
-use crate::transfer::{Disk, Durability};
 use crate::util::text::simulated_mark;
-use crate::util::{Cause, Failure, OrFail, Result, text};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
 /// The arguments of `pull`.
 #[derive(clap::Args)]
@@ -28,14 +29,22 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let run = opened.handle.run();
     let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
         .or_fail("--into", "name a folder")?;
-    let pulled = opened.handle.viewer().pull(&Disk::new(&into, Durability::AtCommit)).await;
+    let handle = &opened.handle;
+    signals::forward_to(handle);
+    let folder = opened.workspace.download_folder(&into, run.state == State::Running);
+    // An interrupt is caught, so that the unfinished files are removed.
+    let pulled = tokio::select! {
+        biased;
+        pulled = handle.viewer().pull(&folder, &into) => pulled,
+        () = handle.interrupted(Interrupts::any) => {
+            Err(Failure::new(Exit::Interrupted, Cause::Interrupted, "the download was stopped", "pull again; the files that had arrived are kept"))
+        }
+    };
     opened.restart_guardian();
     let (from, collected) = pulled?;
-    if run.state != State::Running {
-        opened.handle.collector().note_checkpoint(&collected, &into);
-    }
+    context.tell_of_replaced_files(&run, &into);
     context.warn_of_unsaved(&collected.unsaved());
-    if collected.files > 0 {
+    if collected.files() > 0 {
         mark_simulated(&run, &into);
     }
     let failure = collected.failed.first().map(|first| {
@@ -51,7 +60,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         )
     });
     let json = json!({
-        "run": run.id, "simulated": run.simulated, "from": from, "files": collected.files,
+        "run": run.id, "simulated": run.simulated, "from": from, "files": collected.files(),
         "outputs_dir": into.to_string_lossy(), "unsaved": collected.unsaved(),
     });
     let simulated = simulated_mark(run.simulated);
@@ -59,7 +68,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         json,
         format!(
             "{} in {}{simulated}, from: {from}",
-            text::plural(collected.files, "file"),
+            text::plural(collected.files(), "file"),
             into.display()
         ),
     )

@@ -55,7 +55,7 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
                 .terminal
                 .warn(&format!("run {} was simulated, and so is its checkpoint", earlier.id));
         }
-        resume::upload_checkpoint(&earlier, &mut prepared.job)?;
+        resume::upload_checkpoint(context, &earlier, &mut prepared.job)?;
     }
     consult_ledger(context, &mut prepared, is_rehearsal)?;
     let find = |wanted: Option<String>| {

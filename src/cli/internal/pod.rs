@@ -109,6 +109,17 @@ pub async fn rented(site: &Site) -> Result<()> {
         variable(TOKEN_HASH_VARIABLE)?,
         boot_deadline,
     );
-    tokio::join!(lifecycle, agent.listen(listener));
+    let catch = |kind| signal(kind).or_fail("signals cannot be caught", NOT_BY_HAND);
+    let mut terminate = catch(SignalKind::terminate())?;
+    // A shell starts a background command with these ignored. The job would inherit that, but not a handler.
+    let _caught = [catch(SignalKind::interrupt())?, catch(SignalKind::quit())?];
+    let shut_down = async {
+        terminate.recv().await;
+        agent.shut_down().await;
+    };
+    tokio::select! {
+        _ = async { tokio::join!(lifecycle, agent.clone().listen(listener)) } => {}
+        () = shut_down => {}
+    }
     Ok(())
 }

@@ -1,10 +1,13 @@
 //! The messages at the end of a run, and the report that is saved with its outputs.
 
+use std::path::Path;
+
 use super::output::Output;
 use crate::catalog::FaultOf;
 use crate::cli::Context;
 use crate::ledger::advice::advise;
 use crate::ledger::{Run, State};
+use crate::run::collector::KeepReplaced;
 use crate::run::outputs::leave_report;
 use crate::run::{RunHandle, resume};
 use crate::transfer::Unsaved;
@@ -30,6 +33,15 @@ impl Context {
         }
     }
 
+    pub fn tell_of_replaced_files(&self, run: &Run, folder: &Path) {
+        if let Some(kept) = KeepReplaced::folder_in(folder, &run.id) {
+            self.terminal.line(&format!(
+                "note: the earlier files of the same names are now in {}",
+                kept.display()
+            ));
+        }
+    }
+
     /// Reports on a run that this process followed to its end, or left running.
     pub fn conclude(&self, handle: &RunHandle) -> Output {
         let run = handle.refresh();
@@ -47,7 +59,13 @@ impl Context {
         if report.unconfirmed_creates > 0 {
             self.terminal.warn("a request to create a pod got no answer; if that pod appears, the guardian process or `gpudeploy gc` terminates it");
         }
-        if run.attempts.iter().any(|attempt| attempt.is_kept() && attempt.kept_until().is_some()) {
+        if run.kept_for_outputs().is_some() {
+            self.terminal.line(&format!("The pod is kept, since it has outputs that did not arrive: download them with `gpudeploy pull {0} --into DIR`, or terminate it with `gpudeploy down {0}`.", run.id));
+        } else if run
+            .attempts
+            .iter()
+            .any(|attempt| attempt.is_kept() && attempt.kept_until().is_some())
+        {
             self.terminal.line(&format!("The pod is kept: run again with --reuse, look around with `gpudeploy exec {0}`, or terminate it with `gpudeploy down {0}`.", run.id));
         }
         if leave_report(&run, &report) {
@@ -89,9 +107,8 @@ impl Context {
     fn show_outputs(&self, run: &Run) {
         let mark = simulated_mark(run.simulated);
         self.terminal.line(&format!("Outputs{mark}: {}", run.outputs_dir.display()));
-        if run.state != State::Succeeded
-            && resume::upload_checkpoint(run, &mut run.job.clone()).is_ok()
-        {
+        self.tell_of_replaced_files(run, &run.outputs_dir);
+        if run.state != State::Succeeded && resume::is_possible(run) {
             self.terminal.line(&format!(
                 "To continue from its checkpoint, run it again with --resume {}.",
                 run.id

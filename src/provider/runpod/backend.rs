@@ -32,6 +32,7 @@ impl Backend for Runpod {
             title: Some("Runpod"),
             capabilities: Capabilities {
                 is_rented: true,
+                has_stop_time: true,
                 runs_image: true,
                 has_many_hosts: true,
                 ..Capabilities::NONE

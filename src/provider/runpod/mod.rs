@@ -36,14 +36,16 @@ use super::{
 use crate::catalog::{Catalog, Cloud, Offer};
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
-use crate::util::Clock;
 use crate::util::http::Http;
 use crate::util::time::secs;
+use crate::util::{Clock, Time};
 
 const MAX_PAGES: usize = 1000;
 /// The path of one page of pods. Each pod comes with its whole bootstrap, and Runpod refuses a page that grows too
 /// large.
 const PAGE: &str = "/pods?limit=100";
+
+const STOP_AT: &str = "stopAt";
 
 /// A connection to one Runpod account.
 pub struct RunpodProvider {
@@ -77,6 +79,9 @@ impl RunpodProvider {
         if let Some(mount) = spec.mount {
             request["mounts"] =
                 json!({ "network": [{ "volumeId": mount.volume, "path": mount.path }] });
+        }
+        if let Some(at) = spec.stop_time {
+            request[STOP_AT] = json!(at.to_string());
         }
         if let Some(registry) = spec.registry {
             request["registry"] = json!(registry);
@@ -125,11 +130,25 @@ impl Provider for RunpodProvider {
     }
 
     async fn create(&self, spec: &PodSpec<'_>) -> Result<Pod, CreateError> {
-        let request = self.create_request(spec);
-        let reply = self.api.call("POST", "/pods", Some(&request), Retry::IfNotSent).await;
+        let mut request = self.create_request(spec);
+        let mut stop_time = spec.stop_time;
+        let mut reply = self.api.call("POST", "/pods", Some(&request), Retry::IfNotSent).await;
+        // A refusal proves that no pod was made, so a second request is safe.
+        if let Err(ApiError::Refused { status: 400 | 422, detail }) = &reply
+            && detail.contains(STOP_AT)
+            && stop_time.take().is_some()
+        {
+            (spec.warn)(&format!(
+                "Runpod refused the pod's stop time ({detail}), so the pod has none"
+            ));
+            request.as_object_mut().map(|fields| fields.remove(STOP_AT));
+            reply = self.api.call("POST", "/pods", Some(&request), Retry::IfNotSent).await;
+        }
         let terminated = || ApiError::Unclear("the new pod is already terminated".into());
         reply
             .and_then(|pod: wire::Pod| pod.into_live_pod().ok_or_else(terminated))
+            // A stop time that was accepted may be in force even if the reply does not show it.
+            .map(|pod| Pod { stop_time: pod.stop_time.or(stop_time), ..pod })
             .map_err(|error| refusal::explain(error, &spec.candidate.image))
     }
 
@@ -163,7 +182,7 @@ impl Provider for RunpodProvider {
     }
 
     async fn set_deadline(&self, id: &str, name: &PodName) -> Result<(), ProviderError> {
-        // Only the name: a change to anything else restarts the container.
+        // Only the name: a change to most other fields restarts the container.
         let name = name.to_string();
         self.api
             .call::<IgnoredAny>(
@@ -177,6 +196,15 @@ impl Provider for RunpodProvider {
         is_renamed
             .then_some(())
             .ok_or_else(|| ApiError::Unclear("the pod still has its old name".into()).into())
+    }
+
+    async fn set_stop_time(&self, id: &str, at: Time) -> Result<(), ProviderError> {
+        let body = json!({ STOP_AT: at.to_string() });
+        self.api.call::<IgnoredAny>("PATCH", &pod_path(id), Some(&body), Retry::Freely).await?;
+        let has_moved = self.get(id).await?.is_some_and(|pod| pod.stop_time == Some(at));
+        has_moved.then_some(()).ok_or_else(|| {
+            ApiError::Unclear("the pod does not show its new stop time".into()).into()
+        })
     }
 
     async fn terminate(&self, id: &str) -> Result<(), ProviderError> {

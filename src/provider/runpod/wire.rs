@@ -34,6 +34,7 @@ pub struct Pod {
     cost: Option<Usd>,
     data_center_id: Option<String>,
     created_at: Option<String>,
+    stop_at: Option<String>,
     runtime: Option<serde::de::IgnoredAny>,
     env: Option<BTreeMap<String, String>>,
 }
@@ -54,6 +55,7 @@ impl Pod {
             data_center: self.data_center_id,
             created_at: self.created_at.as_deref().and_then(Time::parse),
             boot_deadline: boot_deadline.map(Time::from_secs),
+            stop_time: self.stop_at.as_deref().and_then(Time::parse),
             id: self.id,
             name: self.name,
         })

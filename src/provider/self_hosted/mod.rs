@@ -163,6 +163,7 @@ pub(super) fn pod_of(id: &str, place: String) -> Option<Pod> {
         data_center: Some(place),
         created_at: None,
         boot_deadline: None,
+        stop_time: None,
     })
 }
 

@@ -1,81 +1,34 @@
 //! Downloads a job's results to this machine, from its pod or from the store.
 
-use std::collections::{HashMap, HashSet};
+mod checkpoint;
+mod download;
+mod fetch;
+mod manifest;
+mod replaced;
+mod unnamed;
+
+use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use indicatif::HumanBytes;
+use self::download::WantedCheckpoint;
+pub use self::download::{Collected, Download};
+use self::fetch::{Fetch, Origin};
+pub use self::manifest::Manifest;
+pub use self::replaced::KeepReplaced;
 
-use crate::checks::StageName;
-use crate::protocol::Link;
+use crate::protocol::outputs::{JobOutputs, Misplaced};
 use crate::protocol::results::{OUTPUTS, Saved};
+use crate::protocol::{End, Link};
 use crate::run::RunHandle;
-use crate::size::tune;
-use crate::transfer::store::{Store, list_checkpoint, restore_checkpoint};
-use crate::transfer::{
-    Entry, Folder, Listing, Tree, Unsaved, copy_changed, retry_transfer, take_case_clashes,
-};
+use crate::transfer::checkpoint::SavedCheckpoint;
+use crate::transfer::store::Store;
+use crate::transfer::{DISK_FULL, Entry, Folder, Listing, Tree, Unsaved, versions};
 use crate::util::time::secs;
 use crate::util::{Cause, Failure, Result, text};
 
-/// A file's time can lag the clock by one tick of the kernel. Any more would take in the files of a quick `setup`.
-const CLOCK_SLACK_MS: i64 = 10;
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
-
-/// The result of downloading a job's outputs.
-#[derive(Debug, Default)]
-pub struct Collected {
-    /// The number of files that arrived.
-    pub files: usize,
-    /// The paths of all the files that were to be downloaded.
-    pub paths: HashSet<String>,
-    /// Files that exist, but did not arrive.
-    pub failed: Vec<Unsaved>,
-    /// Outputs that were named but do not exist, or that are not files that can be copied.
-    pub absent: Vec<Unsaved>,
-}
-
-impl Collected {
-    fn nothing(why: impl ToString) -> Self {
-        Self {
-            failed: vec![Unsaved { path: "all outputs".into(), why: why.to_string() }],
-            ..Self::default()
-        }
-    }
-
-    pub fn unsaved(&self) -> Vec<Unsaved> {
-        [&self.failed[..], &self.absent].concat()
-    }
-}
-
-/// The new files whose name, or whose folder's name, is the last part of the path `missing`.
-fn misplaced(missing: &str, written: &[Entry], uploads: &[Entry], fetched: &[Entry]) -> Vec<Entry> {
-    let name = missing.rsplit('/').next().unwrap_or_default();
-    // A name that matches everything, as in `out/*`, says nothing of where its files went.
-    let Some(glob) = globset::Glob::new(name).ok().filter(|_| name.contains(|c| c != '*')) else {
-        return Vec::new();
-    };
-    let matcher = glob.compile_matcher();
-    let uploaded: HashSet<(&str, u64, i64)> =
-        uploads.iter().map(|entry| (&*entry.path, entry.size, entry.modified_ns)).collect();
-    let fetched: HashSet<&str> = fetched.iter().map(|entry| &*entry.path).collect();
-    let is_misplaced = |entry: &&Entry| {
-        !entry.is_dir
-            && !is_clutter(&entry.path)
-            && entry.path.split('/').any(|part| part == name || matcher.is_match(part))
-            && !uploaded.contains(&(&*entry.path, entry.size, entry.modified_ns))
-            && !fetched.contains(&*entry.path)
-    };
-    written.iter().filter(is_misplaced).cloned().collect()
-}
-
-fn is_clutter(path: &str) -> bool {
-    path.split('/').any(|part| {
-        part.starts_with('.')
-            || part.ends_with(".egg-info")
-            || ["__pycache__", "site-packages", "node_modules"].contains(&part)
-    })
-}
 
 /// Downloads a run's results to this machine.
 #[derive(Clone, Copy)]
@@ -84,6 +37,28 @@ pub struct Collector<'a> {
 }
 
 impl Collector<'_> {
+    /// Records what arrived in a folder as results of the run. That is only for a job that is over.
+    pub async fn record(self, collected: &Collected, folder: &Path) {
+        if collected.arrived.is_empty() {
+            return;
+        }
+        let own_store = self.handle.local.own_store();
+        let mut manifest = Manifest::read(&*own_store).await.unwrap_or_default();
+        manifest.add(folder, &collected.arrived);
+        if !collected.checkpoint.is_empty() {
+            manifest.checkpoint.clone_from(&collected.checkpoint);
+            manifest.is_checkpoint_unsure = collected.is_checkpoint_unsure;
+        }
+        match manifest.write(&*own_store).await {
+            Ok(()) if collected.checkpoint.is_empty() => {}
+            Ok(()) => self.handle.update(|run| run.checkpoint_in = Some(folder.into())),
+            Err(error) => self
+                .handle
+                .warn(&format!("the digests of the outputs could not be recorded: {error}")),
+        }
+    }
+
+    /// Records whether all the outputs of an attempt have arrived.
     pub fn record_arrival(self, number: u32, collected: &Collected) {
         self.handle.update(|run| {
             run.unsaved = collected.unsaved();
@@ -91,139 +66,94 @@ impl Collector<'_> {
         });
     }
 
-    pub async fn fetch(
-        self,
-        mut listing: Listing,
-        from: &dyn Tree,
-        into: &dyn Folder,
-    ) -> Collected {
-        let step = self.handle.begin(StageName::Outputs);
-        let ignores_case = cfg!(any(windows, target_os = "macos"));
-        let clashes =
-            if ignores_case { take_case_clashes(&mut listing.entries) } else { Vec::new() };
-        let (_, mut failed) =
-            copy_changed(&listing.entries, from, into, &step.counting(listing.bytes())).await;
-        let files = listing
-            .entries
-            .iter()
-            .filter(|entry| !entry.is_dir)
-            .count()
-            .saturating_sub(failed.len());
-        failed.extend(clashes);
-        if failed.is_empty() {
-            step.done(format!("{}, {}", text::plural(files, "file"), HumanBytes(listing.bytes())));
+    /// Frees the saved checkpoints on this machine, once the output folder has all that they were for.
+    pub async fn remove_saved_checkpoints(self) {
+        let run = self.handle.run();
+        let last = run.attempts.iter().rfind(|attempt| attempt.has_started_job());
+        if run.job.can_resume() && last.is_some_and(|attempt| attempt.collected) {
+            let _ = SavedCheckpoint::remove_all(&*self.handle.local.own_store()).await;
         }
-        let is_over = self.handle.run().attempts.iter().any(|attempt| attempt.end.is_some());
-        let why =
-            if is_over { "the job did not write it" } else { "the job has not written it so far" };
-        let missing = listing.missing.into_iter().map(|path| Unsaved { path, why: why.into() });
-        let paths = listing.entries.into_iter().map(|entry| entry.path).collect();
-        Collected { files, paths, failed, absent: missing.chain(listing.skipped).collect() }
     }
 
-    pub async fn collect_from_pod(self, link: &Link, into: &dyn Folder) -> Collected {
-        let names = self.handle.run().job.on_pod.output_names();
-        let mut pauses = RETRY_PAUSES.into_iter();
+    /// `why` explains the files that have not arrived so far.
+    pub fn collected(self, download: &Download, why: &str) -> Collected {
+        download.collected(why, self.handle.local.redactor())
+    }
+
+    /// The place where the run's checkpoints are saved, and what it holds.
+    async fn saved_checkpoint(self) -> Option<(Arc<dyn Store>, SavedCheckpoint)> {
+        let store =
+            Some(self.handle.local.store().ok()?).filter(|_| self.handle.run().job.can_resume())?;
+        let store = store.unwrap_or_else(|| self.handle.local.own_store());
+        let saved = SavedCheckpoint::read(&*store).await.ok()?;
+        Some((store, saved))
+    }
+
+    /// `end` is `None` while the job runs.
+    pub async fn collect_from_pod(
+        self,
+        link: &Link,
+        end: Option<End>,
+        into: &dyn Folder,
+        download: &Download,
+    ) -> Collected {
+        let job = &self.handle.run().job.on_pod;
+        let names = job.output_names();
         if names.is_empty() {
             return Collected::default();
         }
+        let mut origin = if job.store.is_none() { Origin::PodAndHere } else { Origin::Pod };
+        let mut pauses = RETRY_PAUSES.into_iter();
         loop {
-            let collected = match retry_transfer(|| link.list(&names)).await {
-                Ok(listing) => {
-                    self.fetch(self.with_misplaced(listing, link).await, link, into).await
+            let collected = match JobOutputs::list(link, &names).await {
+                Ok(mut outputs) => {
+                    if end.is_some() && !outputs.listing.missing.is_empty() {
+                        let uploads = self.uploads().await;
+                        let uploaded = versions(&uploads);
+                        outputs
+                            .add_misplaced(link, |entry| !uploaded.contains(&entry.version()))
+                            .await;
+                    }
+                    if !download.has_begun() {
+                        self.warn_of_misplaced(&outputs.misplaced);
+                    }
+                    let fetch = Fetch {
+                        listing: outputs.listing,
+                        from: link,
+                        origin,
+                        end,
+                        lacking: Vec::new(),
+                    };
+                    self.fetch(fetch, into, download).await
                 }
-                Err(error) => Collected::nothing(error),
+                Err(error) => Collected {
+                    failed: vec![Unsaved::new("all outputs", error)],
+                    ..self.collected(download, "")
+                },
             };
-            match pauses.next().filter(|_| !collected.failed.is_empty()) {
+            let may_pass = collected.failed.iter().any(|file| file.why != DISK_FULL);
+            match pauses.next().filter(|_| may_pass) {
                 Some(pause) => tokio::time::sleep(pause).await,
                 None => return collected,
             }
+            origin = Origin::Pod;
         }
     }
 
-    /// Adds the files that the job wrote under a missing output's name, but in another folder.
-    async fn with_misplaced(self, mut listing: Listing, link: &Link) -> Listing {
-        let run = self.handle.run();
-        if listing.missing.is_empty()
-            || run.attempts.last().is_none_or(|attempt| attempt.end.is_none())
-        {
-            return listing;
-        }
-        let everything = [String::new()];
-        let look = async {
-            let written = retry_transfer(|| link.list(&everything)).await.ok()?.entries;
-            let uploads =
-                self.handle.local.uploads().list(&run.job.upload_names()).await.unwrap_or_default();
-            Some((written, uploads.entries))
-        };
-        let Ok(Some((written, uploads))) = tokio::time::timeout(secs(20), look).await else {
-            return listing;
-        };
-        for name in &listing.missing {
-            let found = misplaced(name, &written, &uploads, &listing.entries);
-            if !found.is_empty() {
-                let paths = text::excerpt(&text::join(
-                    found.iter().filter(|entry| !entry.is_dir).take(10).map(|entry| &entry.path),
-                    ", ",
-                ));
-                self.handle.warn(&format!("the job did not write {name}, so {paths} is downloaded in its place; correct `output`"));
-            }
-            listing.entries.extend(found);
-        }
-        listing
+    async fn uploads(self) -> Vec<Entry> {
+        let names = self.handle.run().job.upload_names();
+        self.handle.local.uploads().list(&names).await.unwrap_or_default().entries
     }
 
-    /// Records that a folder has just received a complete checkpoint, since `--resume` must never upload part of one.
-    pub fn note_checkpoint(self, collected: &Collected, folder: &Path) {
-        if collected.files > 0 && collected.failed.is_empty() && self.handle.run().job.can_resume()
-        {
-            self.handle.update(|run| run.checkpoint_in = Some(folder.into()));
-        }
-    }
-
-    /// Names the files that the job wrote and that no output covers.
-    pub async fn warn_of_unnamed_files(self, link: &Link, collected: &Collected) {
-        let run = self.handle.run();
-        if run.series.is_some() || !collected.failed.is_empty() {
-            return;
-        }
-        // Files that `setup` and the installers wrote are not results.
-        let builds = run.job.on_pod.install.setup.is_some() || run.job.on_pod.installs_python();
-        let job_started_at =
-            run.attempts.last().and_then(|attempt| attempt.job_started_at()).filter(|_| builds);
-        let is_older = |entry: &Entry| {
-            job_started_at.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
-        };
-        let look = async {
-            let mut written = link.list(&[String::new()]).await.ok()?.entries;
-            let uploads =
-                self.handle.local.uploads().list(&run.job.upload_names()).await.ok()?.entries;
-            let uploaded: HashSet<&str> = uploads
-                .iter()
-                .map(|entry| &*entry.path)
-                .chain([tune::CONFIG_FILE, tune::SCRIPT_FILE])
-                .collect();
-            written.retain(|entry| {
-                !(entry.is_dir
-                    || uploaded.contains(&*entry.path)
-                    || is_older(entry)
-                    || collected.paths.contains(&entry.path)
-                    || is_clutter(&entry.path))
-            });
-            Some(written).filter(|written| !written.is_empty())
-        };
-        if let Ok(Some(written)) = tokio::time::timeout(secs(3), look).await {
-            let names =
-                text::excerpt(&text::join(written.iter().take(10).map(|entry| &entry.path), ", "));
-            self.handle.warn(&format!(
-                "not saved, since no --output names {}: {names}",
-                if written.len() == 1 { "it".into() } else { format!("these {}", written.len()) }
-            ));
+    fn warn_of_misplaced(self, misplaced: &[Misplaced]) {
+        for Misplaced { name, found } in misplaced {
+            let found = text::excerpt(&self.handle.local.redactor().mask_text(found));
+            self.handle.warn(&format!("the job did not write {name}, so {found} is downloaded in its place; correct `output`"));
         }
     }
 
     /// What the run's store has of a job that ended. Fails if this machine cannot read the store.
-    pub async fn find_saved(self) -> Result<Option<(std::sync::Arc<dyn Store>, Saved)>> {
+    pub async fn find_saved(self) -> Result<Option<(Arc<dyn Store>, Saved)>> {
         let Some(store) = self.handle.local.store()? else { return Ok(None) };
         let saved = Saved::find(&*store).await.map_err(|error| {
             Failure::provider(
@@ -235,42 +165,113 @@ impl Collector<'_> {
         Ok(saved.map(|saved| (store, saved)))
     }
 
+    /// `download` may have brought some of the files from the pod already.
     pub async fn collect_from_store(
         self,
         store: &dyn Store,
         saved: &Saved,
         into: &dyn Folder,
+        download: &Download,
     ) -> Collected {
         if let Err(error) = saved.complete_log(store, &self.handle.local.log(saved.attempt)).await {
             self.handle.warn(&format!("the end of the log could not be downloaded: {error}"));
         }
-        let mut collected = self.fetch(saved.outputs.clone(), &*store.folder(OUTPUTS), into).await;
-        collected.failed.extend(saved.failed.iter().cloned());
+        self.warn_of_misplaced(&saved.misplaced);
+        let mut listing = saved.outputs.clone();
+        let mut lacking = saved.failed.clone();
+        let mut from_pod = self.collected(download, "").arrived;
+        let not_stored: HashSet<&str> = saved.failed.iter().map(|file| &*file.path).collect();
+        from_pod.retain(|entry| not_stored.contains(&*entry.path));
+        let rescued: HashSet<&str> = from_pod.iter().map(|entry| &*entry.path).collect();
+        lacking.retain(|file| !rescued.contains(&*file.path));
+        listing.entries.extend(from_pod);
+        let fetch = Fetch {
+            listing,
+            from: &*store.folder(OUTPUTS),
+            origin: Origin::Elsewhere,
+            end: Some(saved.end),
+            lacking,
+        };
+        let mut collected = self.fetch(fetch, into, download).await;
+        self.add_last_checkpoint(&mut collected, into).await;
         collected
     }
 
-    /// Downloads the last checkpoint of a job whose pod was lost. It never replaces newer files, such as the job's final ones.
-    pub async fn collect_checkpoint(self, into: &dyn Folder) -> Collected {
-        let Ok(store) = self.handle.local.store() else { return Collected::default() };
-        let store = store.unwrap_or_else(|| self.handle.local.checkpoints());
-        let saved = list_checkpoint(&*store).await.unwrap_or_default();
-        let times: HashMap<&str, i64> =
-            saved.iter().map(|entry| (&*entry.path, entry.modified_ns)).collect();
-        let here =
-            into.list(&self.handle.run().job.on_pod.checkpoint_names()).await.unwrap_or_default();
-        let is_newer = |entry: &Entry| {
-            !entry.is_dir && times.get(&*entry.path).is_some_and(|time| entry.modified_ns > *time)
-        };
-        if here.entries.iter().any(is_newer) {
-            let why = "newer files are in its place; `gpudeploy pull --into DIR` puts it elsewhere";
-            return Collected {
-                absent: vec![Unsaved { path: "the last checkpoint".into(), why: why.into() }],
-                ..Collected::default()
+    /// Copies the results that the run has already downloaded. `None` if there are none.
+    pub async fn collect_from_here(self, into: &dyn Folder) -> Option<Collected> {
+        let run = self.handle.run();
+        let names = run.job.on_pod.output_names();
+        let (listing, from): (Listing, Arc<dyn Tree>) =
+            match Manifest::read(&*self.handle.local.own_store()).await {
+                Some(manifest) => {
+                    let from = self.handle.local.downloaded(&manifest);
+                    (Listing { entries: manifest.files, ..Listing::default() }, from)
+                }
+                // An earlier release recorded no digests.
+                None if run.is_collected() => {
+                    let here = self.handle.local.outputs();
+                    let is_usable =
+                        |listing: &Listing| !listing.entries.is_empty() || names.is_empty();
+                    (here.list(&names).await.ok().filter(is_usable)?, here)
+                }
+                None => return None,
             };
+        let fetch = Fetch {
+            listing,
+            from: &*from,
+            origin: Origin::Elsewhere,
+            end: None,
+            lacking: Vec::new(),
+        };
+        let mut collected = self.fetch(fetch, into, &Download::default()).await;
+        for file in &mut collected.failed {
+            file.why = format!("{}; the run's own copy may have been changed or removed", file.why);
         }
-        Collected {
-            files: restore_checkpoint(&*store, into).await.unwrap_or(0),
-            ..Collected::default()
+        // A job that ended has left files that are lost. Of any other job, the last checkpoint is all there is.
+        let has_ended = run
+            .attempts
+            .iter()
+            .rfind(|attempt| attempt.has_started_job())
+            .is_some_and(|attempt| attempt.end.is_some());
+        if has_ended && !run.is_collected() {
+            collected.failed.extend(run.unsaved.iter().cloned());
+        } else {
+            collected.absent = run.unsaved.clone();
         }
+        Some(collected)
+    }
+
+    /// Adds the last saved checkpoint to a download that has no whole one.
+    pub async fn add_last_checkpoint(self, collected: &mut Collected, into: &dyn Folder) {
+        if collected.checkpoint.is_empty() {
+            collected.merge(self.collect_checkpoint(into).await);
+        }
+    }
+
+    /// Downloads the last saved checkpoint. It never replaces newer files, such as the job's final ones.
+    pub async fn collect_checkpoint(self, into: &dyn Folder) -> Collected {
+        let Some((store, saved)) = self.saved_checkpoint().await else {
+            return Collected::default();
+        };
+        let run = self.handle.run();
+        let entries = saved.entries();
+        let here = into.list(&run.job.on_pod.checkpoint_names()).await.unwrap_or_default();
+        let mut prefix = String::new();
+        if checkpoint::has_newer(&here.entries, &entries) {
+            prefix = checkpoint::saved_folder(&run.id);
+            self.handle.warn(&format!("the last complete checkpoint goes into {prefix}, since newer files are in its place"));
+        }
+        let download = Download::default();
+        download.begin(
+            &Listing::default(),
+            "",
+            WantedCheckpoint { entries, prefix: prefix.clone(), is_unsure: false },
+        );
+        download.fail(
+            saved
+                .restore(&*store, &|_| true, (into, &prefix), &|step| download.advance(step))
+                .await,
+        );
+        self.collected(&download, "it was not copied")
     }
 }

@@ -3,6 +3,7 @@
 use super::RunHandle;
 use crate::checks::{Judgement, Stage, StageName};
 use crate::protocol::log::Stream;
+use crate::transfer::Step as CopyStep;
 use crate::util::Usd;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -85,15 +86,19 @@ impl<'a> Step<'a> {
         ));
     }
 
-    /// Returns a callback that reports the progress of a transfer of `total` bytes.
-    pub fn counting(&self, total: u64) -> impl Fn(u64) + Sync {
+    /// Returns a callback that reports the progress of a transfer of `total` bytes, and returns the bytes done so far.
+    pub fn counting(&self, total: u64) -> impl Fn(CopyStep) -> u64 + Sync + use<> {
         let done = AtomicU64::new(0);
         let reporter = self.handle.reporter.clone();
-        move |bytes| {
-            reporter.report(Event::Bytes {
-                done: done.fetch_add(bytes, Ordering::Relaxed) + bytes,
-                total,
-            })
+        move |step| {
+            let bytes = match step {
+                CopyStep::Bytes(bytes) => bytes,
+                CopyStep::Held(entry) => entry.size,
+                CopyStep::Saved(_) => return done.load(Ordering::Relaxed),
+            };
+            let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
+            reporter.report(Event::Bytes { done, total });
+            done
         }
     }
 }

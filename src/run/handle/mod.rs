@@ -2,7 +2,9 @@
 
 mod changes;
 mod events;
+mod limits;
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use tokio::sync::watch;
 
 use self::changes::log_changes;
 pub use self::events::{Event, Reporter, Step};
-use super::collector::Collector;
+use super::collector::{Collector, Manifest};
 use super::supervisor::Supervisor;
 use super::teardown::Teardown;
 use super::viewer::Viewer;
@@ -18,15 +20,16 @@ use crate::catalog::Catalog;
 use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::diagnose::{Diagnosis, Reader};
-use crate::ledger::{Attempt, Ledger, PodEvent, Run, budget};
+use crate::ledger::{Attempt, Ledger, PodEvent, Run};
 use crate::protocol::bundle::Bundle;
 use crate::protocol::log::{Decoder, Log};
 use crate::protocol::{Link, Secrets};
-use crate::provider::{Pod, Provider, ProviderError};
-use crate::transfer::Folder;
+use crate::provider::{Pod, Provider};
 use crate::transfer::store::Store;
+use crate::transfer::{Folder, Tree};
+use crate::util::redact::Redactor;
 use crate::util::time::secs;
-use crate::util::{Result, Time, lock, process};
+use crate::util::{Cause, Exit, Failure, Result, Time, lock, process};
 
 /// How often the ledger is read for what other processes did.
 pub const TICK: Duration = secs(5);
@@ -40,8 +43,16 @@ pub trait Local: Send + Sync {
     fn program(&self) -> Result<Vec<Binary>>;
     fn uploads(&self) -> Arc<dyn Folder>;
     fn outputs(&self) -> Arc<dyn Folder>;
-    /// Holds the checkpoints of a run that has no store.
-    fn checkpoints(&self) -> Arc<dyn Store>;
+    /// The files of a manifest, from wherever they now are on this machine.
+    fn downloaded(&self, manifest: &Manifest) -> Arc<dyn Tree>;
+    /// The run's own folder. It holds the manifest, and the checkpoints of a run that has no store.
+    fn own_store(&self) -> Arc<dyn Store>;
+    /// Shows other processes that the run's supervisor is at work.
+    fn beat(&self);
+    /// A value that changes with each beat. `None` if no supervisor has beaten.
+    fn last_beat(&self) -> Option<u64>;
+    /// Masks the account's key and the job's secrets.
+    fn redactor(&self) -> &Redactor;
     /// The run's store as this machine reaches it; `None` if the run has none.
     fn store(&self) -> Result<Option<Arc<dyn Store>>>;
     fn log(&self, attempt: u32) -> Arc<Log>;
@@ -78,6 +89,10 @@ pub struct RunHandle {
     record: watch::Sender<Arc<Run>>,
     /// A write to the ledger failed, so the record in memory is newer than the stored one.
     has_unsaved_changes: Mutex<bool>,
+    /// The run's `supervisor_term` while this process supervises it, and zero otherwise.
+    term: AtomicU32,
+    /// How far this process has shown the log while it supervised: the attempt, and the offset.
+    pub(super) shown: Mutex<(u32, u64)>,
 }
 
 /// A pod that exists, and the link to its agent.
@@ -124,6 +139,8 @@ impl RunHandle {
             interrupts: watch::Sender::default(),
             record: watch::Sender::new(Arc::new(run)),
             has_unsaved_changes: Mutex::default(),
+            term: AtomicU32::new(0),
+            shown: Mutex::new((1, 0)),
         }
     }
 
@@ -163,21 +180,58 @@ impl RunHandle {
     pub fn commit(&self, change: impl Fn(&mut Run)) -> Result<()> {
         let mut has_unsaved_changes = lock(&self.has_unsaved_changes);
         let mut run = Run::clone(&self.run());
-        if *has_unsaved_changes {
+        if !*has_unsaved_changes {
+            let change_unless_replaced = |runs: &mut [Run]| {
+                if !self.is_replaced_in(&runs[0]) {
+                    change(&mut runs[0]);
+                }
+            };
+            run = self.ledger.update([&run.id], change_unless_replaced)?.remove(0);
+        } else if let Some(stored) =
+            self.ledger.get(&run.id).ok().filter(|stored| self.is_replaced_in(stored))
+        {
+            run = stored;
+        } else {
             change(&mut run);
             self.ledger.put(&run)?;
-        } else {
-            run = self.ledger.update([&run.id], |runs| change(&mut runs[0]))?.remove(0);
         }
         *has_unsaved_changes = false;
         log_changes(&self.run(), &run);
         self.record.send_replace(Arc::new(run));
+        if self.is_replaced_in(&self.run()) {
+            return Err(Failure::new(
+                Exit::Interrupted,
+                Cause::Interrupted,
+                "another process now supervises the run",
+                "`gpudeploy attach` follows it",
+            ));
+        }
         Ok(())
+    }
+
+    /// Makes this process the run's supervisor. From now on, the changes of the one before it are refused.
+    pub(super) fn begin_term(&self) {
+        self.update(|run| run.supervisor_term += 1);
+        self.term.store(self.run().supervisor_term, Ordering::Relaxed);
+    }
+
+    pub(super) fn end_term(&self) {
+        if self.ledger.get(&self.run().id).is_ok_and(|stored| self.is_replaced_in(&stored)) {
+            *lock(&self.has_unsaved_changes) = false;
+        }
+        self.term.store(0, Ordering::Relaxed);
+    }
+
+    /// Whether this record shows that another process has taken the supervision over from this one.
+    pub(super) fn is_replaced_in(&self, run: &Run) -> bool {
+        (1..run.supervisor_term).contains(&self.term.load(Ordering::Relaxed))
     }
 
     /// For all other changes. A full disk must never keep a pod from being terminated.
     pub fn update(&self, change: impl Fn(&mut Run)) {
-        if let Err(failure) = self.commit(&change) {
+        if let Err(failure) = self.commit(&change)
+            && !self.is_replaced_in(&self.run())
+        {
             if !std::mem::replace(&mut *lock(&self.has_unsaved_changes), true) {
                 self.warn(&failure.message);
             }
@@ -256,52 +310,13 @@ impl RunHandle {
         self.update(|run| run.events.push(event.clone()));
     }
 
-    /// Updates a pod's limits from the budget. This does not tell the agent; the supervisor does that.
-    ///
-    /// An earlier deadline applies at once. A later one applies only when the pod's name shows it,
-    /// or `gc` would terminate the pod too soon.
-    pub async fn sync_deadline(&self, number: u32) -> Result<(), ProviderError> {
-        let run = self.run();
-        let attempt = run.attempt(number);
-        let Some(pod) = &attempt.pod else { return Ok(()) };
-        let limits = budget::limits(&run, attempt, self.now());
-        let is_later = limits.deadline > attempt.limits.deadline;
-        if !is_later && limits != attempt.limits {
-            // Computed again from the stored record, which an `extend` may just have changed.
-            self.update(|run| {
-                let fresh = budget::limits(run, run.attempt(number), self.now());
-                let attempt = run.attempt_mut(number);
-                if fresh.deadline <= attempt.limits.deadline {
-                    attempt.limits = fresh;
-                }
-            });
-        }
-        let limits = if is_later { limits } else { self.attempt(number).limits };
-        let name = run.pod_name(number, limits.deadline);
-        if name.deadline != self.attempt(number).named_deadline {
-            self.provider.set_deadline(pod, &name).await?;
-        } else if !is_later {
-            return Ok(());
-        }
-        self.update(|stored| {
-            let is_current = stored.caps == run.caps
-                && stored.attempt(number).kept_until() == attempt.kept_until();
-            let attempt = stored.attempt_mut(number);
-            attempt.named_deadline = name.deadline;
-            if is_later && is_current {
-                attempt.limits = limits;
-            }
-        });
-        Ok(())
-    }
-
     pub fn note(&self, message: &str) {
         tracing::info!("{message}");
         self.reporter.report(Event::Note(message));
     }
 
     pub fn warn(&self, message: &str) {
-        self.reporter.log_and_warn(message);
+        self.reporter.log_and_warn(&self.local.redactor().mask_text(message));
     }
 
     pub fn begin(&self, step: StageName) -> Step<'_> {

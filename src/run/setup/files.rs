@@ -1,5 +1,7 @@
 //! Gives a checked pod all that its job needs: a store, the uploads, its settings and its last checkpoint.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use indicatif::HumanBytes;
 
 use super::PodSetup;
@@ -9,8 +11,9 @@ use crate::protocol::results::Restored;
 use crate::protocol::{self, Check, CheckpointPlaces, LinkError, Request};
 use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
-use crate::transfer::store::{all_or_error, restore_checkpoint};
-use crate::transfer::{Folder, Listing, TransferResult, copy_changed, retry_transfer};
+use crate::transfer::checkpoint::SavedCheckpoint;
+use crate::transfer::store::all_or_error;
+use crate::transfer::{Folder, Listing, Step, TransferResult, copy_changed, retry_transfer};
 use crate::util::{Cause, Exit, Failure, text};
 
 impl PodSetup<'_> {
@@ -34,17 +37,23 @@ impl PodSetup<'_> {
     }
 
     pub async fn upload(&self, uploads: &Listing) -> Result<(), AttemptError> {
-        if uploads.entries.is_empty() {
+        if uploads.entries.is_empty() || self.handle.attempt(self.number).has_uploads {
             return Ok(());
         }
         let step = self.handle.begin(StageName::Upload);
-        let (sent, unsent) = copy_changed(
-            &uploads.entries,
-            &*self.handle.local.uploads(),
-            self.link,
-            &step.counting(uploads.bytes()),
-        )
-        .await;
+        let count = step.counting(uploads.bytes());
+        let sent = AtomicUsize::new(0);
+        let on_step = |copied: Step| {
+            count(copied);
+            sent.fetch_add(
+                usize::from(matches!(copied, Step::Saved(entry) if !entry.is_dir)),
+                Ordering::Relaxed,
+            );
+        };
+        let unsent =
+            copy_changed(&uploads.entries, &*self.handle.local.uploads(), self.link, &on_step)
+                .await;
+        let sent = sent.into_inner();
         all_or_error(unsent).map_err(|error| {
             Failure::new(
                 Exit::BadInput,
@@ -53,6 +62,7 @@ impl PodSetup<'_> {
                 "do not change files while they upload, and check --disk",
             )
         })?;
+        self.handle.update_attempt(self.number, |attempt| attempt.has_uploads = true);
         let files = uploads.entries.iter().filter(|entry| !entry.is_dir).count();
         step.done(match files - sent {
             0 => format!("{}, {}", text::plural(files, "file"), HumanBytes(uploads.bytes())),
@@ -105,9 +115,12 @@ impl PodSetup<'_> {
         let step = handle.begin(StageName::Resume);
         let restored = match handle.run().job.on_pod.store {
             Some(_) => self.link.check(Check::Restore).await?,
-            None => restore_checkpoint(&*handle.local.checkpoints(), &CheckpointPlaces(self.link))
-                .await
-                .map(Restored::Files),
+            None => SavedCheckpoint::restore_all(
+                &*handle.local.own_store(),
+                &CheckpointPlaces(self.link),
+            )
+            .await
+            .map(Restored::Files),
         };
         let summary = match restored {
             Ok(Restored::Files(0)) => "no checkpoint had been saved, so the job starts over".into(),

@@ -92,7 +92,7 @@ impl<'a> PodSetup<'a> {
                 refused.failure.into()
             });
         }
-        if !attempt.queued.is_zero() {
+        if !attempt.queued.is_zero() && !attempt.has_booted() {
             let now = handle.now();
             handle.update(|run| {
                 run.attempt_mut(self.number).leave_queue(now);
@@ -132,6 +132,10 @@ impl<'a> PodSetup<'a> {
     /// Shows a finished stage, and adds it to the attempt's record.
     pub fn record(&self, step: &Step, stage: Stage) {
         step.show(&stage);
-        self.handle.update_attempt(self.number, |attempt| attempt.stages.push(stage.clone()));
+        self.handle.update_attempt(self.number, |attempt| {
+            // A process that takes over from a stopped one goes through the stages again.
+            attempt.stages.retain(|earlier| earlier.name != stage.name);
+            attempt.stages.push(stage.clone());
+        });
     }
 }

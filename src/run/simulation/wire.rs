@@ -1,4 +1,4 @@
-//! An in-memory network that loses, delays and garbles calls.
+//! An in-memory network that loses, delays and garbles calls, and has a limited rate.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -25,6 +25,8 @@ pub struct Wire {
     pub schedule: Arc<Schedule>,
     pub random: Mutex<Rng>,
     pub down_until: Arc<Mutex<Time>>,
+    /// When the link that all of this machine's calls share is free again. `None` in a data centre.
+    pub line: Option<Arc<Mutex<Instant>>>,
     /// Disables a layer: its calls to terminate or stop a pod never arrive.
     pub drops_terminations: bool,
 }
@@ -36,6 +38,20 @@ impl Wire {
             proxy: "http://simulated/proxy/{pod}/{port}".into(),
         };
         RunpodProvider::new(Arc::new(self), Account { endpoint, key: key.into() }, clock)
+    }
+
+    async fn carry(&self, bytes: usize) {
+        let Some((line, rate)) =
+            self.line.as_ref().zip(self.schedule.link_rate).filter(|_| bytes > 5000)
+        else {
+            return;
+        };
+        let arrives = {
+            let mut free_at = lock(line);
+            *free_at = Instant::now().max(*free_at) + Duration::from_secs_f64(bytes as f64 / rate);
+            *free_at
+        };
+        tokio::time::sleep_until(arrives).await;
     }
 
     fn draw(&self, request: &Request) -> (Duration, Option<Effect>) {
@@ -77,12 +93,19 @@ impl Http for Wire {
         }
         // A call that has left takes effect even if its sender dies.
         let cloud = self.cloud.clone();
-        let reply =
-            timeout(limit, tokio::spawn(async move { cloud.handle_under(effect, request).await }))
+        let exchange = async {
+            let is_file = request.uri().path().starts_with("/proxy");
+            self.carry(if is_file { request.body().len() } else { 0 }).await;
+            let reply = tokio::spawn(async move { cloud.handle_under(effect, request).await })
+                .await
+                .unwrap();
+            self.carry(reply.as_ref().filter(|_| is_file).map_or(0, |reply| reply.body().len()))
                 .await;
-        reply
+            reply
+        };
+        timeout(limit, exchange)
+            .await
             .map_err(|_| TransportError::TimedOut)?
-            .unwrap()
             .filter(|_| !is_down())
             .ok_or(TransportError::Broken("cut".into()))
     }

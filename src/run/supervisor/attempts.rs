@@ -3,7 +3,7 @@
 use super::late_pods::UnprovenRefusal;
 use super::outcome::AttemptError;
 use super::placement::placements;
-use super::{Role, Supervisor, refusal};
+use super::{Role, Supervisor, refusal, term};
 use crate::cuda::Binary;
 use crate::ledger::Attempt;
 use crate::protocol::End;
@@ -48,7 +48,7 @@ impl Supervisor<'_> {
         unproven: &UnprovenRefusal,
     ) -> Result<(), AttemptError> {
         let mut current = self.existing_pod(&role)?;
-        let may_rent = !matches!(role, Role::TakeOver { may_rent: false });
+        let may_rent = role.may_rent();
         let detach = matches!(role, Role::Start { detach: true, .. });
         let mut next = NextRental::default();
         if let Role::Start { plan, .. } = role {
@@ -98,7 +98,11 @@ impl Supervisor<'_> {
         if matches!(role, Role::Start { .. }) {
             return Ok(run.attempts.first().map(|reused| reused.number));
         }
-        match run.attempts.last().filter(|attempt| attempt.has_started_job()) {
+        let relieved = match role {
+            Role::Relieve { may_rent } => term::pod_to_continue(&run, *may_rent),
+            _ => None,
+        };
+        match relieved.or(run.attempts.last().filter(|attempt| attempt.has_started_job())) {
             Some(attempt) => Ok(Some(attempt.number)),
             None => Err(Failure::new(
                 Exit::Interrupted,

@@ -7,7 +7,7 @@ use super::placement::Placement;
 use crate::ledger::{Attempt, PodState, budget};
 use crate::provider::{CreateError, ErrorKind, Pod, PodSpec, ProviderError, Refusal};
 use crate::util::time::secs;
-use crate::util::{Backoff, Cause, Exit, Failure, Result};
+use crate::util::{Backoff, Cause, Exit, Failure, Result, Time};
 use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
@@ -52,6 +52,7 @@ impl Supervisor<'_> {
             token: self.handle.local.token(),
             agent: &agent,
             boot_deadline: attempt.boot_deadline,
+            stop_time: attempt.stop_time,
             span: attempt.limits.deadline.since(attempt.started_at + attempt.queued),
             excluded: &run
                 .attempts
@@ -62,7 +63,12 @@ impl Supervisor<'_> {
             warn: &|message| self.handle.warn(message),
         };
         let pod = match self.send_create(&spec).await {
-            Ok(pod) => pod,
+            Ok(pod) => {
+                if pod.stop_time != attempt.stop_time {
+                    self.handle.update_attempt(number, |attempt| attempt.stop_time = pod.stop_time);
+                }
+                pod
+            }
             Err(error) if error.may_have_created_pod() => {
                 // An error that gives a reason is checked by one listing, and then watched as the run goes on.
                 let longest_wait =
@@ -84,7 +90,30 @@ impl Supervisor<'_> {
         };
         self.handle.observe(number, &pod);
         self.check_price(&pod)?;
+        self.unless_stopped(self.fit_stop_time(number, &pod.id)).await?;
         Ok(Created::Pod(number))
+    }
+
+    /// The stop time followed from the listed price, and the billed one may differ. If it cannot be moved, the deadline
+    /// stays before it.
+    async fn fit_stop_time(self, number: u32, pod: &str) {
+        let run = self.handle.run();
+        let attempt = run.attempt(number);
+        let needed_until = budget::needed_until(&run, attempt, self.handle.now());
+        let Some(current) =
+            attempt.stop_time.filter(|at| !budget::is_good_stop_time(*at, needed_until))
+        else {
+            return;
+        };
+        let set =
+            |at: Time| self.handle.update_attempt(number, |attempt| attempt.stop_time = Some(at));
+        // A move that gets no answer may still have worked.
+        set(current.min(budget::stop_time_after(needed_until)));
+        match timeout(secs(5), self.handle.move_stop_time(pod, current, needed_until)).await {
+            Ok(Ok(moved)) => set(moved),
+            Ok(Err(failure)) => self.handle.warn(&failure.message),
+            Err(_) => {}
+        }
     }
 
     /// If the run is stopped meanwhile, this still waits briefly, because the reply says which pod to terminate.
@@ -122,6 +151,10 @@ impl Supervisor<'_> {
         );
         attempt.queued = run.job.target.queue_time;
         attempt.limits = budget::limits(&run, &attempt, now);
+        if run.job.capabilities().has_stop_time && !run.job.no_stop_time {
+            attempt.stop_time =
+                Some(budget::stop_time_after(budget::needed_until(&run, &attempt, now)));
+        }
         attempt.named_deadline = run.pod_name(attempt.number, attempt.limits.deadline).deadline;
         attempt.boot_deadline =
             attempt.limits.stop_at.min(now + attempt.queued + run.job.boot_timeout);
@@ -142,7 +175,10 @@ impl Supervisor<'_> {
         } else if attempt.limits.stop_at <= now {
             return Err(budget::capped(&run, &attempt, now));
         }
-        self.handle.commit(|run| run.attempts.push(attempt.clone()))?;
+        self.handle.commit(|run| {
+            run.attempts.push(attempt.clone());
+            run.stopped_for = None;
+        })?;
         Ok(attempt)
     }
 

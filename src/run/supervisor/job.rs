@@ -2,16 +2,19 @@
 
 use std::future::pending;
 
+use tokio::sync::watch;
+
 use super::Supervisor;
 use super::outcome::AttemptError;
 use super::tail::Tail;
 use crate::agent::AFTER_SAVING;
 use crate::checks::{Stage, StageName, Status};
 use crate::protocol::log::Decoder;
-use crate::protocol::{self, End, Ending, Link, Progress, Request, Saving};
+use crate::protocol::{self, End, Ending, Link, LinkError, Progress, Request, Saving};
 use crate::run::Event;
-use crate::run::collector::Collected;
+use crate::run::collector::{Collected, Download};
 use crate::transfer::Unsaved;
+use crate::transfer::checkpoint::Wholeness;
 use crate::util::time::show_duration;
 use crate::util::{Cause, Exit, Failure, Time};
 
@@ -26,10 +29,19 @@ fn status_of(end: End) -> Status {
 impl Supervisor<'_> {
     /// Waits for a request to stop, and passes it to the agent. Never returns.
     pub async fn forward_stop_request(self, link: &Link) -> Result<Option<End>, AttemptError> {
+        let stop_for_cause = async {
+            let failure =
+                self.handle.until(|_| Time(i64::MAX), |run| run.stopped_for.clone()).await;
+            self.handle
+                .warn(&format!("{}; stopping the job and saving its outputs", failure.message));
+            let _ = link.tell(Request::Stop).await;
+            pending().await
+        };
         tokio::select! {
             biased;
             () = self.handle.interrupted(|seen| seen.stops > 0) => {}
             () = self.handle.until(|_| Time(i64::MAX), |run| run.stop_requested.then_some(())) => {}
+            () = stop_for_cause => {}
         }
         self.handle.update(|run| run.stop_requested = true);
         self.handle.note(if self.handle.run().stopped_by_down {
@@ -48,6 +60,7 @@ impl Supervisor<'_> {
         link: &Link,
         is_fresh: bool,
         detach: bool,
+        download: &Download,
     ) -> Result<End, AttemptError> {
         let run = self.handle.run();
         let status = if is_fresh { None } else { Some(link.status(None, None).await?.0) };
@@ -63,12 +76,12 @@ impl Supervisor<'_> {
         }
         let step = self.handle.begin(StageName::Job);
         let mut tail = Tail::new(self.handle, number, link);
-        let end = tokio::select! {
-            biased;
-            end = tail.until_ended(|status| status.job) => end?,
-            never = self.keep_checkpoints(link) => match never {},
-        };
+        let end = self.wait_for_end(&mut tail, link).await?;
         self.handle.update_attempt(number, |attempt| attempt.end = Some(end));
+        if end.why == Ending::Restarted && end.checkpoint == Wholeness::Whole {
+            // The next pod resumes from it.
+            self.save_checkpoints(link, true).await;
+        }
         let outputs = self.handle.local.outputs();
         let show_end = async {
             let drained = tail.drain().await;
@@ -82,9 +95,11 @@ impl Supervisor<'_> {
             drained
         };
         // Both at once, because near a cap there may not be time for one after the other.
-        let (drained, collected) =
-            tokio::join!(show_end, self.handle.collector().collect_from_pod(link, &*outputs));
-        self.record_collected(number, &collected);
+        let (drained, collected) = tokio::join!(
+            show_end,
+            self.handle.collector().collect_from_pod(link, Some(end), &*outputs, download)
+        );
+        self.record_collected(number, &collected).await;
         drained?;
         self.handle.collector().warn_of_unnamed_files(link, &collected).await;
         let saving = tail
@@ -97,6 +112,22 @@ impl Supervisor<'_> {
             self.keep_for_outputs(number).await;
         }
         Ok(end)
+    }
+
+    async fn wait_for_end(self, tail: &mut Tail<'_>, link: &Link) -> Result<End, LinkError> {
+        let wants_pace = watch::Sender::new(false);
+        let progress = |status: &protocol::Status| {
+            wants_pace.send_replace(status.wants_pace);
+            status.job
+        };
+        let save = async {
+            tokio::join!(self.report_pace(link, &wants_pace), self.save_checkpoints(link, false)).0
+        };
+        tokio::select! {
+            biased;
+            end = tail.until_ended(progress) => end,
+            never = save => match never {},
+        }
     }
 
     async fn warn_if_pod_key_fails(self, link: &Link) {
@@ -115,17 +146,28 @@ impl Supervisor<'_> {
         }
     }
 
-    fn record_collected(self, number: u32, collected: &Collected) {
-        self.handle.collector().note_checkpoint(collected, &self.handle.run().outputs_dir);
+    async fn record_collected(self, number: u32, collected: &Collected) {
+        self.handle.collector().record(collected, &self.handle.run().outputs_dir).await;
         self.handle.collector().record_arrival(number, collected);
     }
 
-    fn record_lost(self, why: &str) {
-        let names = self.handle.run().job.on_pod.output_names();
-        self.handle.update(|run| {
-            run.unsaved =
-                names.iter().map(|path| Unsaved { path: path.clone(), why: why.into() }).collect()
-        });
+    /// What arrived from a pod that is gone. The rest is named file by file, if the files had been listed.
+    fn collected_before_loss(self, download: &Download, why: &str) -> Collected {
+        let mut collected = self.handle.collector().collected(download, why);
+        if !download.has_begun() {
+            let names = self.handle.run().job.on_pod.output_names();
+            collected.failed = names.iter().map(|path| Unsaved::new(path, why)).collect();
+        }
+        collected
+    }
+
+    async fn record_loss(self, number: u32, download: &Download, collected: &Collected) {
+        self.handle.collector().record(collected, &self.handle.run().outputs_dir).await;
+        if download.has_begun() {
+            self.handle.collector().record_arrival(number, collected);
+        } else {
+            self.handle.update(|run| run.unsaved = collected.unsaved());
+        }
     }
 
     /// Handles a pod that cannot be reached after its job started: finds out how the job ended, and saves what is left.
@@ -134,6 +176,7 @@ impl Supervisor<'_> {
         number: u32,
         error: AttemptError,
         last_heard: Option<Time>,
+        download: &Download,
     ) -> Result<(), AttemptError> {
         let run = self.handle.run();
         // Nothing below needs the pod, and the store is final only once the pod is gone.
@@ -142,11 +185,12 @@ impl Supervisor<'_> {
             biased;
             () = self.handle.interrupted(|seen| seen.stops > 1) => {
                 if !self.handle.attempt(number).collected {
-                    self.record_lost("the pod was terminated at once, as the second interrupt asked");
+                    let why = "the pod was terminated at once, as the second interrupt asked";
+                    self.record_loss(number, download, &self.collected_before_loss(download, why)).await;
                 }
                 None
             }
-            result = self.collect_without_pod(number) => result.err(),
+            result = self.collect_without_pod(number, download) => result.err(),
         };
         let attempt = self.handle.attempt(number);
         let unwatched_for =
@@ -184,34 +228,54 @@ impl Supervisor<'_> {
     }
 
     /// Downloads the job's results from the store, or else its last checkpoint. Fails if the store cannot be read.
-    async fn collect_without_pod(self, number: u32) -> Result<(), Failure> {
+    async fn collect_without_pod(self, number: u32, download: &Download) -> Result<(), Failure> {
         let handle = self.handle;
         let collector = handle.collector();
         let outputs = handle.local.outputs();
         match collector.find_saved().await {
+            Ok(Some((store, saved)))
+                if saved.attempt == number && handle.attempt(number).collected =>
+            {
+                let _ = saved.complete_log(&*store, &handle.local.log(number)).await;
+                Ok(())
+            }
+            _ if handle.attempt(number).collected => Ok(()),
             Ok(Some((store, saved))) if saved.attempt == number => {
                 let mut decoder = Decoder::default();
                 decoder.catch_up(&handle.local.log(number), |_, _| {});
                 handle.update_attempt(number, |attempt| attempt.end = Some(saved.end));
-                let collected = collector.collect_from_store(&*store, &saved, &*outputs).await;
-                self.record_collected(number, &collected);
+                let collected =
+                    collector.collect_from_store(&*store, &saved, &*outputs, download).await;
+                self.record_collected(number, &collected).await;
                 decoder.catch_up(&handle.local.log(number), |stream, data| {
                     handle.reporter.report(Event::Output(stream, data))
                 });
                 Ok(())
             }
-            _ if handle.attempt(number).collected => Ok(()),
             found => {
-                let checkpoint = collector.collect_checkpoint(&*outputs).await;
-                collector.note_checkpoint(&checkpoint, &handle.run().outputs_dir);
-                self.record_lost(&match &found {
+                let checkpoint = match collector.collected(download, "").checkpoint.is_empty() {
+                    true => collector.collect_checkpoint(&*outputs).await,
+                    false => Collected::default(),
+                };
+                let why = match &found {
                     Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
-                    Ok(_) if checkpoint.files > 0 => {
+                    Ok(_)
+                        if download.has_begun()
+                            && handle.now() >= handle.attempt(number).limits.deadline =>
+                    {
+                        "the cap came before it had arrived".into()
+                    }
+                    Ok(_) if download.has_begun() => {
+                        "the pod was lost before it had arrived".into()
+                    }
+                    Ok(_) if checkpoint.files() > 0 => {
                         "the pod was lost first; the last checkpoint saved is in their place".into()
                     }
                     Ok(_) => "the pod was lost before they were all saved".into(),
-                });
-                handle.update(|run| run.unsaved.extend(checkpoint.unsaved()));
+                };
+                let mut collected = self.collected_before_loss(download, &why);
+                collected.merge(checkpoint);
+                self.record_loss(number, download, &collected).await;
                 found.map(drop)
             }
         }

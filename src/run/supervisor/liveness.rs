@@ -6,8 +6,6 @@ use crate::ledger::Attempt;
 use crate::util::time::secs;
 use crate::util::{Backoff, Time};
 
-/// How often the provider is asked about a pod whose agent answers, to notice a new price.
-const PRICE_INTERVAL: Duration = secs(300);
 /// A longer gap between two questions about a silent pod means that this machine was asleep.
 const LONGEST_GAP: Duration = secs(60);
 const SILENCE_BEFORE_JOB: Duration = secs(180);
@@ -17,6 +15,8 @@ const SILENCE_WHILE_STOPPING: Duration = secs(30);
 
 /// What has been seen of one pod so far.
 pub struct Liveness {
+    /// How often the provider is asked about a pod whose agent answers, to notice a new price.
+    price_interval: Duration,
     last_asked: Time,
     /// Silence before this moment does not count, because the fault may have been on our side.
     ignore_silence_before: Time,
@@ -26,8 +26,9 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    pub fn new(now: Time) -> Self {
+    pub fn new(now: Time, price_interval: Duration) -> Self {
         Self {
+            price_interval,
             last_asked: now,
             ignore_silence_before: Time(0),
             container_seen_at: now,
@@ -39,7 +40,7 @@ impl Liveness {
     pub fn should_ask_provider(&mut self, is_silent: bool, now: Time) -> bool {
         let waited = now.since(self.last_asked);
         let delay = match &self.retry {
-            _ if !is_silent => PRICE_INTERVAL,
+            _ if !is_silent => self.price_interval,
             Some((delay, _)) => *delay,
             None => secs(1),
         };
@@ -106,7 +107,7 @@ mod tests {
         let is_lost = |liveness: &Liveness, seconds| {
             liveness.too_long(secs(seconds as u64), &attempt, false, at(seconds)).is_some()
         };
-        let mut liveness = Liveness::new(at(0));
+        let mut liveness = Liveness::new(at(0), secs(300));
         assert!(!is_lost(&liveness, 599) && is_lost(&liveness, 600));
         liveness.saw_container(at(100));
         assert!(!is_lost(&liveness, 699) && is_lost(&liveness, 700));

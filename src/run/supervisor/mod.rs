@@ -10,7 +10,9 @@ pub mod outcome;
 pub mod placement;
 mod refusal;
 mod rent;
+mod saving;
 pub mod tail;
+pub mod term;
 mod watch;
 
 use std::future::pending;
@@ -21,6 +23,8 @@ use tracing::Instrument;
 
 use self::late_pods::UnprovenRefusal;
 use self::outcome::{AttemptError, stopped};
+use self::term::Followed;
+use super::collector::Download;
 use super::setup::PodSetup;
 use super::{ConnectedPod, Interrupts, RunHandle};
 use crate::ledger::Attempt;
@@ -38,10 +42,30 @@ pub enum Role {
     Start { plan: Option<Plan>, detach: bool },
     /// Continues a run that another process was supervising.
     TakeOver { may_rent: bool },
+    /// Continues a run whose supervisor is alive, but stopped or blocked.
+    Relieve { may_rent: bool },
 }
 
-/// Takes the run to its end, or until it is detached. The caller holds the run's lock.
-pub async fn supervise(handle: &RunHandle, role: Role) {
+impl Role {
+    fn may_rent(&self) -> bool {
+        !matches!(self, Self::TakeOver { may_rent: false } | Self::Relieve { may_rent: false })
+    }
+}
+
+/// Takes the run to its end, or until it is detached. The caller holds the run's lock, or relieves the process that does.
+pub async fn supervise(handle: &RunHandle, mut role: Role) {
+    let may_rent = role.may_rent();
+    let detach = matches!(role, Role::Start { detach: true, .. });
+    while term::unless_replaced(handle, lead(handle, role)).await.is_none() {
+        handle.note("another gpudeploy process took over the run while this one was stopped or could not print");
+        if term::follow(handle, detach).await == Followed::ToTheEnd {
+            return;
+        }
+        role = Role::Relieve { may_rent };
+    }
+}
+
+async fn lead(handle: &RunHandle, role: Role) {
     let work = async {
         let unproven = UnprovenRefusal::default();
         let outcome = tokio::select! {
@@ -139,6 +163,7 @@ impl Supervisor<'_> {
         let pod = self.connect(number)?;
         let link = pod.link.clone();
         link.follow_debug_log();
+        let download = Download::default();
         let is_fresh = !self.handle.attempt(number).has_started_job();
         let work = async {
             if is_fresh {
@@ -152,7 +177,7 @@ impl Supervisor<'_> {
             tokio::select! {
                 biased;
                 () = self.handle.interrupted(|seen| seen.stops > 1) => Err(stopped().into()),
-                end = self.follow_job(number, &link, is_fresh, detach) => end.map(Some),
+                end = self.follow_job(number, &link, is_fresh, detach, &download) => end.map(Some),
                 () = self.handle.interrupted(|seen| seen.hung_up && seen.stops == 0) => Err(AttemptError::Detached),
                 never = self.forward_stop_request(&link) => never,
             }
@@ -175,7 +200,7 @@ impl Supervisor<'_> {
             Ok(Some(end)) => self.outcome_of(number, end),
             Err(AttemptError::Detached) => Err(AttemptError::Detached),
             Err(error) if self.handle.attempt(number).has_started_job() => {
-                self.recover_lost_job(number, error, link.last_heard()).await
+                self.recover_lost_job(number, error, link.last_heard(), &download).await
             }
             Err(error) => Err(error),
         }

@@ -69,10 +69,17 @@ impl Supervisor<'_> {
                 Ok(())
             }
             (Ending::Exited, Some(0)) => {
-                let next = format!(
-                    "run `gpudeploy pull {} --into DIR` while the pod or the store has them",
-                    run.id
-                );
+                let is_lost = !run.attempt(number).is_open()
+                    && run.job.on_pod.store.is_none()
+                    && run.job.capabilities().is_rented;
+                let next = if is_lost {
+                    "the others went with the pod; allow more time with a higher cap, or use --store or --volume".into()
+                } else {
+                    format!(
+                        "run `gpudeploy pull {} --into DIR` while the pod or the store has them",
+                        run.id
+                    )
+                };
                 Err(Failure::provider(
                     Cause::OutputsNotSaved,
                     "the job succeeded, and not all its outputs reached this machine",
@@ -131,7 +138,9 @@ impl Supervisor<'_> {
                 .into()
             }
             Ending::Restarted => restarted(),
-            Ending::Stopped | Ending::Exited => stopped().into(),
+            Ending::Stopped | Ending::Exited => {
+                run.stopped_for.clone().unwrap_or_else(stopped).into()
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 use crate::protocol::log::{CHUNK, Decoder, Log};
 use crate::protocol::{End, Link, LinkError, Progress, Status};
 use crate::run::{Event, RunHandle};
+use crate::util::lock;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::sleep;
@@ -29,10 +30,13 @@ impl<'a> Tail<'a> {
     async fn poll(&mut self, waits: bool) -> Result<Status, LinkError> {
         let seen = self.last.as_ref().map(|status| status.revision).filter(|_| waits);
         let (status, records) = self.link.status(seen, Some(self.decoder.offset)).await?;
+        let mut records = Vec::from(records);
+        self.handle.local.redactor().mask_in_place(&mut records);
         self.log.append(&records);
         self.decoder.feed(&records, |stream, data| {
             self.handle.reporter.report(Event::Output(stream, data))
         });
+        *lock(&self.handle.shown) = (self.number, self.decoder.offset);
         self.take_findings(&status);
         if waits
             && !records.is_empty()
@@ -78,7 +82,7 @@ impl<'a> Tail<'a> {
 
     pub async fn until_ended(
         &mut self,
-        progress: fn(&Status) -> Progress,
+        progress: impl Fn(&Status) -> Progress,
     ) -> Result<End, LinkError> {
         self.until(|status| match progress(status) {
             Progress::Running => None,

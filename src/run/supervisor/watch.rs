@@ -1,6 +1,5 @@
-//! Watches a pod: its limits, its checkpoints, and whether it still exists.
+//! Watches a pod: its limits, its price, and whether it still exists.
 
-use std::future::pending;
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -10,9 +9,10 @@ use super::liveness::Liveness;
 use super::outcome::{AttemptError, lost, stopped};
 use crate::ledger::{Attempt, Run, budget};
 use crate::protocol::{Link, LinkError};
+use crate::provider::Pod;
 use crate::run::ConnectedPod;
 use crate::run::handle::TICK;
-use crate::transfer::store;
+
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Time};
 
@@ -74,7 +74,9 @@ impl Supervisor<'_> {
     /// Returns when the pod is found to be lost, or to cost more than was allowed.
     async fn wait_until_lost(self, pod: &ConnectedPod) -> AttemptError {
         let handle = self.handle;
-        let mut liveness = Liveness::new(handle.now());
+        let mut liveness = Liveness::new(handle.now(), self.price_interval());
+        // After a takeover, nobody knows when the price was last seen.
+        let mut price_seen_at = handle.attempt(pod.number).job_started_at().unwrap_or(handle.now());
         loop {
             sleep(secs(if pod.link.failing_for().is_some() { 1 } else { 2 })).await;
             let attempt = handle.attempt(pod.number);
@@ -100,16 +102,11 @@ impl Supervisor<'_> {
                     continue;
                 }
             };
-            if let Err(failure) = self.check_price(&found) {
+            if let Err(failure) = self.note_price(pod.number, &found, price_seen_at) {
                 return failure.into();
             }
+            price_seen_at = now;
             let run = handle.run();
-            let has_new_price = found
-                .usd_per_hour
-                .is_some_and(|billed| billed + run.job.disk_usd_per_hour != attempt.rate);
-            if has_new_price || attempt.data_center.is_none() {
-                handle.observe(pod.number, &found);
-            }
             if found.has_container || !is_silent {
                 liveness.saw_container(now);
             }
@@ -120,6 +117,39 @@ impl Supervisor<'_> {
                     format!("the pod has not answered for {}", show_duration(silence)),
                 );
             }
+        }
+    }
+
+    /// How often the provider is asked about a pod whose agent answers.
+    fn price_interval(self) -> Duration {
+        let run = self.handle.run();
+        let price_matters = run.caps.max_cost.is_some() || run.job.wanted.max_price.is_some();
+        // The pods of a sweep share one rate limit.
+        secs(if price_matters && !run.is_in_sweep() { 60 } else { 300 })
+    }
+
+    /// Records the pod's price. Above `--max-price`, a pod with no job fails, and a job is stopped so that it can save.
+    fn note_price(self, number: u32, pod: &Pod, last_seen: Time) -> Result<(), Failure> {
+        let handle = self.handle;
+        let attempt = handle.attempt(number);
+        let rate = pod
+            .usd_per_hour
+            .map_or(attempt.rate, |billed| billed + handle.run().job.disk_usd_per_hour);
+        if rate != attempt.rate && attempt.has_started_job() {
+            let now = handle.now();
+            handle.update_attempt(number, |attempt| attempt.change_rate(rate, last_seen, now));
+            handle.warn(&format!("pod {} now costs {rate}/h, and not {}/h", pod.id, attempt.rate));
+        } else if rate != attempt.rate || attempt.data_center.is_none() {
+            handle.observe(number, pod);
+        }
+        match self.check_price(pod) {
+            Err(failure) if attempt.has_started_job() => {
+                if handle.run().stopped_for.is_none() {
+                    handle.update(|run| run.stopped_for = Some(failure.clone()));
+                }
+                Ok(())
+            }
+            checked => checked,
         }
     }
 
@@ -174,22 +204,5 @@ impl Supervisor<'_> {
             }
         };
         tokio::join!(sync_name, sync_agent).0
-    }
-
-    /// For a run with no store, downloads checkpoints to this machine for as long as it is watching.
-    pub async fn keep_checkpoints(self, link: &Link) -> std::convert::Infallible {
-        let job = self.handle.run().job.on_pod.clone();
-        if job.checkpoints.is_empty() || job.store.is_some() {
-            return pending().await;
-        }
-        let warn = |problem: String| self.handle.warn(&problem);
-        store::keep_checkpoints(
-            link,
-            &job.checkpoint_names(),
-            &*self.handle.local.checkpoints(),
-            job.checkpoint_every,
-            warn,
-        )
-        .await
     }
 }

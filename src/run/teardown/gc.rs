@@ -93,6 +93,7 @@ mod tests {
                 data_center: None,
                 created_at: None,
                 boot_deadline,
+                stop_time: None,
             };
             assert_eq!(
                 looks_overdue(&pod, Time::from_secs(DEADLINE + offset)),

@@ -1,5 +1,5 @@
 //! The guardian: a background process that outlives the client. It terminates overdue pods, and
-//! supervises the run once the client has gone.
+//! supervises the run once the client has gone, or is stopped or blocked.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 
 use crate::ledger::State;
+use crate::run::supervisor::term::supervisor_stalls;
 use crate::run::{Role, RunHandle, supervise};
 use crate::util::time::secs;
 
@@ -20,21 +21,25 @@ pub async fn guard<L>(
     may_rent: bool,
     after_supervising: impl FnOnce(),
 ) {
+    let mut lock = pin!(lock);
     let take_over = async {
-        let lock = lock.await;
-        let run = handle.refresh();
-        if run.state == State::Running {
+        let (role, held) = tokio::select! {
+            biased;
             // A client that was killed did not ask the guardian to rent more pods.
-            supervise(handle, Role::TakeOver { may_rent: may_rent && run.detached }).await;
+            held = &mut lock => (Role::TakeOver { may_rent: may_rent && handle.refresh().detached }, Some(held)),
+            () = supervisor_stalls(handle, may_rent) => (Role::Relieve { may_rent }, None),
+        };
+        if handle.refresh().state == State::Running {
+            supervise(handle, role).await;
             after_supervising();
         }
-        lock
+        held
     };
     let deadlines = pin!(handle.teardown().keep_deadlines(LAG));
     let take_over = pin!(take_over);
     match select(take_over, deadlines).await {
-        Either::Left((lock, deadlines)) => {
-            drop(lock);
+        Either::Left((held, deadlines)) => {
+            drop(held);
             handle.refresh();
             deadlines.await;
         }

@@ -107,6 +107,10 @@ impl Teardown<'_> {
             None => false,
         };
         if !is_told {
+            if attempt.is_open() && attempt.fault.is_none() {
+                self.handle
+                    .warn("the pod cannot be kept, since its agent did not take the new deadline");
+            }
             self.mark_for_termination(number);
         }
         is_told
@@ -168,7 +172,11 @@ impl Teardown<'_> {
             let _ = self.handle.provider.terminate(pod).await;
             self.close_unwatched(number);
         } else {
-            terminate_and_confirm(&*self.handle.provider, pod).await?;
+            if let Err(error) = terminate_and_confirm(&*self.handle.provider, pod).await {
+                // The pod's own key may still work when ours does not.
+                let _ = link.call::<bool>(&Request::End, &[]).await;
+                return Err(error);
+            }
             self.close(number, self.handle.now());
         }
         Ok(())
@@ -219,6 +227,7 @@ impl Teardown<'_> {
             self.handle.begin(StageName::End);
         }
         join_all(terminations).await;
+        self.handle.collector().remove_saved_checkpoints().await;
         if run.is_collected() && matches!(run.job.on_pod.store, Some(StoreKind::Volume(_))) {
             self.handle.provider.remove_folder(&storage::folder_of_results(&run.id)).await;
         }

@@ -5,19 +5,27 @@ use futures_util::future::join_all;
 use super::terminate_and_confirm;
 use crate::ledger::State;
 use crate::provider::{PodName, Provider, ProviderError};
-use crate::run::{Interrupts, Opened};
+use crate::run::{Interrupts, Opened, RunHandle};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Result};
 
 /// Stops a run and terminates its pods. Unless `at_once`, its outputs are saved first.
 /// Returns the pods that were up and are now gone.
 pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
-    let handle = &opened.handle;
-    let before = handle.run();
-    if !before.is_open() {
+    if !opened.handle.run().is_open() {
         return Ok(Vec::new());
     }
     opened.require_key()?;
+    stop_open_run(&opened.handle, || opened.wait_until_over(), at_once).await
+}
+
+/// `wait_until_over` supervises the run if no other process does.
+pub async fn stop_open_run<F: Future<Output = ()>>(
+    handle: &RunHandle,
+    wait_until_over: impl Fn() -> F,
+    at_once: bool,
+) -> Result<Vec<String>> {
+    let before = handle.run();
     handle.viewer().request_stop(true).await;
     let has_job = before.state == State::Running
         && before.reachable_pod().is_some_and(|attempt| attempt.has_started_job());
@@ -25,7 +33,7 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
     if has_job && !at_once && handle.is_recorded() {
         tokio::select! {
             biased;
-            () = opened.wait_until_over() => {}
+            () = wait_until_over() => {}
             () = handle.interrupted(Interrupts::any) => {}
         }
     }
@@ -43,9 +51,18 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
             ),
         ));
     }
+    if !at_once && handle.run().kept_for_outputs().is_some() {
+        // What kept them from arriving may have been fixed since.
+        let outputs = handle.local.outputs();
+        tokio::select! {
+            biased;
+            _ = handle.viewer().pull(&*outputs, &before.outputs_dir) => {}
+            () = handle.interrupted(Interrupts::any) => {}
+        }
+    }
     handle.teardown().terminate_now().await;
     // The pods are gone; this only lets the record say so.
-    let _ = tokio::time::timeout(secs(10), opened.wait_until_over()).await;
+    let _ = tokio::time::timeout(secs(10), wait_until_over()).await;
     let run = handle.refresh();
     if let Some(pod) = run
         .attempts

@@ -22,7 +22,17 @@ struct Position {
 impl Viewer<'_> {
     /// Shows the log from its start. With `follows`, goes on until the run is over.
     pub async fn show_log(self, follows: bool) {
-        let mut at = Position { number: 1, decoder: Decoder::default(), events: 0 };
+        self.show_log_from(1, 0, follows).await
+    }
+
+    /// Starts at this offset in the output of this attempt.
+    pub async fn show_log_from(self, number: u32, offset: u64, follows: bool) {
+        let decoder = if offset == 0 {
+            Decoder::default()
+        } else {
+            Decoder::at(&self.handle.local.log(number), offset)
+        };
+        let mut at = Position { number, decoder, events: 0 };
         loop {
             // Read before the log, so that whatever was written before the end is shown.
             let run = self.handle.refresh();
@@ -99,6 +109,8 @@ impl Viewer<'_> {
                 run = self.handle.refresh();
             }
             self.show_events(&run, at);
+            let mut records = Vec::from(records);
+            self.handle.local.redactor().mask_in_place(&mut records);
             at.decoder.feed(&records, |stream, data| self.show_output(stream, data));
             for finding in run.priced(pod.number, &status.findings).iter().skip(findings_shown) {
                 self.handle.warn(&finding.message);

@@ -2,18 +2,19 @@
 
 pub mod forward;
 mod log;
+mod pull;
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::collector::Collected;
 use super::{ConnectedPod, Event, Interrupts, RunHandle};
 use crate::ledger::State;
 use crate::protocol::{Progress, Request};
-use crate::transfer::Folder;
+
 use crate::util::time::secs;
-use crate::util::{Backoff, Cause, Exit, Failure, Result, random_hex};
+use crate::util::{Backoff, Cause, Failure, Result, random_hex};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How long to wait for an answer from a pod that the ledger shows as live.
@@ -68,70 +69,6 @@ impl Viewer<'_> {
         }
     }
 
-    /// Downloads the outputs from wherever they now are, and says where that was.
-    pub async fn pull(self, into: &dyn Folder) -> Result<(&'static str, Collected)> {
-        if let Some(pod) = self.reach().await {
-            tokio::select! {
-                biased;
-                collected = self.handle.collector().collect_from_pod(&pod.link, into) => {
-                    self.terminate_once_pulled(&collected).await;
-                    return Ok(("pod", collected));
-                }
-                () = self.pod_is_gone(&pod) => {}
-            }
-        }
-        let saved = self.handle.collector().find_saved().await;
-        let run = self.handle.refresh();
-        if let Ok(Some((store, saved))) = &saved {
-            return Ok((
-                "store",
-                self.handle.collector().collect_from_store(&**store, saved, into).await,
-            ));
-        }
-        let here = self.handle.local.outputs();
-        if run.is_collected()
-            && let Ok(listing) = here.list(&run.job.on_pod.output_names()).await
-            && (!listing.entries.is_empty() || run.job.on_pod.output_names().is_empty())
-        {
-            return Ok((
-                "this machine",
-                self.handle.collector().fetch(listing, &*here, into).await,
-            ));
-        }
-        match self.handle.collector().collect_checkpoint(into).await {
-            Collected { files: 0, absent, .. } if absent.is_empty() => {
-                Err(saved.err().unwrap_or_else(|| {
-                    let next =
-                        "use --volume or --store to keep results after the pod is terminated";
-                    Failure::provider(
-                        Cause::NothingSaved,
-                        format!("run {} has no pod that answers, and no saved outputs", run.id),
-                        next,
-                    )
-                }))
-            }
-            collected => Ok(("last checkpoint", collected)),
-        }
-    }
-
-    /// Terminates a pod that was kept only for its outputs, once they have all been downloaded.
-    async fn terminate_once_pulled(self, collected: &Collected) {
-        let run = self.handle.refresh();
-        let Some(attempt) = run.kept_for_outputs().filter(|_| collected.failed.is_empty()) else {
-            return;
-        };
-        self.handle.collector().record_arrival(attempt.number, collected);
-        let has_failed = run.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Failed);
-        let is_held = match run.job.on_pod.keep_on_failure.filter(|_| has_failed) {
-            Some(span) => self.handle.teardown().keep(attempt.number, span).await,
-            None => false,
-        };
-        if !is_held {
-            self.handle.teardown().terminate_now().await;
-        }
-        self.handle.note(&self.handle.run().summary(self.handle.now()));
-    }
-
     /// Runs a command beside the job, with no input, and returns its exit code.
     pub async fn exec(self, argv: &[String]) -> Result<i32> {
         let unreachable = |why: String| {
@@ -172,6 +109,15 @@ impl Viewer<'_> {
         {
             let _ = timeout(secs(3), pod.link.tell(Request::Stop)).await;
         }
+    }
+
+    /// The first Ctrl-C asks the supervisor to stop the run, and the second terminates its pods.
+    pub async fn pass_interrupts_on(self) -> Infallible {
+        self.handle.interrupted(|seen| seen.stops > 0).await;
+        self.request_stop(false).await;
+        self.handle.interrupted(|seen| seen.stops > 1).await;
+        self.handle.teardown().terminate_now().await;
+        std::future::pending().await
     }
 
     /// Returns once the run is over and its supervisor is done with its pods.

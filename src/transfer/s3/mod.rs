@@ -77,7 +77,7 @@ impl S3 {
     }
 
     /// Deletes the parts of a file that will not be committed. A file that is already visible stays.
-    pub async fn abort(&self, name: &str) {
+    async fn abort(&self, name: &str) {
         self.uploads.abort(&key(&self.prefix, name)).await;
     }
 
@@ -180,6 +180,10 @@ impl Tree for S3 {
             .collect();
         let written = stream::iter(writes).buffer_unordered(PARALLEL_REQUESTS).try_collect();
         written.await.map_err(RequestError::retry_if_temporary)
+    }
+
+    async fn discard(&self, entry: &Entry) {
+        self.abort(&entry.path).await;
     }
 
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {

@@ -79,7 +79,7 @@ fn reset() -> Reply {
 }
 
 fn pieces_of(size: u64, modified_ns: i64) -> Vec<Piece> {
-    let entry = Entry { path: "model".into(), size, mode: 0o644, modified_ns, is_dir: false };
+    let entry = Entry { path: "model".into(), size, mode: 0o644, modified_ns, ..Entry::default() };
     let piece = |offset| Piece { entry: entry.clone(), offset, len: PART_SIZE.min(size - offset) };
     (0..size).step_by(PART_SIZE as usize).map(piece).collect()
 }

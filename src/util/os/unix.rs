@@ -8,6 +8,7 @@ pub use std::os::unix::fs::{FileExt, symlink};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
@@ -33,6 +34,32 @@ pub fn file_id(file: &Metadata) -> Option<(u64, u64)> {
     Some((file.dev(), file.ino()))
 }
 
+/// When the file's content, name or times last changed.
+pub fn changed_at(file: &Metadata) -> Option<SystemTime> {
+    Some(
+        UNIX_EPOCH
+            + Duration::new(file.ctime().try_into().ok()?, file.ctime_nsec().try_into().ok()?),
+    )
+}
+
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    rustix::fs::statvfs(path).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// The ids of the files that any process can write to through an open descriptor. Empty without `/proc`.
+pub fn files_open_for_writing() -> impl Iterator<Item = (u64, u64)> {
+    let descriptors = living().flat_map(|process| {
+        std::fs::read_dir(format!("/proc/{}/fd", process.pid.as_raw_pid()))
+            .into_iter()
+            .flatten()
+            .flatten()
+    });
+    // The mode of a descriptor's link shows how the file was opened.
+    descriptors
+        .filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0))
+        .filter_map(|link| file_id(&link.path().metadata().ok()?))
+}
+
 pub fn os_string(bytes: Vec<u8>) -> OsString {
     std::os::unix::ffi::OsStringExt::from_vec(bytes)
 }
@@ -53,9 +80,10 @@ pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
-/// A running process, with the ids of its process group and its session.
+/// A running process, with the ids of its parent, its process group and its session.
 pub struct Living {
     pub pid: rustix::process::Pid,
+    pub parent: i32,
     pub group: i32,
     pub session: i32,
 }
@@ -66,13 +94,14 @@ pub fn living() -> impl Iterator<Item = Living> {
         let pid = rustix::process::Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = std::fs::read(entry.path().join("stat")).ok()?;
         let after_name = str::from_utf8(&stat[memchr::memrchr(b')', &stat)? + 1..]).ok()?;
-        let [state, _parent, group, session] =
+        let [state, parent, group, session] =
             *after_name.split_whitespace().take(4).collect::<Vec<_>>()
         else {
             return None;
         };
         (state != "Z").then_some(Living {
             pid,
+            parent: parent.parse().ok()?,
             group: group.parse().ok()?,
             session: session.parse().ok()?,
         })

@@ -69,6 +69,19 @@ pub fn file_id(_: &Metadata) -> Option<(u64, u64)> {
     None
 }
 
+/// The nearest that Windows offers. A download makes a new file, so this is when it arrived.
+pub fn changed_at(file: &Metadata) -> Option<std::time::SystemTime> {
+    file.created().ok()
+}
+
+pub fn free_bytes(_: &Path) -> Option<u64> {
+    None
+}
+
+pub fn files_open_for_writing() -> impl Iterator<Item = (u64, u64)> {
+    std::iter::empty()
+}
+
 pub fn os_string(bytes: Vec<u8>) -> OsString {
     String::from_utf8_lossy(&bytes).into_owned().into()
 }

@@ -145,7 +145,7 @@ impl MigrationRunner<'_> {
         };
         let samples: Vec<Sample> = earlier
             .iter()
-            .filter_map(|run| measure::run(run, &self.client.home, self.metrics).ok())
+            .filter_map(|run| measure::run(run, self.client, self.metrics).ok())
             .map(at_current_price)
             .take(self.repeats as usize)
             .collect();

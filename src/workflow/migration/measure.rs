@@ -1,15 +1,16 @@
 //! Reads the metrics of a run, a log or a metrics file.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::compare::{Metric, Reader, Readings, Sample};
-use crate::ledger::{Run, State};
+use crate::ledger::{Attempt, Run, State};
 use crate::protocol::log::{Decoder, Log, Stream};
 use crate::run::Client;
+use crate::run::collector::Manifest;
 use crate::run::outputs::SIMULATED_FILE;
 use crate::transfer::{Disk, Durability, place_of};
-use crate::util::{Failure, Home, OrFail, Result, lines, text};
+use crate::util::{Failure, OrFail, Result, lines, text};
 
 fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<Readings> {
     let mut reader = Reader::new(metrics)?;
@@ -30,7 +31,7 @@ pub fn samples(client: &Client, sources: &[String], metrics: &[Metric]) -> Resul
             message: format!("there is no file {}, and {}", text::excerpt(source), failure.message),
             ..failure
         };
-        run(&client.ledger()?.find(source).map_err(neither)?, &client.home, metrics)
+        run(&client.ledger()?.find(source).map_err(neither)?, client, metrics)
     };
     let samples: Vec<Sample> = sources.iter().map(read).collect::<Result<_>>()?;
     for (index, sample) in samples.iter().enumerate() {
@@ -57,8 +58,52 @@ fn file(path: &Path, metrics: &[Metric]) -> Result<Sample> {
     })
 }
 
+/// The file that the run's job wrote under this name. The folder may since have been used by another run.
+fn find_output(
+    client: &Client,
+    run: &Run,
+    attempt: &Attempt,
+    name: &str,
+) -> Result<Option<PathBuf>> {
+    let not_its_own = |why: String| {
+        Failure::input(
+            format!("{name} in {} {why}", run.outputs_dir.display()),
+            format!(
+                "`gpudeploy pull {} --into DIR` downloads it again if the run has a store; or name the file itself",
+                run.id
+            ),
+        )
+    };
+    if let Some(manifest) = Manifest::of_folder(&client.home.run_dir(&run.id)) {
+        let entry =
+            manifest.files.iter().find(|entry| entry.path == name && attempt.has_written(entry));
+        let changed =
+            || not_its_own(format!("is no longer the file that run {} downloaded", run.id));
+        return entry.map(|entry| manifest.locate(entry).ok_or_else(changed)).transpose();
+    }
+    // An earlier release recorded no digests.
+    let here =
+        Disk::new(&run.outputs_dir, Durability::None).list_now(&[name.into()]).unwrap_or_default();
+    if !here.entries.iter().any(|entry| attempt.has_written(entry)) {
+        return Ok(None);
+    }
+    let in_same_folder =
+        client.ledger()?.runs_where("$.outputs_dir", &run.outputs_dir.to_string_lossy())?;
+    match in_same_folder
+        .iter()
+        .find(|other| other.has_started_job())
+        .filter(|newest| newest.id != run.id)
+    {
+        Some(other) => Err(not_its_own(format!(
+            "may be from run {}, which used that folder after run {}",
+            other.id, run.id
+        ))),
+        None => Ok(Some(run.outputs_dir.join(name))),
+    }
+}
+
 /// Reads the metrics of a run that succeeded, from its log and its outputs.
-pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
+pub fn run(run: &Run, client: &Client, metrics: &[Metric]) -> Result<Sample> {
     let Some(attempt) = run.finished().filter(|_| run.state == State::Succeeded) else {
         let message =
             format!("run {} has no job that succeeded: it is {}", run.id, run.state.word());
@@ -72,7 +117,7 @@ pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
     let mut readers = [Reader::new(from_log())?, Reader::new(from_log())?];
     let mut decoder = Decoder::default();
     decoder.offset = attempt.job_log_from;
-    let log = Log::open(&home.run_dir(&run.id).join(format!("log-{}", attempt.number)));
+    let log = Log::open(&client.home.run_dir(&run.id).join(format!("log-{}", attempt.number)));
     decoder.catch_up(&log, |stream, data| readers[usize::from(stream == Stream::Out)].feed(data));
     let mut readings = Readings::default();
     for reader in readers {
@@ -82,11 +127,7 @@ pub fn run(run: &Run, home: &Home, metrics: &[Metric]) -> Result<Sample> {
         )?);
     }
     for name in metrics.iter().filter_map(|metric| metric.file.as_ref()).collect::<BTreeSet<_>>() {
-        let path = run.outputs_dir.join(place_of(name));
-        let here = Disk::new(&run.outputs_dir, Durability::None)
-            .list_now(&[place_of(name)])
-            .unwrap_or_default();
-        if here.entries.iter().any(|entry| attempt.has_written(entry)) {
+        if let Some(path) = find_output(client, run, attempt, &place_of(name))? {
             readings.merge(read_file(
                 &path,
                 metrics.iter().filter(|metric| metric.file.as_ref() == Some(name)),

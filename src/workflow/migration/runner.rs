@@ -211,6 +211,7 @@ impl MigrationRunner<'_> {
         let series = Series {
             id: self.record.id.clone(),
             phase: Some(spec.name.clone()),
+            caps_left: Some(self.caps_left()),
             // A Slurm job's time limit cannot be raised, so there each phase is a job of its own.
             hands_over: has_next_run && job.job.on_pod.nodes == 0,
             ..Series::default()
@@ -239,7 +240,7 @@ impl MigrationRunner<'_> {
 
     /// Reads a run's metrics, and fails if they cannot be compared.
     fn add_sample(&self, side: &mut Side, run: Run) -> Result<()> {
-        side.samples.push(measure::run(&run, &self.client.home, self.metrics)?);
+        side.samples.push(measure::run(&run, self.client, self.metrics)?);
         side.measured_by.push(run);
         match compare::unusable(&side.samples, self.metrics) {
             Some(why) => Err(Failure::new(
@@ -249,6 +250,21 @@ impl MigrationRunner<'_> {
                 "check the job's output, or give the metric a --pattern",
             )),
             None => Ok(()),
+        }
+    }
+
+    fn caps_left(&self) -> Caps {
+        let now = self.now();
+        let spent: Usd = self.runs.iter().map(|run| run.most_spent(now)).sum();
+        let started = self
+            .runs
+            .iter()
+            .find_map(|run| run.attempts.first())
+            .map_or(now, |first| first.started_at);
+        Caps {
+            max_cost: self.caps.max_cost.map(|cap| cap - spent),
+            max_time: self.caps.max_time.map(|cap| (started + cap).since(now)),
+            ..self.caps
         }
     }
 
@@ -263,17 +279,7 @@ impl MigrationRunner<'_> {
             ));
         }
         let mut prepared = side.job.clone();
-        let now = self.now();
-        let cost_left = self
-            .caps
-            .max_cost
-            .map(|cap| cap - self.runs.iter().map(|run| run.most_spent(now)).sum());
-        let started = self
-            .runs
-            .iter()
-            .find_map(|run| run.attempts.first())
-            .map_or(now, |first| first.started_at);
-        let time_left = self.caps.max_time.map(|cap| (started + cap).since(now));
+        let Caps { max_cost: cost_left, max_time: time_left, .. } = self.caps_left();
         let spent = [
             (Cause::MaxCost, cost_left.is_some_and(|left| left <= Usd::ZERO)),
             (Cause::MaxTime, time_left.is_some_and(|left| left < secs(1))),

@@ -15,23 +15,27 @@ pub enum Item {
     CreateBody,
     ProxyChunk,
     ExecPart,
+    StopTimeMoves,
     PodKeyDelete,
     LogsAfterDeletion,
     DiskAfterRestart,
     PodKeyStop,
+    StopTimeStops,
 }
 
 impl Item {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::Stages,
         Self::Receiver,
         Self::CreateBody,
         Self::ProxyChunk,
         Self::ExecPart,
+        Self::StopTimeMoves,
         Self::PodKeyDelete,
         Self::LogsAfterDeletion,
         Self::DiskAfterRestart,
         Self::PodKeyStop,
+        Self::StopTimeStops,
     ];
 
     pub fn question(self) -> &'static str {
@@ -45,6 +49,8 @@ impl Item {
             Self::LogsAfterDeletion => "logs after deletion",
             Self::DiskAfterRestart => "the disk after a restart",
             Self::PodKeyStop => "stop, with the pod's key",
+            Self::StopTimeMoves => "moving the stop time",
+            Self::StopTimeStops => "the stop at the stop time",
         }
     }
 
@@ -60,6 +66,12 @@ impl Item {
             Self::ExecPart => "an image with neither perl nor python3 boots slowly, or not at all",
             Self::PodKeyDelete | Self::PodKeyStop => {
                 "a pod needs either delete or stop to terminate itself; with neither, keep this machine on or run `gpudeploy gc` from cron"
+            }
+            Self::StopTimeMoves => {
+                "`extend` is refused and --reuse rents a new pod, unless the run was started with --no-stop-time"
+            }
+            Self::StopTimeStops => {
+                "Runpod does not stop a pod by itself; the other five ways to terminate it remain"
             }
             Self::LogsAfterDeletion | Self::DiskAfterRestart => return None,
         })

@@ -2,6 +2,7 @@
 
 pub mod findings;
 mod pod_test;
+mod stop_time;
 
 use std::time::Duration;
 
@@ -17,8 +18,8 @@ use crate::util::time::{secs, show_duration};
 use crate::util::typed::{Count, Gigabytes, Money, Span};
 use crate::util::{Clock, Exit, Failure, Result, Usd};
 
-/// Two pods are needed, since a pod can be terminated only once. The third replaces a bad one.
-const MAX_PODS: u32 = 3;
+/// Three pods are needed, since a pod can be terminated only once. The fourth replaces a bad one.
+const MAX_PODS: u32 = 4;
 const MAX_TIME_PER_POD: Duration = secs(600);
 
 /// What the user asked of a selftest.
@@ -81,7 +82,7 @@ async fn test_pods(
         if let Some(first) = draft.plan.candidates.first().filter(|_| runs.is_empty()) {
             let max_cost = (preflight::most_cost(&draft.run, first) * MAX_PODS).min(left);
             client.say(&format!(
-                "The selftest rents two pods in turn, or three if one is bad, each for at most {}. On {} at {}/h that costs at most {max_cost}, and on any GPU at most {left}.",
+                "The selftest rents three pods in turn, or four if one is bad, each for at most {}. On {} at {}/h that costs at most {max_cost}, and on any GPU at most {left}.",
                 show_duration(MAX_TIME_PER_POD), first.gpu, first.usd_per_hour,
             ));
             (user.confirm)()?;

@@ -19,13 +19,13 @@ use crate::run::setup::PodSetup;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::run::supervisor::with_teardown;
 use crate::run::{RunHandle, terminate_and_confirm};
-use crate::transfer::{Entry, FIRST_BATCH, Piece, Tree};
+use crate::transfer::{Entry, LARGEST_BATCH, Piece, Tree, rate};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, random_hex};
 
 /// Sizes just below and just above the two limits that Runpod has documented.
 const CREATE_SIZES: [usize; 4] = [100_000, 110_000, 1_000_000, 1_100_000];
-const CHUNK_SIZES: [usize; 4] = [256 << 10, FIRST_BATCH as usize, 16 << 20, 64 << 20];
+const CHUNK_SIZES: [usize; 4] = [256 << 10, LARGEST_BATCH as usize, 16 << 20, 64 << 20];
 /// The last size is the documented limit of the exec call.
 fn part_sizes(needed: usize) -> [usize; 4] {
     [12 << 10, 192 << 10, needed, 63 * (12 << 10)]
@@ -83,10 +83,10 @@ pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Finding
 }
 
 /// The tests, and the pod that they run on.
-struct PodTest<'a> {
-    setup: PodSetup<'a>,
+pub(super) struct PodTest<'a> {
+    pub setup: PodSetup<'a>,
     calls: &'a dyn SelfTest,
-    pod: &'a ConnectedPod,
+    pub pod: &'a ConnectedPod,
 }
 
 impl PodTest<'_> {
@@ -104,7 +104,10 @@ impl PodTest<'_> {
     }
 
     /// Runs `work`, and fails unless the pod still answers afterwards. A result from a dead pod says nothing about Runpod.
-    async fn if_pod_lives<T>(&self, work: impl Future<Output = T>) -> Result<T, AttemptError> {
+    pub(super) async fn if_pod_lives<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, AttemptError> {
         self.while_watching_pod(async {
             let seen = work.await;
             self.setup.link.status(None, None).await?;
@@ -126,6 +129,8 @@ impl PodTest<'_> {
                 Item::CreateBody => self.create_body().await?,
                 Item::ProxyChunk => self.if_pod_lives(self.proxy_chunk()).await?,
                 Item::ExecPart => self.if_pod_lives(self.exec_part()).await?,
+                Item::StopTimeMoves => self.move_stop_time(findings).await?,
+                Item::StopTimeStops => self.wait_for_stop_time().await?,
                 Item::PodKeyDelete | Item::LogsAfterDeletion => {
                     return self.deletion(findings).await;
                 }
@@ -137,9 +142,10 @@ impl PodTest<'_> {
                     self.terminate_with_own_key(TerminateMethod::Stop).await?
                 }
             };
-            let is_used_up = item == Item::DiskAfterRestart
-                && link.failing_for().is_some()
-                && !link.has_lost_agent();
+            let is_used_up = item == Item::PodKeyStop
+                || item == Item::DiskAfterRestart
+                    && link.failing_for().is_some()
+                    && !link.has_lost_agent();
             findings.insert(item, finding);
             if is_used_up {
                 break;
@@ -148,7 +154,7 @@ impl PodTest<'_> {
         Ok(())
     }
 
-    async fn shell(&self, script: &str) -> Result<i32, LinkError> {
+    pub(super) async fn shell(&self, script: &str) -> Result<i32, LinkError> {
         let argv = ["/bin/sh", "-c", script].map(String::from);
         self.setup.link.execute(&random_hex(8), &argv, |_, _| {}).await
     }
@@ -182,11 +188,10 @@ impl PodTest<'_> {
         let link = self.setup.link;
         let mut speed = String::new();
         let upload_and_download = async |bytes| {
-            let data = bytes::Bytes::from(random_bytes(bytes));
+            let data = rate::sample(bytes as u64);
             let size = bytes as u64;
             let started = Instant::now();
-            let entry =
-                Entry { path: "chunk".into(), size, mode: 0o600, modified_ns: 0, is_dir: false };
+            let entry = Entry { path: "chunk".into(), size, mode: 0o600, ..Entry::default() };
             let pieces = [Piece { entry, offset: 0, len: size }];
             link.write(&pieces, data.clone()).await.map_err(|error| format!("up: {error}"))?;
             if link.read(&pieces).await.map_err(|error| format!("down: {error}"))? != data {
@@ -200,7 +205,7 @@ impl PodTest<'_> {
         };
         let mut finding = try_growing_sizes(CHUNK_SIZES, upload_and_download, |_| true)
             .await
-            .judge(FIRST_BATCH as usize);
+            .judge(LARGEST_BATCH as usize);
         finding.detail += &speed;
         finding
     }
@@ -210,7 +215,7 @@ impl PodTest<'_> {
         let needed = self.calls.exec_part_size();
         try_growing_sizes(
             part_sizes(needed),
-            async |bytes| self.calls.try_exec(&self.pod.id, &random_bytes(bytes)).await,
+            async |bytes| self.calls.try_exec(&self.pod.id, &rate::sample(bytes as u64)).await,
             is_limit,
         )
         .await
@@ -331,16 +336,9 @@ async fn try_growing_sizes<E: ToString>(
             break;
         }
         search.largest = Some(bytes);
-        if started.elapsed() > SLOW && bytes >= FIRST_BATCH as usize {
+        if started.elapsed() > SLOW && bytes >= LARGEST_BATCH as usize {
             break;
         }
     }
     search
-}
-
-/// Random-looking bytes, which nothing on the method can compress.
-fn random_bytes(bytes: usize) -> Vec<u8> {
-    let mut data = vec![0; bytes];
-    blake3::Hasher::new().finalize_xof().fill(&mut data);
-    data
 }

@@ -175,7 +175,12 @@ fn resume_key(job: &Job, combinations: &[Params], launch: &LaunchOptions) -> Str
 
 /// The id of the sweep to resume, or a new id.
 fn choose_id(client: &Client, key: &str, resume: Resume) -> Result<String> {
-    let earlier_runs = client.ledger()?.runs_where("$.series.sweep", key)?;
+    let ledger = client.ledger()?;
+    // Such a run may be all that is left of this sweep.
+    for run in ledger.damaged_runs(false)? {
+        client.warn(&run.warning());
+    }
+    let earlier_runs = ledger.runs_where("$.series.sweep", key)?;
     let newest = earlier_runs.into_iter().find_map(|run| Some(run.series?.id));
     let is_done = |id: &str| client.home.sweep_dir(id).join(DONE_FILE).exists();
     match (newest, resume) {

@@ -29,7 +29,7 @@ pub fn rank<'a>(
     metrics: &'a [Metric],
 ) -> Ranking<'a> {
     let read = |result: &CombinationResult| {
-        Some(measure::run(result.run.as_ref()?, &client.home, metrics).ok()?.readings)
+        Some(measure::run(result.run.as_ref()?, client, metrics).ok()?.readings)
     };
     let readings: Vec<Option<Readings>> = results.iter().map(read).collect();
     let mut columns: Vec<(&Metric, Vec<Option<f64>>)> =

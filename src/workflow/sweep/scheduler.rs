@@ -116,24 +116,34 @@ impl<'a> SweepScheduler<'a> {
             .plan(&mut self.sweep.base.clone(), self.sweep.options.launch.rehearse)
             .await?;
         let will_wait = self.sweep.base.job.wait_for_stock.is_some() && plan.is_out_of_stock();
-        let Some(first) = plan.candidates.first() else {
-            return if will_wait { Ok(()) } else { Err(plan.refusal()) };
-        };
+        let first = plan.candidates.first();
+        if first.is_none() && !will_wait {
+            return Err(plan.refusal());
+        }
         let caps = self.sweep.base.caps;
-        let rate = first.usd_per_hour + self.sweep.base.job.disk_usd_per_hour;
-        let max_cost = caps
-            .max_time
-            .map(|time| rate.over(time) * self.worker_count() as u32)
-            .into_iter()
-            .chain(caps.max_cost)
-            .min()
-            .unwrap_or_default();
+        let max_cost = |price: Usd| {
+            let rate = price + self.sweep.base.job.disk_usd_per_hour;
+            let by_time = caps.max_time.map(|time| rate.over(time) * self.worker_count() as u32);
+            by_time.into_iter().chain(caps.max_cost).min().unwrap_or_default()
+        };
         let combinations = text::plural(self.sweep.options.combinations.len(), "combination");
         let pods = text::plural(self.worker_count(), "pod");
-        self.client.say(&format!(
-            "Sweep {}: {combinations} on {pods} of {} x {} at {}/h, for at most {max_cost}.",
-            self.sweep.id, first.count, first.gpu, first.usd_per_hour
-        ));
+        let what = first.map_or(", as soon as there is stock".into(), |first| {
+            format!(
+                " of {} x {} at {}/h, for at most {}",
+                first.count,
+                first.gpu,
+                first.usd_per_hour,
+                max_cost(first.usd_per_hour)
+            )
+        });
+        self.client.say(&format!("Sweep {}: {combinations} on {pods}{what}.", self.sweep.id));
+        if let Some(highest) = plan
+            .highest_price()
+            .filter(|price| Some(*price) > first.map(|first| first.usd_per_hour))
+        {
+            self.client.say(&format!("A pod may cost up to {highest}/h ({} at most in all). --max-price limits the hourly price.", max_cost(highest)));
+        }
         Ok(())
     }
 
@@ -360,6 +370,7 @@ impl<'a> SweepScheduler<'a> {
             if !self.allot_caps(&mut job.caps, &pace)? {
                 return Ok(None);
             }
+            series.caps_left = Some(self.caps_left()?);
         }
         let previous =
             PreviousRun { kept, series: Some(series), is_later: self.has_drafted.replace(true) };
@@ -378,6 +389,16 @@ impl<'a> SweepScheduler<'a> {
         job.job.on_pod.outputs.extend(metrics.iter().filter_map(|metric| metric.file.clone()));
         job.job.on_pod.keep_on_failure = None;
         Ok(job)
+    }
+
+    fn caps_left(&self) -> Result<Caps> {
+        let total = self.sweep.base.caps;
+        let spent: Usd = self.runs()?.iter().map(|run| run.cost(now_for(Some(run)))).sum();
+        Ok(Caps {
+            max_cost: total.max_cost.map(|cap| cap - spent),
+            max_time: total.max_time.map(|cap| cap.saturating_sub(self.started.elapsed())),
+            ..total
+        })
     }
 
     /// Sets the caps of a new pod from what is left of the sweep's. Returns false if that is too little for one combination.

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The pod's first process. It never exits: Runpod restarts an exited container, and keeps billing.
+# The pod's first process. It exits only when it is told to: Runpod restarts an exited container, and keeps billing.
 # mod.rs fills in the words between @ signs, and drops comment lines.
 
 has() { command -v "$1" >/dev/null 2>&1; }
@@ -94,9 +94,12 @@ else
   set -- "$dir/lib/ld-linux-x86-64.so.2" --library-path "$dir/lib" "$dir/gpudeploy"
   why=$("$@" --version 2>&1) || fatal "$why"
 fi
+# The first process of a container ignores SIGTERM unless it has a trap. The agent lets the job save, and then exits.
+trap 'kill "$!"; wait "$!"; exit' TERM
 while :; do
-  "$@" internal agent
-  # The only exit. `selftest` asks for it, to see what a restart does to the disk.
+  "$@" internal agent &
+  wait "$!"
+  # `selftest` asks for this exit, to see what a restart does to the disk.
   if [ -e exit-once ]; then rm exit-once && exit; fi
   sleep 1
 done

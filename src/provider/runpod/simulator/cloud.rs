@@ -34,9 +34,12 @@ pub struct SimPod {
     pub started_at: Option<Time>,
     /// When billing stopped, by a stop or a delete.
     pub ended_at: Option<Time>,
-    /// Who stopped or deleted it: `account`, `pod` or `elsewhere`.
+    /// Who stopped or deleted it: `account`, `pod`, `stop-time` or `elsewhere`.
     pub ended_by: Option<&'static str>,
     pub is_deleted: bool,
+    pub stop_at: Option<Time>,
+    /// When its price last changed, and what it had cost by then.
+    pub repriced: Option<(Time, Usd)>,
 }
 
 impl SimPod {
@@ -53,7 +56,8 @@ impl SimPod {
     }
 
     pub fn cost(&self, now: Time) -> Usd {
-        self.usd_per_hour.over(self.ended_at.unwrap_or(now).since(self.created_at))
+        let (since, before) = self.repriced.unwrap_or((self.created_at, Usd::ZERO));
+        before + self.usd_per_hour.over(self.ended_at.unwrap_or(now).since(since))
     }
 }
 
@@ -192,6 +196,16 @@ impl Cloud {
         if self.find(id).is_some_and(|pod| pod.is_running()) {
             self.hosts.kill(id, wipe_disk);
             self.start_container(id);
+        }
+    }
+
+    pub fn change_price(&self, id: &str, usd_per_hour: Usd) {
+        let now = self.clock.now();
+        for pod in
+            lock(&self.account).pods.iter_mut().filter(|pod| pod.id == id && pod.ended_at.is_none())
+        {
+            pod.repriced = Some((now, pod.cost(now)));
+            pod.usd_per_hour = usd_per_hour;
         }
     }
 

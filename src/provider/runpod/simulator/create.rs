@@ -11,7 +11,8 @@ use crate::catalog::Catalog;
 use crate::cuda::Version;
 use crate::util::{Usd, lock, sha256_hex};
 
-const CREATE_FIELDS: [&str; 13] = [
+const CREATE_FIELDS: [&str; 14] = [
+    "stopAt",
     "name",
     "image",
     "args",
@@ -28,7 +29,7 @@ const CREATE_FIELDS: [&str; 13] = [
 ];
 
 /// The HTTP status and the message with which a create is refused.
-type Refusal = (u16, String);
+pub(super) type Refusal = (u16, String);
 
 /// Where a new pod goes, and at what price.
 struct Placement {
@@ -46,6 +47,7 @@ impl Cloud {
     ) -> Result<Value, Refusal> {
         let index = lock(&self.account).pods.len();
         check_request(&order, scenario)?;
+        let stop_at = self.read_stop_time(&order, scenario.stop_time)?;
         let placement = place(&order, scenario)?;
         let host = scenario.hosts.get(index).or(scenario.hosts.last()).cloned().unwrap_or_default();
         let id = format!("sim{}", &sha256_hex(format!("{} {index}", scenario.key))[..11]);
@@ -62,11 +64,15 @@ impl Cloud {
             ended_at: None,
             ended_by: None,
             is_deleted: false,
+            stop_at,
+            repriced: None,
             host,
             order,
         };
         let reply = documents::pod(&pod, pod.created_at);
+        let id = pod.id.clone();
         self.add_pod(pod);
+        self.stop_when_due(id, stop_at);
         Ok(reply)
     }
 }

@@ -55,6 +55,7 @@ pub fn pod(pod: &SimPod, now: Time) -> Value {
         "ssh": { "proxy": null, "direct": null }, "globalNetworking": { "enabled": false },
         "cost": if is_stopped { Usd::ZERO } else { pod.usd_per_hour },
         "runtime": pod.started_at.filter(|_| !is_stopped && !pod.host.hides_runtime).map(|since| json!({ "uptime": now.since(since).as_secs() })),
+        "stopAt": pod.stop_at.map(|at| at.to_string()),
         "createdAt": pod.created_at.to_string(), "startedAt": pod.started_at.map(|at| at.to_string()),
     })
 }

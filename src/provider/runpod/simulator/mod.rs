@@ -15,10 +15,11 @@ mod rehearsal;
 mod routes;
 mod scenario;
 mod server;
+mod update;
 
 #[cfg(test)]
 pub use cloud::{Cloud, Hosts, SimPod};
 
 pub use rehearsal::{RunpodSimulator, ToRehearsal};
 #[cfg(test)]
-pub use scenario::{Effect, PodKey, Scenario};
+pub use scenario::{Effect, PodKey, Scenario, StopTime};

@@ -157,7 +157,7 @@ impl Cloud {
     }
 
     async fn on_pod(
-        &self,
+        self: &Arc<Self>,
         pod: &SimPod,
         path: &[&str],
         request: &Request,
@@ -176,15 +176,8 @@ impl Cloud {
             }
             ("POST", ["action"]) => return problem(409, "the action is not valid now"),
             ("PATCH", []) => {
-                if let Some(name) = body["name"].as_str() {
-                    let mut account = lock(&self.account);
-                    for stored in account.pods.iter_mut().filter(|stored| stored.id == pod.id) {
-                        stored.name = name.into();
-                    }
-                }
-                if body.as_object().is_some_and(|fields| fields.keys().any(|field| field != "name"))
-                {
-                    self.restart(&pod.id, true);
+                if let Err((status, detail)) = self.update(&pod.id, body) {
+                    return problem(status, &detail);
                 }
             }
             ("GET", ["logs"]) => return self.log_of(pod, request),

@@ -43,6 +43,9 @@ pub struct Scenario {
     /// The data centers. Empty gives two default ones.
     pub data_centers: Vec<String>,
     pub pod_key: PodKey,
+    pub stop_time: StopTime,
+    /// How long after its `stopAt` a pod is stopped.
+    pub stop_delay_ms: u64,
     pub no_exec: bool,
     pub proxy_body_limit: Option<usize>,
     /// A container that exits comes back with an empty disk.
@@ -67,6 +70,23 @@ pub enum PodKey {
     Deletes,
     OnlyStops,
     Refused,
+}
+
+/// What Runpod does with `stopAt`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StopTime {
+    /// As documented.
+    #[default]
+    Honoured,
+    /// It is an unknown field.
+    Refused,
+    /// It is accepted and shown, and nothing happens at that time.
+    Ignored,
+    /// It is honoured, and a PATCH of it is accepted and changes nothing.
+    Fixed,
+    /// It is honoured, and a PATCH of it restarts the container.
+    RestartsWhenMoved,
 }
 
 /// A rule that injects a fault into matching calls.

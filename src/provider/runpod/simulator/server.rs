@@ -12,7 +12,7 @@ use super::cloud::Cloud;
 use super::documents::{html_page, json_reply, problem};
 use super::routes::query;
 use crate::util::http::{Request, Response, header};
-use crate::util::{lock, server};
+use crate::util::{Usd, lock, server};
 
 /// A test's request to `/control`.
 #[derive(Deserialize)]
@@ -27,6 +27,11 @@ enum Control {
     },
     /// Removes a pod, as a lost host or someone in Runpod's console would.
     Remove(String),
+    /// Changes what a running pod is billed.
+    Price {
+        pod: String,
+        usd_per_hour: Usd,
+    },
 }
 
 pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Response<Body> {
@@ -91,7 +96,8 @@ fn control(cloud: &Cloud, request: &Request) -> Response {
             Control::State => {}
             Control::Restart { pod, wipe } => cloud.restart(&pod, wipe),
             Control::Remove(pod) => cloud.end(&pod, "elsewhere", true),
-            Control::Set(fields) => {
+            Control::Price { pod, usd_per_hour } => cloud.change_price(&pod, usd_per_hour),
+Control::Set(fields) => {
                 let mut account = lock(&cloud.account);
                 let mut scenario = json!(account.scenario);
                 for (name, value) in fields {

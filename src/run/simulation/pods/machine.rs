@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::{CHECKPOINT, Container, Execution};
-use crate::agent::{Machine, Process, Signal, State};
+use super::job::{SMALL_OUTPUT, STEP, UPLOAD, WEIGHTS, content};
+use super::{Container, Execution};
+use crate::agent::{Machine, Process, Reach, Signal, State};
 use crate::checks::observed::{Exercise, Probed, Smoke};
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
@@ -45,20 +46,25 @@ impl Machine for SimulatedMachine {
         Ok(())
     }
 
-    fn log(&self, _: &str) -> Arc<Log> {
-        self.container().disk.log.clone()
+    fn file_time_ns(&self) -> i64 {
+        self.container().world.epoch.elapsed().as_nanos() as i64
+    }
+
+    fn log(&self, run: &str) -> Arc<Log> {
+        lock(&self.container().disk.logs).entry(run.into()).or_default().clone()
     }
 
     fn files(&self, _: &Job) -> Arc<dyn Folder> {
         Arc::new(self.container().disk.files.clone())
     }
 
-    fn prune(&self, _: &[String]) -> io::Result<()> {
-        Err(io::Error::other("no series is simulated"))
+    fn prune(&self, kept: &[String]) -> io::Result<()> {
+        self.container().disk.files.retain(|name| kept.iter().any(|kept| kept == name));
+        Ok(())
     }
 
-    fn store(&self, _: &Job, _: &Secrets) -> TransferResult<Arc<dyn Store>> {
-        Ok(Arc::new(self.container().world.store.clone()))
+    fn store(&self, job: &Job, _: &Secrets) -> TransferResult<Arc<dyn Store>> {
+        Ok(Arc::new(self.container().world.store.within(&job.run)))
     }
 
     async fn observe(&self, check: Check, job: &Job) -> Value {
@@ -85,32 +91,35 @@ impl Machine for SimulatedMachine {
     fn start(
         &self,
         _: &[String],
-        _: &Job,
+        job: &Job,
         _: &Secrets,
-        _: Arc<Log>,
+        log: Arc<Log>,
+        _: Reach,
     ) -> io::Result<Box<dyn Process>> {
         let container = self.container();
+        let files = &container.disk.files;
+        let sizes = container.world.schedule.sizes;
         let mut executions = lock(&container.world.executions);
+        let step: Option<u32> =
+            files.content(STEP).map(|step| str::from_utf8(&step).unwrap().parse().unwrap());
+        let stored = container.world.store.within(&job.run).within("outputs").content(SMALL_OUTPUT);
         let execution = Execution {
+            run: job.run.clone(),
             pod: container.pod.id.clone(),
-            first_step: container
-                .disk
-                .files
-                .content(CHECKPOINT)
-                .map_or(0, |step| str::from_utf8(&step).unwrap().parse().unwrap()),
+            first_step: step.unwrap_or(0),
+            has_right_upload: files.content(UPLOAD) == Some(content(&job.run, sizes.upload)),
+            // A reused pod has whatever the run before it left.
+            has_whole_checkpoint: job.attempt == 1
+                || files.content(WEIGHTS) == step.map(|step| content(step, sizes.weights)),
             is_running: true,
             exited_at: None,
-            followed_a_saved_end: container
-                .world
-                .store
-                .content("outputs/model")
-                .is_some_and(|model| model == "final"),
-            overlapped: executions.iter().any(|other| other.is_running),
+            followed_a_saved_end: stored.is_some_and(|model| model == format!("final {}", job.run)),
+            overlapped: executions.iter().any(|other| other.is_running && other.run == job.run),
         };
         executions.push(execution);
         let (signals, heard) = watch::channel(None);
         let (exit, exited) = watch::channel(None);
-        container.spawn(container.clone().job(executions.len() - 1, heard, exit));
+        container.spawn(container.clone().job(executions.len() - 1, log, heard, exit));
         Ok(Box::new(SimulatedProcess { signals, exited }))
     }
 }

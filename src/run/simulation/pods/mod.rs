@@ -1,9 +1,11 @@
 //! Pods in memory. The agent is the real one; the bootstrap, the GPU and the job are modelled.
 
+pub mod job;
 mod machine;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::{Value, json};
@@ -14,23 +16,24 @@ use self::machine::SimulatedMachine;
 use super::Layer;
 use super::schedule::Schedule;
 use super::wire::{Wire, clock};
-use crate::agent::{Agent, SelfTerminator, Signal, State};
-use crate::protocol::log::{Log, Stream};
+use crate::agent::{Agent, SelfTerminator, State};
+use crate::protocol::log::Log;
 use crate::protocol::{BOOT_DEADLINE_VARIABLE, RECEIVER_HEADER, TOKEN_HASH_VARIABLE};
 use crate::provider::simulated::{Cloud, DEADLINE_VARIABLE, Hosts, RunpodTerminator, SimPod};
-use crate::transfer::memory::Memory;
+use crate::transfer::Digest;
+use crate::transfer::memory::{Memory, Quirks};
 use crate::util::http::{Request, Response, response};
 use crate::util::time::secs;
 use crate::util::{Clock, Time, lock};
 
-pub const OUTPUT: &str = "model";
-pub const CHECKPOINT: &str = "step";
-
 /// One start of the job.
 #[derive(Clone, Debug)]
 pub struct Execution {
+    pub run: String,
     pub pod: String,
     pub first_step: u32,
+    pub has_right_upload: bool,
+    pub has_whole_checkpoint: bool,
     pub is_running: bool,
     /// When it wrote its output and exited.
     pub exited_at: Option<Time>,
@@ -42,7 +45,7 @@ pub struct Execution {
 struct Disk {
     has_agent: Mutex<bool>,
     state: Mutex<Option<State>>,
-    log: Arc<Log>,
+    logs: Mutex<HashMap<String, Arc<Log>>>,
     files: Memory,
 }
 
@@ -63,20 +66,25 @@ pub struct Pods {
     epoch: Instant,
     pub store: Memory,
     pub executions: Mutex<Vec<Execution>>,
+    /// Each content that a job has ever had under each name.
+    pub written: Mutex<HashSet<(String, Digest)>>,
     disks: Mutex<HashMap<String, Arc<Disk>>>,
     containers: Mutex<HashMap<String, Arc<Container>>>,
 }
 
 impl Pods {
     pub fn new(schedule: Arc<Schedule>, without: Option<Layer>, epoch: Instant) -> Arc<Self> {
+        let delay_per_kb = Duration::from_millis(if schedule.has_slow_store { 80 } else { 0 });
+        let store = Memory::with(Quirks { delay_per_kb, ..Layer::quirks(without) });
         Arc::new_cyclic(|me| Self {
             me: me.clone(),
             cloud: OnceLock::new(),
             schedule,
             without,
             epoch,
-            store: Memory::default(),
+            store,
             executions: Mutex::default(),
+            written: Mutex::default(),
             disks: Mutex::default(),
             containers: Mutex::default(),
         })
@@ -130,6 +138,7 @@ impl Container {
             schedule: world.schedule.clone(),
             random: Mutex::new(fastrand::Rng::new()),
             down_until: Arc::default(),
+            line: None,
             drops_terminations: world.without == Some(layer),
         };
         (
@@ -176,46 +185,16 @@ impl Container {
         self.agent.set(agent).ok().unwrap();
         self.spawn(life);
     }
-
-    async fn job(
-        self: Arc<Self>,
-        index: usize,
-        signals: watch::Receiver<Option<Signal>>,
-        exit: watch::Sender<Option<i32>>,
-    ) {
-        let schedule = &self.world.schedule;
-        let files = &self.disk.files;
-        let mut step = lock(&self.world.executions)[index].first_step;
-        let is_fatal = |signal: &Option<Signal>| {
-            *signal == Some(Signal::Kill) || signal.is_some() && !schedule.ignores_sigterm
-        };
-        let work = async {
-            while step < schedule.job_steps {
-                sleep(secs(5)).await;
-                step += 1;
-                files.set(CHECKPOINT, step.to_string());
-                files.set(OUTPUT, "partial");
-                self.disk.log.write(Stream::Out, format!("{step}\n").as_bytes());
-            }
-            files.set(OUTPUT, "final");
-        };
-        let mut signals = signals;
-        let code = tokio::select! {
-            biased;
-            _ = signals.wait_for(is_fatal) => 143,
-            () = work => schedule.exit_code,
-        };
-        let execution = &mut lock(&self.world.executions)[index];
-        execution.is_running = false;
-        execution.exited_at = (code != 143).then(|| self.world.cloud().clock.now());
-        exit.send_replace(Some(code));
-    }
 }
 
 #[async_trait]
 impl Hosts for Pods {
     fn start(&self, pod: &SimPod) {
-        let disk = lock(&self.disks).entry(pod.id.clone()).or_default().clone();
+        let new_disk = || {
+            Arc::new(Disk { files: Memory::with(Layer::quirks(self.without)), ..Disk::default() })
+        };
+        let disk = lock(&self.disks).entry(pod.id.clone()).or_insert_with(new_disk).clone();
+        disk.files.set_open(None);
         let container = Arc::new(Container {
             world: self.me.upgrade().unwrap(),
             pod: pod.clone(),

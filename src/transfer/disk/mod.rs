@@ -1,27 +1,46 @@
 //! A folder on this machine's disk.
 
+mod parts;
+mod snapshot;
+mod write;
+mod writers;
+
 use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, UNIX_EPOCH};
+use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use self::parts::PART_PREFIX;
+use self::parts::Parts;
+use self::snapshot::Snapshot;
+use self::writers::Writers;
 use super::sources::Sources;
 use super::store::Store;
 use super::{
-    Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, listing, names, split,
+    CHANGED, Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, listing,
+    names,
 };
 use crate::util::Clock;
 use crate::util::http::LARGEST_BODY;
-use crate::util::os::{self, FileExt};
 
-pub const PART_PREFIX: &str = ".gpudeploy-part-";
-/// Above this many files at once, one sync of the file system is much faster than one each.
-const MANY_FILES: usize = 16;
+/// Decides what happens to a file that a copy is about to replace.
+pub trait ReplaceGuard: Send + Sync {
+    /// It may move the file at `root/relative` away. Returns false to leave it there, and drop the new one.
+    fn may_replace(&self, root: &Path, relative: &Path, new: &Entry) -> io::Result<bool>;
+}
+
+/// What the clones of one [`Disk`] share. Dropping the last clone removes the unfinished files.
+#[derive(Default)]
+struct Shared {
+    parts: Parts,
+    snapshot: Snapshot,
+    writers: Writers,
+    has_unsynced: AtomicBool,
+}
 
 /// The point at which written files are synced to the disk.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +65,8 @@ pub struct Disk {
     trusts_times: bool,
     obey_gitignore: bool,
     durability: Durability,
-    has_unsynced: Arc<AtomicBool>,
+    guard: Option<Arc<dyn ReplaceGuard>>,
+    shared: Arc<Shared>,
 }
 
 impl Disk {
@@ -58,7 +78,8 @@ impl Disk {
             trusts_times: true,
             obey_gitignore: false,
             durability,
-            has_unsynced: Arc::default(),
+            guard: None,
+            shared: Arc::default(),
         }
     }
 
@@ -72,6 +93,20 @@ impl Disk {
 
     pub fn obeying_gitignore(self) -> Self {
         Self { obey_gitignore: true, ..self }
+    }
+
+    /// For files that are checked by their digests, and may have lost their times.
+    pub fn ignoring_times(self) -> Self {
+        Self { trusts_times: false, ..self }
+    }
+
+    pub fn guarded_by(self, guard: Arc<dyn ReplaceGuard>) -> Self {
+        Self { guard: Some(guard), ..self }
+    }
+
+    /// Removes all files that have only partly arrived.
+    pub fn discard_parts(&self) {
+        self.shared.parts.clear();
     }
 
     pub fn source_of(&self, name: &str) -> TransferResult<PathBuf> {
@@ -121,6 +156,18 @@ impl Disk {
             .map_err(|error| TransferError::Failed(error.to_string()))?
     }
 
+    /// Opens a listed file, or its copy in the snapshot.
+    fn open(&self, entry: &Entry) -> TransferResult<File> {
+        let path =
+            self.shared.snapshot.path_of(entry).map_or_else(|| self.source_of(&entry.path), Ok)?;
+        Ok(File::open(path)?)
+    }
+
+    fn is_as_listed(&self, metadata: &fs::Metadata, entry: &Entry) -> bool {
+        let now = listing::entry(String::new(), metadata);
+        now.size == entry.size && (now.modified_ns == entry.modified_ns || !self.trusts_times)
+    }
+
     fn read_now(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let total = pieces.iter().fold(0_u64, |total, piece| total.saturating_add(piece.len));
         if total > LARGEST_BODY as u64 {
@@ -128,159 +175,37 @@ impl Disk {
         }
         let mut data = Vec::with_capacity(total as usize);
         for piece in pieces.iter().filter(|piece| piece.len > 0) {
-            let mut file = File::open(self.source_of(&piece.entry.path)?)?;
+            let mut file = self.open(&piece.entry)?;
             if piece.offset > 0 {
                 file.seek(io::SeekFrom::Start(piece.offset))?;
             }
             let read = (&file).take(piece.len).read_to_end(&mut data)?;
-            let now = listing::entry(String::new(), &file.metadata()?);
-            if (read as u64, now.size) != (piece.len, piece.entry.size)
-                || self.trusts_times && now.modified_ns != piece.entry.modified_ns
-            {
-                return Err(TransferError::Failed("it changed while it was being copied".into()));
+            if read as u64 != piece.len || !self.is_as_listed(&file.metadata()?, &piece.entry) {
+                return Err(TransferError::Failed(CHANGED.into()));
             }
         }
         Ok(data.into())
     }
 
-    fn write_now(&self, pieces: &[Piece], data: &Bytes) -> TransferResult<()> {
-        let defers_sync = self.durability == Durability::AtCommit
-            && pieces.len() > MANY_FILES
-            && cfg!(target_os = "linux");
-        let mut last_folder = None;
-        for (piece, data) in split(pieces, data)? {
-            let (root, relative) = self.target_of(&piece.entry.path)?;
-            let folder = if piece.entry.is_dir {
-                &relative
-            } else {
-                relative.parent().unwrap_or(Path::new(""))
-            };
-            let full_folder = Some(root.join(folder));
-            if full_folder != last_folder {
-                make_folders(&root, folder)?;
-                last_folder = full_folder;
-            }
-            if piece.entry.is_dir {
-                continue;
-            }
-            let target = root.join(&relative);
-            let part = temporary_path_of(&target);
-            let file = open_part(&part, true)?;
-            file.write_all_at(&data, piece.offset)?;
-            if piece.is_whole() {
-                self.finish(&file, &piece.entry, &part, &target, defers_sync)?;
-            } else if self.durability != Durability::None {
-                #[cfg(target_os = "linux")]
-                start_writeback(&file, piece);
-            }
-        }
-        Ok(())
+    fn digest_now(&self, entry: &Entry) -> Option<Digest> {
+        let file = self.open(entry).ok()?;
+        let is_as_listed = || file.metadata().is_ok_and(|now| self.is_as_listed(&now, entry));
+        is_as_listed().then(|| Digest::of_file(&file).ok())?.filter(|_| is_as_listed())
     }
 
-    fn finish(
-        &self,
-        file: &File,
-        entry: &Entry,
-        part: &Path,
-        target: &Path,
-        defers_sync: bool,
-    ) -> TransferResult<()> {
-        if file.metadata()?.len() > entry.size {
-            file.set_len(entry.size)?;
-        }
-        // Some volumes keep neither modes nor times; the content is what must not be lost.
-        let _ = os::set_mode(file, entry.mode & 0o777 | 0o600);
-        let _ =
-            file.set_modified(UNIX_EPOCH + Duration::from_nanos(entry.modified_ns.max(0) as u64));
-        if defers_sync {
-            self.has_unsynced.store(true, Ordering::Relaxed);
-        } else if self.durability != Durability::None {
-            file.sync_all()?;
-        }
-        Ok(fs::rename(part, target)?)
-    }
-
-    fn commit_now(&self, entries: &[Entry]) -> TransferResult<()> {
-        for entry in entries {
-            let target = self.target_of(&entry.path).map(|(root, relative)| root.join(relative))?;
-            let part = temporary_path_of(&target);
-            match open_part(&part, false) {
-                Ok(file) if file.metadata()?.len() >= entry.size => {
-                    self.finish(&file, entry, &part, &target, false)?
-                }
-                // An earlier try of this call has already finished the file.
-                _ if self.holds_now(entry) => {}
-                _ => {
-                    return Err(TransferError::Failed(format!(
-                        "pieces of {} are missing",
-                        entry.path
-                    )));
-                }
+    pub fn holds_now(&self, entry: &Entry) -> bool {
+        let Ok((root, relative)) = self.target_of(&entry.path) else { return false };
+        let path = root.join(relative);
+        match path.symlink_metadata() {
+            Ok(here) if entry.is_dir => here.is_dir(),
+            Ok(here) => {
+                here.is_file()
+                    && self.is_as_listed(&here, entry)
+                    && entry.digest.is_none_or(|digest| digest.is_of(&path))
             }
-        }
-        #[cfg(target_os = "linux")]
-        if self.has_unsynced.load(Ordering::Relaxed) {
-            rustix::fs::syncfs(File::open(&self.root)?).map_err(io::Error::from)?;
-        }
-        Ok(())
-    }
-
-    fn holds_now(&self, entry: &Entry) -> bool {
-        let here = self
-            .target_of(&entry.path)
-            .ok()
-            .and_then(|(root, path)| root.join(path).symlink_metadata().ok());
-        here.map(|metadata| listing::entry(String::new(), &metadata)).is_some_and(|here| {
-            here.is_dir == entry.is_dir
-                && (entry.is_dir
-                    || here.size == entry.size
-                        && (here.modified_ns == entry.modified_ns || !self.trusts_times))
-        })
-    }
-}
-
-/// Makes the folders down to `relative`, and follows no link on the way, since one could lead outside.
-fn make_folders(root: &Path, relative: &Path) -> TransferResult<()> {
-    fs::create_dir_all(root)?;
-    let mut folder = root.to_path_buf();
-    for part in relative {
-        folder.push(part);
-        match fs::create_dir(&folder) {
-            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(error.into());
-            }
-            Err(_) if !folder.symlink_metadata()?.is_dir() => {
-                return Err(TransferError::Failed(format!(
-                    "{} is a file or a link, not a folder",
-                    folder.display()
-                )));
-            }
-            _ => {}
+            Err(_) => false,
         }
     }
-    Ok(())
-}
-
-/// The temporary file for `target`. It is named by a hash, since the target's own name may already have the maximum
-/// length.
-fn temporary_path_of(target: &Path) -> PathBuf {
-    let hash = blake3::hash(target.file_name().unwrap_or_default().as_encoded_bytes());
-    target.with_file_name(format!("{PART_PREFIX}{}", &hash.to_hex()[..24]))
-}
-
-fn open_part(part: &Path, create: bool) -> io::Result<File> {
-    os::private().write(true).create(create).open(part)
-}
-
-/// Lets the disk work while the rest arrives, so that the last sync is short.
-#[cfg(target_os = "linux")]
-fn start_writeback(file: &File, piece: &Piece) {
-    let _ = rustix::fs::fadvise(
-        file,
-        piece.offset,
-        std::num::NonZeroU64::new(piece.len),
-        rustix::fs::Advice::DontNeed,
-    );
 }
 
 #[async_trait]
@@ -293,6 +218,16 @@ impl Tree for Disk {
     async fn write(&self, pieces: &[Piece], data: Bytes) -> TransferResult<()> {
         let pieces = pieces.to_vec();
         self.blocking(move |disk| disk.write_now(&pieces, &data)).await
+    }
+
+    async fn digests(&self, entries: &[Entry]) -> TransferResult<Vec<Option<Digest>>> {
+        let entries = entries.to_vec();
+        self.blocking(move |disk| Ok(entries.iter().map(|entry| disk.digest_now(entry)).collect()))
+            .await
+    }
+
+    async fn discard(&self, entry: &Entry) {
+        self.shared.parts.take(entry);
     }
 
     async fn commit(&self, entries: &[Entry]) -> TransferResult<()> {
@@ -313,18 +248,36 @@ impl Folder for Disk {
         self.blocking(move |disk| Ok(entries.iter().map(|entry| disk.holds_now(entry)).collect()))
             .await
     }
+
+    async fn being_written(&self, patterns: &[String]) -> Vec<String> {
+        let patterns = patterns.to_vec();
+        self.blocking(move |disk| {
+            Ok(disk.shared.writers.look(&disk, &disk.list_now(&patterns)?.entries))
+        })
+        .await
+        .unwrap_or_default()
+    }
+
+    async fn snapshot(&self, entries: &[Entry]) {
+        let entries = entries.to_vec();
+        if let Err(error) =
+            self.blocking(move |disk| disk.shared.snapshot.replace(&disk, &entries)).await
+        {
+            tracing::info!("no snapshot was taken: {error}");
+        }
+    }
 }
 
 #[async_trait]
 impl Store for Disk {
     fn folder(&self, name: &str) -> Arc<dyn Tree> {
-        Arc::new(Self { trusts_times: false, ..Self::new(&self.root.join(name), self.durability) })
+        Arc::new(Self::new(&self.root.join(name), self.durability).ignoring_times())
     }
 
     async fn put(&self, name: &str, data: Bytes) -> TransferResult<()> {
         let size = data.len() as u64;
         let modified_ns = Clock::system().now().0 * 1_000_000;
-        let entry = Entry { path: name.into(), size, mode: 0o644, modified_ns, is_dir: false };
+        let entry = Entry { path: name.into(), size, mode: 0o644, modified_ns, ..Entry::default() };
         self.write(&[Piece { entry, offset: 0, len: size }], data).await
     }
 
@@ -336,8 +289,15 @@ impl Store for Disk {
 
     async fn remove(&self, name: &str) -> TransferResult<()> {
         let path = names::to_path(name)?;
-        self.blocking(move |disk| unless_absent(fs::remove_file(disk.root.join(path))).map(drop))
-            .await
+        self.blocking(move |disk| {
+            unless_absent(fs::remove_file(disk.root.join(&path)))?;
+            // Only an empty folder can be removed.
+            for folder in path.ancestors().skip(1).filter(|folder| *folder != Path::new("")) {
+                let _ = fs::remove_dir(disk.root.join(folder));
+            }
+            Ok(())
+        })
+        .await
     }
 }
 
