@@ -3,6 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
+use crate::checkpoints::wait_for_a_checkpoint;
 use crate::harness::*;
 
 #[test]
@@ -300,16 +301,6 @@ fn a_checkpoint_outside_the_jobs_folder_is_put_back_where_the_job_looks() {
     assert_eq!(world.read("out/model"), "41\n");
 }
 
-fn wait_for_a_checkpoint(world: &World) {
-    let is_whole = |file: &std::path::PathBuf| {
-        file.ends_with("checkpoint.json")
-            && std::fs::read_to_string(file).unwrap().contains(r#""current":0"#)
-    };
-    eventually("a checkpoint", || {
-        files_under(&world.home().join("runs")).into_iter().find(is_whole)
-    });
-}
-
 #[test]
 fn an_old_checkpoint_never_replaces_a_newer_file() {
     let world = World::new(json!({}));
@@ -378,7 +369,7 @@ fn a_job_whose_end_is_on_a_volume_that_cannot_be_read_is_not_called_lost() {
 }
 
 #[test]
-fn a_file_that_the_store_refused_is_a_failure_of_the_pull() {
+fn a_file_that_the_store_refused_is_pulled_from_this_machine_or_else_named() {
     let world = World::offline();
     let (volume, mount) = (world.outside(""), format!("v1:{}", world.outside("")));
     let job = format!(
@@ -391,6 +382,13 @@ fn a_file_that_the_store_refused_is_a_failure_of_the_pull() {
         )
         .exits(0)
         .says("not all in the store");
+    assert_eq!(
+        world.run(&["pull", "--into", "copy", "--json"]).exits(0).json()["from"],
+        "this machine"
+    );
+    for folder in ["out", "copy"] {
+        std::fs::remove_dir_all(world.path(folder)).unwrap();
+    }
     assert_eq!(
         world.run(&["pull", "--into", "again", "--json"]).exits(4).json()["unsaved"][0]["path"],
         "model"

@@ -1,4 +1,4 @@
-//! One suite for the lifecycle, on the simulated Runpod, this machine, real OpenSSH and real Slurm.
+//! One suite for the lifecycle, on the simulated Runpod, also over a bad link, and on this machine, real OpenSSH and real Slurm.
 
 use std::process::Command;
 
@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::driver::{host, stand_ins};
 use crate::harness::*;
+use crate::line::Shape;
 
 pub const AWKWARD: &str = "it's a \"$(touch pwned)\" `id` ${HOME} \\ %j $$ é\nsecond line";
 
@@ -19,8 +20,12 @@ impl Target {
     /// Each has the stand-in driver of an L40S, with these settings.
     pub fn new(on: &'static str, settings: Value) -> Self {
         let mut host = host(settings);
-        if on == "runpod" {
-            return Self { world: World::new(json!({ "hosts": [host] })), on };
+        if on.starts_with("runpod") {
+            let mut world = World::new(json!({ "hosts": [host] }));
+            if on == "runpod over a bad link" {
+                world.slow_down(Shape::with_resets());
+            }
+            return Self { world, on: "runpod" };
         }
         let mut world = World::offline();
         for (name, value) in host["env"].take().as_object().unwrap() {
@@ -159,7 +164,7 @@ fn the_cap_ends_the_job_with_everything_here_dead(on: &'static str) {
     let job = format!("trap 'touch {}; exit' TERM; sleep 600 & wait", target.world.outside("told"));
     target.job(&job, &["--detach", "--max-time", "45s"]).exits(0);
     target.world.kill_guardian();
-    if on == "runpod" {
+    if target.on == "runpod" {
         target.world.wait_until_nothing_bills();
     }
     target.assert_nothing_is_left();
@@ -210,7 +215,7 @@ fn awkward_names_and_values_arrive_unchanged(on: &'static str) {
 macro_rules! on_each_target {
     ($($test:ident),*) => {$(
         mod $test {
-            on_each_target!(@ $test: runpod "runpod", local "local", ssh "ssh://workstation", slurm "slurm");
+            on_each_target!(@ $test: runpod "runpod", bad_link "runpod over a bad link", local "local", ssh "ssh://workstation", slurm "slurm");
         }
     )*};
     (@ $test:ident: $($name:ident $on:literal),*) => {$(

@@ -264,6 +264,12 @@ impl World {
         fs::write(self.outside("gate"), "").unwrap();
     }
 
+    /// Returns once a job has made this file outside its pod.
+    #[track_caller]
+    pub fn wait_for_mark(&self, name: &str) {
+        eventually(name, || fs::metadata(self.outside(name)).ok());
+    }
+
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), content).unwrap();
@@ -447,4 +453,34 @@ pub fn only_tools(world: &World, more: &[&str]) -> String {
         .unwrap();
     }
     folder
+}
+
+/// Bytes that nothing on the way can compress or guess.
+pub fn noise(size: usize) -> Vec<u8> {
+    let mut data = vec![0; size];
+    blake3::Hasher::new().update(&size.to_le_bytes()).finalize_xof().fill(&mut data);
+    data
+}
+
+/// The names of the files under a folder, in order, without those that gpudeploy leaves beside the outputs.
+pub fn names_under(folder: &Path) -> Vec<String> {
+    let name = |file: &PathBuf| file.strip_prefix(folder).unwrap().display().to_string();
+    let mut names: Vec<String> = files_under(folder).iter().map(name).collect();
+    names.retain(|name| {
+        !["SIMULATED.txt", "gpudeploy-run.json", ".gitignore"]
+            .iter()
+            .any(|ours| name.ends_with(ours))
+    });
+    names.sort();
+    names
+}
+
+/// The paths in a report's `unsaved`.
+pub fn unsaved(report: &Value) -> Vec<&str> {
+    report["unsaved"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|file| file["path"].as_str().unwrap())
+        .collect()
 }

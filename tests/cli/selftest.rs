@@ -31,19 +31,22 @@ fn selftest(scenario: Value, exit: i32) -> (World, Value) {
 }
 
 #[test]
-fn a_healthy_runpod_passes_on_two_pods_that_end_themselves() {
+fn a_healthy_runpod_passes_on_three_pods_that_end_without_the_client() {
     let (world, report) = selftest(json!({}), 0);
     assert_eq!(
         statuses(&report),
-        "stages=passed receiver=passed create-body=passed proxy-chunk=passed exec-part=passed pod-key-delete=passed \
-         logs-after-deletion=observed disk-after-restart=observed pod-key-stop=passed"
+        "stages=passed receiver=passed create-body=passed proxy-chunk=passed exec-part=passed stop-time-moves=passed \
+         pod-key-delete=passed logs-after-deletion=observed disk-after-restart=observed pod-key-stop=passed stop-time-stops=passed"
     );
     assert!(
         detail(&report, "create-body").starts_with("100000 bytes passed, and 110000 bytes failed")
     );
     assert_eq!(detail(&report, "logs-after-deletion"), "they are deleted with the pod");
     assert!(detail(&report, "disk-after-restart").ends_with("kept"));
-    assert_eq!(world.pods().iter().map(|pod| &pod["ended_by"]).collect::<Vec<_>>(), ["pod", "pod"]);
+    assert_eq!(
+        world.pods().iter().map(|pod| &pod["ended_by"]).collect::<Vec<_>>(),
+        ["pod", "pod", "stop-time"]
+    );
     assert!(report["cost_usd"].as_f64().unwrap() < 0.25);
 }
 
@@ -53,8 +56,8 @@ fn each_shortcoming_of_a_runpod_fails_its_own_item() {
     let (_world, report) = selftest(awkward, 1);
     assert_eq!(
         statuses(&report),
-        "stages=passed receiver=passed create-body=passed proxy-chunk=failed exec-part=untried pod-key-delete=failed \
-         logs-after-deletion=observed disk-after-restart=observed pod-key-stop=passed"
+        "stages=passed receiver=passed create-body=passed proxy-chunk=failed exec-part=untried stop-time-moves=passed \
+         pod-key-delete=failed logs-after-deletion=observed disk-after-restart=observed pod-key-stop=passed stop-time-stops=passed"
     );
     assert!(
         detail(&report, "proxy-chunk").starts_with("262144 bytes passed, and 4194304 bytes failed")
@@ -71,8 +74,8 @@ fn a_refused_key_and_a_missing_receiver_are_found_and_the_key_is_remembered() {
         selftest(json!({ "pod_key": "refused", "hosts": [{ "env": { "PATH": path } }] }), 1);
     assert_eq!(
         statuses(&report),
-        "stages=passed receiver=failed create-body=passed proxy-chunk=passed exec-part=passed pod-key-delete=failed \
-         logs-after-deletion=observed disk-after-restart=observed pod-key-stop=failed"
+        "stages=passed receiver=failed create-body=passed proxy-chunk=passed exec-part=passed stop-time-moves=passed \
+         pod-key-delete=failed logs-after-deletion=observed disk-after-restart=observed pod-key-stop=failed stop-time-stops=passed"
     );
     world
         .job(&world.gate(), &["--detach"])
@@ -109,9 +112,9 @@ fn a_lost_pod_and_a_create_that_is_refused_for_its_gpu_fail_no_item() {
     assert!(
         found.contains("create-body=untried")
             && !found.contains("failed")
-            && found.ends_with("pod-key-stop=passed"),
+            && found.ends_with("pod-key-stop=passed stop-time-stops=passed"),
         "{found}"
     );
-    assert_eq!(world.pods().len(), 3);
+    assert_eq!(world.pods().len(), 4);
     world.assert_no_pod_is_left();
 }
