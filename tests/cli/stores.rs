@@ -254,7 +254,7 @@ fn a_large_file_outlasts_more_dropped_connections_than_one_request_retries() {
     let tries = Mutex::new(HashMap::new());
     let dropping = relay(&endpoint(), move |head, pass_on| {
         let (method, _) = head.split_once(' ').unwrap();
-        let range = head.lines().find(|line| line.starts_with("range: bytes=0-4"));
+        let range = head.lines().find(|line| line.starts_with("range: bytes=0-"));
         let is_hit = range.is_some() || head.contains("partNumber=2");
         let mut tries = tries.lock().unwrap();
         let count = tries.entry((method.to_owned(), is_hit)).or_insert(0);

@@ -56,7 +56,9 @@ impl Uploads {
     /// The id of the upload of this version of the file, which is started if there is none.
     pub(super) async fn start(&self, path: &Path, entry: &Entry) -> Result<String, RequestError> {
         let _alone = self.starting.lock().await;
-        if let Some(upload) = lock(&self.state).open.get(path).filter(|open| open.entry == *entry) {
+        if let Some(upload) =
+            lock(&self.state).open.get(path).filter(|open| open.entry.version() == entry.version())
+        {
             return Ok(upload.id.clone());
         }
         // Parts of an earlier version must not end up in this one.
@@ -104,7 +106,8 @@ impl Uploads {
             return Ok(());
         }
         let is_whole = |upload: &Upload| {
-            upload.entry == *entry && upload.parts.len() as u64 == entry.size.div_ceil(PART_SIZE)
+            upload.entry.version() == entry.version()
+                && upload.parts.len() as u64 == entry.size.div_ceil(PART_SIZE)
         };
         let upload = lock(&self.state).open.get(path).cloned().filter(is_whole);
         let upload = &upload.ok_or_else(|| {
