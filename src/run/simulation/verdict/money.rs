@@ -86,11 +86,10 @@ fn budget(world: &World, runs: &[Run]) -> Budget {
 /// What a pod may cost beyond the cap after its price rose: until that is seen, and then while the job saves.
 fn allowance_for_price(world: &World, pod: &SimPod, runs: &[Run]) -> Usd {
     let until_seen = secs(if runs[0].is_in_sweep() { 300 } else { 60 });
-    let to_save = world
-        .schedule
+    let to_save = runs[0]
         .caps
         .span_at(Usd::from_dollars(1.0))
-        .max(runs[0].caps.span_at(Usd::from_dollars(1.0)))
+        .max(world.schedule.caps.span_at(Usd::from_dollars(1.0)))
         / 4;
     pod.repriced.map_or(Usd::ZERO, |_| pod.usd_per_hour.over(until_seen + to_save))
 }
@@ -107,7 +106,7 @@ pub fn money(world: &World) -> (Vec<String>, Vec<Gap>) {
     let attempts: Vec<&Attempt> = runs.iter().flat_map(|run| &run.attempts).collect();
 
     // How long past the caps the pods billed, if each pod with an excuse counts only for what was planned for it.
-    let overrun = |is_excused: &dyn Fn(&SimPod) -> bool| {
+    let overrun = |is_excused: &dyn Fn(&SimPod) -> bool, allowance: &dyn Fn(&SimPod) -> Usd| {
         let cost = |pod: &SimPod| {
             let own = attempts.iter().filter(|attempt| attempt.pod.as_ref() == Some(&pod.id));
             let planned = own.map(|attempt| {
@@ -116,7 +115,7 @@ pub fn money(world: &World) -> (Vec<String>, Vec<Gap>) {
             if is_excused(pod) {
                 pod.cost(now).min(planned.sum())
             } else {
-                pod.cost(now) - allowance_for_price(world, pod, &runs)
+                pod.cost(now) - allowance(pod)
             }
         };
         let spent: Usd = pods.iter().map(cost).sum();
@@ -145,7 +144,8 @@ pub fn money(world: &World) -> (Vec<String>, Vec<Gap>) {
             faults.push(format!("pod {} reached its stop time while it could be needed", pod.id));
         }
     }
-    let over = overrun(&|pod| excuse(world, pod).is_some());
+    let over =
+        overrun(&|pod| excuse(world, pod).is_some(), &|pod| allowance_for_price(world, pod, &runs));
     if over > ALLOWED {
         faults.push(format!("a cap was passed by {over:?} of billing"));
     }
@@ -154,7 +154,7 @@ pub fn money(world: &World) -> (Vec<String>, Vec<Gap>) {
     let reason = late_first
         .filter_map(|pod| excuse(world, pod))
         .next()
-        .filter(|_| is_left_to_gc || overrun(&|_| false) > ALLOWED);
+        .filter(|_| is_left_to_gc || overrun(&|_| false, &|_| Usd::ZERO) > ALLOWED);
     (
         faults,
         reason.map(|reason| Gap { has_stop_time, is_left_to_gc, reason }).into_iter().collect(),
