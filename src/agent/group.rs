@@ -1,11 +1,11 @@
 //! A command and the processes that it starts. Their output goes to a log.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -15,9 +15,10 @@ use tokio::process::Command;
 use tokio::sync::watch;
 
 use super::machine::{Process, Reach, Signal};
+use super::sigterm::{self, Route};
 use crate::protocol::log::{Log, Stream};
-use crate::util::os;
 use crate::util::redact::Redactor;
+use crate::util::{lock, os};
 
 /// The raised score has the kernel kill the job, not the agent, when memory runs out.
 const RAISE_OOM_SCORE: &str = "{ echo 500 >/proc/self/oom_score_adj; } 2>/dev/null";
@@ -74,6 +75,8 @@ pub(super) struct Group {
     adopter: Option<UnixStream>,
     /// SIGTERM goes only to the first group, whose leader passes it on in its own way.
     pub relays_sigterm: bool,
+    /// The groups that have not had SIGTERM from us, each with the parent that should pass it on.
+    left_to_parents: Mutex<Vec<(i32, i32)>>,
     exited: watch::Receiver<Option<i32>>,
     drained: watch::Receiver<bool>,
 }
@@ -112,7 +115,14 @@ impl Group {
             tokio::join!(out, err);
             drain.send_replace(true);
         });
-        Ok(Self { leader, adopter, relays_sigterm: false, exited, drained })
+        Ok(Self {
+            leader,
+            adopter,
+            relays_sigterm: false,
+            left_to_parents: Mutex::default(),
+            exited,
+            drained,
+        })
     }
 
     /// The command's living processes, without the adopting shell.
@@ -134,6 +144,45 @@ impl Group {
         }
         members
     }
+
+    fn terminate(&self) {
+        let leader = self.leader.as_raw_pid();
+        let mut routes = sigterm::routes(&self.members(), leader);
+        // The id of an empty group may have been reused by another process.
+        if self.exited.borrow().is_none() {
+            routes.insert(leader, Route::Group);
+        }
+        for (group, route) in
+            routes.into_iter().filter(|(group, _)| *group == leader || !self.relays_sigterm)
+        {
+            // A group that was made outside the container shows as zero.
+            let Some(id) = Pid::from_raw(group) else { continue };
+            match route {
+                Route::Group => _ = kill_process_group(id, process::Signal::TERM),
+                Route::Leader => _ = kill_process(id, process::Signal::TERM),
+                Route::Parent(parent) => lock(&self.left_to_parents).push((group, parent)),
+            }
+        }
+    }
+
+    /// Signals the groups that were left to a parent, where `is_due` says so of that parent.
+    fn terminate_rest(&self, members: &[os::Living], is_due: impl Fn(i32) -> bool) {
+        for (group, _) in lock(&self.left_to_parents).extract_if(.., |(_, parent)| is_due(*parent))
+        {
+            if let Some(id) =
+                Pid::from_raw(group).filter(|_| members.iter().any(|member| member.group == group))
+            {
+                let _ = kill_process_group(id, process::Signal::TERM);
+            }
+        }
+    }
+
+    fn kill(&self) {
+        // One by one, to spare the adopting shell. A process may fork meanwhile, so look again.
+        for member in (0..3).flat_map(|_| self.members()) {
+            let _ = kill_process(member.pid, process::Signal::KILL);
+        }
+    }
 }
 
 #[async_trait]
@@ -150,7 +199,14 @@ impl Process for Group {
 
     async fn emptied(&self) {
         self.exited().await;
-        while !self.members().is_empty() {
+        loop {
+            let members = self.members();
+            if members.is_empty() {
+                break;
+            }
+            self.terminate_rest(&members, |parent| {
+                members.iter().all(|member| member.pid.as_raw_pid() != parent)
+            });
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
         // A daemon that is out of our reach may hold the pipes for ever.
@@ -162,24 +218,10 @@ impl Process for Group {
     }
 
     fn signal(&self, signal: Signal) {
-        if signal == Signal::Kill && self.adopter.is_some() {
-            // One by one, to spare the adopting shell. A process may fork meanwhile, so look again.
-            for member in (0..3).flat_map(|_| self.members()) {
-                let _ = kill_process(member.pid, process::Signal::KILL);
-            }
-            return;
-        }
-        let leader = self.leader.as_raw_pid();
-        // The id of an empty group may have been reused by another process.
-        let mut groups: BTreeSet<i32> = self.members().iter().map(|member| member.group).collect();
-        groups.extend(self.exited.borrow().is_none().then_some(leader));
-        groups.retain(|group| {
-            *group == leader || !self.relays_sigterm && *group != process::getpgrp().as_raw_pid()
-        });
-        let signal =
-            if signal == Signal::Kill { process::Signal::KILL } else { process::Signal::TERM };
-        for group in groups.into_iter().filter_map(Pid::from_raw) {
-            let _ = kill_process_group(group, signal);
+        match signal {
+            Signal::Terminate => self.terminate(),
+            Signal::TerminateRest => self.terminate_rest(&self.members(), |_| true),
+            Signal::Kill => self.kill(),
         }
     }
 }

@@ -150,7 +150,13 @@ impl Agent {
 /// Stops a command. Returns its exit code, or `None` if it survived SIGKILL, and whether SIGKILL was needed.
 pub(super) async fn stop_process(process: &dyn Process, grace: Duration) -> (Option<i32>, bool) {
     process.signal(Signal::Terminate);
-    let needs_kill = timeout(grace, process.emptied()).await.is_err();
+    let terminate_rest = async {
+        sleep(grace / 2).await;
+        process.signal(Signal::TerminateRest);
+        sleep(grace - grace / 2).await;
+    };
+    let needs_kill =
+        tokio::select! { biased; () = process.emptied() => false, () = terminate_rest => true };
     if needs_kill {
         process.signal(Signal::Kill);
         // A process stuck in the driver cannot be killed, and must not hold up the results.

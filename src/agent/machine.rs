@@ -73,7 +73,10 @@ pub enum Reach {
 /// A signal for a command: SIGTERM or SIGKILL.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Signal {
+    /// A process group whose parent handles SIGTERM is left to that parent, so that it does not get the signal twice.
     Terminate,
+    /// For the groups that were left to their parents.
+    TerminateRest,
     Kill,
 }
 

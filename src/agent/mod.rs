@@ -28,6 +28,8 @@ mod serve;
 #[cfg(unix)]
 mod setup_record;
 #[cfg(unix)]
+mod sigterm;
+#[cfg(unix)]
 mod slow_calls;
 mod state;
 #[cfg(unix)]

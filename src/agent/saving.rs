@@ -84,6 +84,7 @@ impl Agent {
             let limits = self.state().limits.unwrap_or_default();
             let sizes = self.sizes_to_save(job).await;
             if !save_plan::needs_rate(&sizes, limits) {
+                self.withdraw_warning(&mut warned);
                 lock(&self.memory).plan.reserved = Duration::ZERO;
                 continue;
             }
@@ -114,10 +115,19 @@ impl Agent {
             }
             let is_news =
                 warned.is_none_or(|(old, time)| old != limits || estimate.for_all > time * 2);
-            if estimate.for_all > save_plan::window(limits) && is_news {
+            if estimate.for_all <= save_plan::window(limits) {
+                self.withdraw_warning(&mut warned);
+            } else if is_news {
                 warned = Some((limits, estimate.for_all));
                 self.note(&describe(job, &sizes, &estimate, limits, self.clock.now()));
             }
+        }
+    }
+
+    /// Only after the limits have changed, since the outputs' size goes up and down while a job rewrites them.
+    fn withdraw_warning(&self, warned: &mut Option<(Limits, Duration)>) {
+        if warned.take_if(|(limits, _)| Some(*limits) != self.state().limits).is_some() {
+            self.note("the cap now leaves enough time to save the outputs");
         }
     }
 

@@ -39,7 +39,7 @@ fn raised(
         });
         Err(Failure::input(
             message,
-            "give a higher total, or an amount to add, such as +1h; `gpudeploy down` stops a run early",
+            "give a higher total, or an amount to add with a + before it; `gpudeploy down` stops a run early",
         ))
     };
     if max_cost.is_some() && (caps.max_cost.is_none() || max_cost < caps.max_cost) {

@@ -18,10 +18,7 @@ pub fn leave_report(run: &Run, report: &Report) -> bool {
     let has_outputs = run.state != State::Running
         && std::fs::read_dir(&run.outputs_dir).is_ok_and(|mut files| files.next().is_some());
     if has_outputs && run.has_started_job() {
-        let _ = write_private(
-            &run.outputs_dir.join(REPORT_FILE),
-            format!("{:#}\n", serde_json::json!(report)).as_bytes(),
-        );
+        write_report(report, &run.outputs_dir);
         mark_simulated(run, &run.outputs_dir);
         if let Some(runs_folder) =
             run.outputs_dir.ancestors().find(|folder| folder.ends_with(RUNS_FOLDER))
@@ -31,6 +28,18 @@ pub fn leave_report(run: &Run, report: &Report) -> bool {
         return true;
     }
     false
+}
+
+/// A file of that name that is not a report is the job's own, and stays.
+pub fn write_report(report: &Report, folder: &Path) {
+    let path = folder.join(REPORT_FILE);
+    let is_report = |content: Vec<u8>| {
+        serde_json::from_slice::<serde_json::Value>(&content)
+            .is_ok_and(|old| old.get("pods").is_some())
+    };
+    if std::fs::read(&path).map_or(true, is_report) {
+        let _ = write_private(&path, format!("{:#}\n", serde_json::json!(report)).as_bytes());
+    }
 }
 
 pub fn hide_from_git(folder: &Path) {
@@ -48,9 +57,11 @@ pub fn mark_simulated(run: &Run, folder: &Path) {
     const NOTICE: &str =
         "These outputs are from a simulated pod. They are no evidence about real hardware.\n";
     let mark = folder.join(SIMULATED_FILE);
-    if run.simulated {
+    if run.simulated && !mark.exists() {
         let _ = write_private(&mark, NOTICE.as_bytes());
-    } else if std::fs::read(&mark).is_ok_and(|content| content == NOTICE.as_bytes()) {
+    } else if !run.simulated
+        && std::fs::read(&mark).is_ok_and(|content| content == NOTICE.as_bytes())
+    {
         let _ = std::fs::remove_file(mark);
     }
 }

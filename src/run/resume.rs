@@ -40,7 +40,7 @@ pub fn upload_checkpoint(client: &Client, earlier: &Run, job: &mut Job) -> Resul
         return Err(Failure::input(
             format!("run {} has no complete checkpoint of this job on this machine", earlier.id),
             format!(
-                "name the same --checkpoint as that run; `gpudeploy pull {} --into DIR` downloads the last complete one",
+                "name the same --checkpoint as that run, and run `gpudeploy pull {} --into DIR` in case one was saved; to start from files that you have checked, name them with --upload and leave --resume out",
                 earlier.id
             ),
         ));

@@ -129,3 +129,33 @@ fn a_checkpoint_that_cannot_be_written_here_is_not_called_lost() {
         .json();
     assert_eq!(pulled["cause"], "outputs-not-saved");
 }
+
+#[test]
+fn a_crash_in_the_middle_of_a_write_keeps_the_saved_checkpoint_even_if_the_job_lingers() {
+    let world = World::new(json!({}));
+    let job = format!(
+        "head -c 100000 /dev/zero >ck; {}; head -c 40000 /dev/zero >ck; sleep 5; exit 1",
+        world.gate()
+    );
+    let mut run = world.start_job(&job, &["--checkpoint", "ck", "--checkpoint-every", "1s"]);
+    wait_for_a_checkpoint(&world);
+    world.open_gate();
+    run.finish().exits(1).says("the unfinished files are in");
+    assert_eq!(world.read("out/ck").len(), 100_000);
+}
+
+#[test]
+fn a_checkpoint_is_whole_while_the_next_one_is_written_under_a_temporary_name() {
+    let world = World::new(json!({}));
+    let job = "mkdir ck; echo whole >ck/model.pt; sleep 3; { printf ha; echo cut >&2; sleep 600; } >ck/model.pt.tmp";
+    world
+        .start_job(job, &["--checkpoint", "ck"])
+        .wait_for("cut\n")
+        .signal(Signal::INT)
+        .finish()
+        .exits(130);
+    world
+        .job("echo resumed from $(cat ck/*)", &["--checkpoint", "ck", "--resume", "last"])
+        .exits(0)
+        .says("resumed from whole\n");
+}

@@ -53,6 +53,7 @@ fn two_runs_in_one_folder_keep_their_own_results() {
     for (name, loss) in [("good", "0.1"), ("bad", "9.0"), ("good", "0.1")] {
         world.run(&["pull", name]).exits(0);
         assert_eq!(world.read("out/m.csv"), format!("loss\n{loss}\n"));
+        assert!(world.read("out/gpudeploy-run.json").contains(&format!(r#""name": "{name}""#)));
     }
 
     std::fs::remove_dir_all(world.path("out/gpudeploy-runs")).unwrap();
@@ -95,4 +96,11 @@ fn with_the_account_key_revoked_a_failed_trials_pod_ends_itself_at_once() {
         state.send().unwrap().json::<serde_json::Value>().unwrap()["pods"][0]["ended_by"],
         "pod"
     );
+}
+
+#[test]
+fn an_output_with_the_name_of_our_report_is_kept() {
+    let world = World::new(json!({}));
+    world.job("echo mine >gpudeploy-run.json", &["--output", "gpudeploy-run.json"]).exits(0);
+    assert_eq!(world.read("out/gpudeploy-run.json"), "mine\n");
 }

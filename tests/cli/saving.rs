@@ -58,6 +58,7 @@ fn a_pull_beside_the_runs_own_download_gives_the_jobs_bytes() {
     world.run(&["attach", "last"]).exits(0);
     assert_is_noise(&world, "out/model", SIZE);
     assert_eq!(names_under(&world.path("out")), ["model"]);
+    assert!(line.downloaded() < SIZE as u64 * 19 / 10, "the pull leaves the link to the run");
 }
 
 #[test]

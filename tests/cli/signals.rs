@@ -85,13 +85,41 @@ fn a_pager_that_stops_reading_loses_neither_the_outputs_nor_a_line() {
 }
 
 #[test]
-fn sigterm_reaches_a_job_that_has_its_own_process_group() {
-    each(["timeout 6h sh train.sh; true", "setsid -w env -i /bin/sh train.sh; true"], |command| {
-        let world = World::new(json!({}));
-        world.write("train.sh", "trap 'trap \"\" TERM; sleep 1; echo saved >ck; exit' TERM; echo started; sleep 600 & wait");
-        let mut run = world.start_job(command, &["--upload", "train.sh", "--output", "ck"]);
-        run.wait_for("started\n").signal(Signal::INT).finish().exits(130);
-        assert_eq!(world.read("out/ck"), "saved\n");
+fn sigterm_reaches_each_process_of_a_job_once() {
+    let train = "import signal, time
+def save(*_):
+    time.sleep(0.2)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    time.sleep(1)
+    open('ck', 'w').write('saved')
+    exit()
+signal.signal(signal.SIGTERM, save)
+print('started', flush=True)
+time.sleep(600)";
+    // Like torchrun, it starts its worker in a new session. It passes the signal on, or only exits.
+    let launcher = "import os, signal, subprocess, sys, time
+worker = subprocess.Popen([sys.executable, 'train.py'], start_new_session=True)
+def stop(*_):
+    time.sleep(0.5)
+    os.killpg(worker.pid, signal.SIGTERM) if sys.argv[1] == 'relays' else os._exit(0)
+signal.signal(signal.SIGTERM, stop)
+print('launched', flush=True)
+worker.wait()";
+    let commands = [
+        "echo launched; timeout 6h python3 train.py; true",
+        "echo launched; setsid -w env -i PATH=$PATH python3 train.py; true",
+        "python3 launch.py relays",
+        "python3 launch.py exits",
+    ];
+    each(commands, |command| {
+        // A rehearsal has a process namespace of its own, as a container does.
+        let world = World::offline();
+        world.write("train.py", train);
+        world.write("launch.py", launcher);
+        let mut run =
+            world.start_job(command, &["--rehearse", "--upload", "train.py", "--output", "ck"]);
+        run.wait_for("launched\n").wait_for("started\n").signal(Signal::INT).finish().exits(130);
+        assert_eq!(world.read("out/ck"), "saved", "{command}");
     });
 }
 

@@ -9,7 +9,7 @@ use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::ledger::State;
 use crate::run::Interrupts;
-use crate::run::outputs::mark_simulated;
+use crate::run::outputs::{REPORT_FILE, mark_simulated, write_report};
 use crate::util::text::simulated_mark;
 use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
@@ -46,6 +46,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     context.warn_of_unsaved(&collected.unsaved());
     if collected.files() > 0 {
         mark_simulated(&run, &into);
+        // The report of another run must not stand beside these files.
+        if into.join(REPORT_FILE).exists() {
+            write_report(&handle.run().report(handle.now()), &into);
+        }
     }
     let failure = collected.failed.first().map(|first| {
         let message = format!(
@@ -53,11 +57,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             text::plural(collected.failed.len(), "file"),
             first.why
         );
-        Failure::provider(
-            Cause::OutputsNotSaved,
-            message,
-            "pull again, or to another disk with --into",
-        )
+        let next = match from {
+"pod" => "pull again, or to another disk with --into",
+_ => "if the reason is this machine's disk, pull to another one with --into; the pod no longer has the files",
+};
+Failure::provider(Cause::OutputsNotSaved, message, next)
     });
     let json = json!({
         "run": run.id, "simulated": run.simulated, "from": from, "files": collected.files(),

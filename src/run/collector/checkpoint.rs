@@ -41,7 +41,7 @@ pub fn plan(
     let from_last =
         |is_unsure| WantedCheckpoint { entries: last.clone(), prefix: String::new(), is_unsure };
     let from_saved = |prefix| WantedCheckpoint { entries: saved.clone(), prefix, is_unsure: false };
-    let (wanted, uses_saved, warning) = match wholeness.beside(&last, &saved) {
+    let (wanted, uses_saved, warning) = match wholeness {
         _ if is_same => (from_last(false), false, None),
         Wholeness::Whole => (from_last(false), false, None),
         Wholeness::Unsure if !has_saved => (from_last(true), false, None),

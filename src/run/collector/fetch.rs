@@ -11,7 +11,7 @@ use super::{Collected, Collector, Download};
 use crate::checks::StageName;
 use crate::protocol::End;
 use crate::run::handle::Step as StageStep;
-use crate::transfer::checkpoint::Wholeness;
+use crate::transfer::checkpoint::{Wholeness, is_temporary};
 use crate::transfer::{
     Entry, Folder, Listing, Prefixed, Step, Tree, Unsaved, copy_changed, files, is_under,
     take_case_clashes, versions,
@@ -20,7 +20,7 @@ use crate::util::text;
 use crate::util::time::show_duration;
 
 /// A rate that was measured over less time than this says little.
-const SHORTEST_MEASUREMENT: f64 = 1.5;
+const SHORTEST_MEASUREMENT: f64 = 3.0;
 
 /// Where one try of a download reads from.
 #[derive(Clone, Copy, PartialEq)]
@@ -53,11 +53,17 @@ impl Collector<'_> {
         if fetch.lacking.iter().any(|file| is_checkpoint(&file.path)) {
             return Delivery::default();
         }
-        let last = files(&fetch.listing.entries)
-            .filter(|entry| is_checkpoint(&entry.path))
+        let last: Vec<Entry> = files(&fetch.listing.entries)
+            .filter(|entry| {
+                is_checkpoint(&entry.path) && (end.has_succeeded() || !is_temporary(&entry.path))
+            })
             .cloned()
             .collect();
-        let wholeness = if end.has_succeeded() { Wholeness::Whole } else { end.checkpoint };
+        let wholeness = if end.has_succeeded() {
+            Wholeness::Whole
+        } else {
+            end.checkpoint.beside(&last, &saved)
+        };
         checkpoint::plan(&run.id, &mut fetch.listing, last, saved, wholeness)
     }
 
@@ -117,7 +123,7 @@ impl Collector<'_> {
             step.done(format!(
                 "{}, {}",
                 text::plural(collected.files(), "file"),
-                HumanBytes(listing.bytes())
+                HumanBytes(collected.arrived.iter().map(|entry| entry.size).sum())
             ));
         }
         collected
@@ -137,7 +143,11 @@ impl Collector<'_> {
         let on_step = |step: Step| {
             download.advance(step);
             let done = count(step);
-            if matches!(step, Step::Bytes(_)) && !has_warned.load(Ordering::Relaxed) {
+            if let Step::Bytes(bytes) = step
+                && !has_warned.load(Ordering::Relaxed)
+            {
+                // The other batches are about half way.
+                let done = done + bytes * 3 / 2;
                 has_warned
                     .store(self.warn_if_too_slow(done, total, stage.seconds()), Ordering::Relaxed);
             }

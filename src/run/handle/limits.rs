@@ -75,7 +75,7 @@ impl RunHandle {
                 "{} stops pod {pod} at {current}, and that time could not be moved: {why}",
                 run.job.target.site.title()
             ),
-            "try again; a run that is started with --no-stop-time can always be extended",
+            "if the provider could not be reached, try again; otherwise start such runs with --no-stop-time",
         ))
     }
 }

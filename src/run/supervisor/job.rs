@@ -21,7 +21,7 @@ use crate::util::{Cause, Exit, Failure, Time};
 fn status_of(end: End) -> Status {
     match (end.why, end.exit_code) {
         (Ending::Exited, Some(0)) => Status::Passed,
-        (Ending::Stopped, _) => Status::Stopped,
+        (Ending::Stopped | Ending::Capped | Ending::Idle, _) => Status::Stopped,
         _ => Status::Failed,
     }
 }
@@ -259,6 +259,12 @@ impl Supervisor<'_> {
                 };
                 let why = match &found {
                     Err(unreadable) => format!("{}; {}", unreadable.message, unreadable.next),
+                    Ok(_)
+                        if handle.run().stop_requested
+                            && handle.now() < handle.attempt(number).limits.deadline =>
+                    {
+                        "the run was stopped before it was saved".into()
+                    }
                     Ok(_)
                         if download.has_begun()
                             && handle.now() >= handle.attempt(number).limits.deadline =>

@@ -56,7 +56,8 @@ pub fn pod_to_continue(run: &Run, may_rent: bool) -> Option<&Attempt> {
     })
 }
 
-async fn beats_end(handle: &RunHandle) {
+/// Returns when the run's supervisor has stopped beating.
+pub async fn beats_end(handle: &RunHandle) {
     let mut last = None;
     let mut missed = 0;
     while missed < MISSED_BEATS {

@@ -2,11 +2,14 @@
 
 use std::path::Path;
 
-use super::Viewer;
+use tokio::time::sleep;
+
+use super::{POLL_INTERVAL, Viewer};
 use crate::ledger::State;
 use crate::protocol::Progress;
 use crate::run::ConnectedPod;
 use crate::run::collector::{Collected, Download};
+use crate::run::supervisor::term::beats_end;
 use crate::transfer::Folder;
 use crate::util::{Cause, Exit, Failure, Result};
 
@@ -15,11 +18,27 @@ impl Viewer<'_> {
     pub async fn pull(self, into: &dyn Folder, path: &Path) -> Result<(&'static str, Collected)> {
         let collector = self.handle.collector();
         let download = Download::default();
-        if let Some(pod) = self.reach().await {
+        let mut may_wait = true;
+        while let Some(pod) = self.reach().await {
             tokio::select! {
                 biased;
+                () = self.until_supervisor_downloads(true), if may_wait => {}
                 Some(collected) = self.pull_from_pod(&pod, (into, path), &download) => return Ok(("pod", collected)),
-                () = self.pod_is_gone(&pod) => {}
+                () = self.pod_is_gone(&pod) => break,
+            }
+            // Two downloads would share the link, and neither might finish before the cap.
+            self.handle.note("waiting for the run's own download");
+            tokio::select! {
+                biased;
+                () = self.until_supervisor_downloads(false) => {}
+                () = beats_end(self.handle) => {}
+            }
+            may_wait = false;
+            if self.handle.run().is_collected()
+                && let Some(collected) = collector.collect_from_here(into).await
+            {
+                collector.record(&collected, path).await;
+                return Ok(("this machine", collected));
             }
         }
         let (from, collected) = match self.pull_without_pod(into).await {
@@ -33,6 +52,23 @@ impl Viewer<'_> {
             collector.record(&collected, path).await;
         }
         Ok((from, collected))
+    }
+
+    /// Waits until the run's supervisor is downloading the final outputs, or until it is not.
+    async fn until_supervisor_downloads(self, wanted: bool) {
+        loop {
+            let run = self.handle.refresh();
+            let has_outputs_left =
+                run.reachable_pod().is_some_and(|pod| pod.end.is_some() && !pod.collected);
+            if wanted
+                == (run.state == State::Running
+                    && has_outputs_left
+                    && self.handle.local.last_beat().is_some())
+            {
+                return;
+            }
+            sleep(POLL_INTERVAL * 3).await;
+        }
     }
 
     async fn pull_from_pod(

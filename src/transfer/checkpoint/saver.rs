@@ -9,8 +9,9 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use tokio::time::{Instant, sleep};
 
-use super::UNCHANGED_FOR;
 use super::index::{self, SLOTS, SavedCheckpoint, State};
+use super::wholeness::shrunken;
+use super::{LONGEST_WRITE, UNCHANGED_FOR};
 use crate::transfer::store::{Store, all_or_error};
 use crate::transfer::{Entry, Folder, Step, TransferResult, copy, files, retry_transfer, versions};
 use crate::util::lock;
@@ -132,13 +133,20 @@ impl Saver<'_> {
     async fn wait_for_stable_set(&self) -> TransferResult<Option<Vec<Entry>>> {
         let saved = SavedCheckpoint::read(self.store).await?.entries();
         let started = Instant::now();
+        let mut changed_at = started;
         let mut warn_at = Some(started + (self.every * 3).clamp(secs(10), secs(120)));
         let mut set = self.list().await?;
         while files(&set).next().is_some() && first_change(&saved, &set).is_some() {
             sleep(UNCHANGED_FOR).await;
             let open = self.from.being_written(self.patterns).await.into_iter().min();
             let now = self.list().await?;
-            let Some(busy) = first_change(&set, &now).or(open) else { return Ok(Some(now)) };
+            let Some(busy) = first_change(&set, &now).or(open) else {
+                if shrunken(&saved, &now).is_none() || changed_at.elapsed() >= LONGEST_WRITE {
+                    return Ok(Some(now));
+                }
+                continue;
+            };
+            changed_at = Instant::now();
             if warn_at.take_if(|at| *at <= Instant::now()).is_some() {
                 (self.warn)(format!(
                     "the checkpoint has not been saved for {}, since {busy} never stops changing; keep such files out of --checkpoint",

@@ -149,7 +149,38 @@ async fn the_last_checkpoint_is_judged_by_what_the_job_was_doing_to_it() {
     }
     let pod = Memory::default();
     pod.set_at("ck", "1", NOW);
-    for (code, expected) in [(0, Whole), (1, Unsure), (137, HalfWritten)] {
-        assert_eq!(judge_after_exit(&pod, &names, NOW, code).await, expected);
+    for (code, age, expected) in
+        [(0, 0, Whole), (1, 0, Unsure), (1, 30, Unsure), (1, 90, Whole), (137, 0, HalfWritten)]
+    {
+        assert_eq!(judge_after_exit(&pod, &names, NOW + age * 1_000_000_000, code).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_has_shrunk_is_saved_only_after_a_minute() {
+    for (seconds, size) in [(40, 10_000), (80, 4000)] {
+        let (restored, ..) = save_during(async |pod| {
+            pod.set("ck/weights", vec![1; 10_000]);
+            sleep(secs(10)).await;
+            pod.set("ck/weights", vec![2; 4000]);
+            sleep(secs(seconds)).await;
+        })
+        .await;
+        assert_eq!(restored.content("ck/weights").unwrap().len(), size);
+    }
+}
+
+#[test]
+fn names_that_are_renamed_when_complete_are_known() {
+    for name in [
+        "ck/model.pt.tmp",
+        "ck/.model.part",
+        "tmp-checkpoint-500/model.bin",
+        "7.orbax-checkpoint-tmp/a",
+    ] {
+        assert!(is_temporary(name), "{name}");
+    }
+    for name in ["tmp/model.pt", "part-0001.bin", "model.part.0", "temp", "template.json"] {
+        assert!(!is_temporary(name), "{name}");
     }
 }

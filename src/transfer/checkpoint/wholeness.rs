@@ -7,13 +7,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::UNCHANGED_FOR;
 use super::saver::first_change;
+use super::{LONGEST_WRITE, UNCHANGED_FOR};
 use crate::transfer::{Entry, Folder, files};
 
 /// How long a stop may wait, to see whether a checkpoint that has just changed is still growing.
 const LONGEST_LOOK: Duration = Duration::from_millis(1500);
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// A smaller file is text, whose size varies.
+const SMALLEST_STEADY: u64 = 4096;
 /// A shell's exit code for a command that a signal killed is this plus the signal's number.
 const KILLED: i32 = 128;
 const SIGKILLED: i32 = KILLED + 9;
@@ -31,9 +33,11 @@ pub enum Wholeness {
 }
 
 impl Wholeness {
-    /// A doubtful file that is smaller than it was in the last whole checkpoint has been cut short.
+    /// Judges again, beside the last checkpoint that was saved. A file that has shrunk was probably cut short.
     pub fn beside(self, last: &[Entry], saved: &[Entry]) -> Self {
-        if self == Self::Unsure && has_grown(last, saved) { Self::HalfWritten } else { self }
+        let is_cut =
+            self == Self::Unsure && has_grown(last, saved) || shrunken(saved, last).is_some();
+        if is_cut { Self::HalfWritten } else { self }
     }
 }
 
@@ -48,6 +52,29 @@ pub fn is_log(name: &str) -> bool {
         || stem.contains("tfevents")
 }
 
+/// Whether a name says that the file, or its folder, is to be renamed once it is complete.
+pub fn is_temporary(name: &str) -> bool {
+    name.split('/').any(|part| {
+        let mut words = part.split(['.', '-', '_']).filter(|word| !word.is_empty()).peekable();
+        let starts_so = words.peek().is_some_and(|first| *first == "tmp") && part != "tmp";
+        starts_so
+            || words.skip(1).any(|word| {
+                ["tmp", "temp", "part", "partial", "incomplete"].contains(&word)
+                    && part.ends_with(word)
+            })
+    })
+}
+
+/// A file that has lost over a tenth of its size. The files of a checkpoint keep their sizes from one step to the next.
+pub fn shrunken<'a>(before: &[Entry], now: &'a [Entry]) -> Option<&'a Entry> {
+    let sizes: HashMap<&str, u64> = files(before).map(|entry| (&*entry.path, entry.size)).collect();
+    let has_shrunk =
+        |entry: &Entry, size: u64| size >= SMALLEST_STEADY && entry.size < size / 10 * 9;
+    files(now).find(|entry| {
+        !is_log(&entry.path) && sizes.get(&*entry.path).is_some_and(|size| has_shrunk(entry, *size))
+    })
+}
+
 fn has_grown(before: &[Entry], now: &[Entry]) -> bool {
     let sizes: HashMap<&str, u64> = files(before).map(|entry| (&*entry.path, entry.size)).collect();
     files(now).any(|entry| {
@@ -55,13 +82,13 @@ fn has_grown(before: &[Entry], now: &[Entry]) -> bool {
     })
 }
 
-fn is_stable(entries: &[Entry], now_ns: i64) -> bool {
-    entries.iter().all(|entry| now_ns - entry.modified_ns >= UNCHANGED_FOR.as_nanos() as i64)
+fn is_older_than(entries: &[Entry], now_ns: i64, age: Duration) -> bool {
+    entries.iter().all(|entry| now_ns - entry.modified_ns >= age.as_nanos() as i64)
 }
 
 async fn list(folder: &dyn Folder, patterns: &[String]) -> Vec<Entry> {
     let mut entries = folder.list(patterns).await.unwrap_or_default().entries;
-    entries.retain(|entry| !entry.is_dir && !is_log(&entry.path));
+    entries.retain(|entry| !entry.is_dir && !is_log(&entry.path) && !is_temporary(&entry.path));
     entries
 }
 
@@ -80,8 +107,11 @@ pub async fn look_before_stop(
 ) -> BeforeStop {
     let until = Instant::now() + limit.min(LONGEST_LOOK);
     let mut entries = list(folder, patterns).await;
-    let mut wholeness =
-        if is_stable(&entries, now_ns) { Wholeness::Whole } else { Wholeness::Unsure };
+    let mut wholeness = if is_older_than(&entries, now_ns, UNCHANGED_FOR) {
+        Wholeness::Whole
+    } else {
+        Wholeness::Unsure
+    };
     while wholeness == Wholeness::Unsure && Instant::now() < until {
         sleep(LOOK_INTERVAL).await;
         let now = list(folder, patterns).await;
@@ -90,8 +120,12 @@ pub async fn look_before_stop(
         }
         entries = now;
     }
-    if !entries.is_empty() && !folder.being_written(patterns).await.is_empty() {
+    let open = if entries.is_empty() { Vec::new() } else { folder.being_written(patterns).await };
+    if !open.iter().all(|name| is_temporary(name)) {
         wholeness = Wholeness::HalfWritten;
+    } else if !open.is_empty() && entries.len() > 1 && wholeness == Wholeness::Whole {
+        // Some files may already be from the step that is being written.
+        wholeness = Wholeness::Unsure;
     }
     BeforeStop { wholeness, entries }
 }
@@ -109,7 +143,9 @@ pub async fn judge_after_stop(
         || first_change(&before.entries, &entries).is_none()
     {
         before.wholeness
-    } else if (was_killed || exit_code == Some(SIGKILLED)) && !is_stable(&entries, now_ns) {
+    } else if (was_killed || exit_code == Some(SIGKILLED))
+        && !is_older_than(&entries, now_ns, UNCHANGED_FOR)
+    {
         Wholeness::HalfWritten
     } else {
         // The job wrote it in answer to the signal, and had time to finish.
@@ -124,9 +160,11 @@ pub async fn judge_after_exit(
     now_ns: i64,
     exit_code: i32,
 ) -> Wholeness {
-    if exit_code == 0 || is_stable(&list(folder, patterns).await, now_ns) {
+    let entries = list(folder, patterns).await;
+    // A job that fails while it writes may take a while to shut down.
+    if exit_code == 0 || is_older_than(&entries, now_ns, LONGEST_WRITE) {
         Wholeness::Whole
-    } else if exit_code > KILLED {
+    } else if exit_code > KILLED && !is_older_than(&entries, now_ns, UNCHANGED_FOR) {
         Wholeness::HalfWritten
     } else {
         Wholeness::Unsure

@@ -2,17 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Disk;
-use crate::transfer::checkpoint::is_log;
+use crate::transfer::checkpoint::{LONGEST_WRITE, is_log};
 use crate::transfer::{Entry, files};
 use crate::util::{lock, os};
 
-/// A file that has been open for this long, and was never seen closed, is one that the job keeps open.
-const LONGEST_WRITE: Duration = Duration::from_secs(60);
-
 /// For each file seen so far, since when it has been open. `None` once it was seen closed.
+///
+/// A file that has been open for long, and was never seen closed, is one that the job keeps open.
 #[derive(Default)]
 pub struct Writers(Mutex<HashMap<String, Option<Instant>>>);
 

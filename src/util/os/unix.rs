@@ -86,6 +86,8 @@ pub struct Living {
     pub parent: i32,
     pub group: i32,
     pub session: i32,
+    pub name: String,
+    pub catches_sigterm: bool,
 }
 
 /// Every process except zombies, which in a container may never be reaped. Empty without `/proc`.
@@ -93,17 +95,18 @@ pub fn living() -> impl Iterator<Item = Living> {
     std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
         let pid = rustix::process::Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = std::fs::read(entry.path().join("stat")).ok()?;
-        let after_name = str::from_utf8(&stat[memchr::memrchr(b')', &stat)? + 1..]).ok()?;
-        let [state, parent, group, session] =
-            *after_name.split_whitespace().take(4).collect::<Vec<_>>()
-        else {
-            return None;
-        };
+        let (name, after_name) = stat.split_at(memchr::memrchr(b')', &stat)?);
+        let fields: Vec<&str> = str::from_utf8(&after_name[1..]).ok()?.split_whitespace().collect();
+        let [state, parent, group, session, ..] = fields[..] else { return None };
+        let caught_signals: u64 = fields.get(31).and_then(|mask| mask.parse().ok()).unwrap_or(0);
         (state != "Z").then_some(Living {
             pid,
             parent: parent.parse().ok()?,
             group: group.parse().ok()?,
             session: session.parse().ok()?,
+            name: String::from_utf8_lossy(&name[memchr::memchr(b'(', name)? + 1..]).into(),
+            catches_sigterm: caught_signals >> (rustix::process::Signal::TERM.as_raw() - 1) & 1
+                == 1,
         })
     })
 }
