@@ -7,8 +7,9 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use crate::catalog::Catalog;
-use crate::checks::observed::{Host, Probed, Program, Smoke};
-use crate::checks::{Order, judge_host, judge_program, judge_smoke};
+use crate::checks::gate::Smoke;
+use crate::checks::observed::{Host, Probed, Program};
+use crate::checks::{Order, Owner, judge_host, judge_program, judge_smoke};
 use crate::cuda::{Binary, Place};
 use crate::diagnose;
 use crate::inspect;
@@ -109,7 +110,12 @@ fn a_healthy_gpu_passes_host_and_smoke_as_its_own_model_and_no_other() {
         for judgement in [
             judge_host(&recording.host, None, catalog),
             ordered_as(name),
-            judge_smoke(&recording.smoke, host, catalog),
+            judge_smoke(
+                &recording.smoke,
+                host,
+                Owner::Provider { first_try: recording.smoke.as_ref().ok() },
+                catalog,
+            ),
         ] {
             assert!(judgement.fault.is_none() && judgement.warnings.is_empty(), "{judgement:?}");
         }

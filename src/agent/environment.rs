@@ -7,6 +7,7 @@ use std::process::Stdio;
 
 use super::probe;
 use crate::checks::observed::{Host, ProbeFailure, Probed};
+use crate::cuda::status::{COMPAT_NOT_SUPPORTED, DRIVER_MISMATCH, STUB_LIBRARY, SYSTEM_NOT_READY};
 use crate::protocol::TOKEN_HASH_VARIABLE;
 use crate::util::os;
 use crate::util::time::secs;
@@ -25,11 +26,6 @@ const HOST_DRIVER_DIRS: [&str; 4] =
     ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/nvidia/lib64", "/usr/lib/wsl/lib"];
 const DRIVER_LIBRARIES: [&str; 3] =
     ["libcuda.so", "libnvidia-ptxjitcompiler.so", "libnvidia-nvvm.so"];
-
-const STUB_LIBRARY: i32 = 34;
-const SYSTEM_NOT_READY: i32 = 802;
-const DRIVER_MISMATCH: i32 = 803;
-const COMPAT_NOT_SUPPORTED: i32 = 804;
 
 /// The pod's own environment without its keys, overridden by the job's variables.
 pub fn for_job(variables: &BTreeMap<String, String>) -> Environment {

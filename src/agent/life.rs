@@ -243,9 +243,12 @@ impl Agent {
     async fn check(&self, check: Check) -> Value {
         let job = self.state().spec;
         match check {
-            Check::Host | Check::Smoke | Check::Program | Check::Nodes | Check::Libraries => {
-                self.machine.observe(check, &job).await
-            }
+            Check::Host
+            | Check::Smoke
+            | Check::SmokeAgain
+            | Check::Program
+            | Check::Nodes
+            | Check::Libraries => self.machine.observe(check, &job).await,
             Check::Store => {
                 let result = tokio::time::timeout(secs(60), async {
                     store::check_access(&*self.store()?).await

@@ -19,6 +19,7 @@ pub mod probe;
 pub mod process_terminator;
 mod program;
 mod python;
+pub mod resources;
 #[cfg(unix)]
 mod save_plan;
 #[cfg(unix)]
@@ -31,6 +32,8 @@ mod setup_record;
 mod sigterm;
 #[cfg(unix)]
 mod slow_calls;
+#[cfg(unix)]
+mod smoke;
 mod state;
 #[cfg(unix)]
 mod system;

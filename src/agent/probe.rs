@@ -10,12 +10,14 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::environment::{Environment, LIBRARY_PATH};
 use super::libraries::{self, LinkRequest};
 use super::program;
-use crate::checks::observed::{Host, Load, ProbeFailure, Probed, Program, Smoke};
+use crate::catalog::Catalog;
+use crate::checks::gate::{GateOrder, Level, Smoke};
+use crate::checks::observed::{Host, Load, ProbeFailure, Probed, Program};
 use crate::cuda::Binary;
 use crate::device::{self, sampler};
 use crate::monitor::Reading;
@@ -33,7 +35,9 @@ const ANSWER_PREFIX: &str = "\ngpudeploy-probe ";
 #[derive(Serialize, Deserialize)]
 enum Probe {
     Host,
+    /// `Gate` with the default order, for `validations/real-gpu.py`.
     Smoke,
+    Gate(GateOrder),
     Hardware,
     /// Answers again at each interval, until it is killed.
     Samples(Duration),
@@ -51,8 +55,14 @@ pub(super) async fn host(environment: &Environment) -> Probed<Host> {
     run_probe(&Probe::Host, environment, None, driver_limit(secs(60))).await
 }
 
-pub(super) async fn smoke(environment: &Environment, gpus: usize) -> Probed<Smoke> {
-    run_probe(&Probe::Smoke, environment, None, driver_limit(secs(45 + 15 * gpus as u64))).await
+pub(super) async fn smoke(
+    order: &GateOrder,
+    environment: &Environment,
+    gpus: usize,
+) -> Probed<Smoke> {
+    let for_level = if order.level == Level::Deep { 300 } else { 45 };
+    let limit = driver_limit(secs(for_level + 15 * gpus as u64));
+    run_probe(&Probe::Gate(order.clone()), environment, None, limit).await
 }
 
 /// The GPUs of this machine, as seen with this process's environment.
@@ -158,46 +168,57 @@ async fn spawn(
     Ok(child)
 }
 
+/// Returns the child's last answer. A child may answer early, in case it then hangs or crashes.
 async fn run_probe<T: DeserializeOwned>(
     probe: &Probe,
     environment: &Environment,
     folder: Option<&Path>,
     limit: Duration,
 ) -> Probed<T> {
-    let run = async { spawn(probe, environment, folder).await?.wait_with_output().await };
-    let output = tokio::time::timeout(limit, run)
-        .await
-        .map_err(|_| ProbeFailure::Hung { seconds: limit.as_secs() })?;
-    let output = output.map_err(|error| ProbeFailure::Crashed { detail: error.to_string() })?;
-    let printed = String::from_utf8_lossy(&output.stdout);
+    let mut printed = Vec::new();
+    let run = async {
+        let mut child = spawn(probe, environment, folder).await?;
+        let mut stdout = child.stdout.take().expect("it is piped");
+        let (_, output) = tokio::join!(stdout.read_to_end(&mut printed), child.wait_with_output());
+        output
+    };
+    let failure = match tokio::time::timeout(limit, run).await {
+        Err(_) => ProbeFailure::Hung { seconds: limit.as_secs() },
+        Ok(Err(error)) => ProbeFailure::Crashed { detail: error.to_string() },
+        Ok(Ok(output)) => {
+            let detail = format!("{} {}", output.status, String::from_utf8_lossy(&output.stderr));
+            ProbeFailure::Crashed { detail: text::excerpt(&detail) }
+        }
+    };
+    let printed = String::from_utf8_lossy(&printed);
     let answer = printed
         .rsplit_once(ANSWER_PREFIX)
         .and_then(|(_, rest)| serde_json::from_str(rest.lines().next()?).ok());
-    answer.unwrap_or_else(|| {
-        let detail = text::excerpt(&format!(
-            "{} {}",
-            output.status,
-            String::from_utf8_lossy(&output.stderr)
-        ));
-        Err(ProbeFailure::Crashed { detail })
+    answer.unwrap_or(Err(failure))
+}
+
+fn observe_host() -> Probed<Host> {
+    let host = device::open()?.observe()?;
+    Ok(Host { cudnn: sampler::cudnn_version(), is_arm: cfg!(target_arch = "aarch64"), ..host })
+}
+
+fn observe_smoke(order: &GateOrder) -> Probed<Smoke> {
+    device::smoke(&*device::open()?, order, |so_far| {
+        let _ =
+            writeln!(std::io::stdout(), "{ANSWER_PREFIX}{}", serde_json::json!(Probed::Ok(so_far)));
     })
 }
 
 /// The child's side: reads a probe from stdin and prints what it observed.
 pub fn perform() -> std::io::Result<()> {
     let answer = match serde_json::from_reader(std::io::stdin().lock())? {
-        Probe::Host => {
-            let observed = device::open().and_then(|gpus| gpus.observe());
-            serde_json::to_string(&observed.map(|host| Host {
-                cudnn: sampler::cudnn_version(),
-                is_arm: cfg!(target_arch = "aarch64"),
-                ..host
-            }))
-        }
+        Probe::Host => serde_json::to_string(&observe_host()),
         Probe::Smoke => {
-            serde_json::to_string(&device::open().and_then(|mut gpus| device::smoke(&mut *gpus)))
+            let order = GateOrder::new(Level::Quick, true, Catalog::built_in());
+            serde_json::to_string(&observe_smoke(&order))
         }
-        Probe::Hardware => serde_json::to_string(&sampler::hardware()),
+        Probe::Gate(order) => serde_json::to_string(&observe_smoke(&order)),
+        Probe::Hardware => serde_json::to_string(&observe_host().map(|host| host.hardware())),
         Probe::Samples(interval) => {
             let mut next = Instant::now();
             let ended = sampler::sample(|readings| {
@@ -213,7 +234,7 @@ pub fn perform() -> std::io::Result<()> {
         Probe::Packaged(files) => serde_json::to_string(&Probed::Ok(program::packaged(&files))),
         Probe::Link(request) => serde_json::to_string(&Probed::Ok(libraries::link(&request)?)),
         Probe::Load(loads) => {
-            serde_json::to_string(&device::open().map(|mut gpus| program::load(loads, &mut *gpus)))
+            serde_json::to_string(&device::open().map(|gpus| program::load(loads, &*gpus)))
         }
     };
     writeln!(std::io::stdout(), "{ANSWER_PREFIX}{}", answer?)

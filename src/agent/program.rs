@@ -200,7 +200,7 @@ fn modules_to_load(binary: &Binary) -> Vec<Load> {
         .collect()
 }
 
-pub fn load(loads: Vec<Load>, gpus: &mut dyn Gpus) -> Vec<Load> {
+pub fn load(loads: Vec<Load>, gpus: &dyn Gpus) -> Vec<Load> {
     let started = Instant::now();
     let try_one = |load: Load| {
         let file = inspect::map(Path::new(&load.path)).ok()?;

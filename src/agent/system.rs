@@ -16,11 +16,11 @@ use super::group::{self, Group};
 use super::machine::{Machine, Process, Reach};
 use super::process_terminator::MARK_VARIABLE;
 use super::state::State;
-use super::{libraries, nodes, probe, python, setup_record};
+use super::{libraries, nodes, probe, python, resources, setup_record, smoke};
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::setup::may_bring_libraries;
-use crate::cuda::build_variables;
-use crate::device::{SIMULATED_GPU, sampler};
+use crate::cuda::{VISIBLE_GPUS, build_variables};
+use crate::device::SIMULATED_GPU;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
 use crate::protocol::{Check, Job, Secrets, SetupRecord, StoreKind, Tuning};
@@ -37,7 +37,6 @@ const TIMER_DELAY_S: i64 = 3;
 /// A log shares the job's disk, and may take one part in this many of its free space.
 const LOG_SHARE: u64 = 10;
 const SMALLEST_LOG_LIMIT: u64 = 1 << 20;
-const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// Runpod's images set this, and Hugging Face downloads then fail wherever hf_transfer is not installed.
 const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
 
@@ -52,6 +51,7 @@ pub struct System {
     /// The environment in which CUDA started, and the UUIDs of the GPUs that it showed.
     working_environment: Mutex<Option<(Environment, Vec<String>)>>,
     setup: Mutex<setup_record::Record>,
+    gate: smoke::Gate,
 }
 
 impl System {
@@ -68,6 +68,7 @@ impl System {
             mark: None,
             working_environment: Mutex::default(),
             setup: Mutex::default(),
+            gate: smoke::Gate::default(),
         })
     }
 
@@ -75,7 +76,8 @@ impl System {
         self.root.join("python")
     }
 
-    /// The environment and GPU UUIDs for checks of the whole pod, whichever GPUs the job chooses to see.
+    /// The environment and GPU UUIDs for the checks. They see all GPUs of a rented pod, and on the user's own machine
+    /// only those that the job chose.
     fn pod_environment(&self, job: &Job) -> (Environment, Vec<String>) {
         let (mut environment, gpus) = self.base_environment(job);
         if job.has_python_environment() {
@@ -89,7 +91,7 @@ impl System {
             let variables = job
                 .env
                 .iter()
-                .filter(|(name, _)| *name != VISIBLE_GPUS)
+                .filter(|(name, _)| *name != VISIBLE_GPUS || job.gate.is_own_machine)
                 .map(|(name, value)| (name.clone(), value.clone()));
             let mut environment = environment::for_job(&variables.collect());
             environment.extend(self.mark.iter().map(|id| (MARK_VARIABLE.into(), id.into())));
@@ -139,7 +141,7 @@ impl System {
         json!(observed.map(|host| {
             Host {
                 disk_free_bytes: os::free_bytes(&self.work),
-                cpus: sampler::cpus(),
+                cpus: resources::cpus(),
                 disk_error: write_test().err().map(|error: io::Error| error.to_string()),
                 ..host
             }
@@ -157,7 +159,14 @@ impl System {
         {
             self.prefer_wheel_libraries(environment, job);
         }
-        python::observe(installed, program, &self.pod_environment(job).0, &self.work, on_gpu).await
+        let mut environment = self.pod_environment(job).0;
+        python::observe(installed, program, &environment, &self.work, on_gpu).await?;
+        if on_gpu && self.gate.owes_torch_tests(job) {
+            let visible = job.env.get_key_value(VISIBLE_GPUS);
+            environment.extend(visible.map(|(name, value)| (name.into(), value.into())));
+            python::test_host(program, job.gate.peers.is_some(), &environment, &self.work).await;
+        }
+        Ok(())
     }
 
     /// A path that the user chose, in the job or on their own machine, is left alone.
@@ -294,9 +303,10 @@ impl Machine for System {
     async fn observe(&self, check: Check, job: &Job) -> Value {
         match check {
             Check::Host => self.observe_host(job).await,
-            Check::Smoke => {
+            Check::Smoke | Check::SmokeAgain => {
                 let (environment, gpus) = self.pod_environment(job);
-                json!(probe::smoke(&environment, gpus.len()).await)
+                let is_second_try = check == Check::SmokeAgain;
+                json!(self.gate.run(job, is_second_try, environment, gpus.len(), &self.work).await)
             }
             Check::Libraries => {
                 libraries::choose(&self.pod_environment(job).0, job, &self.root, &self.work).await;

@@ -2,6 +2,7 @@
 
 mod builds;
 mod failures;
+mod gate;
 mod gpus;
 mod health;
 mod images;
@@ -22,6 +23,7 @@ use toml::{Table, Value};
 
 pub use builds::{Build, Builds, LibraryNeeds};
 pub use failures::{Failures, FaultOf};
+pub use gate::{Gate, Severity};
 pub use gpus::{Class, Gpu, Gpus};
 pub use health::Health;
 pub use images::{Image, Images};
@@ -61,6 +63,7 @@ pub struct Catalog {
     pub workloads: sizing::Workloads,
     pub serving: sizing::Serving,
     pub health: Health,
+    pub gate: Gate,
     /// A cache for [`Self::gpu_of_offer`], since every plan looks up the same offers.
     offered: Mutex<HashMap<String, Option<Gpu>>>,
 }
@@ -82,6 +85,7 @@ impl Catalog {
             python: read!("python.toml"),
             tools: read!("tools.toml"),
             health: read!("health.toml"),
+            gate: read!("gate.toml"),
             tuning: read!("tuning.toml"),
             workloads: read!("workloads.toml"),
             serving: read!("serving.toml"),
@@ -157,6 +161,9 @@ mod tests {
         let catalog = Catalog::built_in();
         for listing in &catalog.prices.listings {
             assert!(catalog.gpu_of_offer(&listing.id).is_some(), "{}", listing.id);
+        }
+        for name in &catalog.gate.nvlink.gpus {
+            assert!(catalog.gpus.all().any(|gpu| gpu.name == *name), "{name}");
         }
         for gpu in catalog.gpus.all() {
             let found = catalog.find_gpus(&gpu.name).unwrap();

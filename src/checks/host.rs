@@ -4,15 +4,9 @@ use std::collections::BTreeSet;
 
 use super::observed::{Gpu, Host, Probed};
 use super::{Fault, Judgement};
-use crate::catalog::{self, Catalog};
+use crate::catalog::{self, Catalog, Severity};
 use crate::cuda::{Version, throttle};
 use crate::util::{Cause, text};
-
-/// A GPU reports about 6.5% less memory than advertised, and even less with ECC on.
-const MIN_MEMORY_PCT: u64 = 88;
-const MAX_USED_MIB: u64 = 1024;
-/// The throttle reasons that show a fault. Idle, application clocks and the power cap are normal.
-const FAULTY_THROTTLING: u64 = throttle::HARDWARE | throttle::HARDWARE_HEAT | throttle::POWER_BRAKE;
 
 /// What was ordered from the provider, which the host must match.
 pub struct Order<'a> {
@@ -46,20 +40,16 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
             faults.extend(identity_fault(gpu, order.gpu, catalog, &mut warnings));
         }
         faults.extend(health_fault(index, gpu));
-        if let Some(used) = gpu.counters.used_mib.filter(|used| *used > MAX_USED_MIB) {
-            let message = format!("something else holds {used} MiB of GPU {index}");
-            if order.is_some() {
-                faults.push(Fault::of_host(Cause::GpuInUse, message))
+        let problems = [
+            in_use(index, gpu, catalog),
+            slowed_down(index, gpu).map(|fault| (Severity::Replace, fault)),
+        ];
+        for (severity, fault) in problems.into_iter().flatten() {
+            if order.is_some() && severity == Severity::Replace {
+                faults.push(fault)
             } else {
-                warnings.push(message)
+                warnings.push(fault.message)
             }
-        }
-        if let Some((limit, default)) =
-            gpu.counters.power_limit.filter(|(limit, default)| limit * 100 < default * 95)
-        {
-            warnings.push(format!(
-                "GPU {index} is limited to {limit} W of its {default} W, and may be slower"
-            ));
         }
         unread.extend(unread_counters(gpu));
     }
@@ -75,7 +65,7 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
     if !unread.is_empty() && !host.simulated {
         summary += &format!("; not readable here, so skipped: {}", text::join(unread, ", "));
     }
-    Judgement { fault: faults.into_iter().next(), summary, warnings }
+    Judgement { fault: faults.into_iter().next(), summary, warnings, measurements: None }
 }
 
 fn machine_fault(host: &Host, order: &Order) -> Option<Fault> {
@@ -106,14 +96,13 @@ fn identity_fault(
     catalog: &Catalog,
     warnings: &mut Vec<String>,
 ) -> Option<Fault> {
+    let is_slice = ordered.name.contains(" MIG ");
     // A MIG slice may report its own name or that of the whole card.
     let whole_card = |name: &str| {
         catalog.find_gpus(name.split(" MIG ").next().unwrap_or(name)).map(|found| found.gpus)
     };
     let is_same_model = match (whole_card(&gpu.name), whole_card(&ordered.name)) {
-        (Ok(seen), _) if !ordered.name.contains(" MIG ") => {
-            seen.iter().any(|seen| seen.name == ordered.name)
-        }
+        (Ok(seen), _) if !is_slice => seen.iter().any(|seen| seen.name == ordered.name),
         (Ok(seen), Ok(cards)) => seen.iter().any(|seen| cards.contains(seen)),
         _ => {
             warnings.push(format!(
@@ -129,13 +118,29 @@ fn identity_fault(
             format!("{} was ordered, and the pod has {}", ordered.name, text::excerpt(&gpu.name)),
         ));
     }
-    let is_short = gpu.memory_mib * 100 < u64::from(ordered.vram_gb) * 1024 * MIN_MEMORY_PCT;
+    let gate = &catalog.gate;
+    let limit = if is_slice { &gate.mig_memory_size_pct } else { &gate.memory_size_pct };
+    let pct = 100.0 * gpu.memory_mib as f64 / (f64::from(ordered.vram_gb) * 1024.0);
+    let is_short = limit.as_floor(pct) == Some(Severity::Replace);
     is_short.then(|| {
         Fault::of_host(
             Cause::WrongGpu,
             format!("{} GB were ordered, and the GPU has {} MiB", ordered.vram_gb, gpu.memory_mib),
         )
     })
+}
+
+fn in_use(index: usize, gpu: &Gpu, catalog: &Catalog) -> Option<(Severity, Fault)> {
+    let used = gpu.counters.used_mib.filter(|_| !gpu.has_unified_memory)?;
+    let message = format!("something else holds {used} MiB of GPU {index}");
+    Some((catalog.gate.used_mib.as_ceiling(used as f64)?, Fault::of_host(Cause::GpuInUse, message)))
+}
+
+/// The driver's own slowdown for heat is left to the `smoke` stage, since some idle GPUs report it.
+fn slowed_down(index: usize, gpu: &Gpu) -> Option<Fault> {
+    let bits = gpu.counters.throttle_bits? & throttle::FAULTY & !throttle::HEAT;
+    let message = format!("GPU {index} is slowed by its hardware protection, for heat or power");
+    (bits != 0).then(|| Fault::of_host(Cause::HardwareFault, message))
 }
 
 fn health_fault(index: usize, gpu: &Gpu) -> Option<Fault> {
@@ -146,8 +151,6 @@ fn health_fault(index: usize, gpu: &Gpu) -> Option<Fault> {
         "has memory pages waiting to be retired"
     } else if counters.remap_pending_or_failed == Some(true) {
         "has a pending or failed row remap"
-    } else if counters.throttle_bits.is_some_and(|bits| bits & FAULTY_THROTTLING != 0) {
-        "is slowed by its hardware protection, for heat or power"
     } else {
         return None;
     };

@@ -1,10 +1,14 @@
 //! Judges what the stages observed on a pod. This module does no I/O.
 
+pub mod gate;
+mod history;
 mod host;
+mod measurements;
 pub mod observed;
 mod program;
 pub mod setup;
 mod smoke;
+mod speed;
 #[cfg(test)]
 mod tests;
 
@@ -12,10 +16,12 @@ use crate::util::Cause;
 use crate::util::named::named_enum;
 use serde::{Deserialize, Serialize};
 
+pub use history::History;
 pub use host::{Order, judge_host};
+pub use measurements::{GpuMeasurements, Measurements};
 use observed::ProbeFailure;
 pub use program::judge_program;
-pub use smoke::judge_smoke;
+pub use smoke::{Owner, is_too_slow, judge_smoke};
 
 /// How a stage ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +72,9 @@ pub struct Stage {
     pub detail: String,
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// Only the `smoke` stage has these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measurements: Option<Measurements>,
 }
 
 /// Why a check failed, and how to fix it.
@@ -88,6 +97,7 @@ pub struct Judgement {
     pub fault: Option<Fault>,
     pub summary: String,
     pub warnings: Vec<String>,
+    pub measurements: Option<Measurements>,
 }
 
 impl Judgement {
@@ -100,7 +110,14 @@ impl Judgement {
             Some(fault) => (Status::Failed, &fault.message),
             None => (if simulated { Status::Simulated } else { Status::Passed }, &self.summary),
         };
-        Stage { name, status, seconds, detail: detail.clone(), warnings: self.warnings.clone() }
+        Stage {
+            name,
+            status,
+            seconds,
+            detail: detail.clone(),
+            warnings: self.warnings.clone(),
+            measurements: self.measurements.clone(),
+        }
     }
 }
 
@@ -112,6 +129,7 @@ impl Stage {
             seconds: 0.0,
             detail: why.into(),
             warnings: Vec::new(),
+            measurements: None,
         }
     }
 }
@@ -138,6 +156,17 @@ impl From<&ProbeFailure> for Fault {
 fn cuda_cause(code: i32) -> (Cause, &'static str) {
     match code {
         2 | 46 => (Cause::GpuInUse, "stop the other process that is using the GPU"),
+        3 => {
+            (Cause::NoGpuVisible, "check that `nvidia-smi` works, and that /dev/nvidia-uvm exists")
+        }
+        304 => (Cause::NoGpuVisible, "let the container or sandbox open the /dev/nvidia* devices"),
+        805..=811 => {
+            (Cause::NoGpuVisible, "start the MPS daemon, or unset CUDA_MPS_PIPE_DIRECTORY")
+        }
+        500 => (
+            Cause::DriverLibraryMismatch,
+            "update the driver and the container runtime, which disagree",
+        ),
         34 => (Cause::StubDriver, "remove lib/stubs from the library path"),
         35 | 36 => (Cause::DriverTooOld, "use a newer driver"),
         100 | 101 => {
@@ -157,6 +186,10 @@ fn cuda_cause(code: i32) -> (Cause, &'static str) {
             "remove any compat folder from the library path, or restart after a driver update",
         ),
         804 => (Cause::ForwardCompatUnsupported, "remove the compat folder from the library path"),
-        _ => (Cause::HardwareFault, "reset the GPU or restart the machine"),
+        // Errors of ECC and NVLink, a kernel that faulted, and the unknown error of a GPU that has fallen off the bus.
+        214 | 220 | 226 | 700 | 702 | 714..=719 | 999 => {
+            (Cause::HardwareFault, "reset the GPU or restart the machine")
+        }
+        _ => (Cause::CheckCrashed, "check the driver's installation with `nvidia-smi`"),
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::gate::Smoke;
 use crate::cuda::{Binary, Driver, Version};
 use crate::size::tune::{Card, Hardware};
 
@@ -17,6 +18,13 @@ pub enum ProbeFailure {
     NoDriver { detail: String },
     #[error("{call} failed with CUDA error {code} ({text})")]
     Cuda { call: String, code: i32, text: String },
+}
+
+impl ProbeFailure {
+    /// Whether the driver returned one of these codes.
+    pub fn is(&self, codes: &[i32]) -> bool {
+        matches!(self, Self::Cuda { code, .. } if codes.contains(code))
+    }
 }
 
 /// What a check observed, or why it could not run.
@@ -71,6 +79,9 @@ pub struct Gpu {
     pub capability: Version,
     pub memory_mib: u64,
     pub multiprocessors: Option<u32>,
+    /// The GPU uses the system's RAM, as a GB10 or a Jetson does.
+    #[serde(default)]
+    pub has_unified_memory: bool,
     pub counters: Counters,
 }
 
@@ -84,33 +95,6 @@ pub struct Counters {
     pub throttle_bits: Option<u64>,
     /// The current power limit and the default one, in watts.
     pub power_limit: Option<(u32, u32)>,
-}
-
-/// What the `smoke` stage observes: the test of each GPU, and of the copies between GPUs.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Smoke {
-    pub gpus: Vec<Exercise>,
-    pub peers: Vec<PeerCopy>,
-}
-
-/// The result of the test kernels on one GPU.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Exercise {
-    pub wrong_answers: u64,
-    pub tested_mib: u64,
-    /// The number of memory words that did not keep the test pattern.
-    pub wrong_words: u64,
-    /// Memory bandwidth in GB/s, reads plus writes. `None` on a simulated device.
-    pub bandwidth: Option<f64>,
-}
-
-/// The result of a test copy from one GPU to another.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PeerCopy {
-    pub from: usize,
-    pub to: usize,
-    pub intact: bool,
-    pub bandwidth: Option<f64>,
 }
 
 /// What the `program` stage observes: the job's files, their libraries, and whether their GPU code loads.
@@ -130,8 +114,20 @@ pub struct Program {
     pub unopenable: Vec<(String, String)>,
     pub loads: Vec<Load>,
     pub operations: Vec<Operation>,
+    /// The tests of the host that the deep level makes through torch.
+    #[serde(default)]
+    pub torch_tests: Vec<(TorchTest, TorchResult)>,
     /// A digest of the programs that are named by an absolute path, since the client cannot read those.
     pub digest: Option<String>,
+}
+
+impl Program {
+    /// Whether a test through torch showed the host to be faulty.
+    pub fn shows_bad_host(&self) -> bool {
+        self.torch_tests
+            .iter()
+            .any(|(_, result)| matches!(result, TorchResult::Wrong | TorchResult::Hung))
+    }
 }
 
 /// One small calculation through a Python framework.
@@ -151,6 +147,27 @@ pub enum OperationResult {
     Slow,
     /// It failed. The text is the end of its output.
     Failed(String),
+}
+
+/// A test of the host through the job's own torch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TorchTest {
+    /// One matrix product, repeated on each GPU.
+    Products,
+    /// A sum over all GPUs, through NCCL.
+    AllReduce,
+}
+
+/// The result of a [`TorchTest`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum TorchResult {
+    Right,
+    Wrong,
+    Hung,
+    /// It did not get far enough to show anything. The text says why.
+    NotRun(String),
 }
 
 /// One attempt to load a module of GPU code with the driver.

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use super::observed::{Host, Load, Operation, OperationResult, ProbeFailure, Probed, Program};
+use super::observed::{
+    Host, Load, Operation, OperationResult, ProbeFailure, Probed, Program, TorchResult, TorchTest,
+};
+use super::smoke::AVOID_DIRECT_PATH;
 use super::{Fault, Judgement};
 use crate::catalog::Catalog;
+use crate::cuda::status::{NO_BINARY_FOR_GPU, NOT_FOUND};
 use crate::cuda::{Place, Version};
 use crate::diagnose::Reader;
 use crate::resolve::{self, Device, Outcome, Verdict};
 use crate::util::{Cause, text};
 
-const NO_BINARY_FOR_GPU: i32 = 209;
 const LIBRARY_FIX: &str =
     "upload it, install it with --apt PACKAGE, or name an --image that has it";
 
@@ -22,6 +25,7 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
     };
     let verdict = judge_code(program, host, catalog);
     let mut found = Problems::default();
+    found.add_torch_tests(program);
     for problem in &program.unreadable {
         let fix = "check the path, and that the file was uploaded or is on the volume";
         found.fail(Cause::ProgramUnreadable, problem.clone(), fix);
@@ -36,7 +40,7 @@ pub fn judge_program(seen: &Probed<Program>, host: &Host, catalog: &Catalog) -> 
     found.add_loads(program);
     found.warnings.dedup();
     let summary = summary(verdict.reason, program, host);
-    Judgement { fault: found.first_fault, summary, warnings: found.warnings }
+    Judgement { fault: found.first_fault, summary, warnings: found.warnings, measurements: None }
 }
 
 /// What was found wrong so far. Only the first fault is reported.
@@ -123,6 +127,33 @@ impl Problems {
         }
     }
 
+    /// These test the host, and run here because torch is installed only now.
+    fn add_torch_tests(&mut self, program: &Program) {
+        for (test, result) in &program.torch_tests {
+            let name = torch_test_name(*test);
+            let (cause, problem) = match (test, result) {
+                (_, TorchResult::Right) => continue,
+                (_, TorchResult::NotRun(why)) => {
+                    self.warnings.push(format!("{name} could not be tested: {why}"));
+                    continue;
+                }
+                (TorchTest::Products, TorchResult::Wrong) => {
+                    (Cause::WrongAnswer, "gave different results".into())
+                }
+                (TorchTest::Products, TorchResult::Hung) => {
+                    (Cause::DriverHung, "never finished".into())
+                }
+                (_, TorchResult::Wrong) => {
+                    (Cause::PeerCopyFailed, format!("gave a wrong sum; {AVOID_DIRECT_PATH}"))
+                }
+                (_, TorchResult::Hung) => {
+                    (Cause::PeerCopyFailed, format!("never finished; {AVOID_DIRECT_PATH}"))
+                }
+            };
+            self.fail(cause, format!("{name} {problem}"), "use another host");
+        }
+    }
+
     fn add_loads(&mut self, program: &Program) {
         for load in &program.loads {
             match &load.result {
@@ -130,7 +161,11 @@ impl Problems {
                 Some(Err(ProbeFailure::Cuda { code: NO_BINARY_FOR_GPU, .. }))
                     if may_be_refused(load, program) => {}
                 Some(Err(failure)) => {
-                    let fault = Fault::from(failure);
+                    let mut fault = Fault::from(failure);
+                    if failure.is(&[NOT_FOUND]) {
+                        fault.cause = Cause::InvalidImage;
+                        fault.fix = "it uses a symbol that it does not define; link its device code with `nvcc -dlink`".into();
+                    }
                     let message =
                         format!("the driver refused a module of {}: {}", load.path, fault.message);
                     self.fail(fault.cause, message, &fault.fix);
@@ -169,7 +204,18 @@ fn summary(mut summary: String, program: &Program, host: &Host) -> String {
             text::join(frameworks, " and ")
         );
     }
+    for (test, _) in program.torch_tests.iter().filter(|(_, result)| *result == TorchResult::Right)
+    {
+        summary += &format!("; {} was right", torch_test_name(*test));
+    }
     summary
+}
+
+fn torch_test_name(test: TorchTest) -> &'static str {
+    match test {
+        TorchTest::Products => "a repeated matrix product in torch",
+        TorchTest::AllReduce => "an all-reduce in torch",
+    }
 }
 
 /// The newest glibc version in the loader's errors, such as "version `GLIBC_2.38' not found".

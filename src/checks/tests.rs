@@ -1,3 +1,4 @@
+use super::gate::*;
 use super::observed::*;
 use super::*;
 use crate::catalog::Catalog;
@@ -88,21 +89,134 @@ fn every_gpu_that_runpod_rents_passes_under_its_own_name() {
 }
 
 #[test]
-fn bandwidth_is_judged_against_the_share_of_the_card() {
-    let judged = |memory_mib, bandwidth| {
-        let mut host = l40s();
-        host.gpus[0].memory_mib = memory_mib;
-        let smoke = Smoke {
-            gpus: vec![Exercise { bandwidth: Some(bandwidth), ..Exercise::default() }],
-            peers: vec![],
+fn a_mig_slice_may_report_less_of_its_label_than_a_whole_card() {
+    let listings = &Catalog::built_in().prices.listings;
+    let slice = listings
+        .iter()
+        .find(|listing| listing.id.contains("B300") && listing.id.contains(" MIG "))
+        .unwrap();
+    let cause = |memory_mib| {
+        let gpu = Gpu {
+            name: slice.id.clone(),
+            capability: Version::new(10, 3),
+            memory_mib,
+            ..Gpu::default()
         };
-        let judgement = judge_smoke(&Ok(smoke), &host, Catalog::built_in());
-        (judgement.fault.map(|fault| fault.cause), judgement.warnings.len())
+        host_cause(&slice.id, |host| host.gpus = vec![gpu.clone()])
     };
-    assert_eq!(judged(46068, 650.0), (None, 0));
-    assert_eq!(judged(46068, 300.0), (None, 1));
-    assert_eq!(judged(46068, 100.0), (Some(Cause::SlowMemory), 0));
-    assert_eq!(judged(6000, 100.0), (None, 0));
+    assert_eq!([cause(27853), cause(27852)], [None, Some(Cause::WrongGpu)]);
+}
+
+/// Two healthy GPUs, as measured.
+fn measured_pair() -> (Host, Smoke) {
+    let mut host = l40s();
+    host.gpus[0].counters.power_limit = Some((350, 350));
+    host.gpus.push(host.gpus[0].clone());
+    let figures = Figures {
+        clock_mhz: Some(2000.0),
+        max_clock_mhz: Some(2000.0),
+        power_w: Some(340.0),
+        throttle_bits: Some(0),
+        pcie_to_gpu_gb_s: Some(25.0),
+        pcie_width: Some(16),
+        ..Figures::default()
+    };
+    let run = Exercise { bandwidth: Some(650.0), figures, ..Exercise::default() };
+    let copy = PeerCopy {
+        to: 1,
+        path: Some(PeerPath::Direct),
+        intact: true,
+        bandwidth: Some(22.0),
+        ..PeerCopy::default()
+    };
+    let machine = Resources { cpus: Some(16), ram_mib: Some(128_000), ..Resources::default() };
+    (
+        host,
+        Smoke { gpus: vec![run; 2], peers: vec![copy], machine: Some(machine), ..Smoke::default() },
+    )
+}
+
+#[test]
+fn speed_warns_past_one_limit_and_replaces_a_rented_pod_past_the_other_twice() {
+    fn clock(smoke: &mut Smoke, mhz: f64, bits: Option<u64>) -> &mut Figures {
+        let figures = &mut smoke.gpus[1].figures;
+        (figures.clock_mhz, figures.throttle_bits) = (Some(mhz), bits);
+        figures
+    }
+    fn machine(smoke: &mut Smoke) -> &mut Resources {
+        smoke.machine.as_mut().unwrap()
+    }
+    fn rename(host: &mut Host, smoke: &mut Smoke, name: &str) {
+        host.gpus.iter_mut().for_each(|gpu| gpu.name = name.into());
+        smoke.gpus.iter_mut().for_each(|run| run.bandwidth = Some(2500.0));
+    }
+    type Case = (&'static str, fn(&mut Host, &mut Smoke), &'static str);
+    let cases: [Case; 28] = [
+        ("healthy", |_, _| {}, "pass"),
+        ("70% of the clock", |_, s| _ = clock(s, 1400.0, Some(0)), "pass"),
+        ("half the clock", |_, s| _ = clock(s, 1000.0, Some(0)), "warn"),
+        ("under half", |_, s| _ = clock(s, 999.0, Some(0)), "slow-gpu"),
+        ("at the power cap", |_, s| _ = clock(s, 800.0, Some(4)), "pass"),
+        (
+            "a cap that is not reached",
+            |_, s| clock(s, 800.0, Some(4)).power_w = Some(90.0),
+            "slow-gpu",
+        ),
+        ("a quarter, even at the cap", |_, s| _ = clock(s, 500.0, Some(4)), "slow-gpu"),
+        ("perhaps at the cap", |_, s| _ = clock(s, 800.0, None), "pass"),
+        ("hot", |_, s| _ = clock(s, 2000.0, Some(0x20)), "slow-gpu"),
+        ("60% of the power", |h, _| h.gpus[1].counters.power_limit = Some((210, 350)), "warn"),
+        ("less power", |h, _| h.gpus[1].counters.power_limit = Some((209, 350)), "slow-gpu"),
+        ("51% of the bandwidth", |_, s| s.gpus[1].bandwidth = Some(415.0), "pass"),
+        ("36%", |_, s| s.gpus[1].bandwidth = Some(292.0), "warn"),
+        ("34%", |_, s| s.gpus[1].bandwidth = Some(276.0), "slow-memory"),
+        (
+            "a slice",
+            |h, s| (h.gpus[1].memory_mib, s.gpus[1].bandwidth) = (6000, Some(100.0)),
+            "pass",
+        ),
+        ("PCIe at its limit", |_, s| s.gpus[1].figures.pcie_from_gpu_gb_s = Some(2.85), "pass"),
+        ("slow one way", |_, s| s.gpus[1].figures.pcie_from_gpu_gb_s = Some(2.8), "slow-pcie"),
+        ("x8", |_, s| s.gpus[1].figures.pcie_width = Some(8), "pass"),
+        ("x4", |_, s| s.gpus[1].figures.pcie_width = Some(4), "warn"),
+        ("x1 beside a faster link", |_, s| s.gpus[1].figures.pcie_width = Some(1), "pass"),
+        ("NVLink is down", |h, s| rename(h, s, "NVIDIA H100 80GB HBM3"), "warn"),
+        ("it has no NVLink", |h, s| rename(h, s, "NVIDIA H100 PCIe"), "pass"),
+        ("few cores", |_, s| machine(s).cpus = Some(3), "warn"),
+        ("the usual quota", |_, s| machine(s).cpus_sold = Some(19), "pass"),
+        ("half of what was sold", |_, s| machine(s).ram_sold_mib = Some(256_000), "weak-host"),
+        ("little RAM", |_, s| machine(s).ram_mib = Some(87_000), "warn"),
+        ("Docker's shared memory", |_, s| machine(s).shm_mib = Some(64), "warn"),
+        ("a very slow disk", |_, s| machine(s).disk_mb_s = Some(1.0), "warn"),
+    ];
+    for (case, change, expected) in cases {
+        let (mut host, mut smoke) = measured_pair();
+        change(&mut host, &mut smoke);
+        let verdict = |owner| {
+            let judged = judge_smoke(&Ok(smoke.clone()), &host, owner, Catalog::built_in());
+            let passed = if judged.warnings.is_empty() { "pass" } else { "warn" };
+            judged.fault.map_or(passed.to_owned(), |fault| fault.cause.to_string())
+        };
+        assert_eq!(verdict(Owner::Provider { first_try: Some(&smoke) }), expected, "{case}");
+        let at_most_a_warning = if expected == "pass" { "pass" } else { "warn" };
+        assert_eq!(verdict(Owner::Provider { first_try: None }), at_most_a_warning, "{case}");
+        assert_eq!(verdict(Owner::User { gpus_needed: 2 }), at_most_a_warning, "{case}");
+    }
+}
+
+#[test]
+fn two_different_shortfalls_are_not_one_twice() {
+    let (host, mut first) = measured_pair();
+    let mut second = first.clone();
+    first.gpus[0].bandwidth = Some(100.0);
+    second.gpus[1].bandwidth = Some(100.0);
+    let judged = judge_smoke(
+        &Ok(second),
+        &host,
+        Owner::Provider { first_try: Some(&first) },
+        Catalog::built_in(),
+    );
+    assert_eq!((judged.fault, judged.warnings.len()), (None, 2));
 }
 
 #[test]

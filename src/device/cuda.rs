@@ -1,115 +1,63 @@
-//! The CUDA driver API, loaded at run time. Only calls that driver 470 already has.
-//! <https://docs.nvidia.com/cuda/cuda-driver-api/>
+//! The real GPUs, through the CUDA driver API.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::collections::HashMap;
+use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
+use std::sync::Mutex;
 
-use libloading::Library;
-
-use super::{Buffer, Gpus, Kernel, kernel, nvml};
+use super::api::{Api, Handle};
+use super::kernel::{Kernel, Module, Pattern};
+use super::{Buffer, Gpus, Memory, nvml};
 use crate::checks::observed::{Gpu, Host, ProbeFailure, Probed};
-use crate::cuda::Version;
+use crate::cuda::{Version, status};
+use crate::util::lock;
 
-type Handle = *mut c_void;
-
+const CLOCK_KHZ: c_int = 13;
 const MULTIPROCESSORS: c_int = 16;
+const INTEGRATED: c_int = 18;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
-const BLOCKS: c_uint = 2048;
-const THREADS: c_uint = 256;
+/// The grid of the kernels that loop over a buffer.
+pub const BLOCKS: u32 = 2048;
+pub const THREADS: c_uint = 256;
 
-/// Declares each call as a field, and as a method that turns its status into a `Result`.
-/// The status stays an integer, since a newer driver may return one that we do not know.
-macro_rules! driver_api {
-    ($($name:ident($($argument:ident: $type:ty),*);)*) => {
-        #[allow(non_snake_case)]
-        struct Api {
-            $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
-            describe: unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int,
-        }
-
-        #[allow(non_snake_case, clippy::too_many_arguments)]
-        impl Api {
-            fn load() -> Result<Self, libloading::Error> {
-                // SAFETY: the signatures are those of cuda.h, and the library is never unloaded.
-                unsafe {
-                    let library = Box::leak(Box::new(Library::new("libcuda.so.1")?));
-                    Ok(Self { $($name: *library.get(stringify!($name).as_bytes())?,)* describe: *library.get(b"cuGetErrorString")? })
-                }
-            }
-
-            $(unsafe fn $name(&self, $($argument: $type),*) -> Probed<()> {
-                // SAFETY: the caller passes what NVIDIA documents for this call.
-                self.check(stringify!($name), unsafe { (self.$name)($($argument),*) })
-            })*
-        }
-    };
+/// What has been created on one GPU.
+#[derive(Default)]
+struct Resources {
+    context: Option<Handle>,
+    modules: HashMap<Module, Handle>,
+    /// The start and the end of what is being timed.
+    events: Option<[Handle; 2]>,
+    /// One word, in which `verify` counts.
+    counter: Option<Buffer>,
 }
 
-driver_api! {
-    cuInit(flags: c_uint);
-    cuDriverGetVersion(version: &mut c_int);
-    cuDeviceGetCount(count: &mut c_int);
-    cuDeviceGet(device: &mut c_int, ordinal: c_int);
-    cuDeviceGetName(name: *mut u8, size: c_int, device: c_int);
-    cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
-    cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, device: c_int);
-    cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
-    cuDeviceCanAccessPeer(can: &mut c_int, device: c_int, peer: c_int);
-    cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
-    cuCtxSetCurrent(context: Handle);
-    cuCtxEnablePeerAccess(peer: Handle, flags: c_uint);
-    cuCtxSynchronize();
-    cuModuleLoadData(module: &mut Handle, image: *const c_void);
-    cuModuleUnload(module: Handle);
-    cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char);
-    cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
-    cuMemAlloc_v2(address: &mut u64, bytes: usize);
-    cuMemsetD32_v2(address: u64, value: c_uint, count: usize);
-    cuMemcpyDtoH_v2(to: *mut u32, from: u64, bytes: usize);
-    cuMemcpyDtoD_v2(to: u64, from: u64, bytes: usize);
-    cuMemcpyPeer(to: u64, to_context: Handle, from: u64, from_context: Handle, bytes: usize);
-    cuEventCreate(event: &mut Handle, flags: c_uint);
-    cuEventRecord(event: Handle, stream: Handle);
-    cuEventElapsedTime(milliseconds: &mut f32, start: Handle, end: Handle);
-    cuLaunchKernel(
-        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint, block_x: c_uint, block_y: c_uint, block_z: c_uint,
-        shared_bytes: c_uint, stream: Handle, arguments: *mut Handle, extra: *mut Handle
-    );
+// SAFETY: the driver's handles may be used by any thread.
+unsafe impl Send for Resources {}
+
+struct Device {
+    id: c_int,
+    resources: Mutex<Resources>,
 }
 
-impl Api {
-    fn check(&self, call: &str, code: c_int) -> Probed<()> {
-        if code == 0 {
-            return Ok(());
-        }
-        let mut text = std::ptr::null();
-        // SAFETY: the driver stores a static string, or null for a code that it does not know.
-        let text = unsafe {
-            (self.describe)(code, &mut text);
-            if text.is_null() {
-                "no description".into()
-            } else {
-                CStr::from_ptr(text).to_string_lossy().into_owned()
-            }
-        };
-        Err(ProbeFailure::Cuda { call: call.into(), code, text })
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Context {
-    handle: Handle,
-    module: Handle,
-    /// The address of one word of GPU memory, in which `verify` counts.
-    counter: u64,
-}
-
-/// The real GPUs, through the CUDA driver API.
+/// The GPUs that CUDA shows to this process. Each may be used by a thread of its own.
 pub struct Cuda {
     api: Api,
-    devices: Vec<c_int>,
-    contexts: Vec<Option<Context>>,
+    devices: Vec<Device>,
+}
+
+/// Pinned memory of the host, which a GPU copies to and from at the full speed of its link.
+pub struct Pinned<'a> {
+    api: &'a Api,
+    address: *mut u32,
+    words: u64,
+}
+
+impl Drop for Pinned<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the driver allocated it, and every copy has returned.
+        let _ = unsafe { self.api.cuMemFreeHost(self.address) };
+    }
 }
 
 impl Cuda {
@@ -123,86 +71,187 @@ impl Cuda {
             api.cuInit(0)?;
             api.cuDeviceGetCount(&mut count)?;
             for ordinal in 0..count {
-                let mut device = 0;
-                api.cuDeviceGet(&mut device, ordinal)?;
-                devices.push(device);
+                let mut id = 0;
+                api.cuDeviceGet(&mut id, ordinal)?;
+                devices.push(Device { id, resources: Mutex::default() });
             }
         }
-        Ok(Self { api, contexts: vec![None; devices.len()], devices })
+        Ok(Self { api, devices })
     }
 
-    /// Makes the GPU's context current, with the smoke kernels loaded.
-    fn enter(&mut self, gpu: usize) -> Probed<Context> {
-        let is_new = self.contexts[gpu].is_none();
-        let mut context = self.contexts[gpu].unwrap_or(Context {
-            handle: null_mut(),
-            module: null_mut(),
-            counter: 0,
-        });
-        // SAFETY: the device came from the driver, and the image is aligned and ends in NUL.
+    /// Makes the GPU's context the current one of this thread.
+    fn enter(&self, gpu: usize) -> Probed<Handle> {
+        let mut resources = lock(&self.devices[gpu].resources);
+        let mut context = resources.context.unwrap_or(null_mut());
+        // SAFETY: the device and the context came from the driver.
         unsafe {
-            if is_new {
-                self.api.cuDevicePrimaryCtxRetain(&mut context.handle, self.devices[gpu])?;
+            if resources.context.is_none() {
+                self.api.cuDevicePrimaryCtxRetain(&mut context, self.devices[gpu].id)?;
             }
-            self.api.cuCtxSetCurrent(context.handle)?;
-            if is_new {
-                self.api
-                    .cuModuleLoadData(&mut context.module, aligned(kernel::PTX).as_ptr().cast())?;
-                self.api.cuMemAlloc_v2(&mut context.counter, 4)?;
-            }
+            self.api.cuCtxSetCurrent(context)?;
         }
-        Ok(*self.contexts[gpu].insert(context))
+        Ok(*resources.context.insert(context))
     }
 
-    /// Runs a smoke kernel. Each takes the buffer, its length and the seed; `verify` also takes the counter.
-    fn launch(&mut self, name: &CStr, mut buffer: Buffer, mut seed: u32) -> Probed<()> {
-        let mut context = self.enter(buffer.gpu)?;
-        let mut arguments: [Handle; 4] = [
-            (&raw mut buffer.address).cast(),
-            (&raw mut buffer.words).cast(),
-            (&raw mut seed).cast(),
-            (&raw mut context.counter).cast(),
-        ];
+    fn load_image(&self, gpu: usize, image: &[u8]) -> Probed<Handle> {
+        self.enter(gpu)?;
+        let mut module = null_mut();
+        // SAFETY: a context is current, and the image is aligned and ends in NUL.
+        unsafe { self.api.cuModuleLoadData(&mut module, aligned(image).as_ptr().cast())? };
+        Ok(module)
+    }
+
+    /// Finds a kernel, and has the driver compile its module if this is the first use.
+    pub fn function(&self, gpu: usize, kernel: Kernel) -> Probed<Handle> {
+        self.enter(gpu)?;
+        let (source, name) = kernel.place();
+        let resources = &self.devices[gpu].resources;
+        let loaded = lock(resources).modules.get(&source).copied();
+        let module = loaded.map_or_else(|| self.load_image(gpu, source.ptx()), Ok)?;
+        lock(resources).modules.insert(source, module);
         let mut function = null_mut();
-        // SAFETY: the arguments match kernel.cu and outlive the launch, and the buffer holds that many words.
+        // SAFETY: the module belongs to the current context.
+        unsafe { self.api.cuModuleGetFunction(&mut function, module, name.as_ptr())? };
+        Ok(function)
+    }
+
+    /// Starts a kernel, and does not wait for it. `arguments` are those of its source; of a 32-bit one, the driver
+    /// reads the low half.
+    pub fn start(&self, gpu: usize, kernel: Kernel, blocks: u32, arguments: &[u64]) -> Probed<()> {
+        let function = self.function(gpu, kernel)?;
+        let mut pointers: Vec<Handle> = arguments
+            .iter()
+            .map(|argument| std::ptr::from_ref(argument).cast_mut().cast())
+            .collect();
+        // SAFETY: the driver copies the arguments before it returns. A wrong address can fault only on the GPU.
         unsafe {
-            self.api.cuModuleGetFunction(&mut function, context.module, name.as_ptr())?;
-            self.api.cuLaunchKernel(
-                function,
-                BLOCKS,
-                1,
-                1,
-                THREADS,
-                1,
-                1,
-                0,
-                null_mut(),
-                arguments.as_mut_ptr(),
-                null_mut(),
-            )?;
-            self.api.cuCtxSynchronize()
+            let (stream, extra) = (null_mut(), null_mut());
+            let pointers = pointers.as_mut_ptr();
+            self.api
+                .cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, pointers, extra)
         }
     }
 
-    fn describe(&self, device: c_int) -> Probed<Gpu> {
+    fn run(&self, gpu: usize, kernel: Kernel, arguments: &[u64]) -> Probed<()> {
+        self.start(gpu, kernel, BLOCKS, arguments)?;
+        // SAFETY: a context is current.
+        unsafe { self.api.cuCtxSynchronize() }
+    }
+
+    /// Returns the seconds that the GPU took for `work`. `meanwhile` is called while the GPU is still busy with it.
+    pub fn time(
+        &self,
+        gpu: usize,
+        work: impl FnOnce() -> Probed<()>,
+        meanwhile: impl FnOnce(),
+    ) -> Probed<f64> {
+        let [start, end] = self.events(gpu)?;
+        // SAFETY: the event belongs to the current context.
+        unsafe { self.api.cuEventRecord(start, null_mut())? };
+        work()?;
+        self.enter(gpu)?;
+        // SAFETY: as above.
+        unsafe { self.api.cuEventRecord(end, null_mut())? };
+        meanwhile();
+        let mut milliseconds = 0.0;
+        // SAFETY: both events have been recorded.
+        unsafe {
+            self.api.cuCtxSynchronize()?;
+            self.api.cuEventElapsedTime(&mut milliseconds, start, end)?;
+        }
+        Ok(f64::from(milliseconds).max(1e-9) / 1000.0)
+    }
+
+    fn events(&self, gpu: usize) -> Probed<[Handle; 2]> {
+        self.enter(gpu)?;
+        let mut resources = lock(&self.devices[gpu].resources);
+        if let Some(events) = resources.events {
+            return Ok(events);
+        }
+        let mut events = [null_mut(); 2];
+        // SAFETY: a context is current.
+        events.iter_mut().try_for_each(|event| unsafe { self.api.cuEventCreate(event, 0) })?;
+        Ok(*resources.events.insert(events))
+    }
+
+    pub fn clear(&self, buffer: Buffer) -> Probed<()> {
+        self.enter(buffer.gpu)?;
+        // SAFETY: the buffer holds that many words.
+        unsafe { self.api.cuMemsetD32_v2(buffer.address, 0, buffer.words as usize) }
+    }
+
+    pub fn write(&self, buffer: Buffer, words: &[u32]) -> Probed<()> {
+        self.enter(buffer.gpu)?;
+        let bytes = buffer.first(words.len() as u64).bytes();
+        // SAFETY: both sides hold that many bytes.
+        unsafe { self.api.cuMemcpyHtoD_v2(buffer.address, words.as_ptr(), bytes as usize) }
+    }
+
+    pub fn pin(&self, gpu: usize, words: u64) -> Probed<Pinned<'_>> {
+        self.enter(gpu)?;
+        let mut address = null_mut();
+        // SAFETY: a context is current.
+        unsafe { self.api.cuMemAllocHost_v2(&mut address, words as usize * 4)? };
+        Ok(Pinned { api: &self.api, address, words })
+    }
+
+    pub fn copy_to_host(&self, from: Buffer, to: &mut Pinned) -> Probed<()> {
+        self.enter(from.gpu)?;
+        let bytes = from.first(to.words).bytes();
+        // SAFETY: both sides hold that many bytes.
+        unsafe { self.api.cuMemcpyDtoH_v2(to.address, from.address, bytes as usize) }
+    }
+
+    pub fn copy_from_host(&self, from: &Pinned, to: Buffer) -> Probed<()> {
+        self.enter(to.gpu)?;
+        let bytes = to.first(from.words).bytes();
+        // SAFETY: both sides hold that many bytes.
+        unsafe { self.api.cuMemcpyHtoD_v2(to.address, from.address, bytes as usize) }
+    }
+
+    /// Lets `from` reach the memory of `to` directly. Returns false if the hardware has no such path.
+    pub fn connect(&self, from: usize, to: usize) -> Probed<bool> {
+        let peer = self.enter(to)?;
+        self.enter(from)?;
+        let mut can = 0;
+        // SAFETY: the devices and the context came from the driver.
+        unsafe {
+            self.api.cuDeviceCanAccessPeer(&mut can, self.devices[from].id, self.devices[to].id)?;
+            if can == 0 {
+                return Ok(false);
+            }
+            match self.api.cuCtxEnablePeerAccess(peer, 0) {
+                Err(failure) if !failure.is(&[status::PEER_ACCESS_ALREADY_ENABLED]) => Err(failure),
+                _ => Ok(true),
+            }
+        }
+    }
+
+    pub fn max_clock_mhz(&self, gpu: usize) -> Option<f64> {
+        self.attribute(gpu, CLOCK_KHZ).ok().map(|khz| f64::from(khz) / 1000.0)
+    }
+
+    fn attribute(&self, gpu: usize, attribute: c_int) -> Probed<u32> {
+        let mut value = 0;
+        // SAFETY: the call only writes the integer given.
+        unsafe { self.api.cuDeviceGetAttribute(&mut value, attribute, self.devices[gpu].id)? };
+        Ok(value as u32)
+    }
+
+    fn describe(&self, gpu: usize) -> Probed<Gpu> {
+        let device = self.devices[gpu].id;
         let mut name = [0; 256];
         let mut uuid = [0; 16];
         let mut bytes = 0;
-        let mut major = 0;
-        let mut minor = 0;
         // SAFETY: each call writes within the value given, and the name's last byte stays NUL.
         unsafe {
             self.api.cuDeviceGetName(name.as_mut_ptr(), 255, device)?;
             self.api.cuDeviceGetUuid_v2(&mut uuid, device)?;
             self.api.cuDeviceTotalMem_v2(&mut bytes, device)?;
-            self.api.cuDeviceGetAttribute(&mut major, CAPABILITY_MAJOR, device)?;
-            self.api.cuDeviceGetAttribute(&mut minor, CAPABILITY_MINOR, device)?;
         }
-        let mut count = 0;
-        // SAFETY: the call only writes the integer given.
-        let counted = unsafe { self.api.cuDeviceGetAttribute(&mut count, MULTIPROCESSORS, device) };
         Ok(Gpu {
-            multiprocessors: counted.ok().map(|_| count as u32),
+            multiprocessors: self.attribute(gpu, MULTIPROCESSORS).ok(),
+            has_unified_memory: self.attribute(gpu, INTEGRATED) == Ok(1),
             name: CStr::from_bytes_until_nul(&name)
                 .unwrap_or_default()
                 .to_string_lossy()
@@ -210,7 +259,10 @@ impl Cuda {
             uuid: [0..4, 4..6, 6..8, 8..10, 10..16]
                 .map(|group| hex::encode(&uuid[group]))
                 .join("-"),
-            capability: Version::new(major as u32, minor as u32),
+            capability: Version::new(
+                self.attribute(gpu, CAPABILITY_MAJOR)?,
+                self.attribute(gpu, CAPABILITY_MINOR)?,
+            ),
             memory_mib: bytes as u64 >> 20,
             ..Gpu::default()
         })
@@ -218,32 +270,27 @@ impl Cuda {
 }
 
 impl Gpus for Cuda {
-    fn count(&self) -> usize {
-        self.devices.len()
-    }
-
     fn observe(&self) -> Probed<Host> {
         let mut version = 0;
         // SAFETY: the call only writes the integer given.
         unsafe { self.api.cuDriverGetVersion(&mut version)? };
-        let gpus =
-            self.devices.iter().map(|device| self.describe(*device)).collect::<Probed<_>>()?;
+        let gpus = (0..self.devices.len()).map(|gpu| self.describe(gpu)).collect::<Probed<_>>()?;
         let mut host =
             Host { cuda: Version::from_cuda_api(version as u32), gpus, ..Host::default() };
         nvml::add_counters(&mut host);
         Ok(host)
     }
 
-    fn free_words(&mut self, gpu: usize) -> Probed<u64> {
+    fn memory(&self, gpu: usize) -> Probed<Memory> {
         self.enter(gpu)?;
         let mut free = 0;
         let mut total = 0;
         // SAFETY: a context is current.
         unsafe { self.api.cuMemGetInfo_v2(&mut free, &mut total)? };
-        Ok(free as u64 / 4)
+        Ok(Memory { free_bytes: free as u64, total_bytes: total as u64 })
     }
 
-    fn allocate(&mut self, gpu: usize, words: u64) -> Probed<Buffer> {
+    fn allocate(&self, gpu: usize, words: u64) -> Probed<Buffer> {
         self.enter(gpu)?;
         let mut address = 0;
         // SAFETY: a context is current.
@@ -251,19 +298,28 @@ impl Gpus for Cuda {
         Ok(Buffer { gpu, address, words })
     }
 
-    fn run(&mut self, kernel: Kernel, buffer: Buffer, seed: u32) -> Probed<()> {
-        self.launch(if let Kernel::Answer = kernel { c"answer" } else { c"fill" }, buffer, seed)
+    fn answer(&self, buffer: Buffer, seed: u32) -> Probed<()> {
+        self.run(buffer.gpu, Kernel::Answer, &[buffer.address, buffer.words, seed.into()])
     }
 
-    fn verify(&mut self, buffer: Buffer, seed: u32) -> Probed<u64> {
-        let counter = Buffer { address: self.enter(buffer.gpu)?.counter, words: 1, ..buffer };
-        // SAFETY: the counter is one word of the current context.
-        unsafe { self.api.cuMemsetD32_v2(counter.address, 0, 1)? };
-        self.launch(c"verify", buffer, seed)?;
-        Ok(self.read(counter)?[0].into())
+    fn fill(&self, buffer: Buffer, Pattern { seed, keep, flip }: Pattern) -> Probed<()> {
+        let arguments = [buffer.address, buffer.words, seed.into(), keep.into(), flip.into()];
+        self.run(buffer.gpu, Kernel::Fill, &arguments)
     }
 
-    fn read(&mut self, buffer: Buffer) -> Probed<Vec<u32>> {
+    fn count_wrong(&self, buffer: Buffer, Pattern { seed, keep, flip }: Pattern) -> Probed<u64> {
+        let resources = &self.devices[buffer.gpu].resources;
+        let allocated = lock(resources).counter;
+        let counter = allocated.map_or_else(|| self.allocate(buffer.gpu, 1), Ok)?;
+        lock(resources).counter = Some(counter);
+        self.clear(counter)?;
+        let arguments =
+            [buffer.address, buffer.words, seed.into(), counter.address, keep.into(), flip.into()];
+        self.run(buffer.gpu, Kernel::Verify, &arguments)?;
+        Ok(buffer.words.abs_diff(self.read(counter)?[0].into()))
+    }
+
+    fn read(&self, buffer: Buffer) -> Probed<Vec<u32>> {
         self.enter(buffer.gpu)?;
         let mut words = vec![0; buffer.words as usize];
         // SAFETY: both sides hold that many words.
@@ -271,53 +327,30 @@ impl Gpus for Cuda {
         Ok(words)
     }
 
-    fn copy(&mut self, from: Buffer, to: Buffer, repeats: u32) -> Probed<Option<f64>> {
-        let target = self.enter(to.gpu)?.handle;
-        let source = self.enter(from.gpu)?.handle;
-        let bytes = from.words.min(to.words) as usize * 4;
-        let mut start = null_mut();
-        let mut end = null_mut();
-        let mut milliseconds = 0.0;
-        let mut is_direct = 0;
-        // SAFETY: the contexts and events came from the driver, and both buffers hold `bytes`.
-        unsafe {
-            if from.gpu != to.gpu {
-                self.api.cuDeviceCanAccessPeer(
-                    &mut is_direct,
-                    self.devices[from.gpu],
-                    self.devices[to.gpu],
-                )?;
+    fn copy(&self, from: Buffer, to: Buffer, repeats: u32) -> Probed<Option<f64>> {
+        let target = self.enter(to.gpu)?;
+        let source = self.enter(from.gpu)?;
+        let bytes = from.first(to.words).bytes() as usize;
+        // SAFETY: the contexts came from the driver, and both buffers hold `bytes`.
+        let copy = |_| unsafe {
+            if from.gpu == to.gpu {
+                self.api.cuMemcpyDtoD_v2(to.address, from.address, bytes)
+            } else {
+                self.api.cuMemcpyPeer(to.address, target, from.address, source, bytes)
             }
-            if is_direct != 0 {
-                // Test the direct path, since that is the one that breaks. Without it the driver copies through the
-                // host.
-                let _ = self.api.cuCtxEnablePeerAccess(target, 0);
-            }
-            self.api.cuEventCreate(&mut start, 0)?;
-            self.api.cuEventCreate(&mut end, 0)?;
-            self.api.cuEventRecord(start, null_mut())?;
-            for _ in 0..repeats {
-                if from.gpu == to.gpu {
-                    self.api.cuMemcpyDtoD_v2(to.address, from.address, bytes)?;
-                } else {
-                    self.api.cuMemcpyPeer(to.address, target, from.address, source, bytes)?;
-                }
-            }
-            self.api.cuEventRecord(end, null_mut())?;
-            self.api.cuCtxSynchronize()?;
-            self.api.cuEventElapsedTime(&mut milliseconds, start, end)?;
-        }
-        Ok(Some(f64::from(milliseconds).max(1e-6) / 1000.0 / f64::from(repeats)))
+        };
+        let seconds = self.time(from.gpu, || (0..repeats).try_for_each(copy), || ())?;
+        Ok(Some(seconds / f64::from(repeats)))
     }
 
-    fn load(&mut self, image: &[u8]) -> Probed<()> {
-        self.enter(0)?;
-        let mut module = null_mut();
-        // SAFETY: a context is current, and the image is aligned and ends in NUL.
-        unsafe {
-            self.api.cuModuleLoadData(&mut module, aligned(image).as_ptr().cast())?;
-            self.api.cuModuleUnload(module)
-        }
+    fn load(&self, image: &[u8]) -> Probed<()> {
+        let module = self.load_image(0, image)?;
+        // SAFETY: the module belongs to the current context.
+        unsafe { self.api.cuModuleUnload(module) }
+    }
+
+    fn real(&self) -> Option<&Cuda> {
+        Some(self)
     }
 }
 

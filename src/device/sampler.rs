@@ -4,11 +4,9 @@ use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
 
-use super::nvml::memory_bytes;
+use super::nvml::{memory_bytes, throttle_bits};
 use crate::checks::observed::{Gpu, ProbeFailure, Probed};
-use crate::cuda::Version;
 use crate::monitor::{Process, Reading};
-use crate::size::tune::{Card, Hardware};
 use crate::util::{env_var, failure, text};
 
 fn open_nvml() -> Probed<Nvml> {
@@ -72,7 +70,7 @@ fn read(nvml: &Nvml, device: &Device, reading: &mut Reading) {
     reading.power_limit_w = device.enforced_power_limit().ok().map(watts);
     reading.sm_clock_mhz = device.clock_info(Clock::SM).ok().map(f64::from);
     reading.memory_clock_mhz = device.clock_info(Clock::Memory).ok().map(f64::from);
-    reading.throttle_bits = device.current_throttle_reasons().ok().map(|reasons| reasons.bits());
+    reading.throttle_bits = throttle_bits(device);
     let process = |info: nvml_wrapper::struct_wrappers::device::ProcessInfo| Process {
         pid: info.pid,
         name: std::fs::read_to_string(format!("/proc/{}/comm", info.pid))
@@ -90,35 +88,6 @@ fn read(nvml: &Nvml, device: &Device, reading: &mut Reading) {
         .map(|running| running.into_iter().map(process).collect());
 }
 
-/// What `tune` needs to know of this machine.
-pub fn hardware() -> Probed<Hardware> {
-    if env_var(super::SIMULATED_GPU).is_some() {
-        return Ok(super::open()?.observe()?.hardware());
-    }
-    let nvml = open_nvml()?;
-    let card = |(index, device): (u32, Option<Device>)| {
-        let (device, chip) = device
-            .and_then(|device| device.cuda_compute_capability().ok().map(|chip| (device, chip)))?;
-        let capability = Version::new(chip.major as u32, chip.minor as u32);
-        // NVML counts cores, of which a multiprocessor has 64 or 128.
-        let cores_each = if matches!(capability.arch(), 60 | 70..=80) { 64 } else { 128 };
-        let memory_mib = memory_bytes(&nvml, &device).map_or(0, |(_, total)| total >> 20);
-        Some(Card::new(
-            index as usize,
-            &device.name().ok()?,
-            capability,
-            memory_mib,
-            device.num_cores().ok().map(|cores| cores / cores_each),
-        ))
-    };
-    let cuda =
-        nvml.sys_cuda_driver_version().ok().map(|version| Version::from_cuda_api(version as u32));
-    Ok(Hardware {
-        cudnn_version: cudnn_version(),
-        ..Hardware::new(devices(&nvml).filter_map(card).collect(), cuda)
-    })
-}
-
 /// The version of the system's cuDNN. One that came in a wheel is not on the loader's path.
 pub fn cudnn_version() -> Option<u64> {
     ["libcudnn.so.9", "libcudnn.so.8"].into_iter().find_map(|name| {
@@ -130,12 +99,4 @@ pub fn cudnn_version() -> Option<u64> {
                 .ok()?() as u64)
         }
     })
-}
-
-/// The cores that this process may use: the least of its affinity, its cgroup's quota, and what Runpod sold.
-pub fn cpus() -> u32 {
-    let allowed = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
-    env_var("RUNPOD_CPU_COUNT")
-        .and_then(|count| count.parse().ok())
-        .map_or(allowed, |sold: u32| sold.clamp(1, allowed))
 }

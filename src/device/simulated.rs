@@ -1,18 +1,21 @@
 //! A GPU that the CPU simulates, for rehearsals. It measures nothing.
 
-use super::{Buffer, Gpus, Kernel};
+use std::sync::Mutex;
+
+use super::kernel::{self, Pattern};
+use super::{Buffer, Gpus, Memory};
 use crate::catalog::Catalog;
 use crate::checks::observed::{Gpu, Host, ProbeFailure, Probed};
 use crate::cuda::Version;
-use crate::util::{env_var, sha256_hex};
+use crate::util::{env_var, lock, sha256_hex};
 
-const FREE_WORDS: u64 = 5 << 16;
+const FREE_BYTES: u64 = 5 << 18;
 const DEFAULT_CUDA: Version = Version::new(13, 0);
 
 /// Simulated GPUs, whose memory is ordinary vectors.
 pub struct Simulated {
     host: Host,
-    memory: Vec<Vec<u32>>,
+    memory: Mutex<Vec<Vec<u32>>>,
 }
 
 /// What a healthy host with this model would report. Its UUIDs are derived from `machine`.
@@ -54,57 +57,58 @@ impl Simulated {
             .or(version("GPUDEPLOY_MIN_CUDA").max(Some(DEFAULT_CUDA)));
         let machine =
             env_var("RUNPOD_POD_HOSTNAME").or(env_var("RUNPOD_POD_ID")).unwrap_or_default();
-        Ok(Self { host: observe_model(model, count, cuda, &machine)?, memory: Vec::new() })
+        Ok(Self { host: observe_model(model, count, cuda, &machine)?, memory: Mutex::default() })
     }
 
-    fn words(&mut self, buffer: Buffer) -> &mut [u32] {
-        &mut self.memory[buffer.address as usize][..buffer.words as usize]
+    fn write(&self, buffer: Buffer, word_at: impl Fn(u64) -> u32) -> Probed<()> {
+        let words = &mut lock(&self.memory)[buffer.address as usize];
+        (0..buffer.words).zip(words).for_each(|(index, word)| *word = word_at(index));
+        Ok(())
     }
 }
 
 impl Gpus for Simulated {
-    fn count(&self) -> usize {
-        self.host.gpus.len()
-    }
-
     fn observe(&self) -> Probed<Host> {
         Ok(self.host.clone())
     }
 
-    fn free_words(&mut self, _: usize) -> Probed<u64> {
-        Ok(FREE_WORDS)
+    fn memory(&self, _: usize) -> Probed<Memory> {
+        Ok(Memory { free_bytes: FREE_BYTES, total_bytes: FREE_BYTES })
     }
 
-    fn allocate(&mut self, gpu: usize, words: u64) -> Probed<Buffer> {
-        self.memory.push(vec![0; words as usize]);
-        Ok(Buffer { gpu, address: self.memory.len() as u64 - 1, words })
+    fn allocate(&self, gpu: usize, words: u64) -> Probed<Buffer> {
+        let mut memory = lock(&self.memory);
+        memory.push(vec![0; words as usize]);
+        Ok(Buffer { gpu, address: memory.len() as u64 - 1, words })
     }
 
-    fn run(&mut self, kernel: Kernel, buffer: Buffer, seed: u32) -> Probed<()> {
-        for (index, word) in (0..).zip(self.words(buffer)) {
-            *word = kernel.expected(index, seed);
-        }
-        Ok(())
+    fn answer(&self, buffer: Buffer, seed: u32) -> Probed<()> {
+        self.write(buffer, |index| kernel::answer(index, seed))
     }
 
-    fn verify(&mut self, buffer: Buffer, seed: u32) -> Probed<u64> {
-        Ok((0..)
-            .zip(self.words(buffer))
-            .filter(|(index, word)| **word == Kernel::Fill.expected(*index, seed))
-            .count() as u64)
+    fn fill(&self, buffer: Buffer, pattern: Pattern) -> Probed<()> {
+        self.write(buffer, |index| pattern.word(index))
     }
 
-    fn read(&mut self, buffer: Buffer) -> Probed<Vec<u32>> {
-        Ok(self.words(buffer).to_vec())
+    fn count_wrong(&self, buffer: Buffer, pattern: Pattern) -> Probed<u64> {
+        let words = (0..).zip(self.read(buffer)?);
+        Ok(words.filter(|(index, word)| *word != pattern.word(*index)).count() as u64)
     }
 
-    fn copy(&mut self, from: Buffer, to: Buffer, _: u32) -> Probed<Option<f64>> {
+    fn read(&self, buffer: Buffer) -> Probed<Vec<u32>> {
+        Ok(lock(&self.memory)[buffer.address as usize][..buffer.words as usize].to_vec())
+    }
+
+    fn copy(&self, from: Buffer, to: Buffer, _: u32) -> Probed<Option<f64>> {
         let words = self.read(from)?;
-        self.words(to).copy_from_slice(&words);
-        Ok(None)
+        self.write(to.first(from.words), |index| words[index as usize]).map(|()| None)
     }
 
-    fn load(&mut self, _: &[u8]) -> Probed<()> {
+    fn load(&self, _: &[u8]) -> Probed<()> {
         Ok(())
+    }
+
+    fn real(&self) -> Option<&super::cuda::Cuda> {
+        None
     }
 }

@@ -7,6 +7,7 @@ pub mod slurm;
 use std::time::Duration;
 
 use crate::catalog::sizing::Profile;
+use crate::checks::gate::Level;
 use crate::inspect::requirements::Kind;
 use crate::protocol::Job;
 use crate::util::text::{join, quote};
@@ -68,6 +69,7 @@ impl Exported<'_> {
     /// The command that checks the GPU and the programs. `None` for a job with no GPU.
     fn doctor(&self) -> Option<String> {
         let mut words = vec!["gpudeploy doctor".to_owned()];
+        words.extend((self.job.gate.level == Level::Deep).then(|| "--health deep".into()));
         if !self.force {
             words.extend(self.job.uses_python.then(|| "--packages".into()));
             let programs = self.job.programs.iter();

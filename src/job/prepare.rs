@@ -10,13 +10,15 @@ use super::job_file::read_job_file;
 use super::profile::{self, PROFILE_VARIABLE};
 use super::programs::UploadPlan;
 use super::settings::Settings;
-use super::settings_checks::{check_is_used, check_outputs, check_variable};
+use super::settings_checks::{check_is_used, check_outputs, check_time_for_gate, check_variable};
 use super::{Caps, Job, gitignored, lints, pod_requirements};
 use crate::catalog::Catalog;
 use crate::catalog::sizing::Profile;
+use crate::checks::gate::GateOrder;
 use crate::checks::setup::may_bring_python;
 use crate::compare::Rule;
 use crate::cuda::Binary;
+use crate::cuda::VISIBLE_GPUS;
 use crate::protocol;
 use crate::provider::{Mount, Target};
 use crate::resolve::PodRequirements;
@@ -90,6 +92,7 @@ pub fn prepare(
     let disk_gb = disk_size_gb(&settings, &contents.uploads)?;
     let profile = find_profile(&settings, &contents.on_pod, &bases.job_file, catalog)?;
     check_outputs(&contents.on_pod)?;
+    check_time_for_gate(&contents.on_pod, duration(&settings.budget.max_time))?;
     for name in contents.on_pod.env.keys().chain(&settings.secrets) {
         check_variable(name)?;
     }
@@ -267,8 +270,19 @@ fn agent_options(
     let capabilities = target.site.capabilities();
     let filled = |template: &String| fill(template, params, false);
     let default_linger = if capabilities.is_rented { secs(3600) } else { LONGEST };
+    let env: BTreeMap<String, String> =
+        settings.env.iter().map(|(name, value)| (name.clone(), filled(value))).collect();
+    // As CUDA reads the list, it ends at the first entry that names no GPU.
+    let chosen_gpus = env.get(VISIBLE_GPUS).map(|list| {
+        list.split(',')
+            .map(str::trim)
+            .take_while(|gpu| !gpu.is_empty() && !gpu.starts_with('-'))
+            .count()
+    });
+    let force_cpu = settings.force_cpu || !capabilities.is_rented && chosen_gpus == Some(0);
     protocol::Job {
-        env: settings.env.iter().map(|(name, value)| (name.clone(), filled(value))).collect(),
+        gate: gate_order(settings, capabilities.is_rented, chosen_gpus, catalog),
+        env,
         outputs: settings.output.iter().map(filled).collect(),
         checkpoints: settings.checkpoint.iter().map(filled).collect(),
         checkpoint_every: duration(&settings.checkpoint_every).unwrap_or(secs(300)),
@@ -276,13 +290,29 @@ fn agent_options(
         idle_limit: duration(&settings.budget.idle_limit)
             .or(settings.port.as_ref().map(|_| SERVER_IDLE_LIMIT)),
         port: settings.port.as_ref().map(|ports| ports.on_pod()),
-        health: (!settings.force_cpu).then(|| catalog.health.clone()),
+        health: (!force_cpu).then(|| catalog.health.clone()),
         linger: duration(&settings.budget.linger).unwrap_or(default_linger),
         nodes: if capabilities.can_span_nodes { target.nodes } else { 0 },
-        force_cpu: settings.force_cpu,
+        force_cpu,
         keep_on_failure: duration(&settings.keep_on_failure),
         ..protocol::Job::default()
     }
+}
+
+/// `chosen_gpus` is the number of GPUs in the job's `CUDA_VISIBLE_DEVICES`.
+fn gate_order(
+    settings: &Settings,
+    is_rented: bool,
+    chosen_gpus: Option<usize>,
+    catalog: &Catalog,
+) -> GateOrder {
+    let level = settings.health.as_ref().map(|level| level.0).unwrap_or_default();
+    let order = GateOrder::new(level, !is_rented, catalog);
+    // A cloud or a cluster gives a job only the GPUs that it asked for, and a workstation shows it all of them.
+    let has_several = settings.site().capabilities().has_many_hosts
+        || settings.gpu.count.as_ref().is_some_and(|count| count.0 > 1)
+        || chosen_gpus > Some(1);
+    GateOrder { peers: order.peers.filter(|_| has_several), ..order }
 }
 
 /// A job that says only how its pods are created and where its results are stored.

@@ -9,7 +9,7 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Value, json};
 
-use super::settings::{Clouds, Ports, PythonVersion, Settings, Where};
+use super::settings::{Clouds, HealthLevel, Ports, PythonVersion, Settings, Where};
 use crate::compare::Rule;
 use crate::resolve::Pick;
 use crate::util::typed::{Count, Gigabytes, Money, Span, Word};
@@ -47,6 +47,7 @@ schemas! {
     Where => json!({ "type": "string" });
     // It is not an `enum`, because upper case is accepted too.
     Clouds => json!({ "type": "string", "examples": ["secure", "community", "any"] });
+    HealthLevel => json!({ "type": "string", "examples": ["quick", "deep"] });
     Pick => json!({ "type": "string", "enum": Pick::value_variants() });
     Rule => metric_rule();
 }

@@ -6,6 +6,7 @@ use clap::{Args, ValueEnum};
 use serde::Deserialize;
 use serde::de::{self, Deserializer};
 
+use crate::checks::gate::Level;
 use crate::compare::Rule;
 use crate::cuda::Version;
 use crate::provider::Site;
@@ -22,6 +23,7 @@ typed! {
         let version = text.trim().parse().ok().filter(|version: &Version| version.major == 3 && version.minor >= 7);
         version.ok_or(format!("`{text}` is not a Python version from 3.7 on; write it like 3.11, and in a job file in quotes"))
     };
+    HealthLevel(Level) = |text: &str| Level::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not quick or deep"));
     Where(Site) = str::parse::<Site>;
     Clouds(CloudChoice) = |text: &str| CloudChoice::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not secure, community or any"));
 }
@@ -191,6 +193,9 @@ pub struct Settings {
     /// How many pods to try before giving up [default: 3]
     #[arg(long, value_name = "N", help_heading = "Pod")]
     pub attempts: Option<Count>,
+    /// How thoroughly the GPUs are tested before the job: quick takes about 10s, and deep about 3m [default: quick]
+    #[arg(long, value_name = "LEVEL", help_heading = "Pod")]
+    pub health: Option<HealthLevel>,
     /// If no GPU is in stock, wait this long for one: 1h if no time is given. In Slurm's queue, the default is 24h
     #[arg(long, value_name = "DURATION", num_args = 0..=1, default_missing_value = "1h", help_heading = "Pod")]
     pub wait: Option<Span>,
@@ -334,6 +339,7 @@ impl Settings {
             disk: self.disk.or(file.disk),
             boot_timeout: self.boot_timeout.or(file.boot_timeout),
             attempts: self.attempts.or(file.attempts),
+            health: self.health.or(file.health),
             wait: self.wait.or(file.wait),
             on: self.on.or(file.on),
             force_cpu: self.force_cpu || file.force_cpu,

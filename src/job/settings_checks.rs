@@ -1,10 +1,12 @@
-//! Refuses parameters, outputs and variable names that cannot work.
+//! Refuses parameters, outputs, caps and variable names that cannot work.
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use super::command::fill;
 use super::settings::Settings;
+use crate::checks::gate::Level;
 use crate::protocol;
 use crate::provider::Site;
 use crate::transfer::place_of;
@@ -51,6 +53,20 @@ pub fn check_outputs(job: &protocol::Job) -> Result<()> {
                 "name a folder that holds both",
             ));
         }
+    }
+    Ok(())
+}
+
+/// A quarter of a short cap is kept for saving, so a cap under five minutes would end during the deep test.
+pub fn check_time_for_gate(job: &protocol::Job, max_time: Option<Duration>) -> Result<()> {
+    if job.gate.level == Level::Deep
+        && !job.force_cpu
+        && max_time.is_some_and(|cap| cap.as_secs() < 300)
+    {
+        return Err(Failure::input(
+            "--health deep takes about 3m, which leaves the job no time under this --max-time",
+            "raise --max-time to 5m or more, or use --health quick",
+        ));
     }
     Ok(())
 }

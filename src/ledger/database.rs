@@ -35,6 +35,8 @@ pub enum Evidence<'a> {
     PodKey(&'a str),
     /// An account, by its key's fingerprint. The finding is whether a pod's stop time moved without a restart.
     StopTime(&'a str),
+    /// A GPU model. The finding is its speed in earlier runs.
+    Speeds(&'a str),
 }
 
 impl Evidence<'_> {
@@ -46,6 +48,7 @@ impl Evidence<'_> {
             Self::BadGpu(uuid) => format!("bad-gpu {uuid}"),
             Self::PodKey(fingerprint) => format!("pod-key {fingerprint}"),
             Self::StopTime(fingerprint) => format!("stop-time {fingerprint}"),
+            Self::Speeds(model) => format!("speeds {model}"),
         }
     }
 }

@@ -7,6 +7,7 @@ pub mod costs;
 mod database;
 mod record;
 pub mod report;
+mod speeds;
 pub mod validation;
 
 pub use crate::job::Caps;

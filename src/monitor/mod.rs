@@ -13,7 +13,7 @@ pub use findings::{Finding, Kind};
 pub use usage::Usage;
 pub use watch::Watch;
 
-use crate::cuda::throttle::REASONS;
+use crate::cuda::throttle;
 
 /// The counters of one GPU at one moment. A counter that could not be read is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,13 +53,6 @@ impl Reading {
     }
 
     pub fn throttle_reasons(&self) -> Option<Vec<&'static str>> {
-        let bits = self.throttle_bits?;
-        Some(
-            REASONS
-                .into_iter()
-                .filter(|(bit, ..)| bits & bit != 0)
-                .map(|(_, reason, _)| reason)
-                .collect(),
-        )
+        Some(throttle::names(self.throttle_bits?).collect())
     }
 }

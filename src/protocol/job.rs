@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Health;
+use crate::checks::gate::GateOrder;
 use crate::cuda::Version;
 use crate::transfer::{Bucket, place_of};
 use crate::util::{debug_log, text};
@@ -43,6 +44,7 @@ pub struct Job {
     pub force_cpu: bool,
     /// The thresholds for warnings about the GPUs. `None` for a job whose GPUs are not watched.
     pub health: Option<Health>,
+    pub gate: GateOrder,
 }
 
 /// The software to install on the pod before the job starts, besides its list of requirements.

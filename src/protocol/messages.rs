@@ -11,7 +11,7 @@ use crate::transfer::{Entry, Piece};
 use crate::util::Time;
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 3, 0);
+pub const VERSION: Version = Version::new(1, 4, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -170,6 +170,8 @@ impl Request {
 pub enum Check {
     Host,
     Smoke,
+    /// Measures once more at the quick level, after `Smoke` found the pod slow.
+    SmokeAgain,
     Program,
     /// The host, smoke and program checks, on every other Slurm node.
     Nodes,

@@ -10,7 +10,7 @@ use crate::harness::*;
 use crate::offline::{assert_inspection, expected_files};
 
 #[track_caller]
-fn succeeds(command: &mut Command) -> String {
+pub fn succeeds(command: &mut Command) -> String {
     Started::new(command).finish().exits(0).stdout
 }
 
@@ -27,10 +27,11 @@ pub fn stand_ins() -> &'static Path {
             ("cuda.cpp", "compat/libcuda.so.1", "-DINIT_ERROR=803"),
         ];
         for (source, library, flag) in builds {
-            let mut compiler = Command::new("gcc");
+            let mut compiler = Command::new("g++");
             compiler
                 .args(["-shared", "-fPIC", "-fno-exceptions", "-ffp-contract=off", flag, "-I"])
-                .arg(tool("cuda/targets/x86_64-linux/include"));
+                .arg(tool("cuda/targets/x86_64-linux/include"))
+                .arg(format!("-DPTXAS={:?}", tool("cuda/bin/ptxas")));
             succeeds(
                 compiler
                     .arg(repository("tests/stand_in").join(source))
@@ -63,7 +64,21 @@ fn a_bad_host_never_gets_the_job_even_with_force() {
         (json!({ "FAULT": "hang-in-kernel" }), "smoke", "driver-hung"),
         (json!({ "FAULT": "peer-hangs" }), "smoke", "driver-hung"),
         (json!({ "FAULT": "peer-loses-data" }), "smoke", "peer-copy-failed"),
-        (json!({ "GBS": 40 }), "smoke", "slow-memory"),
+        (json!({ "FAULT": "wrong-under-load" }), "smoke", "wrong-answer"),
+        (json!({ "FAULT": "tensor-wrong" }), "smoke", "wrong-answer"),
+        (json!({ "FAULT": "copy-lost" }), "smoke", "hardware-fault"),
+        (json!({ "FAULT": "pcie-copy-lost" }), "smoke", "hardware-fault"),
+        (json!({ "FAULT": "ecc-under-load" }), "smoke", "hardware-fault"),
+        (json!({ "FAULT": "peer-store-lost" }), "smoke", "peer-copy-failed"),
+        (json!({ "FAULT": "no-room-for-a-context" }), "smoke", "gpu-in-use"),
+        (json!({ "NO_NVML": 1, "FREE_MIB": 16 }), "smoke", "gpu-in-use"),
+        (json!({ "GBS": 190 }), "smoke", "slow-memory"),
+        (json!({ "GBS": 99999 }), "smoke", "hardware-fault"),
+        (json!({ "MHZ": 630 }), "smoke", "slow-gpu"),
+        (json!({ "MHZ": 630, "NO_NVML": 1 }), "smoke", "slow-gpu"),
+        (json!({ "THROTTLE": 0x20 }), "smoke", "slow-gpu"),
+        (json!({ "WATTS": 100 }), "smoke", "slow-gpu"),
+        (json!({ "PCIE_GBS": 1.6, "PCIE_WIDTH": 1 }), "smoke", "slow-pcie"),
         (json!({ "FAULT": "hang-at-init" }), "host", "driver-hung"),
         (json!({ "FAULT": "crash" }), "host", "check-crashed"),
         (json!({ "FAULT": "ecc" }), "host", "hardware-fault"),
@@ -97,14 +112,14 @@ fn a_bad_host_is_held_while_it_is_replaced_and_known_when_it_comes_round_again()
     let (bad, seems_well, other) = (
         host(json!({ "FAULT": "wrong-answer" })),
         host(json!({})),
-        host(json!({ "HOST": 2, "WATTS": 200 })),
+        host(json!({ "HOST": 2, "WATTS": 250 })),
     );
     let world =
         World::new(json!({ "data_centers": ["EU-RO-1"], "hosts": [bad, seems_well, other] }));
     let report = world
         .job("true", &[])
         .exits(0)
-        .says("limited to 200 W of its 350 W")
+        .says("limited to 250 W of its 350 W")
         .says("650 GB/s")
         .json();
     let faults: Vec<&Value> =
@@ -142,12 +157,8 @@ fn a_healthy_mig_slice_passes_and_says_what_it_could_not_read() {
     );
     let ran =
         world.run(&["--json", "--gpu-type", "PRO 6000 MIG 24GB"]).exits(0).says("so skipped: ECC");
-    assert!(
-        stages(&ran.json()).starts_with("host=passed smoke=passed")
-            && !ran.stderr.contains("warning"),
-        "{}",
-        ran.stderr
-    );
+    assert!(stages(&ran.json()).starts_with("host=passed smoke=passed"));
+    assert_eq!(crate::gate::gpu_warnings(&ran), [""; 0]);
 }
 
 #[test]
@@ -181,9 +192,7 @@ fn the_program_stage_loads_eagerly_and_takes_a_slow_jit_for_unknown() {
 #[ignore = "needs nvcc and ptxas"]
 fn ptx_with_debug_sections_reaches_the_driver_whole() {
     let mut world = World::offline();
-    world
-        .set("LD_LIBRARY_PATH", stand_ins().display())
-        .set("STAND_IN_PTXAS", tool("cuda/bin/ptxas").display());
+    world.set("LD_LIBRARY_PATH", stand_ins().display());
     world.write(
         "k.cu",
         "__device__ __forceinline__ float square(float x) { return x * x; }\n\
@@ -239,7 +248,15 @@ fn doctor_passes_a_healthy_gpu_and_reports_none_well() {
         .exits(0)
         .says("something else holds 3000 MiB");
     assert_eq!(stages(&ran.json()), "host=passed smoke=passed program=passed");
-    // Reaching cuInit shows that every symbol resolved.
+    let real = tool("cuda/cuda-compat/libcuda.so.1");
+    let exported = succeeds(Command::new("nm").args(["-D", "--defined-only"]).arg(real));
+    let source = std::fs::read_to_string(repository("src/device/api.rs")).unwrap();
+    let calls: Vec<&str> =
+        source.lines().filter_map(|line| line.strip_prefix("    cu")?.split('(').next()).collect();
+    assert!(calls.len() > 25);
+    for call in calls {
+        assert!(exported.contains(&format!(" cu{call}\n")), "{call}");
+    }
     world
         .set("LD_LIBRARY_PATH", tool("cuda/cuda-compat").display())
         .set("CUDA_VISIBLE_DEVICES", "-1");
@@ -251,33 +268,6 @@ fn doctor_passes_a_healthy_gpu_and_reports_none_well() {
         (stages(&ran.json()).as_str(), &ran.json()["cause"]),
         ("host=failed smoke=skipped program=skipped", &json!("no-gpu-visible"))
     );
-}
-
-#[test]
-#[ignore = "needs nvcc and ptxas"]
-fn the_smoke_ptx_is_its_source_and_assembles_for_every_architecture() {
-    let ptx = repository("validations/smoke/kernel.ptx");
-    assert_eq!(
-        succeeds(
-            Command::new(repository("validations/smoke/build.sh"))
-                .env("NVCC", tool("cuda/bin/nvcc"))
-        ),
-        std::fs::read_to_string(&ptx).unwrap()
-    );
-    let catalog: toml::Table =
-        std::fs::read_to_string(repository("catalog/toolkits.toml")).unwrap().parse().unwrap();
-    let archs =
-        catalog["architectures"].as_array().unwrap().iter().map(|row| {
-            row["capability"].as_str().unwrap().replace('.', "").parse::<u32>().unwrap()
-        });
-    let from_maxwell: Vec<u32> = archs.filter(|arch| *arch >= 50).collect();
-    assert!(from_maxwell.len() > 15);
-    for arch in from_maxwell {
-        let ptxas = tool(if arch < 75 { "cuda/bin/ptxas" } else { "cuda13/nvidia/cu13/bin/ptxas" });
-        succeeds(
-            Command::new(ptxas).arg(format!("-arch=sm_{arch}")).arg(&ptx).args(["-o", "/dev/null"]),
-        );
-    }
 }
 
 #[test]

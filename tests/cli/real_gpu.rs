@@ -24,7 +24,13 @@ fn with_no_gpu_it_fails_and_records_nothing() {
 fn a_stand_in_driver_is_recorded_as_simulated_and_its_faults_refute_a_claim() {
     let mut world = World::offline();
     world.set("LD_LIBRARY_PATH", stand_ins().display());
-    assert!(validate(&world, &["record"]).exits(0).stdout.contains("SIMULATED"));
+    assert!(
+        validate(&world, &["record", "stages", "calibrate", "deep"])
+            .exits(0)
+            .stdout
+            .contains("SIMULATED")
+    );
+    assert!(world.read("out/summary.md").contains("| holds | every multiprocessor is tested |"));
     let recording: Value = serde_json::from_str(&world.read("out/recording.json")).unwrap();
     assert_eq!(recording["simulated"], true);
 

@@ -1,42 +1,18 @@
-// The smoke kernels. `build.sh` turns this into kernel.ptx, which is compiled into gpudeploy.
-// src/device/kernel.rs computes the same answers on the host.
+// The kernels that test a GPU's arithmetic and memory.
+#include "shared.cuh"
 
-typedef unsigned int u32;
-typedef unsigned long long u64;
-
-#define EACH_INDEX(i, count) \
-  for (u64 i = blockIdx.x * (u64)blockDim.x + threadIdx.x; i < (count); i += gridDim.x * (u64)blockDim.x)
-
-__device__ static inline u32 scramble(u32 x) {
-  x = (x ^ (x >> 16)) * 0x7feb352du;
-  x = (x ^ (x >> 15)) * 0x846ca68bu;
-  return x ^ (x >> 16);
-}
-
-// Depends on the address, so that two addresses that share a cell are caught too.
-__device__ static inline u32 pattern(u64 index, u32 seed) { return scramble((u32)index + seed); }
-
-// Works the integer and floating-point units. A fused multiply-add rounds the same way
-// everywhere, so the host can demand every bit.
 extern "C" __global__ void answer(u32 *out, u64 count, u32 seed) {
-  EACH_INDEX(i, count) {
-    u32 state = pattern(i, seed);
-    float sum = 0.0f;
-    for (int round = 0; round < 16; round++) {
-      state = scramble(state + round);
-      sum = fmaf(sum, 0.75f, (float)(state >> 12));
-    }
-    out[i] = state ^ __float_as_uint(sum);
-  }
+  EACH_INDEX(i, count) out[i] = calculate(i, seed);
 }
 
-extern "C" __global__ void fill(u32 *out, u64 count, u32 seed) {
-  EACH_INDEX(i, count) out[i] = pattern(i, seed);
+// `keep` and `flip` turn the pattern into its complement, or into one fixed word.
+extern "C" __global__ void fill(u32 *out, u64 count, u32 seed, u32 keep, u32 flip) {
+  EACH_INDEX(i, count) out[i] = (pattern(i, seed) & keep) ^ flip;
 }
 
 // Counts the right words, not the wrong ones, so that a kernel that never ran cannot pass.
-extern "C" __global__ void verify(const u32 *in, u64 count, u32 seed, u32 *right) {
+extern "C" __global__ void verify(const u32 *in, u64 count, u32 seed, u32 *right, u32 keep, u32 flip) {
   u32 mine = 0;
-  EACH_INDEX(i, count) mine += in[i] == pattern(i, seed);
+  EACH_INDEX(i, count) mine += in[i] == ((pattern(i, seed) & keep) ^ flip);
   atomicAdd(right, mine);
 }

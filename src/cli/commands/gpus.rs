@@ -115,7 +115,7 @@ fn report(
         "gpus": catalog.gpus.source, "toolkits": catalog.toolkits.source, "prices": catalog.prices.source,
         "images": catalog.images.source, "failures": catalog.failures.source,
         "builds": catalog.builds.source, "python": catalog.python.source, "tools": catalog.tools.source,
-        "health": catalog.health.source, "tuning": catalog.tuning.source, "workloads": catalog.workloads.source, "serving": catalog.serving.source,
+        "gate": catalog.gate.source, "health": catalog.health.source, "tuning": catalog.tuning.source, "workloads": catalog.workloads.source, "serving": catalog.serving.source,
     });
     let left_out = listed.len() - rows.len();
     let json = json!({ "gpus": listed, "prices": if is_live { "live" } else { "snapshot" }, "sources": sources });

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::agent::probe;
+use crate::agent::{probe, resources};
 use crate::checks::observed::ProbeFailure;
 use crate::cli::Context;
 use crate::cli::ui::output::{Output, write_files};
-use crate::device::{SIMULATED_GPU, sampler};
+use crate::device::SIMULATED_GPU;
 use crate::job::profile::{self, PROFILE_VARIABLE};
 use crate::size::tune::{CONFIG_FILE, Card, Hardware, SCRIPT_FILE, script, tune};
 use crate::util::typed::Count;
@@ -69,7 +69,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     }
     let tuned = tune(
         hardware,
-        args.cpus.map_or_else(sampler::cpus, |cpus| cpus.0),
+        args.cpus.map_or_else(resources::cpus, |cpus| cpus.0),
         &profile,
         args.force_cpu,
         catalog,

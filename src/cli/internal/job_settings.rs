@@ -6,12 +6,11 @@ use std::path::Path;
 use serde_json::json;
 
 use super::NOT_BY_HAND;
-use crate::agent::probe;
+use crate::agent::{probe, resources};
 use crate::catalog::Catalog;
 use crate::catalog::sizing::Profile;
 use crate::cli::ui::output::Output;
-use crate::cuda::build_variables;
-use crate::device::sampler;
+use crate::cuda::{VISIBLE_GPUS, build_variables};
 use crate::size::tune::{CONFIG_FILE, Hardware, SCRIPT_FILE, script, tune};
 use crate::util::{OrFail, Result};
 
@@ -38,7 +37,8 @@ pub async fn run(args: Args) -> Result<Output> {
     };
     let cards = hardware.devices.iter().filter(|_| args.for_setup);
     let for_builds = build_variables(cards.map(|card| card.compute_capability));
-    let mut tuned = tune(hardware, sampler::cpus(), &profile, args.force_cpu, Catalog::built_in());
+    let mut tuned =
+        tune(hardware, resources::cpus(), &profile, args.force_cpu, Catalog::built_in());
     tuned.env.extend(for_builds);
     let exports = script(&keeping_set_values(&tuned.env, |name| std::env::var(name).ok()));
     let mut closing = None;
@@ -59,7 +59,7 @@ fn keeping_set_values(
     current: impl Fn(&str) -> Option<String>,
 ) -> BTreeMap<String, String> {
     // Changing the order would make CUDA_VISIBLE_DEVICES select other GPUs than those that were checked.
-    let has_chosen_gpus = current("CUDA_VISIBLE_DEVICES").is_some();
+    let has_chosen_gpus = current(VISIBLE_GPUS).is_some();
     suggested
         .iter()
         .filter(|(name, _)| !has_chosen_gpus || *name != "CUDA_DEVICE_ORDER")

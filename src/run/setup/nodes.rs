@@ -13,10 +13,11 @@ impl PodSetup<'_> {
     pub fn skips_for_cpu(&self, step: &Step) -> bool {
         let skips = self.handle.run().job.on_pod.force_cpu;
         if skips {
-            self.record(
-                step,
-                Stage::skipped(step.name.clone(), "the job runs on the CPU, as --force-cpu asks"),
-            );
+            let why = match self.handle.run().job.target.force_cpu {
+                true => "the job runs on the CPU, as --force-cpu asks",
+                false => "the job's CUDA_VISIBLE_DEVICES hides every GPU",
+            };
+            self.record(step, Stage::skipped(step.name.clone(), why));
         }
         skips
     }
@@ -70,15 +71,24 @@ impl PodSetup<'_> {
     fn fault_of(&self, node: &Node) -> Option<(StageName, Judgement)> {
         let catalog = &self.handle.catalog;
         let host = node.host.clone().unwrap_or_default();
-        let has_program =
-            node.program.as_ref() != Ok(&Program::default()) && !self.handle.run().job.wanted.force;
+        let has_program = node.program.as_ref() != Ok(&Program::default())
+            && (!self.handle.run().job.wanted.force
+                || node.program.as_ref().is_ok_and(Program::shows_bad_host));
         let judgements = [
             (StageName::Host, self.judge_own(&node.host)),
-            (StageName::Smoke, judge_smoke(&node.smoke, &host, catalog)),
+            (StageName::Smoke, judge_smoke(&node.smoke, &host, self.as_user(), catalog)),
         ];
         let program =
             has_program.then(|| (StageName::Program, judge_program(&node.program, &host, catalog)));
         judgements.into_iter().chain(program).find(|(_, judgement)| judgement.fault.is_some())
+    }
+
+    /// One slow node holds back all the others.
+    fn warnings_of(&self, node: &Node) -> Vec<String> {
+        let host = node.host.clone().unwrap_or_default();
+        let smoke = judge_smoke(&node.smoke, &host, self.as_user(), &self.handle.catalog);
+        let warnings = self.judge_own(&node.host).warnings.into_iter().chain(smoke.warnings);
+        warnings.map(|warning| format!("on node {}, {warning}", node.name)).collect()
     }
 
     /// Checks the job's other nodes. The first has already passed, so any failure is the fault of that other node.
@@ -105,10 +115,11 @@ impl PodSetup<'_> {
                 "the same stages passed on {}",
                 text::join(nodes.iter().map(|node| &node.name), ", ")
             );
+            let warnings = nodes.iter().flat_map(|node| self.warnings_of(node)).collect();
             return self
                 .conclude(
                     &step,
-                    Judgement { summary, ..Judgement::default() },
+                    Judgement { summary, warnings, ..Judgement::default() },
                     nodes[0].host.as_ref().ok(),
                 )
                 .map_err(|fault| self.blame_host(fault, None));

@@ -1,13 +1,16 @@
 //! The stages that check a pod before its job starts: host, smoke, program and trial.
 
 use super::PodSetup;
+use crate::checks::gate::{PeerPath, Smoke};
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::{
-    Fault, Judgement, Order, Stage, StageName, Status, judge_host, judge_program, judge_smoke,
+    Fault, Judgement, Order, Owner, Stage, StageName, Status, is_too_slow, judge_host,
+    judge_program, judge_smoke,
 };
 use crate::cuda::Binary;
 use crate::ledger::Evidence;
 use crate::protocol::{Check, Ending, Request};
+use crate::run::Event;
 use crate::run::handle::Step;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::run::supervisor::tail::Tail;
@@ -20,10 +23,12 @@ use std::time::Duration;
 const BAD_GPU_BAN: Duration = secs(24 * 3600);
 
 /// The faults for which a GPU is remembered as bad.
-const LASTING_FAULTS: [Cause; 5] = [
+const LASTING_FAULTS: [Cause; 7] = [
     Cause::WrongAnswer,
     Cause::HardwareFault,
     Cause::SlowMemory,
+    Cause::SlowGpu,
+    Cause::SlowPcie,
     Cause::PeerCopyFailed,
     Cause::DriverHung,
 ];
@@ -57,6 +62,7 @@ impl PodSetup<'_> {
                 Cause::NoGpuVisible if !capabilities.has_many_hosts => {
                     (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
                 }
+                Cause::PeerCopyFailed | Cause::GpuInUse => (Exit::Provider, fault.fix),
                 _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
             };
             let node = handle
@@ -109,11 +115,16 @@ impl PodSetup<'_> {
             upload_bytes: uploads.bytes(),
         };
         let mut judgement = judge_host(&seen, Some(&order), &handle.catalog);
+        let on_pod = &run.job.on_pod;
+        let copies_directly = candidate.count > 1
+            && on_pod.gate.peers_with(|name| on_pod.env.get(name).cloned())
+                == Some(PeerPath::Direct);
         let failed_before = seen.iter().flat_map(|host| &host.gpus).find_map(|gpu| {
             let (cause, at) =
                 handle.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
             let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
-            (handle.now().since(at) < BAD_GPU_BAN)
+            let matters = copies_directly || cause != Cause::PeerCopyFailed.as_str();
+            (matters && handle.now().since(at) < BAD_GPU_BAN)
                 .then(|| Fault::of_host(Cause::KnownBadHost, message))
         });
         judgement.fault = failed_before.or(judgement.fault);
@@ -127,10 +138,43 @@ impl PodSetup<'_> {
         if self.skips_for_cpu(&step) {
             return Ok(());
         }
-        let judgement =
-            judge_smoke(&self.link.check(Check::Smoke).await?, host, &self.handle.catalog);
+        let mut judgement = self.measure(host).await?;
+        let handle = self.handle;
+        if let (Some(measured), None) = (&judgement.measurements, &judgement.fault) {
+            judgement.warnings.extend(handle.ledger.compare_speeds(measured, &handle.catalog.gate));
+            if !handle.run().simulated && !measured.simulated {
+                let _ = handle.ledger.add_speeds(measured, handle.now());
+            }
+        }
+        if let Some(measured) = &mut judgement.measurements {
+            measured.simulated |= handle.run().simulated;
+        }
         self.conclude(&step, judgement, Some(host))
             .map_err(|fault| self.blame_host(fault, Some(host)))
+    }
+
+    /// Runs the smoke tests. A rented pod that is too slow is measured a second time before it is given up.
+    async fn measure(&self, host: &Host) -> Result<Judgement, AttemptError> {
+        let catalog = &self.handle.catalog;
+        let seen: Probed<Smoke> = self.link.check(Check::Smoke).await?;
+        if !self.handle.run().job.capabilities().is_rented {
+            return Ok(judge_smoke(&seen, host, self.as_user(), catalog));
+        }
+        let judgement = judge_smoke(&seen, host, Owner::Provider { first_try: None }, catalog);
+        let first = match &seen {
+            Ok(first) if judgement.fault.is_none() && is_too_slow(first, host, catalog) => first,
+            _ => return Ok(judgement),
+        };
+        self.handle.reporter.report(Event::Detail("the pod seems slow, so it is measured again"));
+        let again = match first.machine {
+            Some(_) => self.link.check(Check::SmokeAgain).await?,
+            None => seen.clone(),
+        };
+        Ok(judge_smoke(&again, host, Owner::Provider { first_try: Some(first) }, catalog))
+    }
+
+    pub(super) fn as_user(&self) -> Owner<'static> {
+        Owner::User { gpus_needed: self.handle.run().job.wanted.count as usize }
     }
 
     pub(super) async fn program(&self, host: &Host) -> Result<(), AttemptError> {
@@ -164,7 +208,9 @@ impl PodSetup<'_> {
         else {
             return Ok(());
         };
-        if run.job.wanted.force {
+        if seen.as_ref().is_ok_and(Program::shows_bad_host) {
+            return Err(self.blame_host(fault, Some(host)));
+        } else if run.job.wanted.force {
             handle.warn("continuing after the failed program stage, as --force asks");
             return Ok(());
         }

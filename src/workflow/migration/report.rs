@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::checks::Measurements;
 use crate::compare::{Comparison, Row, Verdict};
 use crate::ledger::Run;
 use crate::ledger::validation::{RankedGpu, Validation};
@@ -135,6 +136,7 @@ pub fn blocks(validation: &Validation, runs: &[Run]) -> Vec<Block> {
     ]);
     blocks.extend(validation.ranking.iter().flat_map(metric_blocks));
     blocks.extend([Block::Heading("Phases".into()), table(PHASE_HEADER, phase_rows(validation))]);
+    blocks.extend(gate_blocks(runs));
     blocks.extend(pod_blocks(runs));
     blocks.push(Block::Text(format!(
         "Validation {} of {}, by gpudeploy {}. Program {}, inputs {}.",
@@ -186,6 +188,30 @@ fn metric_blocks(ranked: &RankedGpu) -> Vec<Block> {
     blocks.extend(
         comparison.metrics.iter().map(|row| Block::Curves(Box::new(row.clone()), sides.clone())),
     );
+    blocks
+}
+
+/// What the `smoke` stage measured on each pod.
+fn gate_blocks(runs: &[Run]) -> Vec<Block> {
+    let mut blocks = Vec::new();
+    for pod in runs.iter().filter_map(Run::last_pod) {
+        for stage in &pod.stages {
+            let Some(measured) =
+                stage.measurements.as_ref().filter(|measured| measured.rows().next().is_some())
+            else {
+                continue;
+            };
+            let (gpu, id) = (&pod.candidate.gpu, or_dash(pod.pod.as_ref()));
+            blocks.extend([
+                Block::Heading(format!("Measured on {gpu}, pod {id}")),
+                table(Measurements::HEADER, measured.rows()),
+                Block::Text(measured.machine_line()),
+            ]);
+            blocks.extend(
+                stage.warnings.iter().map(|warning| Block::Text(format!("Warning: {warning}."))),
+            );
+        }
+    }
     blocks
 }
 

@@ -12,7 +12,8 @@ use tokio::time::sleep;
 use super::job::{SMALL_OUTPUT, STEP, UPLOAD, WEIGHTS, content};
 use super::{Container, Execution};
 use crate::agent::{Machine, Process, Reach, Signal, State};
-use crate::checks::observed::{Exercise, Probed, Smoke};
+use crate::checks::gate::{Exercise, Smoke};
+use crate::checks::observed::Probed;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
 use crate::protocol::{Check, Job, Secrets, Tuning};
@@ -76,7 +77,7 @@ impl Machine for SimulatedMachine {
         let wrong_answers = u64::from(job.attempt as usize <= container.world.schedule.bad_hosts);
         json!(Probed::Ok(Smoke {
             gpus: vec![Exercise { wrong_answers, ..Exercise::default() }],
-            peers: Vec::new()
+            ..Smoke::default()
         }))
     }
 
