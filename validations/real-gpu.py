@@ -11,17 +11,18 @@ import tempfile
 import traceback
 from pathlib import Path
 
-from real_gpu import errors, measurements, resolver, stages
+from real_gpu import errors, gate, measurements, resolver, stages
 from real_gpu.evidence import Evidence
 
 STEPS = {
     "record": stages.record,
-    "stages": stages.doctor,
+    "stages": gate.quick,
     "resolver": resolver.compare_with_driver,
     "jobs": stages.jobs,
     "errors": errors.diagnose_real_errors,
     "monitor": measurements.monitor,
     "calibrate": measurements.calibrate,
+    "deep": gate.deep,
 }
 
 

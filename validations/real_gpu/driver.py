@@ -16,6 +16,7 @@ GIB = 1 << 30
 NVML_CALLS: list[tuple[str, list[int], list[Any]]] = [
     ("GetMemoryInfo", [], [c_ulonglong * 3]),
     ("GetTotalEccErrors", [1, 0], [c_ulonglong]),
+    ("GetTotalEccErrors", [0, 0], [c_ulonglong]),
     ("GetRetiredPagesPendingStatus", [], [c_uint]),
     ("GetRemappedRows", [], [c_uint] * 4),
     ("GetCurrentClocksThrottleReasons", [], [c_ulonglong]),
@@ -73,10 +74,11 @@ class Cuda:
         """Returns a function that launches one of the smoke kernels over the buffer."""
         function = c_void_p()
         self.call("cuModuleGetFunction", byref(function), self.load(SMOKE_PTX), name)
-        values: list[Any] = [buffer, c_ulonglong(size // 4), c_uint(1), self.allocate(4)]
+        counter = [self.allocate(4)] if name == b"verify" else []
+        values: list[Any] = [buffer, c_ulonglong(size // 4), c_uint(1), *counter, c_uint(0xFFFFFFFF), c_uint(0)]
 
         def launch() -> None:
-            arguments = (c_void_p * 4)(*map(ctypes.addressof, values))
+            arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
             self.call("cuLaunchKernel", function, 2048, 1, 1, 256, 1, 1, 0, None, arguments, None)
 
         return launch

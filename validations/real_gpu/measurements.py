@@ -103,3 +103,10 @@ def calibrate(evidence: Evidence) -> None:
             evidence.measure(name, value)
     for name in ("GetClockInfo 1", "GetPowerUsage", "GetCurrentClocksThrottleReasons", "GetCurrPcieLinkWidth"):
         evidence.measure(f"{name}, under load", json.dumps(figures["nvml_under_load"][name]))
+    for gpu in evidence.recording.get("gate", [[]])[0][:1]:
+        for name in ("copy_gb_s", "pcie_to_gpu_gb_s", "pcie_from_gpu_gb_s"):
+            claim = f"the gate's {name} is within 25% of that"
+            if evidence.recording["simulated"] or gpu[name] is None:
+                evidence.skip(claim, "this GPU has no such speed")
+            else:
+                evidence.claim(claim, figures[name], gpu[name], abs(gpu[name] / figures[name] - 1) <= 0.25)

@@ -2,14 +2,13 @@
 
 import importlib.util
 import json
-import re
 import runpy
 import shutil
 import sys
 import zlib
 from typing import Any
 
-from .evidence import DRIVER, ROOT, Evidence, Finished
+from .evidence import DRIVER, ROOT, Evidence
 
 FRAMEWORKS = [name for name in ("torch", "jax", "cupy") if importlib.util.find_spec(name)]
 
@@ -44,30 +43,6 @@ def record(evidence: Evidence) -> None:
         evidence.recording["nvidia_smi"] = evidence.run(["nvidia-smi", "-q", "-x"]).stdout
     else:
         evidence.skip("nvidia-smi's report is recorded", "no nvidia-smi")
-
-
-def statuses(finished: Finished) -> dict[str, str]:
-    return {stage["name"]: stage["status"] for stage in finished.json()["stages"]}
-
-
-def doctor(evidence: Evidence) -> None:
-    passed = {"host": "passed", "smoke": "passed", "program": "skipped"}
-    total_mib = sum(gpu["memory_mib"] for gpu in evidence.host["gpus"])
-    for number in range(1, 6):
-        finished = evidence.gpudeploy("doctor")
-        stages = finished.json()["stages"]
-        evidence.claim(f"doctor {number} passes", passed, statuses(finished))
-        evidence.claim(f"doctor {number} is quick", "10 s at most", f"{finished.seconds:.1f} s", finished.seconds <= 10)
-        evidence.claim(f"doctor {number} has no warning", [], [text for stage in stages for text in stage["warnings"]])
-        tested = re.search(r"(\d+) MiB", stages[1]["detail"])
-        enough = tested is not None and int(tested[1]) >= 0.8 * total_mib
-        evidence.claim(f"doctor {number} tests the memory", f"80% of {total_mib} MiB", stages[1]["detail"], enough)
-    with evidence.start([*DRIVER, "hold"]) as neighbour:
-        is_holding = "holding\n" in (neighbour.stdout or [])
-        finished = evidence.gpudeploy("doctor")
-        evidence.recording["doctor_beside_a_neighbour"] = finished.json()["stages"]
-        evidence.claim("doctor passes beside a busy process", passed, statuses(finished))
-        evidence.claim("that process survives", True, is_holding and neighbour.poll() is None)
 
 
 def jobs(evidence: Evidence) -> None:
