@@ -76,6 +76,8 @@ pub struct Comparison {
     pub run_saving_pct: Option<f64>,
     /// The same saving in dollars.
     pub run_saving_usd: Option<Usd>,
+    /// The saving per run at the billed prices, where the user gave other prices.
+    pub billed_run_saving_pct: Option<f64>,
     pub simulated: bool,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
@@ -198,12 +200,6 @@ fn add_notes(found: &mut Comparison, is_one_run_each: bool) {
 
 fn overall_reason(found: &Comparison, parts: &[PartialVerdict]) -> String {
     match found.verdict {
-        Verdict::Pass if let Some(loss) = found.run_saving_pct.filter(|saving| *saving <= -0.5) => {
-            format!(
-                "every metric is within its limit, but a run costs {:.0}% more; --min-saving 0% would fail it",
-                -loss
-            )
-        }
         Verdict::Pass => "every metric is within its limit".into(),
         worst => text::join(
             parts.iter().filter(|(verdict, _)| *verdict == worst).map(|(_, why)| why),
