@@ -130,6 +130,14 @@ impl Toolkits {
         }
     }
 
+    /// The same, for people. For a shared runtime, only the major version may be known.
+    pub fn cuda_name(&self, binary: &Binary) -> Option<String> {
+        match (self.built_with(binary), binary.runtime) {
+            (None, Runtime::Shared(major)) => Some(major.to_string()),
+            (release, _) => release.map(|release| release.to_string()),
+        }
+    }
+
     pub fn is_self_selecting(&self, soname: &str) -> bool {
         self.self_selecting.iter().any(|prefix| soname.starts_with(prefix))
     }

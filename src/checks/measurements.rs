@@ -15,6 +15,8 @@ pub struct Measurements {
     pub simulated: bool,
     pub gpus: Vec<GpuMeasurements>,
     pub peers: Vec<PeerMeasurements>,
+    /// The warnings that say that a GPU is slower than its model should be.
+    pub slow: Vec<String>,
     #[serde(flatten)]
     pub machine: Resources,
 }
@@ -103,6 +105,7 @@ impl Measurements {
             simulated,
             gpus: tested.iter().map(gpu).collect(),
             peers: peers.collect(),
+            slow: Vec::new(),
             machine: smoke.machine.clone().unwrap_or_default(),
         }
     }

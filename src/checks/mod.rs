@@ -20,7 +20,7 @@ pub use history::History;
 pub use host::{Order, judge_host};
 pub use measurements::{GpuMeasurements, Measurements};
 use observed::ProbeFailure;
-pub use program::judge_program;
+pub use program::{device_of, judge_program};
 pub use smoke::{Owner, is_too_slow, judge_smoke};
 
 /// How a stage ended.

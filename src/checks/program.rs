@@ -7,7 +7,7 @@ use super::observed::{
 };
 use super::smoke::AVOID_DIRECT_PATH;
 use super::{Fault, Judgement};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Toolkits};
 use crate::cuda::status::{NO_BINARY_FOR_GPU, NOT_FOUND};
 use crate::cuda::{Place, Version};
 use crate::diagnose::Reader;
@@ -247,17 +247,22 @@ fn explain_failed_operation(output: &str, catalog: &Catalog) -> Fault {
     }
 }
 
-fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> Verdict {
-    let toolkits = &catalog.toolkits;
+/// The pod's first GPU.
+pub fn device_of(host: &Host, toolkits: &Toolkits) -> Device {
     let gpu = host.gpus.first().cloned().unwrap_or_default();
     // CUDA has started here, so the driver supports the card, whatever the catalog says.
-    let device = Device {
+    Device {
         name: gpu.name,
         first_driver: None,
         last_branch: None,
         cpu: Some(if host.is_arm { "aarch64" } else { "x86_64" }),
         ..Device::with_capability(gpu.capability, toolkits)
-    };
+    }
+}
+
+fn judge_code(program: &Program, host: &Host, catalog: &Catalog) -> Verdict {
+    let toolkits = &catalog.toolkits;
+    let device = device_of(host, toolkits);
     // Judge by the libcuda that was loaded. It may be a newer one, from the forward-compatibility package.
     let driver = host
         .driver

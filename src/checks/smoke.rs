@@ -60,7 +60,9 @@ pub fn judge_smoke(
         Owner::Provider { first_try: Some(first) } => past_replace(first, host, catalog),
         _ => Vec::new(),
     };
+    let mut measurements = Measurements::new(smoke, &tested, host.simulated);
     for shortfall in shortfalls(smoke, &tested, catalog) {
+        measurements.slow.extend(shortfall.subject.0.map(|_| shortfall.message.clone()));
         let was_slow =
             before.extract_if(.., |first| first.subject == shortfall.subject).count() > 0;
         if was_slow && shortfall.severity == Severity::Replace {
@@ -76,7 +78,7 @@ pub fn judge_smoke(
         fault: faults.into_iter().next(),
         summary: summary(smoke, &tested, host),
         warnings,
-        measurements: Some(Measurements::new(smoke, &tested, host.simulated)),
+        measurements: Some(measurements),
     }
 }
 

@@ -6,10 +6,13 @@ use std::path::Path;
 use clap::{CommandFactory, Subcommand};
 
 use super::{Cli, Command};
-use crate::job::job_file::JOB_FILE;
+use crate::job::job_file::{JOB_FILE, read_job_file};
 use crate::util::{Failure, text};
 
 const GLOBAL_FLAGS: [&str; 3] = ["--json", "-v", "--verbose"];
+
+/// The commands that the first release did not have.
+const NEWER_COMMANDS: [&str; 2] = ["bug-report", "choose"];
 
 /// Our commands, and what other tools call them.
 const KNOWN_AS: [(&str, &str); 7] = [
@@ -32,9 +35,22 @@ fn is_command(word: &OsString) -> bool {
         || word.to_str().is_some_and(Command::has_subcommand)
 }
 
+/// Whether a command line that starts with a newer command's name ran a job before that command existed.
+fn names_a_job(word: &OsString, args: &[OsString]) -> bool {
+    let path = Path::new(word);
+    let as_run = || args.iter().take(1).cloned().chain(["run".into()]).chain(args.iter().skip(1).cloned());
+    NEWER_COMMANDS.iter().any(|command| word == command)
+        && (path.join(JOB_FILE).is_file() || path.is_file() && read_job_file(path).is_ok())
+        && Cli::command().try_get_matches_from(as_run()).is_ok()
+}
+
 /// Inserts `run` if no command is named. With no arguments, that happens only where there is a job file.
 pub fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
     let means_run = match first_word(&args) {
+        Some(word) if names_a_job(word, &args) => {
+            eprintln!("note: `{0}` here is a job, so it is run; for the command of that name, leave this folder or name a job", word.display());
+            true
+        }
         Some(word) => !is_command(word),
         None => Path::new(JOB_FILE).exists(),
     };

@@ -21,7 +21,7 @@ use crate::util::{Failure, OrFail, Result, text};
 #[cfg(unix)]
 use commands::doctor;
 use commands::{
-    adopt, attach, bench, bug_report, check, compare, cost, diagnose, down, exec, export, extend,
+    adopt, attach, bench, bug_report, check, choose, compare, cost, diagnose, down, exec, export, extend,
     fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest, sweep,
     tune, validate,
 };
@@ -74,6 +74,8 @@ enum Command {
     Rollback(adopt::RollbackArgs),
     /// Run every combination of --param values, and rank the results
     Sweep(Box<sweep::Args>),
+    /// Measure the job on several GPUs, and rank them by cost per run
+    Choose(Box<choose::Args>),
     /// Suggest training settings for a GPU
     Tune(tune::Args),
     /// Show how well each kind of work uses each GPU
@@ -172,7 +174,7 @@ fn run_logged(cli: Cli, name: &str) -> Output {
     tracing::info!("gpudeploy {} started: {name}{flags}", env!("CARGO_PKG_VERSION"));
     let rents = matches!(
         cli.command,
-        Command::Run(_) | Command::Sweep(_) | Command::Validate(_) | Command::Selftest(_)
+        Command::Run(_) | Command::Sweep(_) | Command::Choose(_) | Command::Validate(_) | Command::Selftest(_)
     );
     let output = dispatch(cli).unwrap_or_else(Output::from);
     if let Some(failure) = &output.error {
@@ -216,6 +218,7 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::Adopt(args) => adopt::adopt(&context(true)?, args).await,
             Command::Rollback(args) => adopt::rollback(&context(false)?, args).await,
             Command::Sweep(args) => sweep::run(&context(true)?, *args).await,
+            Command::Choose(args) => choose::run(&context(true)?, *args).await,
             Command::Tune(args) => tune::run(&context(true)?, args).await,
             Command::Matrix(args) => matrix::run(&context(true)?, args).await,
             Command::Fit(args) => fit::run(&context(true)?, args).await,

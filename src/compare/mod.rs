@@ -2,6 +2,7 @@
 
 mod metric;
 mod reader;
+mod recommendation;
 mod row;
 mod series;
 mod statistics;
@@ -11,6 +12,7 @@ mod verdict;
 
 pub use metric::{Better, Metric, MetricArgs, Rule, choose_metrics};
 pub use reader::Reader;
+pub use recommendation::{Advice, Recommendation};
 pub use row::Row;
 pub use series::Readings;
 pub use verdict::{Comparison, Limits, Sample, Side, Verdict, compare, unusable};

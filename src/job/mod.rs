@@ -32,6 +32,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::caps::Caps;
 use self::identity::Identity;
+pub use self::pod_requirements::DEFAULT_VRAM_GB;
 use crate::catalog::sizing::Profile;
 use crate::cuda::Binary;
 use crate::protocol;

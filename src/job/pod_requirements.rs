@@ -5,7 +5,7 @@ use crate::catalog::{Catalog, Cloud};
 use crate::resolve::{ImageFacts, PodRequirements};
 use crate::util::{Failure, Result};
 
-const DEFAULT_VRAM_GB: u32 = 16;
+pub const DEFAULT_VRAM_GB: u32 = 16;
 
 pub fn from_settings(settings: &Settings, catalog: &Catalog) -> Result<PodRequirements> {
     let (gpus, count) = gpus_and_count(settings, catalog)?;

@@ -262,7 +262,7 @@ pub struct GpuSettings {
     /// The highest price per hour to accept, for all the pod's GPUs together
     #[arg(long, value_name = "USD", help_heading = "Pod")]
     pub max_price: Option<Money>,
-    /// How to rank GPUs: by the cost or speed that `validate` measured, or by hourly price alone [default: cost]
+    /// How to rank GPUs: by the cost or speed that `choose` or `validate` measured, or by hourly price alone [default: cost]
     #[arg(long, value_enum, help_heading = "Pod")]
     pub pick: Option<Pick>,
 }

@@ -8,7 +8,7 @@ use crate::checks::Stage;
 use crate::monitor::{Finding, Usage};
 use crate::protocol::{End, Limits};
 use crate::provider::Pod;
-use crate::resolve::Candidate;
+use crate::resolve::{Candidate, Compatibility};
 use crate::transfer::Entry;
 use crate::util::time::secs;
 use crate::util::{Cause, Time, Usd};
@@ -120,6 +120,9 @@ pub struct Attempt {
     /// The uploads are all on the pod, where `setup` or the trial may have changed them since.
     #[serde(default)]
     pub has_uploads: bool,
+    /// The pod's driver, and what its `program` stage found the program to be built for.
+    #[serde(default)]
+    pub compatibility: Compatibility,
 }
 
 /// A pod's price has changed, so that its `rate` holds only from `since`.
@@ -166,6 +169,7 @@ impl Attempt {
             stop_time: None,
             price_change: None,
             has_uploads: false,
+            compatibility: Compatibility::default(),
         }
     }
 

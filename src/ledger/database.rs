@@ -37,6 +37,8 @@ pub enum Evidence<'a> {
     StopTime(&'a str),
     /// A GPU model. The finding is its speed in earlier runs.
     Speeds(&'a str),
+    /// A program. The finding is what `choose` measured for it.
+    Choice(&'a str),
 }
 
 impl Evidence<'_> {
@@ -49,6 +51,7 @@ impl Evidence<'_> {
             Self::PodKey(fingerprint) => format!("pod-key {fingerprint}"),
             Self::StopTime(fingerprint) => format!("stop-time {fingerprint}"),
             Self::Speeds(model) => format!("speeds {model}"),
+            Self::Choice(program) => format!("choice {program}"),
         }
     }
 }

@@ -3,6 +3,7 @@
 pub mod advice;
 mod attempt;
 pub mod budget;
+mod choice;
 pub mod costs;
 mod database;
 mod record;
@@ -14,5 +15,6 @@ pub use crate::job::Caps;
 #[cfg(test)]
 pub use attempt::tests::candidate;
 pub use attempt::{Attempt, KeepReason, PodState};
+pub use choice::Choice;
 pub use database::{Evidence, Ledger};
 pub use record::{PodEvent, Run, Series, State};

@@ -157,6 +157,12 @@ impl Run {
             .collect()
     }
 
+    /// What the `smoke` stage found slow on the run's last pod, if that was rented.
+    pub fn slow_host(&self) -> Option<&String> {
+        let stages = &self.last_pod().filter(|_| self.job.capabilities().is_rented)?.stages;
+        stages.iter().find_map(|stage| stage.measurements.as_ref()?.slow.first())
+    }
+
     pub fn is_in_sweep(&self) -> bool {
         self.series.as_ref().is_some_and(|series| series.sweep.is_some())
     }

@@ -8,7 +8,7 @@ use crate::checks::{GpuMeasurements, History, Measurements};
 use crate::util::{Result, Time};
 
 /// A model is equally fast at every provider, so its speeds are stored under no API's address.
-const ANY_API: &str = "";
+pub(super) const ANY_API: &str = "";
 
 impl Ledger {
     fn history(&self, model: &str) -> History {

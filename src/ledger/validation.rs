@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::checks::Status;
-use crate::compare::{Comparison, Side, Verdict};
+use crate::compare::{Advice, Comparison, Recommendation, Side, Verdict};
 use crate::job::identity::Identity;
+use crate::resolve::Compatibility;
 use crate::util::{Time, Usd};
 
 /// The record of one validation. Stored as JSON, so a field may be added but never renamed or removed.
@@ -29,6 +30,8 @@ pub struct Validation {
     pub cost_usd: Usd,
     pub runs_per_year: u32,
     pub adopted: Option<Adoption>,
+    /// What a reader might assume that the validation showed, and it did not.
+    pub not_checked: Vec<String>,
 }
 
 /// One step of a validation on one GPU, and its result.
@@ -50,6 +53,9 @@ pub struct RankedGpu {
     pub gpu: String,
     /// The job itself failed on this GPU. False if the pod failed or a cap was reached.
     pub has_broken: bool,
+    pub compatibility: Compatibility,
+    /// What the `smoke` stage found slow on this GPU's pod, or on the baseline's. Times then show nothing.
+    pub slow_host: Option<String>,
     #[serde(flatten)]
     pub comparison: Comparison,
 }
@@ -73,6 +79,18 @@ pub struct Payback {
     pub after_runs: Option<u64>,
 }
 
+impl RankedGpu {
+    pub fn recommendation(&self) -> Recommendation {
+        match self.slow_host.as_ref().filter(|_| self.comparison.verdict != Verdict::Fail) {
+            Some(why) => Recommendation {
+                advice: Advice::Undecided,
+                reason: format!("a pod was slower than its GPU should be ({why}); validate again with --remeasure"),
+            },
+            None => Recommendation::of(&self.comparison),
+        }
+    }
+}
+
 impl Phase {
     /// A phase that rented nothing.
     pub fn free(name: &str, gpu: &str, status: Status, detail: impl Into<String>) -> Self {
@@ -90,10 +108,12 @@ impl Phase {
 
 impl Validation {
     pub fn rank(&mut self) {
-        self.ranking.sort_by_key(|RankedGpu { comparison, .. }| {
+        self.ranking.sort_by_key(|ranked| {
+            let comparison = &ranked.comparison;
             let saving = comparison.run_saving_pct.map(|saving| (-saving * 1e6) as i64);
             (
                 comparison.verdict,
+                ranked.recommendation().advice != Advice::Move,
                 saving
                     .or(comparison.candidate.cost_per_run_usd.map(|cost| cost.0))
                     .unwrap_or(i64::MAX),

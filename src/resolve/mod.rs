@@ -2,6 +2,7 @@
 
 mod binary;
 pub mod builds;
+mod compatibility;
 mod device;
 mod fit;
 mod image;
@@ -18,6 +19,7 @@ mod tests;
 mod verdict;
 
 pub use builds::{Package, judge_and_advise};
+pub use compatibility::Compatibility;
 pub use device::{Device, Host};
 pub use image::{Needs, glibc_advice, has_library};
 pub use image_facts::ImageFacts;

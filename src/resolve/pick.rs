@@ -55,10 +55,10 @@ pub(super) fn order(
     let has_figures = candidates.iter().any(|candidate| candidate.measured_seconds.is_some());
     let mut notes = if has_figures { measured.notes.clone() } else { Vec::new() };
     if !has_figures && pick.is_some_and(|pick| pick != Pick::Price) {
-        notes.push("this job has not been measured on these GPUs, so they are in order of price; `gpudeploy validate` measures it".into());
+        notes.push("this job has not been measured on these GPUs, so they are in order of price; `gpudeploy choose` measures it".into());
     }
     notes.extend(candidates.iter().filter(|candidate| has_failed(candidate)).map(|candidate| {
-        format!("the job failed its validation on {}, which is tried last", candidate.gpu)
+        format!("the job failed when it was measured on {}, which is tried last", candidate.gpu)
     }));
     notes
 }

@@ -1,5 +1,6 @@
 //! Workflows: several runs with one purpose.
 
+pub mod choose;
 pub mod migration;
 pub mod selftest;
 pub mod sweep;

@@ -316,6 +316,8 @@ impl World {
     /// Makes every recorded run and validation look like one on real hardware, which no test can have.
     pub fn pretend_all_was_real(&self) {
         let ledger = rusqlite::Connection::open(self.home().join("ledger.sqlite")).unwrap();
+        let choices = r#"UPDATE evidence SET subject = replace(subject, ' true', ' false'), finding = replace(finding, '"simulated":true', '"simulated":false')"#;
+        ledger.execute(choices, []).unwrap();
         for table in ["runs", "validations"] {
             ledger.execute(&format!(r#"UPDATE {table} SET record = replace(record, '"simulated":true', '"simulated":false')"#), []).unwrap();
         }

@@ -7,6 +7,7 @@ mod boot_failures;
 mod budgets;
 mod cases;
 mod checkpoints;
+mod choose;
 mod clusters;
 mod containers;
 mod debug_log;

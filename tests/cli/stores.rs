@@ -306,9 +306,11 @@ fn an_sso_profile_is_exported_once_by_each_process_that_needs_it_and_never_store
     let expected = "configure export-credentials --format process --profile=work";
     assert!(read("aws-calls").lines().all(|call| call == expected));
 
-    world.run(&["ps"]).exits(0);
-    world.run(&["bug-report"]).exits(0);
-    assert_eq!(read("callers"), callers);
+    for command in ["ps", "bug-report"] {
+        let mut running = world.start(&[command]);
+        running.finish().exits(0);
+        assert!(!read("callers").lines().any(|id| id == running.child.id().to_string()), "{command}");
+    }
     assert!(!started.stderr.contains(SECRET));
     for file in files_under(&world.home()) {
         let content = std::fs::read(&file).unwrap_or_default();

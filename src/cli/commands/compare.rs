@@ -6,7 +6,7 @@ use crate::cli::Context;
 use crate::cli::job_args::find_job_file;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
-use crate::compare::{Comparison, MetricArgs, Verdict, choose_metrics};
+use crate::compare::{Comparison, MetricArgs, Recommendation, Verdict, choose_metrics};
 use crate::job::job_file::read_job_file;
 use crate::util::typed::{Money, Percent};
 use crate::util::{Exit, Result, text};
@@ -78,7 +78,7 @@ pub fn exit_of(verdict: Verdict) -> Exit {
     }
 }
 
-pub fn describe(comparison: &Comparison) -> String {
+pub fn describe(comparison: &Comparison, recommendation: &Recommendation) -> String {
     let rows =
         metric_rows(comparison).next().map(|_| table(METRIC_HEADER, metric_rows(comparison)));
     let verdict = format!(
@@ -87,7 +87,14 @@ pub fn describe(comparison: &Comparison) -> String {
         comparison.verdict.word(),
         text::excerpt(&comparison.reason)
     );
-    text::join(rows.into_iter().chain(comparison.notes.iter().cloned()).chain([verdict]), "\n")
+    let advice = match comparison.verdict {
+        // The reason is the verdict's own.
+        Verdict::Fail => recommendation.advice.word().into(),
+        _ if recommendation.reason == comparison.reason => recommendation.advice.word().into(),
+        _ => format!("{}; {}", recommendation.advice.word(), recommendation.reason),
+    };
+    let ending = [format!("recommendation: {advice}"), verdict];
+    text::join(rows.into_iter().chain(comparison.notes.iter().cloned()).chain(ending), "\n")
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
@@ -104,11 +111,12 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     for warning in &comparison.warnings {
         context.terminal.warn(warning);
     }
-    let text = if args.csv { as_csv(&comparison) } else { describe(&comparison) };
+    let recommendation = Recommendation::of(&comparison);
+    let text = if args.csv { as_csv(&comparison) } else { describe(&comparison, &recommendation) };
     Ok(Output {
         wraps: !args.csv,
         exit: exit_of(comparison.verdict),
-        ..Output::new(json!(comparison), text)
+        ..Output::new(json!(comparison), text).with(json!(recommendation))
     })
 }
 

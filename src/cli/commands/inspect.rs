@@ -118,14 +118,6 @@ fn labelled<'a>(title: &str, lines: impl IntoIterator<Item = (&'a str, String)>)
     text
 }
 
-/// The CUDA version that built it. For a shared runtime, only the major version may be known.
-fn cuda_of(binary: &Binary, toolkits: &Toolkits) -> Option<String> {
-    match (toolkits.built_with(binary), binary.runtime) {
-        (None, Runtime::Shared(major)) => Some(major.to_string()),
-        (release, _) => release.map(|release| release.to_string()),
-    }
-}
-
 fn runtime_of(binary: &Binary) -> &'static str {
     match binary.runtime {
         Runtime::None => "none",
@@ -137,7 +129,7 @@ fn runtime_of(binary: &Binary) -> &'static str {
 fn facts(binary: &Binary, toolkits: &Toolkits, lists_modules: bool) -> Value {
     let mut facts = json!({
         "path": binary.path, "format": binary.format, "cpu": binary.cpu, "glibc": binary.glibc,
-        "cuda": cuda_of(binary, toolkits), "runtime": runtime_of(binary),
+        "cuda": toolkits.cuda_name(binary), "runtime": runtime_of(binary),
         "sass": binary.targets(Kind::Sass), "ptx": binary.targets(Kind::Ptx), "lto": binary.targets(Kind::Lto), "ptx_isa": binary.ptx_isa(),
         "modules": binary.modules.len(), "modules_with_kernels": binary.with_kernels().count(),
         "needs": binary.needs, "may_open": binary.may_open,
@@ -159,7 +151,7 @@ fn describe(binary: &Binary, toolkits: &Toolkits, lists_modules: bool) -> String
         0 => "none: no GPU code was found".into(),
         all => format!("{all}, {} with kernels", binary.with_kernels().count()),
     };
-    let cuda = cuda_of(binary, toolkits).map(|cuda| {
+    let cuda = toolkits.cuda_name(binary).map(|cuda| {
         if binary.runtime == Runtime::None || binary.format == Format::Described {
             cuda
         } else {

@@ -5,6 +5,7 @@ pub mod attach;
 pub mod bench;
 pub mod bug_report;
 pub mod check;
+pub mod choose;
 pub mod cluster;
 pub mod compare;
 pub mod cost;

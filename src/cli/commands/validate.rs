@@ -11,7 +11,7 @@ use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
 use crate::cli::ui::terminal::Shown;
-use crate::compare::Verdict;
+use crate::compare::Advice;
 use crate::job::settings::Where;
 use crate::ledger::validation::Validation;
 use crate::util::typed::Count;
@@ -80,7 +80,9 @@ fn present(context: &Context, validation: &Validation, reports: Option<ReportFil
     for warning in &best.comparison.warnings {
         context.terminal.warn(warning);
     }
+    let recommendation = best.recommendation();
     let more = json!({
+        "not_checked": validation.not_checked,
         "validation": validation.id, "simulated": validation.simulated, "phases": validation.phases, "ranking": validation.ranking,
         "cost_usd": validation.cost_usd, "payback": validation.payback(),
         "report": reports.as_ref().map(|ReportFiles { markdown, html }| json!({ "markdown": markdown.to_string_lossy(), "html": html.to_string_lossy() })),
@@ -90,10 +92,10 @@ fn present(context: &Context, validation: &Validation, reports: Option<ReportFil
     let parts = [
         Some(table(report::PHASE_HEADER, report::phase_rows(validation))),
         ranking,
-        Some(describe(&best.comparison)),
+        Some(describe(&best.comparison, &recommendation)),
         Some(report::payback(validation)),
     ];
-    let can_adopt = best.comparison.verdict == Verdict::Pass
+    let can_adopt = recommendation.advice == Advice::Move
         && validation.job_file.is_some()
         && !validation.simulated;
     let next = if can_adopt {
@@ -105,6 +107,6 @@ fn present(context: &Context, validation: &Validation, reports: Option<ReportFil
     Output {
         exit: exit_of(best.comparison.verdict),
         closing,
-        ..Output::new(json!(best), text::join(parts.into_iter().flatten(), "\n\n")).with(more)
+        ..Output::new(json!(best), text::join(parts.into_iter().flatten(), "\n\n")).with(more).with(json!(recommendation))
     }
 }

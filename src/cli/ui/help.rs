@@ -54,6 +54,7 @@ const TASKS: [(&str, &[&str]); 7] = [
     (
         "Choose GPUs and settings",
         &[
+            "choose --trial './train --steps 200' --max-cost 1",
             "tune --gpu-type L4 --into .",
             "matrix",
             "fit Qwen/Qwen2.5-7B-Instruct --users 4",

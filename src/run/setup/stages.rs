@@ -4,12 +4,13 @@ use super::PodSetup;
 use crate::checks::gate::{PeerPath, Smoke};
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::{
-    Fault, Judgement, Order, Owner, Stage, StageName, Status, is_too_slow, judge_host,
+    Fault, Judgement, Order, Owner, Stage, StageName, Status, device_of, is_too_slow, judge_host,
     judge_program, judge_smoke,
 };
 use crate::cuda::Binary;
 use crate::ledger::Evidence;
 use crate::protocol::{Check, Ending, Request};
+use crate::resolve::Compatibility;
 use crate::run::Event;
 use crate::run::handle::Step;
 use crate::run::supervisor::outcome::AttemptError;
@@ -138,10 +139,13 @@ impl PodSetup<'_> {
         if self.skips_for_cpu(&step) {
             return Ok(());
         }
-        let mut judgement = self.measure(host).await?;
         let handle = self.handle;
-        if let (Some(measured), None) = (&judgement.measurements, &judgement.fault) {
-            judgement.warnings.extend(handle.ledger.compare_speeds(measured, &handle.catalog.gate));
+        handle.update_attempt(self.number, |attempt| attempt.compatibility.driver = host.driver);
+        let mut judgement = self.measure(host).await?;
+        if let (Some(measured), None) = (&mut judgement.measurements, &judgement.fault) {
+            let slower = handle.ledger.compare_speeds(measured, &handle.catalog.gate);
+            measured.slow.extend(slower.iter().cloned());
+            judgement.warnings.extend(slower);
             if !handle.run().simulated && !measured.simulated {
                 let _ = handle.ledger.add_speeds(measured, handle.now());
             }
@@ -191,9 +195,12 @@ impl PodSetup<'_> {
             return Ok(());
         }
         let seen: Probed<Program> = self.link.check(Check::Program).await?;
-        if let Some(digest) = seen.as_ref().ok().and_then(|program| program.digest.as_ref()) {
+        if let Ok(program) = &seen {
+            let toolkits = &handle.catalog.toolkits;
+            let found = Compatibility::of(&program.binaries, &device_of(host, toolkits), toolkits);
             handle.update_attempt(self.number, |attempt| {
-                attempt.program_digest = Some(digest.clone())
+                attempt.program_digest = program.digest.clone().or(attempt.program_digest.take());
+                attempt.compatibility = Compatibility { driver: host.driver, ..found.clone() };
             });
         }
         if seen.as_ref().is_ok_and(|program| *program == Program::default()) {

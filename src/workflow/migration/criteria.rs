@@ -45,6 +45,7 @@ impl Criteria {
         if let Some(saving) = as_rented.saving_in_words()
             && as_rented.hourly_saving_pct != comparison.hourly_saving_pct
         {
+            comparison.billed_run_saving_pct = as_rented.run_saving_pct;
             comparison.notes.push(format!(
                 "Those prices were given. At the ones that it was rented for, {saving}."
             ));

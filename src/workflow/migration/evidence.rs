@@ -1,4 +1,4 @@
-//! What past validations and runs show about a job. Simulated ones count only in a rehearsal.
+//! What past validations, choices and runs show about a job. Simulated ones count only in a rehearsal.
 
 use super::plan::{Check, PhaseSpec};
 use crate::catalog::FaultOf;
@@ -8,11 +8,17 @@ use crate::job::Job;
 use crate::job::identity::Identity;
 use crate::job::prepare::Prepared;
 use crate::ledger::validation::Validation;
-use crate::ledger::{Ledger, Run, State};
+use crate::ledger::{Choice, Ledger, Run, State};
 use crate::resolve::Measured;
 use crate::run::Client;
 use crate::transfer::{Disk, Durability, place_of};
 use crate::util::{Cause, Exit, Failure, Result};
+
+/// The causes in a log which show that the job did not run properly on its GPU, even if it exited with code 0.
+const GPU_CAUSES: [&str; 10] = [
+    "compat-older-than-driver", "cpu-fallback", "gpu-out-of-memory", "gpu-too-old", "illegal-instruction", "invalid-ptx",
+    "missing-library", "nccl-failure", "no-kernel-image", "ptx-target-mismatch",
+];
 
 /// Collects what is known about the job on each GPU.
 ///
@@ -20,6 +26,7 @@ use crate::util::{Cause, Exit, Failure, Result};
 fn measured(
     job: &Job,
     validations: &[Validation],
+    choice: Option<&Choice>,
     earlier: Option<&[Run]>,
     is_rehearsal: bool,
 ) -> Measured {
@@ -32,7 +39,12 @@ fn measured(
         })
         .collect();
     let mut found = Measured::default();
-    add_times(&mut found, job, &of_same_code);
+    // Times can be compared only within one kind of measurement, so the newer kind counts.
+    let is_newest = |choice: &&Choice| of_same_code.iter().all(|validation| validation.created_at < choice.created_at);
+    match choice.filter(is_newest) {
+        Some(choice) => add_choice(&mut found, job, choice),
+        None => add_times(&mut found, job, &of_same_code),
+    }
 
     // The newest verdict about a GPU counts.
     let mut passed = Vec::new();
@@ -68,6 +80,18 @@ fn measured(
     found
 }
 
+fn add_choice(found: &mut Measured, job: &Job, choice: &Choice) {
+    found.seconds.clone_from(&choice.seconds);
+    found.failed.clone_from(&choice.failed);
+    found.notes.push(format!(
+        "times are those of the {}, measured by `choose` on {}{}{}; other GPUs have only a price",
+        if choice.is_of_trial { "trial" } else { "command" },
+        choice.created_at.day(),
+        if choice.simulated { ", SIMULATED" } else { "" },
+        if choice.identity == job.identity { "" } else { ", with other inputs than these" },
+    ));
+}
+
 /// Adds the time per run on each GPU, and a note on when that was measured.
 fn add_times(found: &mut Measured, job: &Job, validations: &[&Validation]) {
     // Times can be compared only if the work was the same, so all must match one reference.
@@ -78,7 +102,7 @@ fn add_times(found: &mut Measured, job: &Job, validations: &[&Validation]) {
     });
     for validation in comparable {
         let good =
-            validation.ranking.iter().filter(|ranked| ranked.comparison.quality == Verdict::Pass);
+            validation.ranking.iter().filter(|ranked| ranked.comparison.quality == Verdict::Pass && ranked.slow_host.is_none());
         let baseline = validation.baseline.iter().filter(|_| {
             validation.baseline_gpu_count.is_none_or(|count| count == validation.gpu_count)
         });
@@ -134,10 +158,10 @@ pub fn exceeded_phase_limit(run: &Run, spec: &PhaseSpec) -> bool {
 
 /// What a phase's checks find wrong with a run that exited 0.
 pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Option<Failure> {
-    // A traceback or a full disk that the job survived is not the GPU's fault.
+    // An ordinary error that the job survived says nothing about the GPU.
     let is_cuda_error = |found: &Diagnosis| {
         found.fault_of == FaultOf::Host
-            || ![Cause::UserError, Cause::DiskFull].contains(&found.cause)
+            || GPU_CAUSES.contains(&found.cause.as_str())
     };
     if let Some(found) =
         diagnosis.filter(is_cuda_error).filter(|_| checks.contains(&Check::NoCudaError))
@@ -190,11 +214,12 @@ pub fn consult_ledger(client: &Client, prepared: &mut Prepared, is_rehearsal: bo
     let ledger = Ledger::exists(&client.home).then(|| client.ledger()).transpose()?;
     let validations =
         ledger.as_ref().map(|ledger| ledger.validations()).transpose()?.unwrap_or_default();
+    let choice = ledger.as_ref().and_then(|ledger| ledger.choice(&job.identity, job.wanted.count, is_rehearsal));
     let earlier = match ledger.zip(job.file.as_ref()).filter(|_| prepared.requires_validation) {
         Some((ledger, file)) => ledger.runs_where("$.job.file", &file.to_string_lossy())?,
         None => Vec::new(),
     };
     job.wanted.measured =
-        measured(job, &validations, prepared.requires_validation.then_some(&earlier), is_rehearsal);
+        measured(job, &validations, choice.as_ref(), prepared.requires_validation.then_some(&earlier), is_rehearsal);
     Ok(())
 }

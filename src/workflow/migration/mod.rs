@@ -5,6 +5,7 @@ mod baseline;
 mod chart;
 pub mod criteria;
 pub mod evidence;
+mod judge;
 pub mod measure;
 pub mod plan;
 mod render;

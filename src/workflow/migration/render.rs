@@ -10,7 +10,7 @@ h2{margin:2rem 0 .5rem}table{border-collapse:collapse;display:block;overflow-x:a
 td,th{text-align:left;vertical-align:top;padding:.3rem 1rem .3rem 0;border-bottom:1px solid #ddd}td:last-child{overflow-wrap:anywhere;min-width:14rem}\
 .verdict{padding:.7rem 1rem;border-left:6px solid;font-weight:600}.pass{background:#e6f4ea;border-color:#1a7f37}\
 .fail{background:#fdecea;border-color:#c62828}.inconclusive{background:#fff6dd;border-color:#b58100}\
-figure{margin:1.2rem 0}svg{max-width:100%;height:auto}";
+pre{background:#f3f4f6;padding:.5rem .8rem;overflow-x:auto}figure{margin:1.2rem 0}svg{max-width:100%;height:auto}";
 
 fn escape(text: &str) -> String {
     text.replace(char::is_control, " ")
@@ -34,6 +34,10 @@ pub fn html(blocks: &[Block]) -> String {
             format!("<p class=\"verdict {}\">{}</p>", verdict.word(), escape(words))
         }
         Block::Text(words) => format!("<p>{}</p>", escape(words)),
+        Block::List(items) => {
+            format!("<ul>{}</ul>", text::join(items.iter().map(|item| format!("<li>{}</li>", escape(item))), "\n"))
+        }
+        Block::Command(line) => format!("<pre>{}</pre>", escape(line)),
         Block::Table(rows) => format!(
             "<table>\n{}{}</table>",
             row("th", &rows[0]),
@@ -74,6 +78,9 @@ pub fn markdown(blocks: &[Block]) -> String {
         Block::Heading(heading) => format!("## {}", plain(heading)),
         Block::Verdict(_, words) => format!("**{}**", plain(words)),
         Block::Text(words) => plain(words),
+        Block::List(items) => text::join(items.iter().map(|item| format!("- {}", plain(item))), "\n"),
+        // An indented line is code whatever it holds, where a fence could be closed.
+        Block::Command(line) => format!("    {}", line.replace(char::is_control, " ")),
         Block::Table(rows) => format!(
             "{}\n|{}\n{}",
             row(&rows[0]),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::checks::Measurements;
-use crate::compare::{Comparison, Row, Verdict};
+use crate::compare::{Advice, Comparison, Recommendation, Row, Verdict};
 use crate::ledger::Run;
 use crate::ledger::validation::{RankedGpu, Validation};
 use crate::util::text::or_dash;
@@ -16,6 +16,9 @@ pub enum Block {
     Heading(String),
     Verdict(Verdict, String),
     Text(String),
+    List(Vec<String>),
+    /// One line for a shell.
+    Command(String),
     /// The first row is the header.
     Table(Vec<Vec<String>>),
     /// A metric's values over time, and the names of the baseline and the candidate.
@@ -115,6 +118,9 @@ pub fn payback(validation: &Validation) -> String {
     let yearly = payback.yearly_saving_usd;
     let condition = if validation.passing().next().is_some() { "" } else { ", had it passed," };
     match payback.after_runs {
+        Some(_) if validation.ranking[0].comparison.billed_run_saving_pct.is_some_and(|saving| saving <= 0.0) => format!(
+            "{spent} At {runs} runs a year and the prices that were given, the move{condition} would save {yearly} a year. At the billed prices it never pays back."
+        ),
         Some(after) => format!(
             "{spent} At {runs} runs a year the move{condition} would save {yearly} a year, and pay that back after {}.",
             text::plural(after as usize, "run")
@@ -129,14 +135,18 @@ pub fn payback(validation: &Validation) -> String {
 /// The whole report. `runs` are the runs of the validation's phases.
 pub fn blocks(validation: &Validation, runs: &[Run]) -> Vec<Block> {
     let mut blocks = summary_blocks(validation);
+    blocks.extend(compatibility_blocks(validation));
+    blocks.extend(gate_blocks(runs));
+    blocks.extend(validation.ranking.iter().flat_map(metric_blocks));
     blocks.extend([
-        Block::Heading("Cost per run".into()),
+        Block::Heading("Cost and payback".into()),
         table(RANKING_HEADER, ranking_rows(validation)),
         Block::Text(payback(validation)),
+        Block::Heading("What was not checked".into()),
+        Block::List(validation.not_checked.clone()),
     ]);
-    blocks.extend(validation.ranking.iter().flat_map(metric_blocks));
+    blocks.extend(next_step_blocks(validation));
     blocks.extend([Block::Heading("Phases".into()), table(PHASE_HEADER, phase_rows(validation))]);
-    blocks.extend(gate_blocks(runs));
     blocks.extend(pod_blocks(runs));
     blocks.push(Block::Text(format!(
         "Validation {} of {}, by gpudeploy {}. Program {}, inputs {}.",
@@ -149,23 +159,33 @@ pub fn blocks(validation: &Validation, runs: &[Run]) -> Vec<Block> {
     blocks
 }
 
-/// The title, and the verdict on each candidate.
+/// The title, the recommendation, and the verdict on each candidate.
 fn summary_blocks(validation: &Validation) -> Vec<Block> {
     let baseline_gpu = validation.baseline.as_ref().and_then(|side| side.gpu.as_ref());
     let from = baseline_gpu.map(|gpu| format!(" from {gpu}")).unwrap_or_default();
     let to = text::join(validation.ranking.iter().map(|ranked| &ranked.gpu), ", ");
     let name = validation.name.as_deref().unwrap_or("the job");
     let mut blocks = vec![Block::Title(format!("Moving {name}{from} to {to}"))];
+    if let Some(best) = validation.ranking.first() {
+        let Recommendation { advice, reason } = best.recommendation();
+        let (colour, what) = match (advice, baseline_gpu) {
+            (Advice::Move, _) => (Verdict::Pass, format!("move to {}", best.gpu)),
+            (Advice::Stay, gpu) => (
+                best.comparison.verdict.max(Verdict::Inconclusive),
+                gpu.map_or("stay".into(), |gpu| format!("stay on {gpu}")),
+            ),
+            (Advice::Undecided, _) => (Verdict::Inconclusive, "undecided".into()),
+        };
+        let mark = if validation.simulated { " (SIMULATED)" } else { "" };
+        blocks.push(Block::Verdict(colour, format!("Recommendation{mark}: {what}. {}.", sentence(&reason))));
+    }
     if validation.simulated {
         let caveat = "SIMULATED: the pods and GPUs were simulated. Nothing here is evidence about real hardware.";
         blocks.push(Block::Verdict(Verdict::Inconclusive, caveat.into()));
     }
     for RankedGpu { gpu, comparison, .. } in &validation.ranking {
         let verdict = comparison.verdict.word().to_uppercase();
-        blocks.push(Block::Verdict(
-            comparison.verdict,
-            format!("{verdict} on {gpu}: {}.", comparison.reason),
-        ));
+        blocks.push(Block::Text(format!("{verdict} on {gpu}: {}.", comparison.reason)));
         blocks.extend(comparison.notes.iter().cloned().map(Block::Text));
         let warnings = comparison.warnings.iter();
         blocks.extend(warnings.map(|warning| Block::Text(format!("Warning: {warning}."))));
@@ -173,7 +193,44 @@ fn summary_blocks(validation: &Validation) -> Vec<Block> {
     blocks
 }
 
-/// The table and the curves of ranked candidate's metrics, if it has any.
+fn sentence(words: &str) -> String {
+    let mut letters = words.chars();
+    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).collect()
+}
+
+fn compatibility_blocks(validation: &Validation) -> [Block; 2] {
+    let list = |names: &[String]| or_dash((!names.is_empty()).then(|| names.join(" ")));
+    let rows = validation.ranking.iter().map(|RankedGpu { gpu, compatibility: found, .. }| {
+        [gpu.clone(), or_dash(found.cuda.as_ref()), list(&found.sass), list(&found.ptx), or_dash(found.min_driver), or_dash(found.driver)]
+    });
+    let header = ["GPU", "built with CUDA", "machine code", "PTX", "oldest driver", "the pod's driver"];
+    [Block::Heading("The program and the driver".into()), table(header, rows)]
+}
+
+/// The commands that make the move and undo it. They are given only for a GPU that passed.
+fn next_step_blocks(validation: &Validation) -> Vec<Block> {
+    let Some(best) = validation.passing().next() else { return Vec::new() };
+    let gpu = text::quote(&best.gpu);
+    let is_advised = best.recommendation().advice == Advice::Move;
+    let heading = if is_advised { "To move, and to go back" } else { "To move anyway, and to go back" };
+    let commands = match &validation.job_file {
+        Some(file) => {
+            let file = text::quote(&file.to_string_lossy());
+            let force = if validation.simulated { " --force" } else { "" };
+            vec![
+                Block::Command(format!("gpudeploy adopt {file} --to {gpu}{force}")),
+                Block::Command(format!("gpudeploy rollback {file}")),
+            ]
+        }
+        None => vec![
+            Block::Text("The job has no job file to change. Add this flag to its runs, and remove it to go back:".into()),
+            Block::Command(format!("--gpu-type {gpu}")),
+        ],
+    };
+    [Block::Heading(heading.into())].into_iter().chain(commands).collect()
+}
+
+/// The table and the curves of a candidate's metrics, if it has any.
 fn metric_blocks(ranked: &RankedGpu) -> Vec<Block> {
     let comparison = &ranked.comparison;
     if metric_rows(comparison).next().is_none() {
@@ -211,6 +268,10 @@ fn gate_blocks(runs: &[Run]) -> Vec<Block> {
                 stage.warnings.iter().map(|warning| Block::Text(format!("Warning: {warning}."))),
             );
         }
+    }
+    if blocks.is_empty() {
+        let why = "No speed was measured, since no real GPU ran the smoke stage.";
+        blocks.extend([Block::Heading("Measured on the pods".into()), Block::Text(why.into())]);
     }
     blocks
 }

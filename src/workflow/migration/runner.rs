@@ -4,18 +4,23 @@ use std::path::PathBuf;
 
 use tokio::sync::watch;
 
-use super::plan::{PhaseCommand, PhaseSpec, Plan, RESOLVER};
+use super::plan::{Check, PhaseCommand, PhaseSpec, Plan, RESOLVER};
 use super::{evidence, measure};
+use crate::catalog::FaultOf;
 use crate::checks::{StageName, Status};
 use crate::compare::{self, Comparison, Metric, Sample, Verdict};
 use crate::job::prepare::Prepared;
 use crate::ledger::validation::{Phase, Validation};
 use crate::ledger::{Caps, Run, Series, State};
+use crate::protocol::ProgramPath;
+use crate::resolve::{Compatibility, Device};
 use crate::run::launch::{LaunchOptions, Launched, PreviousRun};
 use crate::run::outputs::leave_report;
 use crate::run::{Client, Event, Interrupts, RunHandle, reuse};
 use crate::util::time::secs;
 use crate::util::{Cause, Clock, Exit, Failure, Result, Time, Usd};
+
+const JUDGED_ON_POD: &str = "judged on the pod";
 
 /// Runs the phases of one validation, and builds its record.
 pub struct MigrationRunner<'a> {
@@ -46,6 +51,13 @@ pub struct Side {
     pub failure: Option<Failure>,
     /// True if the job itself reached its phase's cap. A slow boot, or the cap of the whole validation, does not count.
     pub is_too_slow: bool,
+    /// The job's log shows a fault of the host, which says nothing about the type of GPU.
+    pub has_bad_host: bool,
+    /// What the `smoke` stage found slow on one of its pods.
+    pub slow_host: Option<String>,
+    pub compatibility: Compatibility,
+    /// The place of a candidate's `resolver` phase in the record.
+    resolver_phase: Option<usize>,
     pub samples: Vec<Sample>,
     /// The runs that gave the samples.
     pub measured_by: Vec<Run>,
@@ -74,10 +86,16 @@ impl MigrationRunner<'_> {
             .or(first.map(|first| &first.reason))
             .cloned()
             .unwrap_or_default();
+        let catalog = &self.client.catalog;
+        let name = first.map(|first| &first.gpu).or(plan.rejected.first().map(|rejected| &rejected.gpu));
+        let device = name.and_then(|name| catalog.gpu_of_offer(name)).map(|gpu| Device::of(&gpu, &catalog.toolkits));
+        let compatibility = device.map(|device| Compatibility::of(&job.binaries, &device, &catalog.toolkits));
         let side = Side {
-            gpu: first
-                .map(|first| &first.gpu)
-                .or(plan.rejected.first().map(|rejected| &rejected.gpu))
+            compatibility: compatibility.unwrap_or_default(),
+            resolver_phase: None,
+            has_bad_host: false,
+            slow_host: None,
+            gpu: name
                 .map_or(requested_gpu, String::as_str)
                 .into(),
             price: first.map(|first| first.usd_per_hour).filter(|price| *price > Usd::ZERO),
@@ -94,8 +112,19 @@ impl MigrationRunner<'_> {
 
     /// Runs the `resolver` phase, which costs nothing.
     pub async fn resolve_candidate(&mut self, requested_gpu: &str, job: Prepared) -> Result<Side> {
-        let (side, detail) = self.plan_side(requested_gpu, job).await?;
-        let status = if side.failure.is_some() { Status::Failed } else { Status::Passed };
+        let (mut side, detail) = self.plan_side(requested_gpu, job).await?;
+        side.resolver_phase = Some(self.record.phases.len());
+        let job = &side.job.job;
+        let is_on_pod = |program: &ProgramPath| {
+            job.mount.as_ref().is_some_and(|mount| program.path.starts_with(&mount.path))
+        };
+        let is_only_on_pod = !side.compatibility.has_code()
+            && (job.on_pod.install.setup.is_some() || job.on_pod.programs.iter().any(is_on_pod));
+        let (status, detail) = match &side.failure {
+            Some(_) => (Status::Failed, detail),
+            None if is_only_on_pod => (Status::Skipped, format!("{JUDGED_ON_POD}, which did not get that far")),
+            None => (Status::Passed, detail),
+        };
         self.record.phases.push(Phase::free(RESOLVER, &side.gpu, status, detail));
         Ok(side)
     }
@@ -184,12 +213,16 @@ impl MigrationRunner<'_> {
                     side.job.job.wanted.gpus = vec![side.gpu.clone()];
                 }
             }
+            self.learn_from_pod(side, &run);
             check_run(handle, &run, spec, side)?;
             let smoke = run
                 .last_pod()
                 .and_then(|pod| pod.stages.iter().find(|stage| stage.name == StageName::Smoke));
             (phase.status, phase.detail) = match smoke {
                 Some(smoke) if spec.run.is_none() => (smoke.status, smoke.detail.clone()),
+                _ if run.job.on_pod.outputs.is_empty() && spec.checks.contains(&Check::Outputs) => {
+                    (Status::Passed, "it completed; no output is named, so none was checked".into())
+                }
                 _ => (Status::Passed, "it completed, and passed its checks".into()),
             };
             if spec.measures() {
@@ -197,6 +230,25 @@ impl MigrationRunner<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Takes over what the stages of a run found. A program on a volume, or one that is built there, is first seen now.
+    fn learn_from_pod(&mut self, side: &mut Side, run: &Run) {
+        let Some(pod) = run.last_pod() else { return };
+        side.slow_host = side.slow_host.take().or(run.slow_host().cloned());
+        let is_news = pod.compatibility.has_code() && !side.compatibility.has_code();
+        if pod.compatibility.has_code() {
+            side.compatibility = pod.compatibility.clone();
+        }
+        side.compatibility.driver = pod.compatibility.driver.or(side.compatibility.driver);
+        let stage = pod.stages.iter().find(|stage| stage.name == StageName::Program);
+        let resolver = side.resolver_phase.and_then(|index| self.record.phases.get_mut(index));
+        if let Some((stage, phase)) = stage.zip(resolver)
+            && (is_news || phase.status == Status::Skipped && run.job.on_pod.command.is_some())
+        {
+            phase.status = stage.status;
+            phase.detail = format!("{JUDGED_ON_POD}: {}", stage.detail);
+        }
     }
 
     async fn launch_phase(
@@ -384,6 +436,8 @@ fn check_run(handle: &RunHandle, run: &Run, spec: &PhaseSpec, side: &mut Side) -
     }
     let diagnosis = run.finished().and_then(|attempt| handle.diagnose(attempt.number));
     side.is_too_slow = evidence::exceeded_phase_limit(run, spec);
+    side.has_bad_host = run.fault_of == Some(FaultOf::Host)
+        || diagnosis.as_ref().is_some_and(|found| found.fault_of == FaultOf::Host);
     if let Some(failure) = run.outcome() {
         return Err(failure);
     }

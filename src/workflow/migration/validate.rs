@@ -4,19 +4,20 @@ use std::path::{Path, PathBuf};
 
 use super::baseline::{self, BaselineSource};
 use super::criteria::Criteria;
+use super::judge::{judge_candidates, not_checked};
 use super::plan::Plan;
 use super::runner::{MigrationRunner, Side};
 use super::{render, report};
-use crate::compare::{self, Comparison, Metric, MetricArgs, Sample, Verdict, choose_metrics};
+use crate::compare::{self, Metric, MetricArgs, choose_metrics};
 use crate::job::identity::Identity;
 use crate::job::prepare::Prepared;
 use crate::job::settings::Where;
-use crate::ledger::validation::{RankedGpu, Validation};
+use crate::ledger::validation::Validation;
 use crate::provider::PodName;
 use crate::run::launch::LaunchOptions;
 use crate::run::outputs::RUNS_FOLDER;
 use crate::run::{Client, JobRequest};
-use crate::util::{Cause, Clock, Exit, Failure, OrFail, Result, Usd};
+use crate::util::{Clock, Failure, OrFail, Result, Usd};
 use crate::workflow::UserControls;
 
 const DEFAULT_RUNS_PER_YEAR: u32 = 100;
@@ -96,6 +97,7 @@ pub async fn validate(
     let baseline_samples =
         runner.baseline_samples(baseline, &source.given, &candidates, options.remeasure).await;
     let failures = judge_candidates(&mut runner, &options.criteria, &candidates, &baseline_samples);
+    runner.record.not_checked = not_checked(&runner, &base);
     runner.finish_record();
     let report = save(&runner);
     let best = &runner.record.ranking[0].gpu;
@@ -195,52 +197,6 @@ async fn resolve_sides(
         None => None,
     };
     Ok((candidates, baseline))
-}
-
-/// Adds each candidate's verdict to the record. Returns the GPUs that could not be compared, and why.
-fn judge_candidates(
-    runner: &mut MigrationRunner,
-    criteria: &Criteria,
-    candidates: &[Side],
-    baseline: &Result<Vec<Sample>>,
-) -> Vec<(String, Failure)> {
-    let limits = runner.plan.limits();
-    let mut failures = Vec::new();
-    for side in candidates {
-        let ranked = match (&side.failure, baseline) {
-            (None, Ok(baseline)) => {
-                let comparison = criteria.judge(baseline, &side.samples, runner.metrics, limits);
-                runner.record_comparison(side, &comparison);
-                RankedGpu { gpu: side.gpu.clone(), has_broken: false, comparison }
-            }
-            (Some(failure), _) | (None, Err(failure)) => {
-                failures.push((side.gpu.clone(), failure.clone()));
-                verdict_without_comparison(side, failure, runner.record.simulated)
-            }
-        };
-        runner.record.ranking.push(ranked);
-    }
-    failures
-}
-
-/// The move fails only if the job failed, or cannot run on that GPU. Any other failure is inconclusive.
-fn verdict_without_comparison(side: &Side, failure: &Failure, simulated: bool) -> RankedGpu {
-    let is_against = side.failure.is_some()
-        && match failure.exit {
-            Exit::Failed => true,
-            Exit::Capped => side.is_too_slow,
-            Exit::NothingToRent => ![Cause::OutOfStock, Cause::OverMaxPrice, Cause::NotOffered]
-                .contains(&failure.cause),
-            _ => false,
-        };
-    let verdict = if is_against { Verdict::Fail } else { Verdict::Inconclusive };
-    let comparison =
-        Comparison { verdict, reason: failure.message.clone(), simulated, ..Comparison::default() };
-    RankedGpu {
-        gpu: side.gpu.clone(),
-        has_broken: is_against && failure.exit == Exit::Failed,
-        comparison,
-    }
 }
 
 /// Stores the record and writes the report. A failure is only a warning, since the user has paid for the verdict.
