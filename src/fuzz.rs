@@ -41,6 +41,7 @@ pub fn parse(data: &[u8]) {
             reader.feed(data);
             _ = reader.finish();
         }
+        "events" => _ = compare::events::EventReader::new([]).read("events", data),
         "smi" => {
             let mut log = monitor::smi::Log::new(None, Duration::from_secs(1));
             text.lines().for_each(|line| log.line(line, true, |_, _| {}));

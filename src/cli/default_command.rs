@@ -38,7 +38,8 @@ fn is_command(word: &OsString) -> bool {
 /// Whether a command line that starts with a newer command's name ran a job before that command existed.
 fn names_a_job(word: &OsString, args: &[OsString]) -> bool {
     let path = Path::new(word);
-    let as_run = || args.iter().take(1).cloned().chain(["run".into()]).chain(args.iter().skip(1).cloned());
+    let as_run =
+        || args.iter().take(1).cloned().chain(["run".into()]).chain(args.iter().skip(1).cloned());
     NEWER_COMMANDS.iter().any(|command| word == command)
         && (path.join(JOB_FILE).is_file() || path.is_file() && read_job_file(path).is_ok())
         && Cli::command().try_get_matches_from(as_run()).is_ok()
@@ -48,7 +49,10 @@ fn names_a_job(word: &OsString, args: &[OsString]) -> bool {
 pub fn with_default_command(mut args: Vec<OsString>) -> Vec<OsString> {
     let means_run = match first_word(&args) {
         Some(word) if names_a_job(word, &args) => {
-            eprintln!("note: `{0}` here is a job, so it is run; for the command of that name, leave this folder or name a job", word.display());
+            eprintln!(
+                "note: `{0}` here is a job, so it is run; for the command of that name, leave this folder or name a job",
+                word.display()
+            );
             true
         }
         Some(word) => !is_command(word),

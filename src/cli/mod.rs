@@ -21,9 +21,9 @@ use crate::util::{Failure, OrFail, Result, text};
 #[cfg(unix)]
 use commands::doctor;
 use commands::{
-    adopt, attach, bench, bug_report, check, choose, compare, cost, diagnose, down, exec, export, extend,
-    fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest, sweep,
-    tune, validate,
+    adopt, attach, bench, bug_report, check, choose, compare, cost, diagnose, down, exec, export,
+    extend, fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest,
+    sweep, tune, validate,
 };
 pub use context::Context;
 #[cfg(unix)]
@@ -174,7 +174,11 @@ fn run_logged(cli: Cli, name: &str) -> Output {
     tracing::info!("gpudeploy {} started: {name}{flags}", env!("CARGO_PKG_VERSION"));
     let rents = matches!(
         cli.command,
-        Command::Run(_) | Command::Sweep(_) | Command::Choose(_) | Command::Validate(_) | Command::Selftest(_)
+        Command::Run(_)
+            | Command::Sweep(_)
+            | Command::Choose(_)
+            | Command::Validate(_)
+            | Command::Selftest(_)
     );
     let output = dispatch(cli).unwrap_or_else(Output::from);
     if let Some(failure) = &output.error {

@@ -5,27 +5,10 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::names::implied_by;
+use super::readings::Binding;
 use crate::util::typed::{Percent, typed};
 use crate::util::{Failure, Result};
-
-/// The metrics that are compared when the user names none, if the baseline reports them.
-const DEFAULT_METRICS: [&str; 11] = [
-    "loss",
-    "train_loss",
-    "val_loss",
-    "eval_loss",
-    "perplexity",
-    "accuracy",
-    "acc",
-    "val_accuracy",
-    "eval_accuracy",
-    "f1",
-    "reward",
-];
-const RATE_WORDS: &str = "throughput mfu";
-const TIME_WORDS: &str = "latency time second";
-const LOWER_WORDS: &str = "loss error perplexity ppl mse rmse mae mape smape wer cer";
-const HIGHER_WORDS: &str = "acc accuracy f1 map auc auroc reward precision recall";
 
 /// Whether a lower or a higher value of a metric is better.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,13 +16,16 @@ const HIGHER_WORDS: &str = "acc accuracy f1 map auc auroc reward precision recal
 pub enum Better {
     Lower,
     Higher,
+    /// A change either way is worse.
+    Same,
 }
 
 typed! {
     Direction(Better) = |text: &str| match text.trim().to_lowercase().as_str() {
         "lower" => Ok(Better::Lower),
         "higher" => Ok(Better::Higher),
-        _ => Err(format!("`{text}` is neither lower nor higher")),
+        "same" => Ok(Better::Same),
+        _ => Err(format!("`{text}` is not lower, higher or same")),
     };
 }
 
@@ -89,7 +75,7 @@ impl FromStr for MetricFlag {
             rule.better = Some(better.parse()?);
         }
         if name.is_empty() {
-            Err("write it as NAME:lower or NAME:higher".into())
+            Err("write it as NAME:lower, NAME:higher or NAME:same".into())
         } else {
             Ok(Self(name.into(), rule))
         }
@@ -107,49 +93,27 @@ pub struct Metric {
     pub pattern: Option<String>,
     pub file: Option<String>,
     pub take: Take,
-    /// It is a default that the user did not ask for, so it is skipped if the baseline lacks it.
+    /// The user named no metric. Until it is bound, this one stands for all the usual ones.
     pub is_guess: bool,
-}
-
-/// Guesses from a name which direction is better, and whether it measures speed.
-fn implied_by(name: &str) -> (Option<Better>, bool) {
-    let has = |known: &str| {
-        name.split(|c: char| !c.is_alphanumeric()).any(|word| {
-            let stem = word.trim_end_matches(|c: char| c.is_ascii_digit());
-            // A longer word may be joined to another, as in `valloss` and `runtime`.
-            known.split(' ').any(|known| {
-                [word, stem, stem.trim_end_matches('s')]
-                    .iter()
-                    .any(|form| *form == known || known.len() > 3 && form.ends_with(known))
-            })
-        })
-    };
-    let spaced = name.replace([' ', '-', '(', ')'], "_").replace('/', "_per_") + "_";
-    let is_rate = has(RATE_WORDS)
-        || ["s", "sec", "second"].iter().any(|unit| spaced.contains(&format!("_per_{unit}_")));
-    let is_time = has(TIME_WORDS)
-        || spaced.starts_with("ms_per_")
-        || spaced.contains("_ms_per_")
-        || spaced.trim_end_matches('_').ends_with("_ms");
-    match (has(LOWER_WORDS), has(HIGHER_WORDS), is_time) {
-        _ if has("loss") => (Some(Better::Lower), false),
-        (false, false, _) if is_rate => (Some(Better::Higher), true),
-        (false, false, true) => (Some(Better::Lower), true),
-        (true, false, _) => (Some(Better::Lower), false),
-        (false, true, false) => (Some(Better::Higher), false),
-        _ => (None, false),
-    }
+    /// Set by [`super::Readings::bind`].
+    pub binding: Option<Binding>,
 }
 
 impl Metric {
     pub fn new(name: &str, rule: &Rule) -> Result<Self> {
-        let (implied, is_speed) = implied_by(&name.to_lowercase());
+        let (implied, is_speed) = implied_by(name);
         let better = rule.better.as_ref().map(|better| better.0).or(implied).ok_or_else(|| {
             Failure::input(
                 format!("it is not clear whether a lower `{name}` is better"),
-                format!("write {name}:lower or {name}:higher"),
+                format!("write {name}:lower, {name}:higher or {name}:same"),
             )
         })?;
+        if better == Better::Same && rule.take == Take::Best {
+            return Err(Failure::input(
+                format!("`{name}` should stay the same, so it has no best value"),
+                "take its last value or its mean",
+            ));
+        }
         Ok(Self {
             name: name.into(),
             better,
@@ -159,7 +123,13 @@ impl Metric {
             file: rule.file.clone(),
             take: rule.take,
             is_guess: false,
+            binding: None,
         })
+    }
+
+    /// Whether a regular expression finds it, and not its name.
+    pub(super) fn has_finder(&self) -> bool {
+        self.pattern.is_some() || self.name == "it/s"
     }
 }
 
@@ -167,13 +137,13 @@ impl Metric {
 #[derive(clap::Args, Clone, Debug, Default)]
 #[group(skip)]
 pub struct MetricArgs {
-    /// A metric to compare: NAME:lower or NAME:higher, with an optional limit such as :2%. Repeatable [default: the job file's, or common ones]
+    /// A metric to compare: NAME:lower, NAME:higher or NAME:same, with an optional limit such as :2%. Repeatable [default: the job file's, or common ones]
     #[arg(long = "metric", value_name = "NAME:WAY", help_heading = "Metrics")]
     metrics: Vec<MetricFlag>,
     /// Find a metric by a regular expression, whose first group is the number
     #[arg(long, value_name = "NAME=REGEX", help_heading = "Metrics")]
     pattern: Vec<String>,
-    /// Read a run's metrics from this output, and not from its log
+    /// Read a run's metrics from this output, and not from its log. It may be a folder of TensorBoard event files
     #[arg(long, value_name = "PATH", help_heading = "Metrics")]
     metrics_file: Option<String>,
 }
@@ -210,7 +180,7 @@ pub fn choose_metrics(args: &MetricArgs, of_job: &BTreeMap<String, Rule>) -> Res
     }
     let is_guess = rules.is_empty();
     if is_guess {
-        rules = DEFAULT_METRICS.map(|name| (name.to_owned(), Rule::default())).into();
+        rules = vec![("loss".into(), Rule::default())];
     }
     let metric = |(name, rule): &(String, Rule)| {
         Metric::new(name, rule).map(|metric| Metric {

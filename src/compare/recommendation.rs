@@ -47,7 +47,9 @@ impl Recommendation {
             }
             (Verdict::Inconclusive, None, _) => (Advice::Undecided, reason.clone()),
             (Verdict::Inconclusive, Some(cost), _) => (Advice::Stay, cost),
-            (Verdict::Pass, Some(cost), _) => (Advice::Stay, format!("the results hold, but {cost}")),
+            (Verdict::Pass, Some(cost), _) => {
+                (Advice::Stay, format!("the results hold, but {cost}"))
+            }
             (Verdict::Pass, None, Some(saving)) => {
                 let saving = if saving < 1.0 { "under 1".into() } else { format!("{saving:.0}") };
                 (Advice::Move, format!("the results hold, and a run costs {saving}% less"))
@@ -57,7 +59,10 @@ impl Recommendation {
                     Some(_) => "both prices; give --baseline-price and --candidate-price",
                     None => "the time of both sides",
                 };
-                (Advice::Undecided, format!("the results hold, but the saving is unknown without {lacking}"))
+                (
+                    Advice::Undecided,
+                    format!("the results hold, but the saving is unknown without {lacking}"),
+                )
             }
         };
         Self { advice, reason }
@@ -82,7 +87,12 @@ mod tests {
             (Verdict::Inconclusive, Some(-5.0), None, "stay"),
         ];
         for (verdict, run_saving_pct, billed_run_saving_pct, expected) in cases {
-            let comparison = Comparison { verdict, run_saving_pct, billed_run_saving_pct, ..Comparison::default() };
+            let comparison = Comparison {
+                verdict,
+                run_saving_pct,
+                billed_run_saving_pct,
+                ..Comparison::default()
+            };
             assert_eq!(Recommendation::of(&comparison).advice.word(), expected, "{comparison:?}");
         }
     }

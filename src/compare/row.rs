@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::metric::{Better, Metric};
+use super::names::id;
+use super::series::{Axis, Series};
 use super::statistics::{judge, mean};
 use super::verdict::{Sample, TIME, Verdict};
 use crate::util::text;
@@ -25,82 +27,110 @@ pub struct Row {
     pub reason: String,
     /// The curve of each run: first the baseline's runs, then the candidate's.
     #[serde(skip)]
-    pub curves: [Vec<Vec<(u64, f64)>>; 2],
+    pub curves: [Vec<Vec<(f64, f64)>>; 2],
+    #[serde(skip)]
+    pub axis: Axis,
+    /// A value was there, and could not be read with certainty.
+    #[serde(skip)]
+    pub is_unclear: bool,
 }
 
+/// Why a run has no value for a metric.
+#[derive(Clone)]
+struct NoValue {
+    verdict: Verdict,
+    reason: String,
+    is_unclear: bool,
+}
+
+/// The metric's value in one run, in the unit of `first`.
+fn value_of(
+    metric: &Metric,
+    sample: &Sample,
+    first: Option<&Series>,
+    if_absent: Verdict,
+) -> Result<f64, NoValue> {
+    let Sample { readings, source, .. } = sample;
+    let unclear = |reason| NoValue { verdict: Verdict::Inconclusive, reason, is_unclear: true };
+    if readings.is_broken(metric) {
+        let reason = format!("it is NaN or infinite in {source}");
+        return Err(NoValue { verdict: Verdict::Fail, reason, is_unclear: false });
+    }
+    let Some(series) = readings.find(metric) else {
+        let reason = explain_absence(metric, sample);
+        return Err(match readings.source_of(metric).gaps.first() {
+            Some(gap) => unclear(format!("{reason}, but {gap}")),
+            None => NoValue { verdict: if_absent, reason, is_unclear: false },
+        });
+    };
+    let value = series.value(metric).ok_or_else(|| {
+        let why = series.doubt(metric).map(|doubt| doubt.explain(source)).unwrap_or_default();
+        unclear(format!("{why}; a --pattern can say what to read"))
+    })?;
+    let first = first.filter(|first| first.last().is_some()).unwrap_or(series);
+    let scale = series.scale_to(first).ok_or_else(|| {
+        let [old, new] = [first, series].map(|series| text::excerpt(&series.quote));
+        unclear(format!("its unit in `{new}` of {source} is not that in `{old}`"))
+    })?;
+    Ok(value * scale)
+}
+
+/// `metric` is bound to the baseline, so that `train loss` is never compared with `val loss`.
 pub(super) fn compare_metric(
     metric: &Metric,
     within_pct: f64,
     baseline: &[Sample],
     candidate: &[Sample],
 ) -> Row {
-    // Use the baseline's qualifier for both sides, so that `train loss` is never compared with `val loss`.
-    let qualifier = baseline[0].readings.qualifier(metric).unwrap_or_default();
-    let value = |sample: &Sample, if_absent: Verdict| match sample.readings.find(metric, qualifier)
-    {
-        Some(series) => series
-            .value(metric)
-            .ok_or_else(|| (Verdict::Fail, format!("it is NaN or infinite in {}", sample.source))),
-        None => Err((if_absent, explain_absence(metric, sample))),
-    };
+    let first = baseline[0].readings.find(metric);
     let side = |samples: &[Sample], if_absent| {
-        samples.iter().map(|sample| value(sample, if_absent)).collect::<Result<Vec<f64>, _>>()
+        let values = samples.iter().map(|sample| value_of(metric, sample, first, if_absent));
+        let values: Vec<_> = values.collect();
+        let worst =
+            values.iter().filter_map(|value| value.clone().err()).max_by_key(|why| why.verdict);
+        worst.map_or_else(|| Ok(values.into_iter().flatten().collect::<Vec<f64>>()), Err)
     };
     let old = side(baseline, Verdict::Inconclusive);
     let new = side(candidate, if old.is_ok() { Verdict::Fail } else { Verdict::Inconclusive });
-    let row = match (&old, &new) {
+    let without_value = |why: &NoValue| Row {
+        baseline: old.as_deref().ok().map(mean),
+        candidate: new.as_deref().ok().map(mean),
+        verdict: why.verdict,
+        reason: why.reason.clone(),
+        is_unclear: why.is_unclear,
+        within_pct,
+        ..Row::default()
+    };
+    let mut row = match (&old, &new) {
         (Ok(old), Ok(new)) => compare_values(old, new, metric.better, within_pct),
-        _ => {
-            let (verdict, reason) = [&new, &old]
-                .into_iter()
-                .filter_map(|side| side.clone().err())
-                .max_by_key(|(verdict, _)| *verdict)
-                .unwrap_or_default();
-            Row {
-                baseline: old.ok().as_deref().map(mean),
-                candidate: new.ok().as_deref().map(mean),
-                verdict,
-                reason,
-                within_pct,
-                ..Row::default()
-            }
-        }
+        (Err(old), Err(new)) if new.verdict > old.verdict => without_value(new),
+        (Err(why), _) | (_, Err(why)) => without_value(why),
     };
-    let curves = |samples: &[Sample]| {
-        samples
-            .iter()
-            .filter_map(|sample| Some(sample.readings.find(metric, qualifier)?.curve()))
-            .collect()
-    };
-    let reason = if qualifier.is_empty() {
-        row.reason
-    } else {
-        format!("{} (read as `{qualifier} {}`)", row.reason, metric.name)
-    };
-    Row {
-        name: metric.name.clone(),
-        better: Some(metric.better),
-        reason,
-        curves: [curves(baseline), curves(candidate)],
-        ..row
+    let written = metric.binding.as_ref().map(|binding| &binding.written);
+    if let Some(written) = written.filter(|written| id(written) != id(&metric.name)) {
+        row.reason += &format!(" (read as `{written}`)");
     }
+    let sides = [baseline, candidate].map(|samples| {
+        samples.iter().filter_map(|sample| sample.readings.find(metric)).collect::<Vec<_>>()
+    });
+    let axis = best_axis(&sides.concat());
+    let curve = |series: &Series| {
+        let scale = first.and_then(|first| series.scale_to(first)).unwrap_or(1.0);
+        series.curve(axis).into_iter().map(|(at, value)| (at, value * scale)).collect()
+    };
+    let curves = sides.map(|side| side.into_iter().map(curve).collect());
+    Row { name: metric.name.clone(), better: Some(metric.better), curves, axis, ..row }
+}
+
+/// Steps or epochs, whichever gives every run more points.
+fn best_axis(all: &[&Series]) -> Axis {
+    let points = |axis: &Axis| all.iter().map(|series| series.positions(*axis)).min().unwrap_or(0);
+    let usable = [Axis::Epoch, Axis::Step].into_iter().filter(|axis| points(axis) > 0);
+    usable.max_by_key(points).unwrap_or_default()
 }
 
 fn explain_absence(metric: &Metric, sample: &Sample) -> String {
-    let forms = sample.readings.series.get(&metric.name).into_iter().flatten();
-    let mut near: Vec<String> =
-        forms.map(|(word, _)| format!("{word} {}", metric.name).trim().to_owned()).collect();
-    if near.is_empty() {
-        let names =
-            || sample.readings.names.iter().map(String::as_str).filter(|name| *name != metric.name);
-        near = names()
-            .filter(|name| name.contains(&metric.name))
-            .take(3)
-            .chain(text::nearest(&metric.name, names(), 1))
-            .map(String::from)
-            .collect();
-        near.dedup();
-    }
+    let near = sample.readings.similar(&metric.name);
     let has = if near.is_empty() {
         String::new()
     } else {
@@ -115,7 +145,12 @@ fn compare_values(old: &[f64], new: &[f64], better: Better, within_pct: f64) -> 
     let candidate = mean(new);
     let change_pct =
         Some((candidate - baseline) / baseline.abs() * 100.0).filter(|change| change.is_finite());
-    let way = if (candidate < baseline) == (better == Better::Lower) { "better" } else { "worse" };
+    let way = match (better, candidate < baseline) {
+        (Better::Same, true) => "lower",
+        (Better::Same, false) => "higher",
+        (Better::Lower, true) | (Better::Higher, false) => "better",
+        (Better::Lower, false) | (Better::Higher, true) => "worse",
+    };
     let change = match change_pct {
         _ if candidate == baseline => "the same".into(),
         Some(change) => format!("{:.1}% {way}", change.abs()),
@@ -145,11 +180,37 @@ pub(super) fn is_same_time(old: f64, new: f64) -> bool {
     (new - old).abs() < IGNORED_SECONDS
 }
 
-pub(super) fn compare_time(old: &[f64], new: &[f64], within_pct: f64) -> Row {
-    let row = Row { name: TIME.into(), ..compare_values(old, new, Better::Lower, within_pct) };
-    if is_same_time(mean(old), mean(new)) {
+pub(super) fn times(samples: &[Sample]) -> Option<Vec<f64>> {
+    samples.iter().map(|sample| sample.readings.seconds).collect()
+}
+
+/// `None` if a side does not give its time.
+pub(super) fn compare_time(
+    baseline: &[Sample],
+    candidate: &[Sample],
+    better: Better,
+    within_pct: f64,
+) -> Option<Row> {
+    let doubt =
+        |sample: &Sample| Some(sample.readings.time_doubt.as_ref()?.explain(&sample.source));
+    if let Some(why) = baseline.iter().chain(candidate).find_map(doubt) {
+        return Some(Row {
+            name: TIME.into(),
+            baseline: times(baseline).as_deref().map(mean),
+            candidate: times(candidate).as_deref().map(mean),
+            better: Some(better),
+            within_pct,
+            reason: format!("{why}; a --pattern for `{TIME}` can say what to read"),
+            is_unclear: true,
+            ..Row::default()
+        });
+    }
+    let old = times(baseline)?;
+    let new = times(candidate)?;
+    let row = Row { name: TIME.into(), ..compare_values(&old, &new, better, within_pct) };
+    Some(if is_same_time(mean(&old), mean(&new)) {
         Row { verdict: Verdict::Pass, reason: "the same, to within 2 seconds".into(), ..row }
     } else {
         row
-    }
+    })
 }

@@ -19,18 +19,22 @@ fn variance(values: &[f64]) -> Option<f64> {
     })
 }
 
-/// A one-sided equivalence test, since a better candidate never fails. Returns the verdict and, with
-/// repeats, the p-value of "the candidate is at the limit or worse".
+/// A one-sided equivalence test, since a better candidate never fails. A metric that should stay the same must pass
+/// one on each side. Returns the verdict and, with repeats, the p-value of "the candidate is at the limit or worse".
 ///
 /// The statistic is Welch's. The degrees of freedom are the smaller side's, because Welch's formula passes
-/// too often with few
-/// runs. A side with one run is assumed to be as noisy as the other.
+/// too often with few runs. A side with one run is assumed to be as noisy as the other.
 pub fn judge(
     baseline: &[f64],
     candidate: &[f64],
     better: Better,
     within_pct: f64,
 ) -> (Verdict, Option<f64>) {
+    if better == Better::Same {
+        let [above, below] =
+            [Better::Lower, Better::Higher].map(|way| judge(baseline, candidate, way, within_pct));
+        return (above.0.max(below.0), above.1.into_iter().chain(below.1).reduce(f64::max));
+    }
     let worse = if better == Better::Lower { 1.0 } else { -1.0 };
     let scale = 1.0 + worse * mean(baseline).signum() * within_pct / 100.0;
     let excess = worse * (mean(candidate) - scale * mean(baseline));

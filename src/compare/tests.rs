@@ -5,28 +5,30 @@ use super::statistics::{FALSE_PASS_RATE, judge};
 use super::*;
 use crate::util::Usd;
 
-const LIMITS: Limits = Limits { quality_pct: 5.0, speed_pct: 5.0, min_saving_pct: None };
+pub(super) const LIMITS: Limits = Limits { quality_pct: 5.0, speed_pct: 5.0, min_saving_pct: None };
 
-fn metric(typed: &str) -> Metric {
+pub(super) fn metric(typed: &str) -> Metric {
     let MetricFlag(name, rule) = typed.parse().unwrap();
     Metric::new(&name, &rule).unwrap()
 }
 
-fn read(log: &str, metric: &Metric) -> Result<Readings, String> {
+pub(super) fn read(log: &str, metric: &Metric) -> Result<Readings, String> {
     let mut reader = Reader::new([metric]).unwrap();
     log.as_bytes().chunks(7).for_each(|part| reader.feed(part));
     reader.finish()
 }
 
-/// `nan`, `absent` or the number.
-fn value(log: &str, name: &str) -> String {
+/// `nan`, `absent`, `unclear` or the number.
+pub(super) fn value(log: &str, name: &str) -> String {
     let metric = metric(&format!("{name}:lower"));
     let readings = read(log, &metric).unwrap();
-    let series =
-        readings.qualifier(&metric).and_then(|qualifier| readings.find(&metric, qualifier));
-    series.map_or("absent".into(), |series| {
-        series.value(&metric).map_or("nan".into(), |value| value.to_string())
-    })
+    let metric = readings.bind(&metric).remove(0);
+    match readings.find(&metric).map(|series| series.value(&metric)) {
+        None => "absent".into(),
+        Some(_) if readings.is_broken(&metric) => "nan".into(),
+        Some(None) => "unclear".into(),
+        Some(Some(value)) => value.to_string(),
+    }
 }
 
 #[test]
@@ -118,8 +120,8 @@ fn a_table_reads_alike_however_it_was_saved() {
 fn a_long_series_keeps_its_ends_and_a_bounded_curve() {
     let metric = metric("loss");
     let log = (1..=5001).map(|step| format!("loss={step}\n")).collect::<String>();
-    let curve = read(&log, &metric).unwrap().find(&metric, "").unwrap().curve();
-    assert_eq!((curve[0], curve[curve.len() - 1]), ((1, 1.0), (5001, 5001.0)));
+    let curve = read(&log, &metric).unwrap().find(&metric).unwrap().curve(series::Axis::Count);
+    assert_eq!((curve[0], curve[curve.len() - 1]), ((1.0, 1.0), (5001.0, 5001.0)));
     assert!((200..=401).contains(&curve.len()));
 }
 
@@ -173,6 +175,42 @@ fn the_verdict_on_each_side_of_each_limit() {
             found.reason
         );
     }
+}
+
+#[test]
+fn a_metric_that_should_stay_the_same_fails_on_either_side() {
+    let cases = [
+        ("1", "1.05", "pass"),
+        ("1", "0.95", "pass"),
+        ("1", "1.051", "fail"),
+        ("1", "0.949", "fail"),
+        ("1", "0", "fail"),
+        ("-1", "-1.04", "pass"),
+        ("-1", "-1.06", "fail"),
+        ("0", "0", "pass"),
+        ("1 1.01 0.99", "1 1.01 0.99", "pass"),
+        ("1 1.01 0.99", "0.8 0.81 0.79", "fail"),
+        ("1 1.01 0.99", "0.94 0.96 0.95", "inconclusive"),
+    ];
+    for (old, new, expected) in cases {
+        let side = |values: &str| {
+            values.split(' ').map(|value| sample(&format!("loss={value}"), 1.0)).collect::<Vec<_>>()
+        };
+        let found = compare(&side(old), &side(new), &[metric("loss:same:5%")], LIMITS);
+        assert_eq!(
+            (found.verdict.word(), found.warnings.len()),
+            (expected, 0),
+            "{old} against {new}"
+        );
+    }
+}
+
+#[test]
+fn an_improvement_too_large_to_believe_and_a_shorter_run_get_warnings() {
+    let warnings = |old, new| compared(old, new).warnings.join("; ");
+    assert!(warnings("loss=1.0", "loss=0.0").contains("loss is 100% better, which is too large"));
+    assert_eq!(warnings("loss=1.0", "loss=0.8"), "");
+    assert!(warnings("step 900 loss=1", "step 90 loss=1").contains("at step 90 in the candidate"));
 }
 
 #[test]
@@ -276,13 +314,16 @@ fn a_candidate_at_its_limit_passes_no_more_often_than_stated() {
 fn a_name_implies_a_direction_only_by_whole_words() {
     let cases = [
         ("valLoss val/squared_error mape val/smape reward_loss", "lower"),
-        ("sentiment_accuracy mAP50-95 top1_acc f1 rewards/mean", "higher"),
+        (
+            "sentiment_accuracy mAP50-95 top1_acc f1 rewards/mean val/ssim ms_ssim eval/success_rate eval_top1",
+            "higher",
+        ),
         ("ms/step step_ms sec/step_time train_runtime latency_p50 seconds", "lower speed"),
         (
             "it/s tokens/sec tokens/second/gpu tokens/sec/gpu samples_per_second throughput",
             "higher speed",
         ),
-        ("val/ssim ms_ssim val/ms_ssim eval/success_rate heatmap_size time_to_accuracy", "unclear"),
+        ("val/score top_k heatmap_size time_to_accuracy", "unclear"),
     ];
     for (names, expected) in cases {
         for name in names.split(' ') {

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::metric::Metric;
-use super::row::{Row, compare_metric, compare_time, is_same_time};
-use super::series::Readings;
+use super::coverage;
+use super::metric::{Better, Metric};
+use super::readings::Readings;
+use super::row::{Row, compare_metric, compare_time, is_same_time, times};
 use super::statistics::mean;
 use crate::util::{Usd, text};
 
@@ -70,6 +71,8 @@ pub struct Comparison {
     pub reason: String,
     pub metrics: Vec<Row>,
     pub time: Option<Row>,
+    /// The names of the metrics that a run reported, and that have no row.
+    pub not_compared: Vec<String>,
     pub baseline: Side,
     pub candidate: Side,
     pub hourly_saving_pct: Option<f64>,
@@ -81,10 +84,6 @@ pub struct Comparison {
     pub simulated: bool,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
-}
-
-fn times(samples: &[Sample]) -> Option<Vec<f64>> {
-    samples.iter().map(|sample| sample.readings.seconds).collect()
 }
 
 impl Side {
@@ -121,33 +120,40 @@ pub fn compare(
         candidate: Side::of(candidate),
         ..Comparison::default()
     };
-    let is_wanted = |metric: &&Metric| {
-        metric.name != TIME
-            && (!metric.is_guess || baseline[0].readings.qualifier(metric).is_some())
-    };
+    let guess = metrics.iter().find(|metric| metric.is_guess);
+    let compared = bound_metrics(baseline, candidate, metrics);
     let mut worst_quality = None;
-    for metric in metrics.iter().filter(is_wanted) {
+    for metric in &compared {
         let default = if metric.is_speed { limits.speed_pct } else { limits.quality_pct };
         let row = compare_metric(metric, metric.within_pct.unwrap_or(default), baseline, candidate);
         if !metric.is_speed {
             worst_quality = worst_quality.max(Some(row.verdict));
         }
+        found.warnings.extend(coverage::too_good(metric, &row));
         found.metrics.push(row);
     }
+    let unjudged = guess.map_or(Vec::new(), |guess| {
+        coverage::unjudged_changes(baseline, candidate, guess, &compared, limits.quality_pct)
+    });
+    worst_quality = worst_quality.max(unjudged.first().map(|_| Verdict::Inconclusive));
     let time_metric = metrics.iter().find(|metric| metric.name == TIME);
     let speed_pct = time_metric.and_then(|metric| metric.within_pct).unwrap_or(limits.speed_pct);
-    found.time =
-        times(baseline).zip(times(candidate)).map(|(old, new)| compare_time(&old, &new, speed_pct));
+    let better = time_metric.map(|metric| metric.better).filter(|way| *way == Better::Same);
+    found.time = compare_time(baseline, candidate, better.unwrap_or(Better::Lower), speed_pct);
     let has_any_metric = time_metric.is_some() || !found.metrics.is_empty();
     found.quality =
         worst_quality.unwrap_or(if has_any_metric { Verdict::Pass } else { Verdict::Inconclusive });
 
     add_savings(&mut found);
+    found.not_compared = coverage::not_compared(baseline.iter().chain(candidate), &compared);
     add_notes(&mut found, baseline.len() == 1 && candidate.len() == 1);
-    found.warnings = differences(baseline, candidate);
+    found.warnings.extend(coverage::unequal_lengths(&found.metrics));
+    found.warnings.extend(coverage::gaps(baseline.iter().chain(candidate)));
+    found.warnings.extend(differences(baseline, candidate));
     found.simulated = found.baseline.simulated || found.candidate.simulated;
 
     let mut parts = metric_verdicts(&found, time_metric.is_some(), &baseline[0].source);
+    parts.extend(unjudged.into_iter().map(|why| (Verdict::Inconclusive, why)));
     parts.extend(saving_verdict(limits.min_saving_pct, found.run_saving_pct));
     if found.simulated && !baseline.iter().chain(candidate).all(|sample| sample.simulated) {
         let reason = "a simulated run says nothing about one that was not";
@@ -157,6 +163,17 @@ pub fn compare(
     found.verdict = parts.iter().map(|(verdict, _)| *verdict).max().unwrap_or_default();
     found.reason = overall_reason(&found, &parts);
     found
+}
+
+/// The metrics that get a row, tied to the series of the baseline.
+fn bound_metrics(baseline: &[Sample], candidate: &[Sample], metrics: &[Metric]) -> Vec<Metric> {
+    let wanted = metrics.iter().filter(|metric| metric.name != TIME);
+    let mut bound: Vec<Metric> =
+        wanted.flat_map(|metric| baseline[0].readings.bind(metric)).collect();
+    if let Some(guess) = metrics.iter().find(|metric| metric.is_guess) {
+        bound.extend(coverage::broken_losses(&baseline[0], candidate, guess, &bound));
+    }
+    bound
 }
 
 /// The verdict of each row, and one more if something that should be compared is missing.
@@ -196,6 +213,7 @@ fn add_notes(found: &mut Comparison, is_one_run_each: bool) {
     if found.time.is_none() {
         found.notes.push("The time of a side is unknown, so speed is not compared.".into());
     }
+    found.notes.extend(coverage::note(&found.not_compared));
 }
 
 fn overall_reason(found: &Comparison, parts: &[PartialVerdict]) -> String {
@@ -210,16 +228,23 @@ fn overall_reason(found: &Comparison, parts: &[PartialVerdict]) -> String {
 
 /// Why these samples could not be compared with any others: a metric that is absent or NaN.
 pub fn unusable(samples: &[Sample], metrics: &[Metric]) -> Option<String> {
-    let rows = compare(
-        samples,
-        samples,
-        metrics,
-        Limits { quality_pct: 0.0, speed_pct: 0.0, min_saving_pct: None },
-    )
-    .metrics;
-    rows.iter()
-        .find(|row| row.candidate.is_none())
-        .map(|row| format!("{}: {}", row.name, row.reason))
+    first_problem(samples, metrics, |row| row.candidate.is_none() && !row.is_unclear)
+}
+
+/// Why any comparison with these samples would be inconclusive: a value that cannot be read with certainty.
+pub fn unclear(samples: &[Sample], metrics: &[Metric]) -> Option<String> {
+    first_problem(samples, metrics, |row| row.is_unclear)
+}
+
+fn first_problem(
+    samples: &[Sample],
+    metrics: &[Metric],
+    is_one: fn(&Row) -> bool,
+) -> Option<String> {
+    let limits = Limits { quality_pct: 0.0, speed_pct: 0.0, min_saving_pct: None };
+    let found = compare(samples, samples, metrics, limits);
+    let row = found.metrics.iter().chain(&found.time).find(|row| is_one(row))?;
+    Some(format!("{}: {}", row.name, row.reason))
 }
 
 fn add_savings(found: &mut Comparison) {

@@ -68,10 +68,10 @@ fn metric_rule() -> Value {
         "type": "object",
         "additionalProperties": false,
         "properties": {
-            "better": { "description": "Which values are better: lower or higher", "type": "string" },
+            "better": { "description": "Which values are better: lower or higher, or same for a limit on both sides", "type": "string" },
             "within": within,
             "pattern": { "description": "A regular expression whose first group is the number", "type": "string" },
-            "file": { "description": "An output to read the metric from, in place of the log", "type": "string" },
+            "file": { "description": "An output to read the metric from, in place of the log: a file, or a folder of TensorBoard event files", "type": "string" },
             "take": { "description": "Which of the reported values to use", "enum": ["last", "best", "mean"] },
         },
     })

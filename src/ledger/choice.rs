@@ -31,13 +31,24 @@ fn key(identity: &Identity, gpu_count: u32, simulated: bool) -> String {
 impl Ledger {
     pub fn put_choice(&self, choice: &Choice) -> Result<()> {
         let key = key(&choice.identity, choice.gpu_count, choice.simulated);
-        self.note(ANY_API, Evidence::Choice(&key), &serde_json::json!(choice).to_string(), choice.created_at)
+        self.note(
+            ANY_API,
+            Evidence::Choice(&key),
+            &serde_json::json!(choice).to_string(),
+            choice.created_at,
+        )
     }
 
     /// A simulated one counts only for a rehearsal, and only if there is no real one.
-    pub fn choice(&self, identity: &Identity, gpu_count: u32, is_rehearsal: bool) -> Option<Choice> {
+    pub fn choice(
+        &self,
+        identity: &Identity,
+        gpu_count: u32,
+        is_rehearsal: bool,
+    ) -> Option<Choice> {
         let stored = |simulated| {
-            let (json, _) = self.recall(ANY_API, Evidence::Choice(&key(identity, gpu_count, simulated)))?;
+            let (json, _) =
+                self.recall(ANY_API, Evidence::Choice(&key(identity, gpu_count, simulated)))?;
             serde_json::from_str(&json).ok()
         };
         stored(false).or_else(|| stored(true).filter(|_| is_rehearsal))

@@ -84,7 +84,9 @@ impl RankedGpu {
         match self.slow_host.as_ref().filter(|_| self.comparison.verdict != Verdict::Fail) {
             Some(why) => Recommendation {
                 advice: Advice::Undecided,
-                reason: format!("a pod was slower than its GPU should be ({why}); validate again with --remeasure"),
+                reason: format!(
+                    "a pod was slower than its GPU should be ({why}); validate again with --remeasure"
+                ),
             },
             None => Recommendation::of(&self.comparison),
         }

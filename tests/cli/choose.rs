@@ -15,7 +15,9 @@ fn choose(world: &World, gpus: &str, more: &[&str]) -> Ran {
 
 /// `L40S=measured L4=beaten`
 fn ranking(report: &Value) -> String {
-    let word = |one: &Value| format!("{}={}", one["gpu"].as_str().unwrap(), one["status"].as_str().unwrap());
+    let word = |one: &Value| {
+        format!("{}={}", one["gpu"].as_str().unwrap(), one["status"].as_str().unwrap())
+    };
     report["ranking"].as_array().unwrap().iter().map(word).collect::<Vec<_>>().join(" ")
 }
 
@@ -44,14 +46,20 @@ fn twice_the_price_and_four_times_the_speed_wins_under_the_cap_and_orders_the_pl
     let cost = |place: usize| report["ranking"][place]["cost_per_run_usd"].as_f64().unwrap();
     assert!((1.5..2.7).contains(&(cost(1) / cost(0))), "{report}");
     assert_eq!(report["simulated"], true);
-    let billed = world.run(&["cost", "--json"]).json()["simulated_total"]["cost_usd"].as_f64().unwrap();
+    let billed =
+        world.run(&["cost", "--json"]).json()["simulated_total"]["cost_usd"].as_f64().unwrap();
     assert!(billed < 0.30 && (report["cost_usd"].as_f64().unwrap() - billed).abs() < 2e-5);
     world.assert_no_pod_is_left();
 
     let order = || {
         let args = ["plan", "--json", "--gpu-type", "L4,L40S,A40", "--upload", "job.py"];
         let plan = world.run(&[&args[..], &job].concat()).exits(0).json();
-        plan["candidates"].as_array().unwrap().iter().map(|one| one["gpu"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+        plan["candidates"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|one| one["gpu"].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
     };
     assert_eq!(order(), ["L4", "A40", "L40S"], "a simulated result is no evidence");
     world.pretend_all_was_real();
@@ -65,8 +73,12 @@ fn a_job_with_no_steps_is_stopped_once_it_has_cost_more_than_a_finished_one() {
     let world = world();
     world.write("job.py", "");
     let trial = "case $GPUDEPLOY_SIMULATED_GPU in *L40S) ;; *) sleep 600;; esac";
-    let report = choose(&world, "L4,L40S", &["--trial", trial, "--command", "false"]).exits(0).json();
-    assert_eq!((&ranking(&report)[..], &report["measured"]), ("L40S=measured L4=beaten", &json!("trial")));
+    let report =
+        choose(&world, "L4,L40S", &["--trial", trial, "--command", "false"]).exits(0).json();
+    assert_eq!(
+        (&ranking(&report)[..], &report["measured"]),
+        ("L40S=measured L4=beaten", &json!("trial"))
+    );
     world.assert_no_pod_is_left();
 }
 
@@ -83,7 +95,8 @@ fn the_caps_of_all_pods_add_up_to_the_one_that_was_given() {
 
 #[test]
 fn with_no_gpu_named_it_picks_a_few_and_says_why() {
-    let ran = World::offline().run(&["choose", "--rehearse", "--json", "--command", "true"]).exits(0);
+    let ran =
+        World::offline().run(&["choose", "--rehearse", "--json", "--command", "true"]).exits(0);
     let ran = ran.says("the lowest price").says("much faster GPUs").says("at most 10m each");
     assert!((2..=4).contains(&ran.json()["ranking"].as_array().unwrap().len()));
 }

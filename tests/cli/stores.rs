@@ -309,7 +309,10 @@ fn an_sso_profile_is_exported_once_by_each_process_that_needs_it_and_never_store
     for command in ["ps", "bug-report"] {
         let mut running = world.start(&[command]);
         running.finish().exits(0);
-        assert!(!read("callers").lines().any(|id| id == running.child.id().to_string()), "{command}");
+        assert!(
+            !read("callers").lines().any(|id| id == running.child.id().to_string()),
+            "{command}"
+        );
     }
     assert!(!started.stderr.contains(SECRET));
     for file in files_under(&world.home()) {

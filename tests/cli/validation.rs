@@ -429,7 +429,18 @@ fn the_quoted_maximum_is_the_same_while_a_gpu_is_out_of_stock() {
 }
 
 fn validate_once(world: &World, to: &str, job: &[&str]) -> Ran {
-    let args = ["validate", "--json", "--from", "A6000", "--to", to, "--into", "out", "--speed-within", "9000%"];
+    let args = [
+        "validate",
+        "--json",
+        "--from",
+        "A6000",
+        "--to",
+        to,
+        "--into",
+        "out",
+        "--speed-within",
+        "9000%",
+    ];
     world.run(&[&args[..], job].concat())
 }
 
@@ -439,13 +450,21 @@ fn a_pass_is_a_move_only_if_a_run_is_cheaper_at_the_billed_prices() {
     let given = [&job[..], &["--baseline-price", "1.20", "--candidate-price", "0.89"]].concat();
     let cases: [(&str, &[&str], &str, &str); 3] = [
         ("L4", &job, "move", "verdict pass\">Recommendation (SIMULATED): move to L4"),
-        ("H100", &job, "stay", "verdict inconclusive\">Recommendation (SIMULATED): stay on RTX A6000"),
+        (
+            "H100",
+            &job,
+            "stay",
+            "verdict inconclusive\">Recommendation (SIMULATED): stay on RTX A6000",
+        ),
         ("L40S", &given, "stay", "more at the billed prices"),
     ];
     each(cases, |(to, job, advice, words)| {
         let world = World::new(json!({ "prices": { "NVIDIA L4": 0.2 } }));
         let report = validate_once(&world, to, job).exits(0).json();
-        assert_eq!((&report["verdict"], &report["recommendation"]), (&json!("pass"), &json!(advice)));
+        assert_eq!(
+            (&report["verdict"], &report["recommendation"]),
+            (&json!("pass"), &json!(advice))
+        );
         let page = world.read("out/report.html");
         assert!(page.contains(words) && page.contains("That the model is saved"), "{page}");
     });
@@ -455,10 +474,14 @@ fn a_pass_is_a_move_only_if_a_run_is_cheaper_at_the_billed_prices() {
 fn a_fault_of_the_host_does_not_count_against_the_gpu() {
     each(["exit 1", "echo loss=1"], |then| {
         let world = World::new(json!({}));
-        let job = format!("echo 'RuntimeError: CUDA error: uncorrectable ECC error encountered'; {then}");
+        let job =
+            format!("echo 'RuntimeError: CUDA error: uncorrectable ECC error encountered'; {then}");
         let ran = validate_once(&world, "L40S", &["--command", &job]);
         let report = ran.exits(6).says("the host was at fault").json();
-        assert_eq!((&report["verdict"], &report["recommendation"]), (&json!("inconclusive"), &json!("undecided")));
+        assert_eq!(
+            (&report["verdict"], &report["recommendation"]),
+            (&json!("inconclusive"), &json!("undecided"))
+        );
         world.assert_no_pod_is_left();
     });
 }
@@ -472,8 +495,17 @@ fn a_program_on_a_volume_is_described_as_the_pod_saw_it() {
     let volume = ["--rehearse", "--volume", "abc", "--rehearse-volume", "vol"];
     let command = ["--command", "/runpod-volume/binaries/train; echo loss=1"];
     let report = validate_once(&world, "L40S", &[&volume[..], &command].concat()).json();
-    assert!(report["phases"][0]["detail"].as_str().unwrap().contains("judged on the pod"), "{report}");
+    assert!(
+        report["phases"][0]["detail"].as_str().unwrap().contains("judged on the pod"),
+        "{report}"
+    );
     let found = &report["compatibility"];
-    assert_eq!((&found["cuda"], &found["sass"], &found["ptx"]), (&json!("12.9"), &json!([]), &json!(["compute_80"])));
-    assert!(found["min_driver"].as_str().unwrap().starts_with("575") && found["driver"].is_string(), "{found}");
+    assert_eq!(
+        (&found["cuda"], &found["sass"], &found["ptx"]),
+        (&json!("12.9"), &json!([]), &json!(["compute_80"]))
+    );
+    assert!(
+        found["min_driver"].as_str().unwrap().starts_with("575") && found["driver"].is_string(),
+        "{found}"
+    );
 }

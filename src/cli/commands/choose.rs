@@ -10,15 +10,17 @@ use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
 use crate::cli::ui::terminal::Shown;
+use crate::util::Result;
 use crate::util::text::{self, or_dash};
 use crate::util::time::show_duration;
-use crate::util::Result;
 use crate::workflow::choose::ranking::{Ranked, Standing};
 use crate::workflow::choose::{ChoiceOutcome, choose};
 
 /// The arguments of `choose`.
 #[derive(clap::Args)]
-#[command(after_help = "--max-cost is for all the GPUs together. --max-time is for each of them, and is 10m by default.")]
+#[command(
+    after_help = "--max-cost is for all the GPUs together. --max-time is for each of them, and is 10m by default."
+)]
 pub struct Args {
     #[command(flatten)]
     job: JobArgs,
@@ -29,10 +31,14 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let context = &context.showing(Shown::Warnings);
     let request = args.job.request(context)?;
-    let outcome = choose(context, &request, &args.launch.options(), &args.launch.user_controls()).await?;
+    let outcome =
+        choose(context, &request, &args.launch.options(), &args.launch.user_controls()).await?;
     for ranked in &outcome.ranking {
         if let Some(why) = &ranked.slow_host {
-            context.terminal.warn(&format!("the time on {} is that of a slow host, and is not kept: {why}", ranked.gpu));
+            context.terminal.warn(&format!(
+                "the time on {} is that of a slow host, and is not kept: {why}",
+                ranked.gpu
+            ));
         }
     }
     let json = json!({
@@ -40,11 +46,13 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "measured": if outcome.is_of_trial { "trial" } else { "command" },
     });
     let per_run = if outcome.is_of_trial { "per trial" } else { "per run" };
-    let mut text = table(["GPU", "per hour", "time", per_run, "detail"], outcome.ranking.iter().map(cells));
+    let mut text =
+        table(["GPU", "per hour", "time", per_run, "detail"], outcome.ranking.iter().map(cells));
     if outcome.simulated {
         text += "\n\nSIMULATED: these times say nothing about real GPUs.";
     }
-    Ok(Output { closing: Some(summary(&outcome)), ..Output::new(json, text) }.failing(outcome.failure))
+    Ok(Output { closing: Some(summary(&outcome)), ..Output::new(json, text) }
+        .failing(outcome.failure))
 }
 
 fn cells(ranked: &Ranked) -> [String; 5] {
@@ -60,9 +68,15 @@ fn cells(ranked: &Ranked) -> [String; 5] {
 }
 
 fn summary(outcome: &ChoiceOutcome) -> String {
-    let (title, verb) = if outcome.simulated { ("SIMULATED choice", "would have cost") } else { ("Choice", "cost") };
+    let (title, verb) = if outcome.simulated {
+        ("SIMULATED choice", "would have cost")
+    } else {
+        ("Choice", "cost")
+    };
     let spent = format!("{title} {} {verb} {}.", outcome.id, outcome.cost);
-    let Some(best) = outcome.ranking.first().filter(|_| outcome.failure.is_none()) else { return spent };
+    let Some(best) = outcome.ranking.first().filter(|_| outcome.failure.is_none()) else {
+        return spent;
+    };
     let next = if !outcome.allowed.is_empty() && !outcome.allowed.contains(&best.gpu) {
         format!("The job names another GPU, so run it with --gpu-type {}.", text::quote(&best.gpu))
     } else if outcome.simulated {

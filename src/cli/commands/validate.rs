@@ -107,6 +107,8 @@ fn present(context: &Context, validation: &Validation, reports: Option<ReportFil
     Output {
         exit: exit_of(best.comparison.verdict),
         closing,
-        ..Output::new(json!(best), text::join(parts.into_iter().flatten(), "\n\n")).with(more).with(json!(recommendation))
+        ..Output::new(json!(best), text::join(parts.into_iter().flatten(), "\n\n"))
+            .with(more)
+            .with(json!(recommendation))
     }
 }

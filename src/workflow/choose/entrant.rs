@@ -44,12 +44,17 @@ impl Reporter for Observer {
                 self.next.report(Event::Message(&format!("{}: the job has started", self.gpu)));
             }
             Event::Output(stream, data) => {
-                let Seen { job_started: Some(started), lines, steps } = &mut *lock(&self.seen) else { return };
+                let Seen { job_started: Some(started), lines, steps } = &mut *lock(&self.seen)
+                else {
+                    return;
+                };
                 let at = started.elapsed().as_secs_f64();
                 let lines = &mut lines[usize::from(stream == Stream::Err)];
                 lines.feed(data, |line| steps.read(line, at));
             }
-            Event::Warning(text) => self.next.report(Event::Warning(&format!("{}: {text}", self.gpu))),
+            Event::Warning(text) => {
+                self.next.report(Event::Warning(&format!("{}: {text}", self.gpu)))
+            }
             other => self.next.report(other),
         }
     }
@@ -81,8 +86,16 @@ impl Entrant {
         let usd_per_hour = pod.rate - run.job.disk_usd_per_hour;
         let seen = lock(&self.observer.seen);
         let seconds = match pod.end {
-            Some(end) if end.has_succeeded() || matches!(end.why, Ending::Stopped | Ending::Capped) => end.took,
-            None if pod.is_live() && let Some(started) = seen.job_started => started.elapsed(),
+            Some(end)
+                if end.has_succeeded() || matches!(end.why, Ending::Stopped | Ending::Capped) =>
+            {
+                end.took
+            }
+            None if pod.is_live()
+                && let Some(started) = seen.job_started =>
+            {
+                started.elapsed()
+            }
             _ => return Progress { usd_per_hour, ..Progress::default() },
         };
         Progress {

@@ -45,12 +45,18 @@ pub struct ChoiceOutcome {
 }
 
 /// Measures the job. An error means that nothing was rented.
-pub async fn choose(client: &Client, request: &JobRequest, launch: &LaunchOptions, user: &UserControls<'_>) -> Result<ChoiceOutcome> {
+pub async fn choose(
+    client: &Client,
+    request: &JobRequest,
+    launch: &LaunchOptions,
+    user: &UserControls<'_>,
+) -> Result<ChoiceOutcome> {
     let mut base = request.prepare(client, false).await?;
     check_request(&base)?;
     base.job.identity = Identity::of(&base.job)?;
     // The job file's time cap is for a whole run.
-    base.caps.max_time = Some(request.settings.budget.max_time.as_ref().map_or(DEFAULT_TIME, |cap| cap.0));
+    base.caps.max_time =
+        Some(request.settings.budget.max_time.as_ref().map_or(DEFAULT_TIME, |cap| cap.0));
     let (picks, mut ranking) = pick_gpus(client, request, &base, launch.rehearse).await?;
     let id = PodName::new_run_id();
     let folder = client.home.sweep_dir(&id);
@@ -73,7 +79,9 @@ pub async fn choose(client: &Client, request: &JobRequest, launch: &LaunchOption
     for (gpu, observer, draft) in drafts {
         let watched = Client { reporter: observer.clone(), ..client.clone() };
         match draft.launch(&watched, &interrupts).await {
-            Ok(launched) => entrants.push(Entrant { gpu, launched, observer, stop: Default::default() }),
+            Ok(launched) => {
+                entrants.push(Entrant { gpu, launched, observer, stop: Default::default() })
+            }
             Err(failure) => ranking.push(Ranked::unavailable(&gpu, failure)),
         }
     }
@@ -101,9 +109,15 @@ pub async fn choose(client: &Client, request: &JobRequest, launch: &LaunchOption
 
 fn check_request(base: &Prepared) -> Result<()> {
     if base.job.on_pod.command.is_none() && base.job.on_pod.trial.is_none() {
-        Err(Failure::input("there is no command to measure", "name a job file, or give --trial or --command"))
+        Err(Failure::input(
+            "there is no command to measure",
+            "name a job file, or give --trial or --command",
+        ))
     } else if !base.job.capabilities().is_rented {
-        Err(Failure::input("`choose` compares GPUs that are rented", "leave out --on; `validate --from-on` compares with your own machine"))
+        Err(Failure::input(
+            "`choose` compares GPUs that are rented",
+            "leave out --on; `validate --from-on` compares with your own machine",
+        ))
     } else {
         Ok(())
     }
@@ -114,8 +128,12 @@ fn job_for(base: &Prepared, pod: &Candidate, picks: &[Shortlisted], id: &str) ->
     let rate = |pod: &Candidate| (pod.usd_per_hour + base.job.disk_usd_per_hour).dollars();
     let share = rate(pod) / picks.iter().map(|pick| rate(&pick.pod)).sum::<f64>();
     let mut prepared = base.clone();
-    prepared.caps = Caps { max_cost: base.caps.max_cost.map(|cap| Usd((cap.0 as f64 * share) as i64)), ..base.caps };
-    let folder = base.into.clone().unwrap_or_else(|| Path::new(RUNS_FOLDER).join(format!("choose-{id}")));
+    prepared.caps = Caps {
+        max_cost: base.caps.max_cost.map(|cap| Usd((cap.0 as f64 * share) as i64)),
+        ..base.caps
+    };
+    let folder =
+        base.into.clone().unwrap_or_else(|| Path::new(RUNS_FOLDER).join(format!("choose-{id}")));
     let gpu = pod.gpu.replace([' ', '/'], "-");
     prepared.name = Some(format!("{}-{gpu}", base.name.as_deref().unwrap_or("choose")));
     prepared.into = Some(folder.join(gpu));
@@ -130,10 +148,16 @@ fn job_for(base: &Prepared, pod: &Candidate, picks: &[Shortlisted], id: &str) ->
     prepared
 }
 
-fn announce(client: &Client, base: &Prepared, picks: &[Shortlisted], drafts: &[(String, Arc<Observer>, Draft)]) {
+fn announce(
+    client: &Client,
+    base: &Prepared,
+    picks: &[Shortlisted],
+    drafts: &[(String, Arc<Observer>, Draft)],
+) {
     let time = base.caps.max_time.unwrap_or(DEFAULT_TIME);
     let most = |(_, _, draft): &(_, _, Draft)| {
-        let by_time = (draft.plan.highest_price().unwrap_or_default() + base.job.disk_usd_per_hour).over(time);
+        let by_time = (draft.plan.highest_price().unwrap_or_default() + base.job.disk_usd_per_hour)
+            .over(time);
         draft.run.caps.max_cost.map_or(by_time, |cap| cap.min(by_time))
     };
     client.say(&format!(
@@ -160,7 +184,10 @@ async fn stop_losers(client: &Client, entrants: &[Entrant], counts_speed: bool) 
             let Some(stop) = race::should_stop(index, &all, counts_speed) else { continue };
             *lock(&entrant.stop) = Some(stop);
             client.say(&match stop {
-                Stop::BeatenBy(rival) => format!("{}: stopping, since a run costs less on {}", entrant.gpu, entrants[rival].gpu),
+                Stop::BeatenBy(rival) => format!(
+                    "{}: stopping, since a run costs less on {}",
+                    entrant.gpu, entrants[rival].gpu
+                ),
                 Stop::Measured => format!("{}: stopping, since its speed is known", entrant.gpu),
             });
             entrant.launched.handle.update(|run| run.stop_requested = true);
@@ -185,22 +212,35 @@ fn failure_of(entrants: &[Entrant], ranking: &[Ranked], was_interrupted: bool) -
     if let Some(failure) = open.and_then(|run| run.outcome()) {
         return Some(failure);
     } else if was_interrupted {
-        return Some(Failure::new(Exit::Interrupted, Cause::Interrupted, "the choice was stopped", "start it again when you are ready"));
+        return Some(Failure::new(
+            Exit::Interrupted,
+            Cause::Interrupted,
+            "the choice was stopped",
+            "start it again when you are ready",
+        ));
     } else if ranking.iter().any(|ranked| ranked.status == Standing::Measured) {
         return None;
     }
     let tried = ranking.iter().max_by_key(|ranked| (ranked.status, ranked.run.is_some()))?;
     let failure = tried.failure.clone()?;
     let next = match failure.exit {
-        Exit::Capped => format!("give a shorter --trial, have the job print `step N/TOTAL`, or {}", failure.next.split(';').next().unwrap_or_default()),
+        Exit::Capped => format!(
+            "give a shorter --trial, have the job print `step N/TOTAL`, or {}",
+            failure.next.split(';').next().unwrap_or_default()
+        ),
         _ => failure.next,
     };
-    Some(Failure { message: format!("no GPU could be measured; on {}, {}", tried.gpu, failure.message), next, ..failure })
+    Some(Failure {
+        message: format!("no GPU could be measured; on {}, {}", tried.gpu, failure.message),
+        next,
+        ..failure
+    })
 }
 
 /// A failure to store it is only a warning, since the user has paid for the result.
 fn remember(client: &Client, base: &Prepared, outcome: &ChoiceOutcome) {
-    let with = |status| outcome.ranking.iter().filter(move |ranked: &&Ranked| ranked.status == status);
+    let with =
+        |status| outcome.ranking.iter().filter(move |ranked: &&Ranked| ranked.status == status);
     let timed = with(Standing::Measured).filter(|ranked| ranked.slow_host.is_none());
     let choice = Choice {
         created_at: Clock::system().now(),

@@ -77,7 +77,9 @@ fn steps_of_run(job: &Progress, pace: &Pace, all: &[Progress]) -> Option<f64> {
         return None;
     }
     let steps = match (finished, pace.total) {
-        (Some((_, theirs)), Some(total)) if let Some(their_total) = theirs.total => theirs.done * total / their_total,
+        (Some((_, theirs)), Some(total)) if let Some(their_total) = theirs.total => {
+            theirs.done * total / their_total
+        }
         (Some((_, theirs)), _) => theirs.done,
         (None, Some(total)) if alike().all(|(_, theirs)| theirs.total.is_some()) => total,
         (None, _) => alike().map(|(_, theirs)| theirs.done).fold(0.0, f64::max),
@@ -100,20 +102,26 @@ pub fn should_stop(index: usize, all: &[Progress], counts_speed: bool) -> Option
         let (own, theirs) = match (estimates[index], estimates[*other]) {
             (Estimate::Steady(own), Estimate::Steady(theirs)) => {
                 let measured = window(job).min(window(rival));
-                let Some((_, margin)) = MARGINS.into_iter().rfind(|(seconds, _)| measured >= *seconds) else {
+                let Some((_, margin)) =
+                    MARGINS.into_iter().rfind(|(seconds, _)| measured >= *seconds)
+                else {
                     return false;
                 };
                 (own / margin, theirs)
             }
-            (Estimate::Whole(_) | Estimate::AtLeast(_), Estimate::Whole(theirs)) if rival.is_finished => {
+            (Estimate::Whole(_) | Estimate::AtLeast(_), Estimate::Whole(theirs))
+                if rival.is_finished =>
+            {
                 (job.seconds - IGNORED_SECONDS, theirs)
             }
             _ => return false,
         };
-        own * job.usd_per_hour.dollars() > theirs * rival.usd_per_hour.dollars() && (!counts_speed || own > theirs)
+        own * job.usd_per_hour.dollars() > theirs * rival.usd_per_hour.dollars()
+            && (!counts_speed || own > theirs)
     };
     let beaten = (0..all.len()).filter(|other| *other != index).find(beats).map(Stop::BeatenBy);
-    let is_measured = matches!(estimates[index], Estimate::Steady(_)) && window(job) >= ENOUGH_SECONDS;
+    let is_measured =
+        matches!(estimates[index], Estimate::Steady(_)) && window(job) >= ENOUGH_SECONDS;
     beaten.or(is_measured.then_some(Stop::Measured))
 }
 
@@ -128,7 +136,14 @@ mod tests {
     /// A job of 1,000 steps, after a minute of start-up.
     fn stepping(dollars: f64, per_second: f64, window: f64) -> Progress {
         let done = (per_second * window).min(1000.0);
-        let pace = Pace { unit: "step".into(), per_second, window, readings: 9, done, total: Some(1000.0) };
+        let pace = Pace {
+            unit: "step".into(),
+            per_second,
+            window,
+            readings: 9,
+            done,
+            total: Some(1000.0),
+        };
         Progress { pace: Some(pace), ..silent(dollars, 60.0 + window, done == 1000.0) }
     }
 
@@ -141,9 +156,19 @@ mod tests {
             ("a little behind", stepping(1.0, 1.5, 29.0), stepping(2.0, 4.0, 29.0), None),
             ("and still so later", stepping(1.0, 1.5, 30.0), stepping(2.0, 4.0, 30.0), beaten),
             ("slower but cheaper", stepping(1.0, 3.0, 60.0), stepping(2.0, 4.0, 250.0), None),
-            ("long enough", stepping(1.0, 3.0, 120.0), stepping(2.0, 4.0, 120.0), Some(Stop::Measured)),
+            (
+                "long enough",
+                stepping(1.0, 3.0, 120.0),
+                stepping(2.0, 4.0, 120.0),
+                Some(Stop::Measured),
+            ),
             ("still starting", silent(1.0, 900.0, false), stepping(2.0, 4.0, 250.0), None),
-            ("no steps, cost the same so far", silent(1.0, 21.0, false), silent(2.0, 10.0, true), None),
+            (
+                "no steps, cost the same so far",
+                silent(1.0, 21.0, false),
+                silent(2.0, 10.0, true),
+                None,
+            ),
             ("no steps, has cost more", silent(1.0, 23.0, false), silent(2.0, 10.0, true), beaten),
             ("no steps, nobody is done", silent(9.0, 500.0, false), silent(1.0, 10.0, false), None),
         ];
@@ -151,14 +176,23 @@ mod tests {
             assert_eq!(should_stop(0, &[job, rival], false), expected, "{case}");
         }
         let fast_and_dear = [stepping(9.0, 8.0, 40.0), stepping(1.0, 4.0, 40.0)];
-        assert_eq!([false, true].map(|speed| should_stop(0, &fast_and_dear, speed)), [beaten, None]);
+        assert_eq!(
+            [false, true].map(|speed| should_stop(0, &fast_and_dear, speed)),
+            [beaten, None]
+        );
     }
 
     #[test]
     fn start_up_counts_for_all_or_for_none() {
         let (slow, fast) = (stepping(1.0, 1.0, 10.0), stepping(2.0, 4.0, 250.0));
-        assert_eq!(estimates(&[slow.clone(), fast]), [Estimate::Steady(1000.0), Estimate::Steady(250.0)]);
+        assert_eq!(
+            estimates(&[slow.clone(), fast]),
+            [Estimate::Steady(1000.0), Estimate::Steady(250.0)]
+        );
         // This one was too quick for its rate to be measured.
-        assert_eq!(estimates(&[slow, silent(2.0, 61.0, true)]), [Estimate::Whole(1060.0), Estimate::Whole(61.0)]);
+        assert_eq!(
+            estimates(&[slow, silent(2.0, 61.0, true)]),
+            [Estimate::Whole(1060.0), Estimate::Whole(61.0)]
+        );
     }
 }

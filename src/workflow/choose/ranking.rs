@@ -42,34 +42,66 @@ pub struct Ranked {
 
 impl Ranked {
     pub fn unavailable(gpu: &str, failure: Failure) -> Self {
-        Self { gpu: gpu.into(), detail: failure.message.clone(), failure: Some(failure), ..Self::default() }
+        Self {
+            gpu: gpu.into(),
+            detail: failure.message.clone(),
+            failure: Some(failure),
+            ..Self::default()
+        }
     }
 
-    pub fn of_run(gpu: &str, run: &Run, job: &Progress, estimate: Estimate, stop: Option<Stop>, now: Time) -> Self {
+    pub fn of_run(
+        gpu: &str,
+        run: &Run,
+        job: &Progress,
+        estimate: Estimate,
+        stop: Option<Stop>,
+        now: Time,
+    ) -> Self {
         let failure = run.outcome();
         let is_beaten = matches!(stop, Some(Stop::BeatenBy(_))) && !job.is_finished;
         let (status, detail) = match (estimate, &job.pace, &failure) {
             (Estimate::Steady(seconds), Some(pace), _) => {
                 let steps = (seconds * pace.per_second).round();
-                (Standing::Measured, format!("{steps} {}s at a steady {:.3} a second", pace.unit, pace.per_second))
+                (
+                    Standing::Measured,
+                    format!("{steps} {}s at a steady {:.3} a second", pace.unit, pace.per_second),
+                )
             }
-            (Estimate::Whole(_), ..) if job.is_finished => (Standing::Measured, "from its start to its end".into()),
-            (Estimate::Whole(_), ..) => (Standing::Measured, "its time so far, and its remaining steps".into()),
-            _ if is_beaten && job.seconds > 0.0 => (Standing::Beaten, "it would have taken longer still".into()),
-            (.., Some(failure)) if failure.exit == Exit::Failed && run.fault_of != Some(FaultOf::Host) => {
+            (Estimate::Whole(_), ..) if job.is_finished => {
+                (Standing::Measured, "from its start to its end".into())
+            }
+            (Estimate::Whole(_), ..) => {
+                (Standing::Measured, "its time so far, and its remaining steps".into())
+            }
+            _ if is_beaten && job.seconds > 0.0 => {
+                (Standing::Beaten, "it would have taken longer still".into())
+            }
+            (.., Some(failure))
+                if failure.exit == Exit::Failed && run.fault_of != Some(FaultOf::Host) =>
+            {
                 (Standing::Failed, failure.message.clone())
             }
-            _ => (Standing::NotMeasured, failure.as_ref().map(|failure| failure.message.clone()).unwrap_or_default()),
+            _ => (
+                Standing::NotMeasured,
+                failure.as_ref().map(|failure| failure.message.clone()).unwrap_or_default(),
+            ),
         };
-        let seconds = (status <= Standing::Beaten).then(|| (estimate.seconds() * 1000.0).round() / 1000.0);
+        let seconds =
+            (status <= Standing::Beaten).then(|| (estimate.seconds() * 1000.0).round() / 1000.0);
         Self {
             gpu: gpu.into(),
             status,
             seconds,
-            cost_per_run_usd: seconds.map(|seconds| Usd::from_dollars(job.usd_per_hour.dollars() * seconds / 3600.0)),
+            cost_per_run_usd: seconds
+                .map(|seconds| Usd::from_dollars(job.usd_per_hour.dollars() * seconds / 3600.0)),
             usd_per_hour: run.last_pod().map(|_| job.usd_per_hour),
             steps_per_second: job.pace.as_ref().map(|pace| pace.per_second),
-            detail: if is_beaten { format!("stopped, since it could not win; {detail}") } else { detail },
+            detail: if is_beaten {
+                format!("stopped, since it could not win; {detail}")
+            } else {
+                detail
+            },
             run: Some(run.id.clone()),
             cost_usd: run.cost(now),
             slow_host: run.slow_host().cloned(),
@@ -80,5 +112,7 @@ impl Ranked {
 
 /// Cheapest first, and then those with no figure.
 pub fn sort(ranking: &mut [Ranked]) {
-    ranking.sort_by_key(|ranked| (ranked.status.max(Standing::Beaten), ranked.cost_per_run_usd, ranked.status));
+    ranking.sort_by_key(|ranked| {
+        (ranked.status.max(Standing::Beaten), ranked.cost_per_run_usd, ranked.status)
+    });
 }

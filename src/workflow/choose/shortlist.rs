@@ -21,7 +21,12 @@ pub struct Shortlisted {
 }
 
 /// Returns the GPUs to measure, and those that the user named and cannot have.
-pub async fn pick_gpus(client: &Client, request: &JobRequest, base: &Prepared, offline: bool) -> Result<(Vec<Shortlisted>, Vec<Ranked>)> {
+pub async fn pick_gpus(
+    client: &Client,
+    request: &JobRequest,
+    base: &Prepared,
+    offline: bool,
+) -> Result<(Vec<Shortlisted>, Vec<Ranked>)> {
     let named = &base.job.wanted.gpus;
     let (plan, _) = client.plan(&mut base.clone(), offline).await?;
     let mut picks: Vec<Shortlisted> = Vec::new();
@@ -45,15 +50,24 @@ pub async fn pick_gpus(client: &Client, request: &JobRequest, base: &Prepared, o
     if picks.is_empty() {
         return Err(plan.refusal());
     } else if picks.len() > MOST_GPUS {
-        let message = format!("{} GPUs are named, and at most {MOST_GPUS} can be measured at once", picks.len());
+        let message = format!(
+            "{} GPUs are named, and at most {MOST_GPUS} can be measured at once",
+            picks.len()
+        );
         return Err(Failure::input(message, "name fewer with --gpu-type"));
     }
     let mut left_out: Vec<Ranked> = Vec::new();
     for rejected in plan.rejected.iter().filter(|_| !named.is_empty()) {
-        let mut listed = picks.iter().map(|pick| &pick.pod.gpu).chain(left_out.iter().map(|ranked| &ranked.gpu));
+        let mut listed =
+            picks.iter().map(|pick| &pick.pod.gpu).chain(left_out.iter().map(|ranked| &ranked.gpu));
         if !listed.any(|gpu| *gpu == rejected.gpu) {
             client.warn(&format!("{} is left out: {}", rejected.gpu, rejected.reason));
-            let failure = Failure::new(Exit::NothingToRent, rejected.cause.clone(), &rejected.reason, &rejected.fix);
+            let failure = Failure::new(
+                Exit::NothingToRent,
+                rejected.cause.clone(),
+                &rejected.reason,
+                &rejected.fix,
+            );
             left_out.push(Ranked::unavailable(&rejected.gpu, failure));
         }
     }
@@ -64,15 +78,19 @@ pub async fn pick_gpus(client: &Client, request: &JobRequest, base: &Prepared, o
 ///
 /// Memory bandwidth stands for speed, since it limits most training and nearly all serving.
 fn shortlist<'a>(candidates: &'a [Candidate], catalog: &Catalog) -> Vec<(&'a Candidate, String)> {
-    let bandwidth = |pod: &Candidate| catalog.gpu_of_offer(&pod.provider_id).map_or(0, |gpu| gpu.bandwidth);
+    let bandwidth =
+        |pod: &Candidate| catalog.gpu_of_offer(&pod.provider_id).map_or(0, |gpu| gpu.bandwidth);
     let value = |pod: &Candidate| f64::from(bandwidth(pod)) / pod.usd_per_hour.dollars();
     let best_value = |is_allowed: &dyn Fn(&Candidate) -> bool| {
         candidates.iter().filter(|pod| is_allowed(pod)).max_by(|a, b| value(a).total_cmp(&value(b)))
     };
-    let (Some(cheapest), Some(best)) = (candidates.first(), best_value(&|_| true)) else { return Vec::new() };
+    let (Some(cheapest), Some(best)) = (candidates.first(), best_value(&|_| true)) else {
+        return Vec::new();
+    };
     let most_gb = cheapest.vram_gb.max(best.vram_gb);
     let large = best_value(&|pod| pod.vram_gb >= LARGE_GB && pod.vram_gb > most_gb);
-    let fastest_so_far = [Some(cheapest), Some(best), large].into_iter().flatten().map(bandwidth).max().unwrap_or(0);
+    let fastest_so_far =
+        [Some(cheapest), Some(best), large].into_iter().flatten().map(bandwidth).max().unwrap_or(0);
     let fast = best_value(&|pod| 2 * bandwidth(pod) >= 3 * fastest_so_far);
     let picks = [
         (Some(cheapest), "the lowest price"),

@@ -20,7 +20,8 @@ static BAR: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^(?:(.*?)\d+%\|[^|]*\|\s*(\d+)/(\d+) \[|()(\d+)/(\d+) [\[━])").unwrap()
 });
 /// Other bars count downloads and the preparation of data, which a GPU does not speed up.
-static TRAINING: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?i)^\s*$|epoch|train|step|iter|^\s*\d+/\d+\s").unwrap());
+static TRAINING: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?i)^\s*$|epoch|train|step|iter|^\s*\d+/\d+\s").unwrap());
 
 /// One number that rises in a job's output.
 #[derive(Debug)]
@@ -76,7 +77,13 @@ impl Steps {
         let is_same = |counter: &&mut Counter| counter.name == name && counter.total == total;
         let Some(counter) = self.0.iter_mut().find(is_same) else {
             if self.0.len() < MOST_COUNTERS {
-                self.0.push(Counter { name: name.into(), total, latest: value, before: 0.0, points: vec![(at, value)] });
+                self.0.push(Counter {
+                    name: name.into(),
+                    total,
+                    latest: value,
+                    before: 0.0,
+                    points: vec![(at, value)],
+                });
             }
             return;
         };
@@ -97,21 +104,27 @@ impl Steps {
 
     /// The pace of the counter that ran for the longest time, after its first third.
     pub fn pace(&self) -> Option<Pace> {
-        let span = |counter: &Counter| counter.points[counter.points.len() - 1].0 - counter.points[0].0;
+        let span =
+            |counter: &Counter| counter.points[counter.points.len() - 1].0 - counter.points[0].0;
         let usable = || self.0.iter().filter(|counter| counter.points.len() >= 4);
         let longest = usable().map(span).reduce(f64::max)?;
         // Of those that ran throughout, the finest gives the best rate.
-        let counter = usable().filter(|counter| span(counter) >= 0.7 * longest).max_by_key(|counter| counter.points.len())?;
+        let counter = usable()
+            .filter(|counter| span(counter) >= 0.7 * longest)
+            .max_by_key(|counter| counter.points.len())?;
         let steady = &counter.points[counter.points.len() / 3..];
         let (first, last) = (steady[0], steady[steady.len() - 1]);
         let window = last.0 - first.0;
-        let epochs = self.0.iter().find(|other| other.name == "epoch" && other.name != counter.name);
+        let epochs =
+            self.0.iter().find(|other| other.name == "epoch" && other.name != counter.name);
         let total = match epochs {
             None if counter.before == 0.0 => counter.total,
             None => None,
             // It has run on through a second epoch, so it counts the whole job.
             Some(epochs) if counter.before == 0.0 && epochs.points.len() > 1 => counter.total,
-            Some(epochs) if counter.before > 0.0 => epochs.total.zip(counter.total).map(|(a, b)| a * b),
+            Some(epochs) if counter.before > 0.0 => {
+                epochs.total.zip(counter.total).map(|(a, b)| a * b)
+            }
             Some(_) => None,
         };
         (window >= SHORTEST_WINDOW && last.1 > first.1).then(|| Pace {
@@ -148,8 +161,28 @@ mod tests {
             (|n| format!("{{'loss': 0.3, 'global_step': {n}, 'step_time': 250}}"), 4.0, None),
             (|n| format!("Step {n} of 1,000 | step 250 ms"), 4.0, Some(1000.0)),
             (|n| format!(" 12%|█▏   | {n}/500 [00:15<01:50,  4.00it/s]"), 4.0, Some(500.0)),
-            (|n| format!("Epoch {}/9: 50%|██  | {}/20 [00:02<00:02]", (n - 1) / 20 + 1, (n - 1) % 20 + 1), 4.0, Some(180.0)),
-            (|n| format!("Epoch {}/3\n{}/20 ━━━━━ 1s 250ms/step", (n - 1) / 20 + 1, (n - 1) % 20 + 1), 4.0, Some(60.0)),
+            (
+                |n| {
+                    format!(
+                        "Epoch {}/9: 50%|██  | {}/20 [00:02<00:02]",
+                        (n - 1) / 20 + 1,
+                        (n - 1) % 20 + 1
+                    )
+                },
+                4.0,
+                Some(180.0),
+            ),
+            (
+                |n| {
+                    format!(
+                        "Epoch {}/3\n{}/20 ━━━━━ 1s 250ms/step",
+                        (n - 1) / 20 + 1,
+                        (n - 1) % 20 + 1
+                    )
+                },
+                4.0,
+                Some(60.0),
+            ),
             (|n| format!("epoch {} step {n}/500", n / 20), 4.0, Some(500.0)),
             (|n| format!("|    total_timesteps | {} |", n * 2048), 8192.0, None),
             (|n| format!("step {n}\nstep {}", n - 1), 4.0, None),

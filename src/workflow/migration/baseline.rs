@@ -42,7 +42,8 @@ pub fn choose(
         ));
     }
     if !given.is_empty()
-        && let Some(why) = compare::unusable(&given, metrics)
+        && let Some(why) =
+            compare::unusable(&given, metrics).or_else(|| compare::unclear(&given, metrics))
     {
         return Err(Failure::input(
             format!("the baseline cannot be compared: {why}"),
@@ -133,8 +134,13 @@ impl MigrationRunner<'_> {
         earlier
             .retain(|run| evidence::is_baseline_for(run, &candidate.measured_by[0], &side.job.job));
         // Only the first run on a pod has its speed.
-        let on_slow_pods: Vec<_> = self.earlier_runs(side).into_iter().filter(|run| run.slow_host().is_some()).collect();
-        let is_slow = |run: &Run| on_slow_pods.iter().any(|slow| slow.last_pod().map(|pod| &pod.pod) == run.last_pod().map(|pod| &pod.pod));
+        let on_slow_pods: Vec<_> =
+            self.earlier_runs(side).into_iter().filter(|run| run.slow_host().is_some()).collect();
+        let is_slow = |run: &Run| {
+            on_slow_pods.iter().any(|slow| {
+                slow.last_pod().map(|pod| &pod.pod) == run.last_pod().map(|pod| &pod.pod)
+            })
+        };
         earlier.retain(|run| !is_slow(run));
         let newest_gpu = earlier.first().and_then(gpu_of);
         earlier.retain(|run| gpu_of(run) == newest_gpu);

@@ -13,27 +13,28 @@ pub fn svg(row: &Row) -> Option<String> {
     let low = points().map(|point| point.1).reduce(f64::min)?;
     let high = points().map(|point| point.1).reduce(f64::max)?;
     let margin = ((high - low) * 0.06).max(high.abs().max(low.abs()) * 1e-3).max(1e-12);
-    let last = points().map(|point| point.0).max()?;
+    let first = points().map(|point| point.0).fold(0.0, f64::min);
+    let last = points().map(|point| point.0).fold(1.0, f64::max);
     let mut drawn = String::new();
-    if high.abs().max(low.abs()) < 1e100 {
+    if [high, low, first, last].iter().all(|end| end.abs() < 1e100) {
         let area = SVGBackend::with_string(&mut drawn, (720, 260)).into_drawing_area();
         let mut chart = ChartBuilder::on(&area)
             .margin(12)
             .x_label_area_size(36)
             .y_label_area_size(64)
-            .build_cartesian_2d(0.0..last as f64 + 1.0, low - margin..high + margin)
+            .build_cartesian_2d(first..last + (last - first) * 0.04, low - margin..high + margin)
             .ok()?;
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(1)
             .light_line_style(TRANSPARENT)
-            .x_label_formatter(&|number| format!("{number}"))
+            .x_label_formatter(&|at| figure(Some(*at)))
             .bold_line_style(BLACK.mix(0.08))
             .axis_style(BLACK.mix(0.3))
             .label_style(("sans-serif", 15))
             .y_labels(6)
-            .x_labels(10);
+            .x_labels(last.clamp(2.0, 8.0) as usize + 1);
         mesh.y_label_formatter(&|value| figure(Some(*value)))
-            .x_desc("values reported")
+            .x_desc(row.axis.label())
             .draw()
             .ok()?;
         // The baseline's line is wider, so that it shows behind a candidate that matches it.
@@ -42,11 +43,8 @@ pub fn svg(row: &Row) -> Option<String> {
                 let style = RGBColor(red, green, blue).stroke_width(width);
                 chart
                     .draw_series(
-                        LineSeries::new(
-                            curve.iter().map(|&(number, value)| (number as f64, value)),
-                            style,
-                        )
-                        .point_size(if curve.len() < 3 { 3 } else { 0 }),
+                        LineSeries::new(curve.iter().copied(), style)
+                            .point_size(if curve.len() < 3 { 3 } else { 0 }),
                     )
                     .ok()?;
             }

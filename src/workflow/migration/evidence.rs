@@ -16,8 +16,16 @@ use crate::util::{Cause, Exit, Failure, Result};
 
 /// The causes in a log which show that the job did not run properly on its GPU, even if it exited with code 0.
 const GPU_CAUSES: [&str; 10] = [
-    "compat-older-than-driver", "cpu-fallback", "gpu-out-of-memory", "gpu-too-old", "illegal-instruction", "invalid-ptx",
-    "missing-library", "nccl-failure", "no-kernel-image", "ptx-target-mismatch",
+    "compat-older-than-driver",
+    "cpu-fallback",
+    "gpu-out-of-memory",
+    "gpu-too-old",
+    "illegal-instruction",
+    "invalid-ptx",
+    "missing-library",
+    "nccl-failure",
+    "no-kernel-image",
+    "ptx-target-mismatch",
 ];
 
 /// Collects what is known about the job on each GPU.
@@ -40,7 +48,9 @@ fn measured(
         .collect();
     let mut found = Measured::default();
     // Times can be compared only within one kind of measurement, so the newer kind counts.
-    let is_newest = |choice: &&Choice| of_same_code.iter().all(|validation| validation.created_at < choice.created_at);
+    let is_newest = |choice: &&Choice| {
+        of_same_code.iter().all(|validation| validation.created_at < choice.created_at)
+    };
     match choice.filter(is_newest) {
         Some(choice) => add_choice(&mut found, job, choice),
         None => add_times(&mut found, job, &of_same_code),
@@ -101,8 +111,9 @@ fn add_times(found: &mut Measured, job: &Job, validations: &[&Validation]) {
         validation.identity == reference.identity && validation.simulated == reference.simulated
     });
     for validation in comparable {
-        let good =
-            validation.ranking.iter().filter(|ranked| ranked.comparison.quality == Verdict::Pass && ranked.slow_host.is_none());
+        let good = validation.ranking.iter().filter(|ranked| {
+            ranked.comparison.quality == Verdict::Pass && ranked.slow_host.is_none()
+        });
         let baseline = validation.baseline.iter().filter(|_| {
             validation.baseline_gpu_count.is_none_or(|count| count == validation.gpu_count)
         });
@@ -160,8 +171,7 @@ pub fn exceeded_phase_limit(run: &Run, spec: &PhaseSpec) -> bool {
 pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Option<Failure> {
     // An ordinary error that the job survived says nothing about the GPU.
     let is_cuda_error = |found: &Diagnosis| {
-        found.fault_of == FaultOf::Host
-            || GPU_CAUSES.contains(&found.cause.as_str())
+        found.fault_of == FaultOf::Host || GPU_CAUSES.contains(&found.cause.as_str())
     };
     if let Some(found) =
         diagnosis.filter(is_cuda_error).filter(|_| checks.contains(&Check::NoCudaError))
@@ -214,12 +224,19 @@ pub fn consult_ledger(client: &Client, prepared: &mut Prepared, is_rehearsal: bo
     let ledger = Ledger::exists(&client.home).then(|| client.ledger()).transpose()?;
     let validations =
         ledger.as_ref().map(|ledger| ledger.validations()).transpose()?.unwrap_or_default();
-    let choice = ledger.as_ref().and_then(|ledger| ledger.choice(&job.identity, job.wanted.count, is_rehearsal));
+    let choice = ledger
+        .as_ref()
+        .and_then(|ledger| ledger.choice(&job.identity, job.wanted.count, is_rehearsal));
     let earlier = match ledger.zip(job.file.as_ref()).filter(|_| prepared.requires_validation) {
         Some((ledger, file)) => ledger.runs_where("$.job.file", &file.to_string_lossy())?,
         None => Vec::new(),
     };
-    job.wanted.measured =
-        measured(job, &validations, choice.as_ref(), prepared.requires_validation.then_some(&earlier), is_rehearsal);
+    job.wanted.measured = measured(
+        job,
+        &validations,
+        choice.as_ref(),
+        prepared.requires_validation.then_some(&earlier),
+        is_rehearsal,
+    );
     Ok(())
 }

@@ -27,8 +27,12 @@ pub fn judge_candidates(
         };
         match (&side.failure, baseline) {
             (None, Ok(baseline)) => {
-                let mut comparison = criteria.judge(baseline, &side.samples, runner.metrics, limits);
-                if comparison.verdict == Verdict::Fail && comparison.quality != Verdict::Fail && side.slow_host.is_some() {
+                let mut comparison =
+                    criteria.judge(baseline, &side.samples, runner.metrics, limits);
+                if comparison.verdict == Verdict::Fail
+                    && comparison.quality != Verdict::Fail
+                    && side.slow_host.is_some()
+                {
                     comparison.verdict = Verdict::Inconclusive;
                     comparison.reason += ", but its host was slow";
                 }
@@ -36,7 +40,8 @@ pub fn judge_candidates(
                 ranked.comparison = comparison;
             }
             (Some(failure), _) | (None, Err(failure)) => {
-                let failure = if side.has_bad_host { of_bad_host(failure) } else { failure.clone() };
+                let failure =
+                    if side.has_bad_host { of_bad_host(failure) } else { failure.clone() };
                 let is_against = counts_against_gpu(side, &failure);
                 ranked.has_broken = is_against && failure.exit == Exit::Failed;
                 ranked.comparison = Comparison {
@@ -86,17 +91,30 @@ fn counts_against_gpu(side: &Side, failure: &Failure) -> bool {
 /// What a reader might assume that the validation showed, and it did not.
 pub fn not_checked(runner: &MigrationRunner, base: &Prepared) -> Vec<String> {
     let job = &base.job;
-    let checks_outputs = runner.plan.phases.iter().any(|phase| phase.checks.contains(&Check::Outputs));
+    let checks_outputs =
+        runner.plan.phases.iter().any(|phase| phase.checks.contains(&Check::Outputs));
     let has_code = runner.record.ranking.iter().any(|ranked| ranked.compatibility.has_code());
     let gaps = [
         (runner.record.simulated, "Anything about real hardware: the pods were simulated."),
         (job.on_pod.outputs.is_empty(), "That the model is saved: the job names no --output."),
-        (!job.on_pod.outputs.is_empty() && !checks_outputs, "That the outputs are written: no phase of the plan checks them."),
-        (!job.on_pod.outputs.is_empty() && checks_outputs, "What the outputs contain: only that they were written, and are not empty."),
+        (
+            !job.on_pod.outputs.is_empty() && !checks_outputs,
+            "That the outputs are written: no phase of the plan checks them.",
+        ),
+        (
+            !job.on_pod.outputs.is_empty() && checks_outputs,
+            "What the outputs contain: only that they were written, and are not empty.",
+        ),
         (runner.repeats == 1, "How much runs vary: each side ran once. --repeats 3 measures it."),
-        (!has_code, "Which CUDA version and driver the program needs: no compiled GPU code was found in it."),
+        (
+            !has_code,
+            "Which CUDA version and driver the program needs: no compiled GPU code was found in it.",
+        ),
         (job.mount.is_some(), "That the data on the volume was the same for both sides."),
-        (true, "The cost of a pod's start, its disk and its downloads: the cost per run is that of the job's own time."),
+        (
+            true,
+            "The cost of a pod's start, its disk and its downloads: the cost per run is that of the job's own time.",
+        ),
     ];
     gaps.into_iter().filter(|(applies, _)| *applies).map(|(_, gap)| gap.into()).collect()
 }

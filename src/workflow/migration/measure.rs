@@ -1,8 +1,11 @@
-//! Reads the metrics of a run, a log or a metrics file.
+//! Reads the metrics of a run, a log, a metrics file or TensorBoard's event files.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use crate::compare::events::{self, EventReader};
 use crate::compare::{Metric, Reader, Readings, Sample};
 use crate::ledger::{Attempt, Run, State};
 use crate::protocol::log::{Decoder, Log, Stream};
@@ -12,13 +15,77 @@ use crate::run::outputs::SIMULATED_FILE;
 use crate::transfer::{Disk, Durability, place_of};
 use crate::util::{Failure, OrFail, Result, lines, text};
 
+/// Event files are looked for among this many files of a folder.
+const MOST_FILES_SEARCHED: usize = 100_000;
+
 fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<Readings> {
-    let mut reader = Reader::new(metrics)?;
     let what = format!("could not read {}", path.display());
-    std::fs::File::open(path)
-        .and_then(|file| lines::stream(file, |data| reader.feed(data)))
-        .or_fail(&what, "name a log, or a CSV or JSON-lines file")?;
+    let next = "name a log, a CSV or JSON-lines file, or TensorBoard's event files";
+    if path.is_dir() {
+        return read_events(
+            &path.display().to_string(),
+            event_files_in(path).or_fail(&what, next)?,
+            metrics,
+        );
+    }
+    // The file may be a pipe, so it is opened only once.
+    let mut file = File::open(path).or_fail(&what, next)?;
+    let mut head = Vec::new();
+    file.by_ref().take(events::HEADER_SIZE as u64).read_to_end(&mut head).or_fail(&what, next)?;
+    let is_events = events::record_length(&head).is_some();
+    let source = head.as_slice().chain(file);
+    if is_events {
+        let mut reader = EventReader::new(metrics);
+        reader
+            .read("the event file", BufReader::new(source))
+            .or_fail(&what, "copy the file again, or name the run's log")?;
+        return Ok(reader.finish());
+    }
+    let mut reader = Reader::new(metrics)?;
+    lines::stream(source, |data| reader.feed(data)).or_fail(&what, next)?;
     reader.finish().or_fail(&what, "correct that row")
+}
+
+fn is_event_file(name: &str) -> bool {
+    name.rsplit('/').next().is_some_and(|last| last.contains("tfevents") && !last.starts_with('.'))
+}
+
+/// Each event file under the folder: its name in the folder, and its path.
+fn event_files_in(folder: &Path) -> Result<Vec<(String, PathBuf)>, String> {
+    let mut files = Vec::new();
+    for (count, entry) in
+        ignore::WalkBuilder::new(folder).standard_filters(false).build().enumerate()
+    {
+        let path = entry.map_err(|error| error.to_string())?.into_path();
+        let name = path.strip_prefix(folder).unwrap_or(&path).to_string_lossy().replace('\\', "/");
+        if count > MOST_FILES_SEARCHED {
+            return Err(format!("it has more than {MOST_FILES_SEARCHED} files"));
+        } else if is_event_file(&name) && path.is_file() {
+            files.push((name, path));
+        }
+    }
+    if files.is_empty() {
+        Err("it is a folder with no TensorBoard event file".into())
+    } else {
+        Ok(files)
+    }
+}
+
+fn read_events<'a>(
+    origin: &str,
+    mut files: Vec<(String, PathBuf)>,
+    metrics: impl IntoIterator<Item = &'a Metric>,
+) -> Result<Readings> {
+    // A file's name starts with the time at which it was created.
+    files.sort();
+    let mut reader = EventReader::new(metrics);
+    for (name, path) in files {
+        File::open(path).and_then(|file| reader.read(&name, BufReader::new(file))).or_fail(
+            format_args!("could not read {} in {origin}", text::excerpt(&name)),
+            "name the folder of one run, one event file, or the run's log",
+        )?;
+    }
+    Ok(reader.finish())
 }
 
 /// Reads one sample from each source, which is a file if one of that name exists, and otherwise a run.
@@ -102,6 +169,61 @@ fn find_output(
     }
 }
 
+/// Reads the event files that the run's job wrote under a folder or a pattern, or anywhere if that is `None`.
+fn read_event_outputs<'a>(
+    client: &Client,
+    run: &Run,
+    attempt: &Attempt,
+    under: Option<&str>,
+    metrics: impl IntoIterator<Item = &'a Metric>,
+) -> Result<Readings> {
+    let glob =
+        under.and_then(|under| globset::Glob::new(under).ok()).map(|glob| glob.compile_matcher());
+    let is_wanted = |name: &str| match (under, &glob) {
+        (None, _) => true,
+        (Some(under), _) if Path::new(name).starts_with(under) => true,
+        (_, glob) => glob
+            .as_ref()
+            .is_some_and(|glob| Path::new(name).ancestors().any(|part| glob.is_match(part))),
+    };
+    let manifest = Manifest::of_folder(&client.home.run_dir(&run.id)).unwrap_or_default();
+    let mut files = Vec::new();
+    for entry in
+        manifest.files.iter().filter(|entry| is_event_file(&entry.path) && is_wanted(&entry.path))
+    {
+        files.extend(
+            find_output(client, run, attempt, &entry.path)?.map(|path| (entry.path.clone(), path)),
+        );
+    }
+    read_events(&format!("the outputs of run {}", run.id), files, metrics)
+}
+
+/// Adds the metrics in the run's outputs to those of its log.
+fn add_outputs(
+    readings: &mut Readings,
+    client: &Client,
+    run: &Run,
+    attempt: &Attempt,
+    metrics: &[Metric],
+) -> Result<()> {
+    for name in metrics.iter().filter_map(|metric| metric.file.as_ref()).collect::<BTreeSet<_>>() {
+        let wanted = metrics.iter().filter(|metric| metric.file.as_ref() == Some(name));
+        let found = match find_output(client, run, attempt, &place_of(name))? {
+            Some(path) if !path.is_dir() => read_file(&path, wanted)?,
+            _ => read_event_outputs(client, run, attempt, Some(&place_of(name)), wanted)?,
+        };
+        readings.files.insert(name.clone(), found);
+    }
+    if metrics.iter().any(|metric| metric.file.is_none()) {
+        // Nobody asked for these files, so one that cannot be read stops nothing.
+        match read_event_outputs(client, run, attempt, None, metrics) {
+            Ok(events) => readings.fill_from(events),
+            Err(failure) => readings.gaps.push(failure.message),
+        }
+    }
+    Ok(())
+}
+
 /// Reads the metrics of a run that succeeded, from its log and its outputs.
 pub fn run(run: &Run, client: &Client, metrics: &[Metric]) -> Result<Sample> {
     let Some(attempt) = run.finished().filter(|_| run.state == State::Succeeded) else {
@@ -126,17 +248,10 @@ pub fn run(run: &Run, client: &Client, metrics: &[Metric]) -> Result<Sample> {
             "give the metric a pattern",
         )?);
     }
-    for name in metrics.iter().filter_map(|metric| metric.file.as_ref()).collect::<BTreeSet<_>>() {
-        if let Some(path) = find_output(client, run, attempt, &place_of(name))? {
-            readings.merge(read_file(
-                &path,
-                metrics.iter().filter(|metric| metric.file.as_ref() == Some(name)),
-            )?);
-        }
-    }
+    add_outputs(&mut readings, client, run, attempt, metrics)?;
     // A job that resumed from a checkpoint did only part of its work on the last pod.
     let is_whole = run.attempts.iter().filter(|attempt| attempt.has_started_job()).count() == 1;
-    readings.seconds = attempt.end.filter(|_| is_whole).map(|end| end.took.as_secs_f64());
+    readings.set_seconds(attempt.end.filter(|_| is_whole).map(|end| end.took.as_secs_f64()));
     let identity = &run.job.identity;
     Ok(Sample {
         source: format!("run {}", run.id),

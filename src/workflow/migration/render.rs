@@ -35,7 +35,10 @@ pub fn html(blocks: &[Block]) -> String {
         }
         Block::Text(words) => format!("<p>{}</p>", escape(words)),
         Block::List(items) => {
-            format!("<ul>{}</ul>", text::join(items.iter().map(|item| format!("<li>{}</li>", escape(item))), "\n"))
+            format!(
+                "<ul>{}</ul>",
+                text::join(items.iter().map(|item| format!("<li>{}</li>", escape(item))), "\n")
+            )
         }
         Block::Command(line) => format!("<pre>{}</pre>", escape(line)),
         Block::Table(rows) => format!(
@@ -78,7 +81,9 @@ pub fn markdown(blocks: &[Block]) -> String {
         Block::Heading(heading) => format!("## {}", plain(heading)),
         Block::Verdict(_, words) => format!("**{}**", plain(words)),
         Block::Text(words) => plain(words),
-        Block::List(items) => text::join(items.iter().map(|item| format!("- {}", plain(item))), "\n"),
+        Block::List(items) => {
+            text::join(items.iter().map(|item| format!("- {}", plain(item))), "\n")
+        }
         // An indented line is code whatever it holds, where a fence could be closed.
         Block::Command(line) => format!("    {}", line.replace(char::is_control, " ")),
         Block::Table(rows) => format!(

@@ -118,9 +118,16 @@ pub fn payback(validation: &Validation) -> String {
     let yearly = payback.yearly_saving_usd;
     let condition = if validation.passing().next().is_some() { "" } else { ", had it passed," };
     match payback.after_runs {
-        Some(_) if validation.ranking[0].comparison.billed_run_saving_pct.is_some_and(|saving| saving <= 0.0) => format!(
-            "{spent} At {runs} runs a year and the prices that were given, the move{condition} would save {yearly} a year. At the billed prices it never pays back."
-        ),
+        Some(_)
+            if validation.ranking[0]
+                .comparison
+                .billed_run_saving_pct
+                .is_some_and(|saving| saving <= 0.0) =>
+        {
+            format!(
+                "{spent} At {runs} runs a year and the prices that were given, the move{condition} would save {yearly} a year. At the billed prices it never pays back."
+            )
+        }
         Some(after) => format!(
             "{spent} At {runs} runs a year the move{condition} would save {yearly} a year, and pay that back after {}.",
             text::plural(after as usize, "run")
@@ -177,7 +184,10 @@ fn summary_blocks(validation: &Validation) -> Vec<Block> {
             (Advice::Undecided, _) => (Verdict::Inconclusive, "undecided".into()),
         };
         let mark = if validation.simulated { " (SIMULATED)" } else { "" };
-        blocks.push(Block::Verdict(colour, format!("Recommendation{mark}: {what}. {}.", sentence(&reason))));
+        blocks.push(Block::Verdict(
+            colour,
+            format!("Recommendation{mark}: {what}. {}.", sentence(&reason)),
+        ));
     }
     if validation.simulated {
         let caveat = "SIMULATED: the pods and GPUs were simulated. Nothing here is evidence about real hardware.";
@@ -201,9 +211,17 @@ fn sentence(words: &str) -> String {
 fn compatibility_blocks(validation: &Validation) -> [Block; 2] {
     let list = |names: &[String]| or_dash((!names.is_empty()).then(|| names.join(" ")));
     let rows = validation.ranking.iter().map(|RankedGpu { gpu, compatibility: found, .. }| {
-        [gpu.clone(), or_dash(found.cuda.as_ref()), list(&found.sass), list(&found.ptx), or_dash(found.min_driver), or_dash(found.driver)]
+        [
+            gpu.clone(),
+            or_dash(found.cuda.as_ref()),
+            list(&found.sass),
+            list(&found.ptx),
+            or_dash(found.min_driver),
+            or_dash(found.driver),
+        ]
     });
-    let header = ["GPU", "built with CUDA", "machine code", "PTX", "oldest driver", "the pod's driver"];
+    let header =
+        ["GPU", "built with CUDA", "machine code", "PTX", "oldest driver", "the pod's driver"];
     [Block::Heading("The program and the driver".into()), table(header, rows)]
 }
 
@@ -212,7 +230,8 @@ fn next_step_blocks(validation: &Validation) -> Vec<Block> {
     let Some(best) = validation.passing().next() else { return Vec::new() };
     let gpu = text::quote(&best.gpu);
     let is_advised = best.recommendation().advice == Advice::Move;
-    let heading = if is_advised { "To move, and to go back" } else { "To move anyway, and to go back" };
+    let heading =
+        if is_advised { "To move, and to go back" } else { "To move anyway, and to go back" };
     let commands = match &validation.job_file {
         Some(file) => {
             let file = text::quote(&file.to_string_lossy());

@@ -87,17 +87,19 @@ impl MigrationRunner<'_> {
             .cloned()
             .unwrap_or_default();
         let catalog = &self.client.catalog;
-        let name = first.map(|first| &first.gpu).or(plan.rejected.first().map(|rejected| &rejected.gpu));
-        let device = name.and_then(|name| catalog.gpu_of_offer(name)).map(|gpu| Device::of(&gpu, &catalog.toolkits));
-        let compatibility = device.map(|device| Compatibility::of(&job.binaries, &device, &catalog.toolkits));
+        let name =
+            first.map(|first| &first.gpu).or(plan.rejected.first().map(|rejected| &rejected.gpu));
+        let device = name
+            .and_then(|name| catalog.gpu_of_offer(name))
+            .map(|gpu| Device::of(&gpu, &catalog.toolkits));
+        let compatibility =
+            device.map(|device| Compatibility::of(&job.binaries, &device, &catalog.toolkits));
         let side = Side {
             compatibility: compatibility.unwrap_or_default(),
             resolver_phase: None,
             has_bad_host: false,
             slow_host: None,
-            gpu: name
-                .map_or(requested_gpu, String::as_str)
-                .into(),
+            gpu: name.map_or(requested_gpu, String::as_str).into(),
             price: first.map(|first| first.usd_per_hour).filter(|price| *price > Usd::ZERO),
             // Even without --wait, a later pod is chosen from the stock of that moment.
             highest_rate: plan.highest_price().unwrap_or_default() + job.job.disk_usd_per_hour,
@@ -122,7 +124,9 @@ impl MigrationRunner<'_> {
             && (job.on_pod.install.setup.is_some() || job.on_pod.programs.iter().any(is_on_pod));
         let (status, detail) = match &side.failure {
             Some(_) => (Status::Failed, detail),
-            None if is_only_on_pod => (Status::Skipped, format!("{JUDGED_ON_POD}, which did not get that far")),
+            None if is_only_on_pod => {
+                (Status::Skipped, format!("{JUDGED_ON_POD}, which did not get that far"))
+            }
             None => (Status::Passed, detail),
         };
         self.record.phases.push(Phase::free(RESOLVER, &side.gpu, status, detail));

@@ -100,6 +100,7 @@ impl Sweep {
         let metrics = choose_metrics(&options.metrics, &base.metrics)?;
         // A bad pattern must be found before anything is rented.
         Reader::new(&metrics)?;
+        ranking::check_can_rank(&metrics)?;
         let key = resume_key(&base.job, &options.combinations, &options.launch);
         let id = choose_id(client, &key, options.resume)?;
         let lock = lock(client, &id)?;
