@@ -22,7 +22,7 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 pub use builds::{Build, Builds, LibraryNeeds};
-pub use failures::{Failures, FaultOf};
+pub use failures::{Failures, FaultOf, IfJobGoesOn, Signature, TracebackSyntax};
 pub use gate::{Gate, Severity};
 pub use gpus::{Class, Gpu, Gpus};
 pub use health::Health;

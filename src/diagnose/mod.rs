@@ -1,22 +1,25 @@
-//! Finds the first cause of a failure in a log, in one pass and constant memory.
+//! Finds the cause of a failure in a log, in one pass and constant memory.
 
 mod advice;
+mod findings;
 #[cfg(test)]
 mod tests;
+mod traceback;
+
+use std::ops::Range;
 
 use memchr::{memchr, memchr2, memrchr2};
 use regex::bytes::Regex;
 use serde::Serialize;
 
+use self::findings::Findings;
 use crate::catalog::{Failures, FaultOf};
 use crate::util::lines::LONGEST_LINE;
-use crate::util::{Cause, OrFail, Result, text};
+use crate::util::{Cause, OrFail, Result};
 
 const ESCAPE: u8 = 0x1B;
-/// How many bytes of a long line are shown before the text that matched.
-const CONTEXT_BEFORE_MATCH: usize = 120;
-/// The cause of an exception that only wraps another error. That error may be printed before or after it.
-const WRAPPER: &str = "wrapper";
+/// How much of the start of a log is kept, to tell which framework wrote it.
+const HEAD_BYTES: usize = 32 << 10;
 
 /// The cause of a failure, the log line that shows it, and the fix.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -28,40 +31,37 @@ pub struct Diagnosis {
     pub fix: String,
 }
 
-/// A reader that takes a log in chunks, and finds its first known failure.
+/// A reader that takes a log in chunks, and finds why its job failed.
 pub struct Reader<'a> {
-    failures: &'a Failures,
     of_interest: &'a Regex,
+    any_progress: &'a Regex,
     colours: Regex,
+    head: Vec<u8>,
     unfinished: Vec<u8>,
     lines_read: u64,
-    /// For each signature, whether it can match: it has no `after`, or a line has matched that.
-    is_enabled: Vec<bool>,
-    /// For each signature, the first line that matched it and has not been cleared.
-    found: Vec<Option<Diagnosis>>,
-    /// The indexes of the signatures in `found`, in the order in which they matched.
-    order: Vec<usize>,
+    findings: Findings<'a>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(failures: &'a Failures) -> Result<Self> {
+        let [of_interest, any_progress] =
+            [failures.of_interest(), failures.any_progress()].map(|patterns| {
+                patterns.regex().or_fail("failures.toml has a bad pattern", "correct it")
+            });
         Ok(Self {
-            of_interest: failures
-                .of_interest()
-                .regex()
-                .or_fail("failures.toml has a bad pattern", "correct it")?,
+            of_interest: of_interest?,
+            any_progress: any_progress?,
             colours: Regex::new(r"(?-u)\x1B\[[0-9;?]*[A-Za-z]").expect("the pattern is fixed"),
+            head: Vec::new(),
             unfinished: Vec::new(),
             lines_read: 0,
-            is_enabled: failures.log.iter().map(|signature| signature.after.is_empty()).collect(),
-            found: vec![None; failures.log.len()],
-            order: Vec::new(),
-            failures,
+            findings: Findings::new(failures),
         })
     }
 
     /// Takes the next chunk of the log. A chunk may end anywhere.
     pub fn feed(&mut self, data: &[u8]) {
+        self.head.extend_from_slice(&data[..data.len().min(HEAD_BYTES - self.head.len())]);
         let Some((first, last)) = memchr2(b'\n', b'\r', data).zip(memrchr2(b'\n', b'\r', data))
         else {
             self.unfinished.extend_from_slice(data);
@@ -76,14 +76,19 @@ impl<'a> Reader<'a> {
         self.unfinished.extend_from_slice(&data[last + 1..]);
     }
 
-    /// `None` for a healthy log.
+    /// Why the job failed. `None` for a healthy log.
     pub fn finish(mut self) -> Option<Diagnosis> {
         self.flush();
-        let first = self.order.iter().min_by_key(|index| {
-            let signature = &self.failures.log[**index];
-            (signature.cause.as_str() == WRAPPER, signature.is_symptom)
-        })?;
-        self.found[*first].take()
+        self.findings.end_traceback();
+        self.findings.cause(&self.head)
+    }
+
+    /// For a job that exited with code 0. An error of the GPU comes first, even one that the job
+    /// survived, since it may have skipped the work. One that it handled, as in a probe, does not count.
+    pub fn finish_after_success(mut self) -> Option<Diagnosis> {
+        self.flush();
+        self.findings.end_traceback();
+        self.findings.gpu_error(&self.head).or_else(|| self.findings.cause(&self.head))
     }
 
     fn flush(&mut self) {
@@ -105,58 +110,44 @@ impl<'a> Reader<'a> {
             plain
         };
         let mut rest = &plain[..];
-        let newlines = |text: &[u8]| memchr::memchr_iter(b'\n', text).count() as u64;
-        // A carriage return ends a line too, since a progress bar never writes a newline.
-        while let Some(hit) = self.of_interest.shortest_match(rest).map(|end| end.saturating_sub(1))
-        {
-            let start = memrchr2(b'\n', b'\r', &rest[..hit]).map_or(0, |before| before + 1);
-            let end = memchr2(b'\n', b'\r', &rest[hit..]).map_or(rest.len(), |after| hit + after);
-            self.lines_read += newlines(&rest[..start]);
-            self.match_line(&rest[start..end]);
-            let next = rest.len().min(end + 1);
-            self.lines_read += newlines(&rest[start..next]);
-            rest = &rest[next..];
+        while let Some(line) = self.next_line_to_read(rest) {
+            self.skip(&rest[..line.start]);
+            self.findings.read_line(&rest[line.clone()], self.lines_read + 1);
+            self.lines_read += u64::from(rest.get(line.end) == Some(&b'\n'));
+            rest = &rest[rest.len().min(line.end + 1)..];
         }
-        self.lines_read += newlines(rest);
+        self.skip(rest);
     }
 
-    fn match_line(&mut self, line: &[u8]) {
-        let signatures = &self.failures.log;
-        let matching = signatures
-            .iter()
-            .zip(&self.is_enabled)
-            .position(|(signature, is_enabled)| *is_enabled && signature.patterns.match_in(line));
-        if let Some(index) = matching
-            .filter(|index| self.found[*index].is_none() && !self.failures.harmless.match_in(line))
-        {
-            let signature = &signatures[index];
-            let at = signature
-                .patterns
-                .regex()
-                .ok()
-                .and_then(|regex| regex.find(line))
-                .map_or(0, |words| words.start());
-            self.order.push(index);
-            self.found[index] = Some(Diagnosis {
-                cause: if signature.cause.as_str() == WRAPPER {
-                    Cause::UserError
-                } else {
-                    signature.cause.clone()
-                },
-                fault_of: signature.fault_of,
-                line: text::excerpt(&String::from_utf8_lossy(
-                    &line[at.saturating_sub(CONTEXT_BEFORE_MATCH)..],
-                )),
-                line_number: self.lines_read + 1,
-                fix: signature.fix.clone(),
-            });
+    fn next_line_to_read(&self, lines: &[u8]) -> Option<Range<usize>> {
+        if self.findings.is_in_traceback() {
+            let start = lines.iter().position(|byte| !b"\r\n".contains(byte))?;
+            return Some(line_around(lines, start));
         }
-        for (index, signature) in signatures.iter().enumerate() {
-            self.is_enabled[index] = self.is_enabled[index] || signature.after.match_in(line);
-            if self.found[index].is_some() && signature.cleared_by.match_in(line) {
-                self.found[index] = None;
-                self.order.retain(|other| *other != index);
-            }
+        first_line_matching(self.of_interest, lines)
+    }
+
+    /// Passes over lines with no error. Most lines of a log are progress, so that is
+    /// looked for only just after an error.
+    fn skip(&mut self, mut lines: &[u8]) {
+        self.lines_read += memchr::memchr_iter(b'\n', lines).count() as u64;
+        while self.findings.awaits_progress()
+            && let Some(line) = first_line_matching(self.any_progress, lines)
+        {
+            self.findings.read_progress(&lines[line.clone()]);
+            lines = &lines[lines.len().min(line.end + 1)..];
         }
     }
+}
+
+fn first_line_matching(regex: &Regex, lines: &[u8]) -> Option<Range<usize>> {
+    let end = regex.shortest_match(lines).filter(|_| !lines.is_empty())?;
+    Some(line_around(lines, end.saturating_sub(1)))
+}
+
+/// A carriage return ends a line too, since a progress bar never writes a newline.
+fn line_around(lines: &[u8], at: usize) -> Range<usize> {
+    let start = memrchr2(b'\n', b'\r', &lines[..at]).map_or(0, |before| before + 1);
+    let end = memchr2(b'\n', b'\r', &lines[at..]).map_or(lines.len(), |after| at + after);
+    start..end
 }

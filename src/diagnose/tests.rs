@@ -11,6 +11,70 @@ fn read(log: &[u8], size: usize) -> Option<Diagnosis> {
     reader.finish()
 }
 
+/// Checks each log of a file in `examples/`, whole and in small reads with Windows line ends.
+fn check_examples(file: &str) {
+    let start = "Traceback (most recent call last):\n  File \"/job/train.py\", line 9, in <module>\n    main()";
+    let mut wrong = Vec::new();
+    for example in file.split("\n=== ").skip(1) {
+        let (title, log) = example.split_once('\n').unwrap();
+        let expected: Vec<&str> = title.split('|').map(str::trim).collect();
+        let log = log.replace("TRACEBACK", start);
+        let found = read(log.as_bytes(), 4096);
+        assert_eq!(read(log.replace('\n', "\r\n").as_bytes(), 7), found, "{title}");
+        let (cause, fix) = found.as_ref().map_or(("none", ""), |it| (it.cause.as_str(), &it.fix));
+        if cause != expected[0] || !fix.contains(expected[1]) {
+            wrong.push(format!("{title}: {found:?}"));
+        }
+    }
+    assert!(file.contains("\n=== ") && wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_failed_log_gets_its_cause_and_a_fix_for_its_framework() {
+    check_examples(include_str!("examples/failed.txt"));
+}
+
+#[test]
+fn a_healthy_log_with_alarming_words_raises_no_alarm() {
+    check_examples(include_str!("examples/healthy.txt"));
+}
+
+#[test]
+fn every_pattern_in_the_catalog_compiles() {
+    let Failures { harmless, remarks, retries, progress, traceback, log, advice, .. } =
+        &Catalog::built_in().failures;
+    let of_progress = [&progress.full_bar, &progress.except];
+    let of_traceback =
+        [&traceback.exception, &traceback.source, &traceback.entry_point, &traceback.uncaught];
+    let all = [harmless, remarks, retries].into_iter().chain(of_progress).chain(of_traceback);
+    for patterns in all.chain(advice.iter().map(|advice| &advice.when)) {
+        patterns.regex().unwrap();
+    }
+    assert!(log.last().unwrap().is_catch_all, "rows after the catch-all are taken for a user's");
+}
+
+#[test]
+fn a_users_row_wins_over_a_built_in_one_and_keeps_its_fix() {
+    let folder = tempfile::tempdir().unwrap();
+    let row = "[[log]]\ncause = 'access-denied'\nfault_of = 'job'\npatterns = 'VaultError'\nfix = 'ask Kim'";
+    std::fs::write(folder.path().join("failures.toml"), row).unwrap();
+    let catalog = Catalog::load(Some(folder.path())).unwrap();
+    let mut reader = Reader::new(&catalog.failures).unwrap();
+    reader.feed(b"VaultError: 403 Client Error for huggingface");
+    assert_eq!(reader.finish().unwrap().fix, "ask Kim");
+}
+
+#[test]
+fn after_a_success_a_survived_gpu_error_counts_and_a_probe_does_not() {
+    let cause = |then: &str| {
+        let mut reader = Reader::new(&Catalog::built_in().failures).unwrap();
+        reader.feed(format!("CUDA out of memory. Tried\n{then}\nstep 1\nstep 2\n").as_bytes());
+        reader.finish_after_success().map(|found| found.cause)
+    };
+    assert_eq!(cause("skipped"), Some(Cause::GpuOutOfMemory));
+    assert_eq!(cause("AutoBatch: Using batch-size 4"), None);
+}
+
 #[test]
 fn the_first_cause_wins_and_a_line_that_only_mentions_a_failure_is_ignored() {
     let cases = [
@@ -136,9 +200,9 @@ fn a_missing_python_module_names_the_package_to_add() {
         ("ModuleNotFoundError: No module named 'numpy'", "add numpy to --requirements"),
         ("ModuleNotFoundError: No module named 'cv2'", "add opencv-python-headless to"),
         ("ModuleNotFoundError: No module named 'yaml'", "add pyyaml to"),
-        ("[rank1]: ModuleNotFoundError: No module named 'sklearn.svm'", "add scikit-learn to"),
-        ("ModuleNotFoundError: No module named 'my_models.vit'", "add my_models to"),
-        ("ImportError: No module named numpy.linalg", "add numpy to"),
+        ("[rank1]: ModuleNotFoundError: No module named 'sklearn.svm'", "pin scikit-learn in"),
+        ("ModuleNotFoundError: No module named 'my_models'", "add my_models to"),
+        ("ImportError: No module named numpy", "add numpy to"),
         ("ModuleNotFoundError: No module named 'imp'", "use a Python that includes `imp`"),
     ];
     let diagnose = |line: &str| {
@@ -146,13 +210,12 @@ fn a_missing_python_module_names_the_package_to_add() {
     };
     for (line, start) in cases {
         let found = diagnose(line);
-        assert_eq!(found.cause, Cause::UserError, "{line}");
+        assert_eq!(found.cause, Cause::MissingPackage, "{line}");
         assert!(found.fix.starts_with(start), "{line}: {}", found.fix);
         assert!(found.fix.ends_with("or upload it, if it is your own module"), "{}", found.fix);
     }
-    for line in ["KeyError: 'numpy'", "ModuleNotFoundError: No module named ''"] {
-        assert!(diagnose(line).fix.starts_with("fix the job"), "{line}");
-    }
+    assert!(diagnose("KeyError: 'numpy'").fix.starts_with("fix the job"));
+    assert!(diagnose("ModuleNotFoundError: No module named ''").fix.starts_with("add the package"));
 }
 
 /// A log of errors, lines that change how errors are read, and noise, with every kind of line end.
@@ -173,10 +236,17 @@ fn any_log() -> impl Strategy<Value = String> {
         "CUDA error: \x1b[1;31mout\x1b[0m of memory",
         "Disk\u{a0}quota\u{a0}exceeded",
         " 50%|██",
+        "Traceback (most recent call last):",
+        "  File \"train.py\", line 3, in <module>",
+        "    main()",
+        "StopIteration",
+        "ModuleNotFoundError: No module named 'apex'",
+        "step 7 loss 0.3",
+        "done",
     ]);
     let line = prop_oneof![known_line.prop_map(String::from), "[ -~]{0,20}"];
     let end = select(vec!["\n", "\r\n", "\r", " "]);
-    vec((line, end), 0..10)
+    vec((line, end), 0..16)
         .prop_map(|lines| lines.into_iter().map(|(line, end)| line + end).collect::<String>())
 }
 

@@ -35,7 +35,9 @@ named_enum! {
         CannotTell = "cannot-tell",
         CpuOnlyBuild = "cpu-only-build",
         NoKernelImage = "no-kernel-image",
+        GpuTooOld = "gpu-too-old",
         InvalidPtx = "invalid-ptx",
+        PtxTargetMismatch = "ptx-target-mismatch",
         InvalidImage = "invalid-image",
         PtxTooNew = "ptx-too-new",
         JitUnavailable = "jit-unavailable",
@@ -106,6 +108,13 @@ named_enum! {
         GpuOutOfMemory = "gpu-out-of-memory",
         HostOutOfMemory = "host-out-of-memory",
         CpuFallback = "cpu-fallback",
+        NcclFailure = "nccl-failure",
+        PackageMismatch = "package-mismatch",
+        MissingCompiler = "missing-compiler",
+        AccessDenied = "access-denied",
+        DownloadFailed = "download-failed",
+        CorruptFile = "corrupt-file",
+        LossDiverged = "loss-diverged",
         OutputMissing = "output-missing",
         ServerFailed = "server-failed",
 
@@ -116,13 +125,40 @@ named_enum! {
         EndUnknown = "end-unknown",
         RestoreFailed = "restore-failed",
 
-        // A cap, or the user.
+        // A cap, a scheduler, or the user.
+        TimeLimit = "time-limit",
+        Preempted = "preempted",
         MaxCost = "max-cost",
         MaxTime = "max-time",
         Idle = "idle",
         Interrupted = "interrupted",
         Declined = "declined",
         ClientDied = "client-died",
+    }
+}
+
+impl Cause {
+    /// Whether a log with this cause shows that the GPU, its driver or its libraries did not do the job's work.
+    pub fn is_about_gpu(&self) -> bool {
+        matches!(
+            self,
+            Self::NoKernelImage
+                | Self::GpuTooOld
+                | Self::InvalidPtx
+                | Self::PtxTargetMismatch
+                | Self::PtxTooNew
+                | Self::DriverTooOld
+                | Self::ForwardCompatUnsupported
+                | Self::CompatOlderThanDriver
+                | Self::DriverLibraryMismatch
+                | Self::NoGpuVisible
+                | Self::HardwareFault
+                | Self::MissingLibrary
+                | Self::CpuOnlyBuild
+                | Self::CpuFallback
+                | Self::GpuOutOfMemory
+                | Self::NcclFailure
+        )
     }
 }
 

@@ -1,6 +1,6 @@
 //! Explaining a failure, from a log or a run.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::*;
 
@@ -22,6 +22,27 @@ fn shared_every_reported_log_gets_its_cause_and_a_healthy_one_none() {
             case["file"]
         );
     });
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_every_ordinary_failure_gets_its_cause() {
+    let all = shared("cases/reports/cases.json");
+    let is_log = |case: &&Value| case["args"][0] == "diagnose";
+    let cases: Vec<&Value> = all.as_array().unwrap().iter().filter(is_log).collect();
+    assert!(cases.len() > 20);
+    let world = World::offline();
+    for case in cases {
+        let log = repository("../shared/cases/reports").join(case["args"][1].as_str().unwrap());
+        let said = world.run(&["diagnose", "--json", log.to_str().unwrap()]).json();
+        for (key, wanted) in case["expect"].as_object().unwrap() {
+            let holds = match wanted["not"].as_array() {
+                Some(wrong) => !wrong.contains(&said[key]),
+                None => said[key] == *wanted,
+            };
+            assert!(holds, "{}: {said}", case["id"]);
+        }
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::catalog::FaultOf;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::diagnose::{Diagnosis, Reader};
-use crate::util::{Exit, Failure, OrFail, Result, lines};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, lines};
 
 /// The arguments of `diagnose`.
 #[derive(clap::Args)]
@@ -47,10 +47,10 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             line_number: 0,
             fix: failure.next,
         });
-        (
-            run.last_pod().and_then(|attempt| handle.diagnose(attempt.number)).or(recorded),
-            run.simulated,
-        )
+        let in_log = run.last_pod().and_then(|attempt| handle.diagnose(attempt.number));
+        // The log shows only that a signal came. The record knows why, for example a cap.
+        let in_log = in_log.filter(|found| found.cause != Cause::Interrupted || recorded.is_none());
+        (in_log.or(recorded), run.simulated)
     };
     let closing = simulated.then(|| "(the run is simulated)".to_owned());
     let Some(found) = found else {
@@ -58,7 +58,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         return Ok(Output { closing, ..Output::new(healthy, "No known failure is in this log.") });
     };
     let mut json = json!(found);
-    let whose = if found.fault_of == FaultOf::Job { "job" } else { "host" };
+    let whose = match found.fault_of {
+        FaultOf::Job => "job",
+        FaultOf::Host => "host",
+        FaultOf::Provider => "provider",
+    };
     json["simulated"] = json!(simulated);
     let place =
         if found.line_number > 0 { format!("line {}", found.line_number) } else { "record".into() };

@@ -292,11 +292,10 @@ impl RunHandle {
     pub fn diagnose(&self, number: u32) -> Option<Diagnosis> {
         let mut reader = Reader::new(&self.catalog.failures).ok()?;
         Decoder::default().catch_up(&self.local.log(number), |_, data| reader.feed(data));
-        Some(
-            reader
-                .finish()?
-                .with_specific_fix(Some(self.attempt(number).candidate.vram_gb), &self.catalog),
-        )
+        let attempt = self.attempt(number);
+        let has_succeeded = attempt.end.as_ref().is_some_and(|end| end.exit_code == Some(0));
+        let found = if has_succeeded { reader.finish_after_success() } else { reader.finish() };
+        Some(found?.with_specific_fix(Some(attempt.candidate.vram_gb), &self.catalog))
     }
 
     /// Records a step in the replacement of a pod, so that `attach`, `logs` and `ps` can show it.
