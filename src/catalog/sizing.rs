@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::Names;
 use crate::cuda::Version;
 use crate::util::{Failure, Result, text};
 
@@ -103,6 +104,8 @@ pub struct Tuning {
     pub rows: Vec<TrainingRow>,
     pub tiers: Vec<TrainingRow>,
     pub memory: Vec<MemoryRow>,
+    /// The CPU cores that are assumed for each GPU of a machine that we cannot see.
+    pub cores_per_gpu: u32,
     pub without_tensor_cores: Vec<String>,
     pub profiles: BTreeMap<String, Profile>,
     pub multiprocessors: BTreeMap<String, u32>,
@@ -187,8 +190,19 @@ pub struct Quantization {
     /// It is tried automatically when the model does not fit as it is stored.
     #[serde(default)]
     pub tried: bool,
+    /// The most similar type that `ollama create --quantize` makes.
+    pub ollama: Option<String>,
     /// The most similar method that vLLM can apply while it loads a model.
     pub vllm: Option<String>,
+}
+
+/// Model architectures that `fit` understands, with the values that their files may leave out.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Family {
+    pub types: Names,
+    #[serde(default)]
+    pub defaults: serde_json::Map<String, serde_json::Value>,
 }
 
 /// The contents of `serving.toml`: the rules for the memory that serving a model needs.
@@ -199,6 +213,12 @@ pub struct Serving {
     pub usable_share: f64,
     pub margin_share: f64,
     pub margin_gb: f64,
+    pub batch_tokens: u64,
+    pub vllm_min_capability: Version,
+    /// The bits of one weight, for each of vLLM's methods.
+    pub vllm_bits: BTreeMap<String, f64>,
     pub tiers: Vec<ServingTier>,
     pub quantizations: Vec<Quantization>,
+    pub families: Vec<Family>,
+    pub gguf_families: Vec<Family>,
 }

@@ -153,3 +153,129 @@ fn a_saved_log_reads_alike_in_every_shape() {
         assert!(read(&log, None).ends_with("18: 0/97/?; 19: 0/97/?"), "{log}");
     }
 }
+
+#[test]
+fn dmon_is_read_by_its_header() {
+    let old = "# gpu   pwr  temp    sm   mem   enc   dec  mclk  pclk\n# Idx     W     C     %     %     %     %   MHz   MHz\n";
+    let row = "    0   110    70    25     7     0     0  4513  1683";
+    let cases = [
+        (format!("{old}{row}\n{old}{row}\n{row}"), "0: 0/25/?; 1: 0/25/?; 2: 0/25/?"),
+        (format!("{old}{row}\n{row}\n{}", &row[..row.len() - 2]), "0: 0/25/?; 1: 0/25/?"),
+        (
+            "#Date Time gpu pwr gtemp mtemp sm mem fb bar1\n#YYYYMMDD HH:MM:SS Idx W C C % % MB MB\n\
+             20260301 23:59:58 0 200 50 - 90 40 16000 3\n20260301 23:59:58 1 - 31 - - - 5 3\n\
+             20260302 00:00:03 0 200 50 - 91 40 16001 3\n"
+                .into(),
+            "0: 0/90/16000 1/?/5; 5: 0/91/16001",
+        ),
+        ("#Time gpu sm\n23:59:59 0 1\n00:00:09 0 2\n00:00:19 0 3\n".into(), "0: 0/1/?; 10: 0/2/?; 20: 0/3/?"),
+        ("#gpu, sm, mem\r\n#Idx, %, %\r\n2, 80, 9\r\nepoch 1, loss 2\r\n".into(), "0: 2/80/?"),
+        ("node7: # gpu sm mem\nnode7: # Idx % %\nnode7: 0 80 9\n".into(), "0: 0/80/?"),
+        ("# gpu pid type sm mem enc dec command\n0 4242 C 80 9 - - python\n0 - - - - - - -\n".into(), ""),
+    ];
+    for (log, expected) in cases {
+        assert_eq!(read(&log, None), expected, "{log}");
+    }
+}
+
+fn last_sample(saved: &str) -> Vec<Reading> {
+    let mut log = smi::Log::new(None, secs(1));
+    let mut last = Vec::new();
+    saved.lines().for_each(|line| log.line(line.trim(), true, |_, gpus| last = gpus));
+    log.flush(|_, gpus| last = gpus);
+    assert_eq!(log.caveats(), [""; 0]);
+    last
+}
+
+#[test]
+fn dmon_gives_heat_power_clocks_and_slowdowns() {
+    let log = "Hello, world\n# gpu pwr gtemp mtemp mclk pclk pviol tviol\n0 250 88 95 1593 1100 40 1";
+    let expected = Reading {
+        temperature_c: Some(88.0),
+        power_w: Some(250.0),
+        sm_clock_mhz: Some(1100.0),
+        memory_clock_mhz: Some(1593.0),
+        throttle_bits: Some(0x24),
+        ..Reading::default()
+    };
+    assert_eq!(last_sample(log), [expected]);
+}
+
+const TABLE: &str = "\
+Sun Mar  1 10:00:00 2026
++-----------------------------------------------------------------------------------------+
+| NVIDIA-SMI 580.95.05              Driver Version: 580.95.05      CUDA Version: 13.0     |
++-----------------------------------------+------------------------+----------------------+
+| GPU  Name                 Persistence-M | Bus-Id          Disp.A | Volatile Uncorr. ECC |
+| Fan  Temp   Perf          Pwr:Usage/Cap |           Memory-Usage | GPU-Util  Compute M. |
+|                                         |                        |               MIG M. |
+|=========================================+========================+======================|
+|   0  NVIDIA L40S                    On  |   00000000:1A:00.0 Off |                    0 |
+| 35%   61C    P0            290W /  350W |   30100MiB /  46068MiB |     97%      Default |
+|                                         |                        |                  N/A |
++-----------------------------------------+------------------------+----------------------+
+|   1  NVIDIA A100-SXM4-40GB          On  |   00000000:1B:00.0 Off |                   On |
+| N/A   30C    P0             ERR! / 400W |      74MiB /  40960MiB |     N/A      Default |
+|                                         |                        |              Enabled |
++-----------------------------------------+------------------------+----------------------+
+| MIG devices:                                                                            |
+|  1    1   0   0  |              37MiB / 19968MiB    | 42      0 |  3   0    2    0    0 |
+|                  |                 0MiB / 32767MiB  |           |                       |
++-----------------------------------------------------------------------------------------+
+| Processes:                                                                              |
+|  GPU   GI   CI              PID   Type   Process name                        GPU Memory |
+|    0   N/A  N/A            4242    C+G   python train.py                       30090MiB |
++-----------------------------------------------------------------------------------------+
+";
+
+#[test]
+fn the_table_gives_each_counter_and_process() {
+    let process = Process { pid: 4242, name: Some("python train.py".into()), memory_mib: Some(30090) };
+    let expected = Reading {
+        name: Some("NVIDIA L40S".into()),
+        utilization_pct: Some(97.0),
+        memory_used_mib: Some(30100.0),
+        memory_total_mib: Some(46068.0),
+        temperature_c: Some(61.0),
+        power_w: Some(290.0),
+        power_limit_w: Some(350.0),
+        processes: Some(vec![process]),
+        ..Reading::default()
+    };
+    let gpus = last_sample(TABLE);
+    assert_eq!((&gpus[0], gpus[1].power_w, gpus[1].power_limit_w), (&expected, None, Some(400.0)));
+}
+
+#[test]
+fn the_table_is_read_in_old_and_new_layouts_and_among_other_lines() {
+    let once = "0: 0/97/30100 1/?/74";
+    let prefixed: String = TABLE.lines().map(|line| format!("trainer-1  | {line}\n")).collect();
+    let cases = [
+        (prefixed, once.to_owned()),
+        (text::join(TABLE.split(' ').filter(|word| !word.is_empty()), " "), once.into()),
+        (format!("{TABLE}{}", TABLE.replace("10:00:00", "10:00:30")), format!("{once}; 3{once}")),
+        (format!("{TABLE}utilization.gpu [%]\n50 %\n"), format!("{once}; 1: 0/50/?")),
+        (
+            "|   0  GeForce GTX 108...  WDDM | 0000:01:00.0      On |      N/A |\n\
+             | 23%   35C    P8     9W / 250W |    512MiB / 11264MiB |   2%      Default |\n"
+                .into(),
+            "0: 0/2/512".into(),
+        ),
+        (
+            "| 0.  Tesla M2090   | 0000:03:00.0  Off   |   0     0 |\n\
+             |  30%   55 C  P0    N/A /  N/A |   2%   90MB / 5375MB |   61%     Default    |\n"
+                .into(),
+            "0: 0/61/90".into(),
+        ),
+        (
+            "|   0  NVIDIA GB10    On  |   0000000F:01:00.0 Off |   N/A |\n\
+             | N/A   40C    P8    4W /  N/A  | Not Supported    |      8%      Default |\n"
+                .into(),
+            "0: 0/8/?".into(),
+        ),
+        ("| 0 epoch | 12:30:01 | 5 |\n| 40C | 1MiB / 2MiB | 9% |\n".into(), String::new()),
+    ];
+    for (log, expected) in cases {
+        assert_eq!(read(&log, None), expected, "{log}");
+    }
+}

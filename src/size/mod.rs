@@ -3,6 +3,8 @@
 pub mod fit;
 pub mod matrix;
 pub mod model;
+pub mod notes;
+pub mod servers;
 #[cfg(test)]
 mod tests;
 pub mod tune;

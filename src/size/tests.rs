@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::fit::size;
 use super::model::from_config;
+use super::servers::{Origin, Setup};
 use super::tune::{Card, Hardware, tune};
 use crate::catalog::Catalog;
 use crate::catalog::sizing::Profile;
@@ -127,12 +128,60 @@ fn grouped_queries_experts_and_latent_attention_give_the_published_sizes() {
         ("DeepSeek V3", shape(7168, 61, (128, 128), 18432, 129_280, latent), 671.0, 70_272),
     ];
     for (name, config, billions, bytes_per_token) in models {
-        let model = from_config(&json!({ "text_config": config })).unwrap();
+        let model = from_config(&json!({ "text_config": config }), &[]).unwrap();
         let sizing = size(&model, None, 1000, 3, &Catalog::built_in().serving);
         assert!(
             (sizing.weights_bytes as f64 / 2e9 / billions - 1.0).abs() < 0.002,
             "{name}: {sizing:?}"
         );
         assert_eq!(sizing.kv_cache_bytes, 3000 * bytes_per_token, "{name}");
+    }
+}
+
+fn setup(origin: Option<&Origin>) -> Setup<'_> {
+    Setup { origin, quantization: "none", to_apply: None, context: 8192, users: 1, gpu_count: 1, attention_heads: 28, room_gb: None }
+}
+
+/// Ollama makes only q8_0, q4_K_S and q4_K_M. vLLM has no `bitsandbytes`, and its `fp8` is deprecated.
+#[test]
+fn every_quantization_becomes_one_that_the_servers_make() {
+    let rules = &Catalog::built_in().serving;
+    let written = rules.quantizations.iter().map(|known| {
+        let setup = Setup { to_apply: Some(known), ..setup(None) };
+        let modelfile = setup.modelfile();
+        let flag = modelfile.lines().next().unwrap().split_once("--quantize ").unwrap().1;
+        format!("{} {flag} {}", known.name, setup.vllm()["quantization"].as_str().unwrap())
+    });
+    let expected = [
+        "q8_0 q8_0 fp8_per_tensor", "q6_k q4_K_M mxfp4", "q5_k_m q4_K_M mxfp4", "q4_k_m q4_K_M mxfp4",
+        "q4_k_s q4_K_S mxfp4", "q4_0 q4_K_S mxfp4",
+    ];
+    assert_eq!(written.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_hub_model_is_downloaded_unless_ollama_can_pull_it() {
+    let cases = [
+        (None, None, "o/m --local-dir ./o--m\n", "./o--m"),
+        (Some("v2"), Some("a.gguf"), "o/m a.gguf --revision v2 --local-dir", "./o--m/a.gguf"),
+        (None, Some("q4/a-00001-of-00002.gguf"), "o/m --include 'q4/a-*' --local-dir", "./o--m/q4"),
+        (None, Some("a-Q4_K_M.gguf"), "", "hf.co/o/m:a-Q4_K_M.gguf"),
+    ];
+    for (revision, gguf, download, from) in cases {
+        let origin = Origin::Hub { repository: "o/m".into(), revision: revision.map(String::from), gguf: gguf.map(String::from) };
+        let modelfile = setup(Some(&origin)).modelfile();
+        assert_eq!(modelfile.contains(&format!("hf download {download}")), !download.is_empty(), "{modelfile}");
+        assert!(modelfile.contains(&format!("\nFROM {from}\n")), "{modelfile}");
+    }
+}
+
+#[test]
+fn gpus_that_cannot_divide_the_heads_divide_the_layers() {
+    for (gpu_count, tensor, pipeline) in [(4, 4, None), (8, 4, Some(2)), (3, 1, Some(3))] {
+        let settings = Setup { gpu_count, ..setup(None) }.vllm();
+        assert_eq!(
+            (settings["tensor-parallel-size"].as_u64(), settings["pipeline-parallel-size"].as_u64()),
+            (Some(tensor), pipeline)
+        );
     }
 }

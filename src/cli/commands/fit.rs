@@ -5,13 +5,16 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use crate::agent::probe;
-use crate::catalog::sizing::{Quantization, Serving};
+use crate::catalog::sizing::{Quantization, Serving, ServingTier};
 use crate::catalog::{Cloud, Gpu, Offer};
 use crate::cli::Context;
 use crate::cli::ui::output::{Output, write_files};
 use crate::cli::ui::table::table;
+use crate::cuda::Version;
 use crate::inspect;
-use crate::size::fit::{Setup, Sizing, UNQUANTIZED, size};
+use crate::size::notes;
+use crate::size::servers::{Origin, Setup};
+use crate::size::fit::{Sizing, UNQUANTIZED, size};
 use crate::size::model::Model;
 use crate::size::tune::script;
 use crate::util::typed::Count;
@@ -23,7 +26,7 @@ const MAX_LISTED: usize = 5;
 /// The arguments of `fit`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The model: a folder, a config.json, safetensors or GGUF file, or OWNER/NAME[/FILE] on Hugging Face [default: suggest settings from the GPU's memory alone]
+    /// The model: a folder, a config.json, safetensors or GGUF file, a name in Ollama's store, or OWNER/NAME[/FILE] on Hugging Face [default: suggest settings from the GPU's memory alone]
     model: Option<String>,
     /// The GPU to fit the model on [default: list the cheapest that fit]
     #[arg(long, value_name = "NAME")]
@@ -37,7 +40,7 @@ pub struct Args {
     /// How many requests are served at once
     #[arg(long, value_name = "N", default_value = "1")]
     users: Count,
-    /// How the weights are quantized: none, q8_0, q6_k, q5_k_m, q4_k_m or q4_0 [default: the best that fits]
+    /// How the weights are quantized: none, q8_0, q6_k, q5_k_m, q4_k_m, q4_k_s or q4_0 [default: the best that fits]
     #[arg(long, value_name = "NAME")]
     quantization: Option<String>,
     /// Write ollama-config.yaml, ollama.env, Modelfile and vllm.yaml into this folder
@@ -59,13 +62,14 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .unwrap_or(1);
     let asked =
         args.quantization.as_deref().map(|name| find_quantization(name, rules)).transpose()?;
+    let capability = named.as_ref().and_then(|(gpu, _)| gpu.capability);
     let gpu = named.map(|(gpu, _)| (gpu.name, gpu.vram_gb));
-    let Some(source) = &args.model else { return by_tier(context, &args, gpu, count).await };
+    let Some(source) = &args.model else { return by_tier(context, &args, gpu, capability, count).await };
 
-    let model = inspect::model::read(source).await?;
+    let (model, origin) = inspect::model::read(source, rules).await?;
     let tokens = args.context.unwrap_or(DEFAULT_CONTEXT.min(model.max_context.unwrap_or(u64::MAX)));
     if let Some(most) = model.max_context.filter(|most| tokens > *most) {
-        context.terminal.warn(&format!("the model was made for at most {most} tokens"));
+        context.terminal.warn(&format!("the model was made for at most {most} tokens, and vLLM refuses more"));
     }
     let sizes: Vec<Sizing> = quantizations_to_try(asked, &model, rules)?
         .into_iter()
@@ -73,7 +77,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .collect();
     let prices = context.prices(args.offline).await?;
     let fit = Fit { model: &model, sizes, prices, rules, gpu, count, tokens, users: args.users.0 };
-    let output = with_settings(fit.report(), &fit.setup(source), &args, rules)?;
+    let setup = fit.setup(&origin);
+    let mut notes = notes::on_model(&model, tokens, fit.users);
+    let capability = capability.or_else(|| fit.offers(fit.chosen()).first()?.0.capability);
+    notes.extend(notes::on_servers(&setup, Some(&model), capability, rules));
+    let output = with_settings(fit.report(&notes), &setup, &args)?;
     Ok(Output { exit: if fit.fits(fit.chosen()) { Exit::Success } else { Exit::Failed }, ..output })
 }
 
@@ -113,7 +121,7 @@ impl Fit<'_> {
     }
 
     /// The server settings for the named GPU, or else for the cheapest that fits.
-    fn setup<'a>(&'a self, source: &'a str) -> Setup<'a> {
+    fn setup<'a>(&'a self, origin: &'a Origin) -> Setup<'a> {
         let chosen = self.chosen();
         let (vram_gb, count) = match (&self.gpu, self.offers(chosen).first()) {
             (Some((_, vram_gb)), _) => (Some(*vram_gb), self.count),
@@ -122,9 +130,10 @@ impl Fit<'_> {
         };
         let spare_gb = |vram_gb| chosen.spare_gb(vram_gb, count, self.rules) / f64::from(count);
         Setup {
-            model: Some(source),
+            origin: Some(origin),
             quantization: &chosen.quantization,
-            must_quantize: self.model.quantization.is_none() && chosen.quantization != UNQUANTIZED,
+            to_apply: self.rules.quantizations.iter().find(|known| known.name == chosen.quantization && self.model.quantization.is_none()),
+            attention_heads: self.model.attention_heads,
             context: self.tokens,
             users: self.users,
             gpu_count: count,
@@ -132,7 +141,7 @@ impl Fit<'_> {
         }
     }
 
-    fn report(&self) -> Output {
+    fn report(&self, notes: &[String]) -> Output {
         let chosen = self.chosen();
         let mut parts = vec![
             format!(
@@ -143,8 +152,12 @@ impl Fit<'_> {
             ),
             self.size_table(),
         ];
-        parts.extend(notes(self.model).iter().map(|note| format!("Note: {note}.")));
+        let unknowns: Vec<String> = self.model.unknowns.iter().map(ToString::to_string).collect();
+        parts.extend(listed(notes));
         parts.push(self.conclusion(chosen));
+        if !unknowns.is_empty() {
+            parts.push(format!("This is only a guess: {}.", unknowns.join("; ")));
+        }
         let offer_json = |(gpu, offer, count): (&Gpu, &Offer, u32)| {
             json!({
                 "gpu": gpu.name, "count": count, "vram_gb": gpu.vram_gb,
@@ -154,7 +167,8 @@ impl Fit<'_> {
         let gpus: Vec<Value> = self.offers(chosen).into_iter().map(offer_json).collect();
         Output::new(json!(chosen), parts.join("\n\n")).with(json!({
             "fits": self.fits(chosen), "gpu": self.gpu.as_ref().map(|(name, _)| name), "gpus": gpus,
-            "sizes": self.sizes, "notes": notes(self.model),
+            "sizes": self.sizes, "notes": ([&unknowns, notes].concat()),
+            "architecture": self.model.architecture, "understood": unknowns.is_empty(),
             "parameters": self.model.weights.parameters as u64, "experts": self.model.experts,
         }))
     }
@@ -232,19 +246,9 @@ fn find_quantization<'a>(name: &str, rules: &'a Serving) -> Result<Option<&'a Qu
     Ok(found)
 }
 
-fn notes(model: &Model) -> Vec<&'static str> {
-    let notes = [
-        (
-            !model.is_counted,
-            "the weights are estimated from config.json; name the folder or repository to have them counted",
-        ),
-        (
-            model.has_sliding_window,
-            "it has a sliding window, with which a server may keep a smaller cache",
-        ),
-        (model.experts > 0, "all its experts are counted, since all are in memory"),
-    ];
-    notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect()
+/// The notes as one paragraph, if there are any.
+fn listed(notes: &[String]) -> Option<String> {
+    (!notes.is_empty()).then(|| text::join(notes.iter().map(|note| format!("Note: {note}.")), "\n"))
 }
 
 /// The cheapest offers that fit, each with the fewest GPUs needed.
@@ -279,6 +283,7 @@ async fn by_tier(
     context: &Context,
     args: &Args,
     named: Option<(String, u32)>,
+    capability: Option<Version>,
     count: u32,
 ) -> Result<Output> {
     let rules = &context.catalog.serving;
@@ -293,24 +298,19 @@ async fn by_tier(
             .min_by_key(|(_, vram_gb)| *vram_gb),
     };
     let vram_gb = gpu.as_ref().map_or(0, |(_, vram_gb)| *vram_gb);
-    let tier = rules
-        .tiers
-        .iter()
-        .filter(|tier| vram_gb * count >= tier.from_gb)
-        .max_by_key(|tier| tier.from_gb);
-    let tier = tier.ok_or_else(|| {
-        Failure::input("the catalog has no tier for this GPU", "restore serving.toml")
-    })?;
+    let tier = tier_of(vram_gb * count, rules)?;
     let quantization = args.quantization.as_ref().unwrap_or(&tier.quantization).to_lowercase();
     let setup = Setup {
-        model: None,
+        origin: None,
         quantization: &quantization,
-        must_quantize: quantization != UNQUANTIZED,
+        to_apply: rules.quantizations.iter().find(|known| known.name == quantization),
+        attention_heads: 0,
         context: args.context.unwrap_or(tier.context),
         users: args.users.0,
         gpu_count: count,
         room_gb: gpu.as_ref().map(|_| (vram_gb, f64::MAX)),
     };
+    let notes = notes::on_servers(&setup, None, capability, rules);
     let rows = rules.tiers.iter().map(|tier| {
         [tier.from_gb.to_string(), tier.quantization.clone(), tier.context.to_string()]
     });
@@ -324,9 +324,17 @@ async fn by_tier(
     );
     let json = json!({
         "quantization": quantization, "context": setup.context, "weights_gb": null, "kv_cache_gb": null, "fits": null,
-        "gpu": gpu.as_ref().map(|(name, _)| name), "tiers": rules.tiers,
+        "gpu": gpu.as_ref().map(|(name, _)| name), "tiers": rules.tiers, "notes": notes,
     });
-    with_settings(Output::new(json, text), &setup, args, rules)
+    let text = text::join([text].into_iter().chain(listed(&notes)), "\n\n");
+    with_settings(Output::new(json, text), &setup, args)
+}
+
+fn tier_of(vram_gb: u32, rules: &Serving) -> Result<&ServingTier> {
+    let tiers = rules.tiers.iter().filter(|tier| vram_gb >= tier.from_gb);
+    tiers.max_by_key(|tier| tier.from_gb).ok_or_else(|| {
+        Failure::input("the catalog has no tier for this GPU", "restore serving.toml")
+    })
 }
 
 /// Adds the Ollama and vLLM settings to the output, and writes their files if --into was given.
@@ -334,10 +342,9 @@ fn with_settings(
     mut output: Output,
     setup: &Setup,
     args: &Args,
-    rules: &Serving,
 ) -> Result<Output> {
     let env = setup.ollama_env();
-    let vllm = setup.vllm(rules);
+    let vllm = setup.vllm();
     let vllm_file = vllm
         .as_object()
         .into_iter()

@@ -29,7 +29,7 @@ pub struct Args {
     /// Give settings for the CPU, even if there is a GPU
     #[arg(long)]
     force_cpu: bool,
-    /// The number of CPU cores to plan for [default: those that this process may use]
+    /// The number of CPU cores to plan for [default: those that this process may use; with --gpu-type, 8 for each GPU]
     #[arg(long, value_name = "N")]
     cpus: Option<Count>,
     /// Write gpu_config.json and set_gpu_env.sh into this folder, instead of printing them
@@ -67,9 +67,14 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     if !hardware.available && !args.force_cpu {
         context.terminal.line("note: no GPU was found, so these settings are for the CPU");
     }
+    let cpus = match (args.cpus, &args.gpu_type) {
+        (Some(cpus), _) => cpus.0,
+        (None, Some(_)) => assumed_cpus(context, hardware.count as u32),
+        (None, None) => resources::cpus(),
+    };
     let tuned = tune(
         hardware,
-        args.cpus.map_or_else(resources::cpus, |cpus| cpus.0),
+        cpus,
         &profile,
         args.force_cpu,
         catalog,
@@ -77,9 +82,19 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let files = [(CONFIG_FILE, tuned.config_file()), (SCRIPT_FILE, script(&tuned.env))];
     let mut json = json!(tuned);
     json["env"] = json!(tuned.env);
+    json["cpus"] = json!(cpus);
     if args.gpu_type.is_none() && env_var(SIMULATED_GPU).is_some() {
         context.terminal.line("note: the GPU is SIMULATED");
         json["simulated"] = json!(true);
     }
     Ok(Output::verbatim(json, write_files(args.into.as_deref(), &files)?))
+}
+
+/// A named GPU is in another machine, so this machine's cores say nothing about it.
+fn assumed_cpus(context: &Context, gpus: u32) -> u32 {
+    let cpus = context.catalog.tuning.cores_per_gpu.saturating_mul(gpus);
+    context.terminal.line(&format!(
+        "note: workers and threads assume {cpus} CPU cores; give the real number with --cpus. A job on a pod gets settings for that pod's cores"
+    ));
+    cpus
 }

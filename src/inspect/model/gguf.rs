@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::size::model::{LARGEST_DIMENSION, Model, Weights};
+use serde_json::{Map, Value};
+
+use crate::catalog::sizing::Family;
+use crate::size::model::gguf::from_metadata;
+use crate::size::model::{Model, Weights};
 
 pub const MAGIC: &[u8] = b"GGUF";
 /// The most array items, and the most keys, that are kept. The only arrays needed have one value per layer.
@@ -35,7 +39,7 @@ pub enum Fault {
 pub struct Header {
     architecture: String,
     /// The keys whose values are integers.
-    numbers: BTreeMap<String, Vec<u64>>,
+    numbers: BTreeMap<String, Value>,
     pub weights: Weights,
     /// How many weights each type holds.
     by_type: BTreeMap<&'static str, f64>,
@@ -87,14 +91,16 @@ pub fn parse(data: &[u8]) -> Result<Header, Fault> {
             header.architecture = String::from_utf8_lossy(cursor.text()?).into_owned();
             continue;
         }
+        let is_list = kind == ARRAY;
         let (kind, count) =
-            if kind == ARRAY { (cursor.number(4)?, cursor.number(8)?) } else { (kind, 1) };
+            if is_list { (cursor.number(4)?, cursor.number(8)?) } else { (kind, 1) };
         let mut numbers = Vec::new();
         for _ in 0..count {
             numbers.extend(cursor.scalar(kind)?.filter(|_| count <= MAX_KEPT));
         }
         if !numbers.is_empty() && header.numbers.len() < MAX_KEPT as usize {
-            header.numbers.insert(key.into_owned(), numbers);
+            let value = if is_list { numbers.into() } else { numbers[0].into() };
+            header.numbers.insert(key.into_owned(), value);
         }
     }
     for _ in 0..tensors {
@@ -123,30 +129,11 @@ pub fn parse(data: &[u8]) -> Result<Header, Fault> {
 }
 
 impl Header {
-    pub fn model(&self) -> Result<Model, String> {
-        let all = |key: &str| self.numbers.get(&format!("{}.{key}", self.architecture));
-        let number = |key: &str| {
-            all(key)?
-                .iter()
-                .max()
-                .map(|number| *number as f64)
-                .filter(|size| (1.0..=LARGEST_DIMENSION).contains(size))
-        };
-        let needed = |key: &str| number(key).ok_or_else(|| format!("it has no usable `{key}`"));
-        let layers = needed("block_count")?;
-        let width = needed("embedding_length")?;
-        let heads = needed("attention.head_count")?;
-        // A model that mixes kinds of layers lists a count for each.
-        let kv_heads = match all("attention.head_count_kv").map(Vec::as_slice) {
-            Some(&[each]) => {
-                layers * each as f64 / number("full_attention_interval").unwrap_or(1.0)
-            }
-            Some(listed) => listed.iter().map(|count| *count as f64).sum(),
-            None => layers * heads,
-        };
-        let key = number("attention.key_length").unwrap_or(width / heads);
-        let value = number("attention.value_length").unwrap_or(width / heads);
-        let is_latent = number("attention.key_length_mla").is_some();
+    pub fn model(&self, families: &[Family]) -> Result<Model, String> {
+        let prefix = format!("{}.", self.architecture);
+        let keys: Map<String, Value> = (self.numbers.iter())
+            .filter_map(|(key, value)| Some((key.strip_prefix(&prefix)?.into(), value.clone())))
+            .collect();
         let commonest =
             self.by_type.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(kind, _)| *kind);
         Ok(Model {
@@ -154,13 +141,7 @@ impl Header {
             quantization: commonest
                 .filter(|kind| !["f32", "f16", "bf16"].contains(kind))
                 .map(String::from),
-            width,
-            cached_per_token: kv_heads * if is_latent { key } else { key + value },
-            max_context: number("context_length").map(|tokens| tokens as u64),
-            attention_heads: heads as u64,
-            experts: number("expert_count").unwrap_or(0.0) as u64,
-            is_counted: true,
-            has_sliding_window: number("attention.sliding_window").is_some(),
+            ..from_metadata(&self.architecture, &keys.into(), families)?
         })
     }
 }

@@ -1,6 +1,7 @@
 //! A language model's shape, from its headers and its `config.json`. No weight is read.
 
 pub mod gguf;
+mod ollama;
 pub mod safetensors;
 mod source;
 
@@ -9,6 +10,8 @@ use regex::Regex;
 use serde_json::Value;
 
 use self::source::Source;
+use crate::catalog::sizing::Serving;
+use crate::size::servers::Origin;
 use crate::size::model::{Model, Weights, from_config};
 use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
@@ -25,33 +28,68 @@ fn damaged(name: &str, why: impl std::fmt::Display) -> Failure {
     )
 }
 
-/// `named` is a file or folder, or a repository or file on Hugging Face.
-pub async fn read(named: &str) -> Result<Model> {
+/// `named` is a file or folder, a model in Ollama's store, or a repository or file on Hugging Face.
+pub async fn read(named: &str, rules: &Serving) -> Result<(Model, Origin)> {
+    if !std::path::Path::new(named).exists()
+        && let Some(stored) = ollama::find(named)?
+    {
+        return Ok((read_stored(stored, rules).await?, Origin::Ollama(named.into())));
+    }
     let (source, file) = Source::find(named)?;
-    match file.as_deref() {
-        Some(file) if file.to_lowercase().ends_with(".gguf") => {
-            return read_gguf(&source, file).await;
-        }
-        Some(file) if source.read(file, 4).await?.is_some_and(|start| start == gguf::MAGIC) => {
-            return read_gguf(&source, file).await;
-        }
-        _ => {}
+    if let Some(file) = file.as_deref()
+        && (file.to_lowercase().ends_with(".gguf")
+            || source.read(file, 4).await?.is_some_and(|start| start == gguf::MAGIC))
+    {
+        return Ok((read_gguf(&source, file, rules).await?, source.origin(Some(file))));
     }
     let config_name = file
         .as_deref()
         .filter(|file| file.ends_with(".json") && !file.ends_with(".index.json"))
         .unwrap_or("config.json");
-    let config = json(&source, config_name).await?.ok_or_else(|| {
+    let mut model = read_config(&source, config_name, rules).await?.ok_or_else(|| {
         Failure::input(format!("there is no {config_name} for {}", text::excerpt(named)), "check the name; for a repository of GGUF files, name one as OWNER/REPOSITORY/FILE.gguf")
     })?;
-    let model = from_config(&config)
-        .or_fail(format_args!("{config_name} cannot be sized"), "name a GGUF file of the model")?;
-    if file.as_deref() == Some(config_name) {
-        return Ok(model);
+    if file.as_deref() != Some(config_name)
+        && let Some(weights) = count_shards(&source, named, file).await?
+    {
+        model.use_counted(weights);
     }
+    Ok((model, source.origin(None)))
+}
+
+async fn read_stored(stored: ollama::Stored, rules: &Serving) -> Result<Model> {
+    let source = Source::Folder(stored.blobs);
+    let mut model = if stored.is_gguf {
+        read_gguf(&source, &stored.file, rules).await?
+    } else {
+        let mut model = read_config(&source, &stored.file, rules)
+            .await?
+            .ok_or_else(|| damaged(&stored.file, "it is missing from Ollama's store"))?;
+        model.use_counted(Weights { bytes: 0.0, ..model.weights.clone() });
+        model
+    };
+    model.weights.bytes += stored.other_bytes;
+    Ok(model)
+}
+
+async fn read_config(source: &Source, name: &str, rules: &Serving) -> Result<Option<Model>> {
+    let Some(mut config) = json(source, name).await? else { return Ok(None) };
+    // Older ModelOpt checkpoints describe their quantization in a file of its own.
+    if let Some(keys) = config.as_object_mut().filter(|keys| !keys.contains_key("quantization_config"))
+        && let Ok(Some(beside)) = json(source, "hf_quant_config.json").await
+    {
+        keys.insert("quantization_config".into(), beside["quantization"].clone());
+    }
+    from_config(&config, &rules.families)
+        .or_fail(format_args!("{name} cannot be sized"), "name a GGUF file of the model")
+        .map(Some)
+}
+
+/// Counts the weights in the safetensors files. `None` if one of them is absent.
+async fn count_shards(source: &Source, named: &str, file: Option<String>) -> Result<Option<Weights>> {
     // If the user names one shard, the whole model is meant.
     let only = file.filter(|file| file.ends_with(".safetensors") && !file.contains("-of-"));
-    let shards = match (only, json(&source, "model.safetensors.index.json").await.ok().flatten()) {
+    let shards = match (only, json(source, "model.safetensors.index.json").await.ok().flatten()) {
         (Some(only), _) => vec![only],
         (None, Some(index)) => {
             let names = index["weight_map"]
@@ -70,18 +108,11 @@ pub async fn read(named: &str) -> Result<Model> {
         ));
     }
     let counted: Vec<Option<Weights>> = stream::iter(&shards)
-        .map(|shard| read_safetensors(&source, shard))
+        .map(|shard| read_safetensors(source, shard))
         .buffered(8)
         .try_collect()
         .await?;
-    Ok(match counted.into_iter().collect::<Option<Vec<_>>>().and_then(sum) {
-        Some(weights) => Model {
-            weights: Weights { in_output: model.weights.in_output, ..weights },
-            is_counted: true,
-            ..model
-        },
-        None => model,
-    })
+    Ok(counted.into_iter().collect::<Option<Vec<_>>>().and_then(sum))
 }
 
 fn sum(parts: Vec<Weights>) -> Option<Weights> {
@@ -89,6 +120,7 @@ fn sum(parts: Vec<Weights>) -> Option<Weights> {
         parameters: a.parameters + b.parameters,
         in_vectors: a.in_vectors + b.in_vectors,
         in_output: a.in_output.max(b.in_output),
+        outside_layers: a.outside_layers + b.outside_layers,
         bytes: a.bytes + b.bytes,
     })
 }
@@ -137,7 +169,7 @@ async fn read_gguf_part(source: &Source, name: &str) -> Result<gguf::Header> {
     }
 }
 
-async fn read_gguf(source: &Source, name: &str) -> Result<Model> {
+async fn read_gguf(source: &Source, name: &str, rules: &Serving) -> Result<Model> {
     let split = name
         .strip_suffix(".gguf")
         .and_then(|stem| stem.rsplit_once("-of-"))
@@ -153,7 +185,7 @@ async fn read_gguf(source: &Source, name: &str) -> Result<Model> {
         .buffered(8)
         .try_collect()
         .await?;
-    let model = headers[0].model().map_err(|why| damaged(name, why))?;
+    let model = headers[0].model(&rules.gguf_families).map_err(|why| damaged(name, why))?;
     Ok(Model {
         weights: sum(headers.into_iter().map(|header| header.weights).collect())
             .unwrap_or_default(),

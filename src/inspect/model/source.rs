@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use crate::size::servers::Origin;
 use crate::util::failure::chain;
 use crate::util::http::Network;
 use crate::util::time::secs;
@@ -13,8 +14,8 @@ const HUB: &str = "https://huggingface.co";
 /// The place that a model's files are read from.
 pub enum Source {
     Folder(PathBuf),
-    /// A Hugging Face repository, with the base URL of its files.
-    Hub(reqwest::Client, String),
+    /// A Hugging Face repository, as OWNER/NAME. `base` is the URL of its files.
+    Hub { client: reqwest::Client, base: String, repository: String, revision: String },
 }
 
 impl Source {
@@ -66,16 +67,33 @@ impl Source {
         let hub = env_var("HF_ENDPOINT").unwrap_or_else(|| HUB.into());
         let base = format!("{}/{owner}/{repository}/resolve/{revision}", hub.trim_end_matches('/'));
         Ok((
-            Self::Hub(Network::following_redirects()?.0, base),
+            Self::Hub { client: Network::following_redirects()?.0, base, repository: format!("{owner}/{repository}"), revision: revision.into() },
             Some(file.join("/")).filter(|file| !file.is_empty()),
         ))
+    }
+
+    /// Where a server finds the model. `gguf` is the name of its file, if it is in that format.
+    pub fn origin(&self, gguf: Option<&str>) -> Origin {
+        match self {
+            Self::Folder(folder) => {
+                // Ollama starts a relative path at the Modelfile, which may be written anywhere.
+                let path = Path::new(".").join(folder).join(gguf.unwrap_or_default());
+                let path: PathBuf = std::path::absolute(&path).unwrap_or(path).components().collect();
+                Origin::Local { path: path.display().to_string(), is_gguf: gguf.is_some() }
+            }
+            Self::Hub { repository, revision, .. } => Origin::Hub {
+                repository: repository.clone(),
+                revision: Some(revision.clone()).filter(|revision| revision != "main"),
+                gguf: gguf.map(String::from),
+            },
+        }
     }
 
     /// Reads at most `max_bytes` from the start of a file. `None` if there is no such file.
     pub async fn read(&self, name: &str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         let mut start = Vec::new();
         let (client, base) = match self {
-            Self::Hub(client, base) => (client, base),
+            Self::Hub { client, base, .. } => (client, base),
             Self::Folder(folder) if !folder.join(name).is_file() => return Ok(None),
             Self::Folder(folder) => {
                 let read = std::fs::File::open(folder.join(name))

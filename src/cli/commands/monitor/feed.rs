@@ -199,7 +199,7 @@ fn no_readings(title: &str, smi_error: Option<String>) -> Failure {
     let Some(error) = smi_error else {
         return Failure::input(
             format!("{title} holds no reading that can be understood"),
-            "record it with `nvidia-smi --query-gpu=… --format=csv`; for a log with no header, name its fields with --query-gpu",
+            "record it with `nvidia-smi`, `nvidia-smi dmon` or `nvidia-smi --query-gpu=… --format=csv`; for a log with no header, name its fields with --query-gpu",
         );
     };
     let message = format!("{title} holds no reading, since nvidia-smi said: {error}");

@@ -31,7 +31,7 @@ pub struct Args {
     /// Print CSV, with a row for each GPU at each reading
     #[arg(long)]
     csv: bool,
-    /// Read a saved `nvidia-smi --query-gpu … --format=csv` log; - for standard input
+    /// Read saved output of nvidia-smi: its table, `dmon`, or `--query-gpu … --format=csv`; - for standard input
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
     /// The fields of a log that has no header, as they were given to --query-gpu
