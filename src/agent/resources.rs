@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn ram_is_the_tightest_limit_of_either_kind_of_cgroup() {
-        let cases: [(&str, &[(&str, &str)], u64); 4] = [
+        let cases: [(_, &[_], u64); 4] = [
             ("0::/", &[("memory.max", "max\n")], 8192),
             ("0::/", &[("memory.max", "4096\n")], 4096),
             ("0::/job/step", &[("job/memory.max", "2048"), ("job/step/memory.max", "max")], 2048),

@@ -166,13 +166,11 @@ impl Failures {
 
     /// Matches every line of a log that could matter, except for lines of progress.
     pub fn of_interest(&self) -> &Patterns {
-        let rows = self
-            .log
-            .iter()
-            .flat_map(|row| [&row.patterns, &row.after, &row.cleared_by]);
+        let rows = self.log.iter().flat_map(|row| [&row.patterns, &row.after, &row.cleared_by]);
         let TracebackSyntax { header, frame, follows_another, .. } = &self.traceback;
-        self.of_interest
-            .get_or_init(|| Patterns::any_of(rows.chain([header, frame, follows_another, &self.retries])))
+        self.of_interest.get_or_init(|| {
+            Patterns::any_of(rows.chain([header, frame, follows_another, &self.retries]))
+        })
     }
 
     pub fn any_progress(&self) -> &Patterns {

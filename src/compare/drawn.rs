@@ -20,10 +20,16 @@ const LONGEST_ROW: usize = 4096;
 
 /// What launchers and loggers put before each line.
 static PREFIX: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?-u)^(?:\s*(?:\[[^\]\x80-\xff]*\]:?|\(\w+ pid=\d+[ -(*-~]*\)|[\w-]+[-_]\d+ +\| |(?:- )?(?:[\w.]+ - )?INFO(?::[\w.]*:| -|\b)|\d+: ))+").unwrap()
+    Regex::new(r"(?-u)^(?:\s*(?:\[[\t -\\^-~]*\]:?|\(\w+ pid=\d+[ -(*-~]*\)|[\w-]+[-_]\d+ +\| |(?:- )?(?:[\w.]+ - )?INFO(?::[\w.]*:| -|\b)|\d+: ))+").unwrap()
 });
 /// Ultralytics ends headers and rows with a progress bar.
 static PROGRESS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r": +[0-9]+%.*").unwrap());
+
+/// How many names the header of an aligned row may have. pandas and scikit-learn give the first column no name.
+fn header_widths(label: &str, values: &[&str]) -> [usize; 2] {
+    let columns = values.len() + usize::from(!label.is_empty());
+    [columns, columns - 1]
+}
 
 /// A table whose header has been read.
 struct Table {
@@ -107,8 +113,7 @@ impl Drawn {
         } else {
             text.split_whitespace().collect()
         };
-        if !cells.iter().any(|cell| is_value(cell))
-            && !(has_bars && has_fields)
+        if !(cells.iter().any(|cell| is_value(cell)) || has_bars && has_fields)
             && self.read_header(text, &cells, has_bars, vocabulary)
         {
             return Some(Vec::new());
@@ -172,12 +177,7 @@ impl Drawn {
         {
             return None;
         }
-        let widths = match label.is_empty() {
-            _ if has_bars => [cells.len(); 2],
-            // pandas and scikit-learn give the first column no name.
-            true => [values.len(), values.len() - 1],
-            false => [values.len() + 1, values.len()],
-        };
+        let widths = if has_bars { [cells.len(); 2] } else { header_widths(&label, values) };
         let fitting = widths
             .iter()
             .find_map(|width| table.headers.iter().find(|names| names.len() == *width));

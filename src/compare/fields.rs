@@ -179,9 +179,7 @@ pub fn fields(line: &str, mut stage: String, vocabulary: &Vocabulary) -> Vec<Fie
         let Some((first, rest)) = quantity::read(start.text, meaning.kind, commas) else {
             continue;
         };
-        let is_progress = first.unit.is_some()
-            && rest.trim_start().starts_with(['|', '━', '─'])
-            && !rest.starts_with(" | ");
+        let is_progress = first.unit.is_some() && starts_with_bar(rest);
         if start.is_in_list
             && meaning.kind != Kind::Counter
             && !rest.starts_with([',', ']', ')', ' '])
@@ -220,6 +218,10 @@ pub fn fields(line: &str, mut stage: String, vocabulary: &Vocabulary) -> Vec<Fie
     }
     tell_apart(&mut found, &previous_words);
     found
+}
+
+fn starts_with_bar(text: &str) -> bool {
+    text.trim_start().starts_with(['|', '━', '─']) && !text.starts_with(" | ")
 }
 
 fn is_whole(quantity: &Quantity) -> bool {

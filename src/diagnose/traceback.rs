@@ -47,7 +47,8 @@ impl Traceback {
         if is_indented && exception.starts_with(b"  ") || syntax.source.match_in(line) {
             return Part::Frame;
         }
-        if self.header.is_some() && !self.frames.is_empty() && syntax.exception.match_in(exception) {
+        if self.header.is_some() && !self.frames.is_empty() && syntax.exception.match_in(exception)
+        {
             return Part::Exception;
         }
         self.stray_lines += 1;

@@ -189,7 +189,8 @@ fn last_sample(saved: &str) -> Vec<Reading> {
 
 #[test]
 fn dmon_gives_heat_power_clocks_and_slowdowns() {
-    let log = "Hello, world\n# gpu pwr gtemp mtemp mclk pclk pviol tviol\n0 250 88 95 1593 1100 40 1";
+    let log =
+        "Hello, world\n# gpu pwr gtemp mtemp mclk pclk pviol tviol\n0 250 88 95 1593 1100 40 1";
     let expected = Reading {
         temperature_c: Some(88.0),
         power_w: Some(250.0),
@@ -230,7 +231,8 @@ Sun Mar  1 10:00:00 2026
 
 #[test]
 fn the_table_gives_each_counter_and_process() {
-    let process = Process { pid: 4242, name: Some("python train.py".into()), memory_mib: Some(30090) };
+    let process =
+        Process { pid: 4242, name: Some("python train.py".into()), memory_mib: Some(30090) };
     let expected = Reading {
         name: Some("NVIDIA L40S".into()),
         utilization_pct: Some(97.0),

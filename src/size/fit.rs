@@ -40,7 +40,8 @@ pub fn quantized_bytes(model: &Model, bits: f64) -> f64 {
 
 /// The size after vLLM quantizes the layers of the model while it loads them.
 pub fn vllm_weights_gb(model: &Model, bits: f64) -> f64 {
-    let floats = (model.weights.outside_layers + model.weights.in_vectors).min(model.weights.parameters);
+    let floats =
+        (model.weights.outside_layers + model.weights.in_vectors).min(model.weights.parameters);
     ((model.weights.parameters - floats) * bits + floats * 16.0) / 8.0 / GIB
 }
 

@@ -31,16 +31,25 @@ pub fn on_model(model: &Model, context: u64, users: u32) -> Vec<String> {
 }
 
 /// Where a server cannot do exactly what was sized. `capability` is that of the GPU.
-pub fn on_servers(setup: &Setup, model: Option<&Model>, capability: Option<Version>, rules: &Serving) -> Vec<String> {
+pub fn on_servers(
+    setup: &Setup,
+    model: Option<&Model>,
+    capability: Option<Version>,
+    rules: &Serving,
+) -> Vec<String> {
     let is_safetensors = setup.origin.is_some_and(Origin::is_safetensors);
     let other_type = setup.to_apply.and_then(|chosen| {
-        let made = chosen.ollama.as_ref().filter(|made| !made.eq_ignore_ascii_case(&chosen.name))?;
+        let made =
+            chosen.ollama.as_ref().filter(|made| !made.eq_ignore_ascii_case(&chosen.name))?;
         Some(format!("Ollama cannot make {}, so the Modelfile asks for {made}", chosen.name))
     });
     let stored_as = model.and_then(|model| model.quantization.as_ref()).filter(|_| is_safetensors);
     let is_recurrent = model.is_some_and(|model| model.cache.state > 0.0);
     let for_vllm = if capability.is_some_and(|capability| capability < rules.vllm_min_capability) {
-        Some(format!("vLLM needs a GPU of compute capability {} or more", rules.vllm_min_capability))
+        Some(format!(
+            "vLLM needs a GPU of compute capability {} or more",
+            rules.vllm_min_capability
+        ))
     } else if setup.origin.is_some() && !is_safetensors {
         Some("for vLLM, name the model's safetensors repository; it reads GGUF only with a plugin, and not Ollama's store".into())
     } else {
@@ -62,10 +71,13 @@ fn vllm_size(setup: &Setup, model: &Model, rules: &Serving) -> Option<String> {
     let weights_gb = vllm_weights_gb(model, *rules.vllm_bits.get(method)?);
     let more_gb = weights_gb - quantized_bytes(model, chosen.bits) / GIB;
     let spare_gb = setup.room_gb.map(|(_, spare_gb)| spare_gb * f64::from(setup.gpu_count));
-    let verdict = if spare_gb.is_some_and(|spare_gb| spare_gb < more_gb * (1.0 + rules.margin_share)) {
-        ", and the model then does not fit"
-    } else {
-        ""
-    };
-    Some(format!("vLLM quantizes to {method} instead, in which the weights take {weights_gb:.2} GiB{verdict}"))
+    let verdict =
+        if spare_gb.is_some_and(|spare_gb| spare_gb < more_gb * (1.0 + rules.margin_share)) {
+            ", and the model then does not fit"
+        } else {
+            ""
+        };
+    Some(format!(
+        "vLLM quantizes to {method} instead, in which the weights take {weights_gb:.2} GiB{verdict}"
+    ))
 }

@@ -35,7 +35,10 @@ impl Origin {
         let shards = gguf.and_then(|file| file.rsplit_once("-of-")?.0.rsplit_once('-'));
         // Ollama pulls only a single GGUF file from the top of the main branch.
         let is_pulled = |file: &&str| {
-            revision.is_none() && shards.is_none() && !file.contains('/') && file.len() <= LONGEST_OLLAMA_TAG
+            revision.is_none()
+                && shards.is_none()
+                && !file.contains('/')
+                && file.len() <= LONGEST_OLLAMA_TAG
         };
         if let Some(file) = gguf.filter(is_pulled) {
             return (format!("hf.co/{repository}:{file}"), None);
@@ -48,7 +51,8 @@ impl Origin {
             (Some(file), None) => (format!(" {file}"), Some(file)),
             (None, _) => (String::new(), None),
         };
-        let revision = revision.as_ref().map(|name| format!(" --revision {name}")).unwrap_or_default();
+        let revision =
+            revision.as_ref().map(|name| format!(" --revision {name}")).unwrap_or_default();
         let download = format!("hf download {repository}{only}{revision} --local-dir {folder}");
         (text::join([&*folder].into_iter().chain(inside), "/"), Some(download))
     }
@@ -94,7 +98,8 @@ impl Setup<'_> {
     }
 
     pub fn modelfile(&self) -> String {
-        let (from, download) = self.origin.map_or(("./model.gguf".into(), None), Origin::for_ollama);
+        let (from, download) =
+            self.origin.map_or(("./model.gguf".into(), None), Origin::for_ollama);
         let download = download.map(|command| format!("# In this folder, first run: {command}\n"));
         let flag = self.to_apply.and_then(|known| known.ollama.as_ref());
         format!(
@@ -110,7 +115,8 @@ impl Setup<'_> {
     pub fn vllm(&self) -> Value {
         // vLLM divides the attention heads evenly. Any further GPUs must each take some of the layers.
         let divides = |count: &u32| {
-            self.gpu_count.is_multiple_of(*count) && self.attention_heads.is_multiple_of(u64::from(*count))
+            self.gpu_count.is_multiple_of(*count)
+                && self.attention_heads.is_multiple_of(u64::from(*count))
         };
         let tensor_parallel = (1..=self.gpu_count).rfind(divides).unwrap_or(1);
         let mut settings = json!({

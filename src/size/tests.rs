@@ -139,7 +139,16 @@ fn grouped_queries_experts_and_latent_attention_give_the_published_sizes() {
 }
 
 fn setup(origin: Option<&Origin>) -> Setup<'_> {
-    Setup { origin, quantization: "none", to_apply: None, context: 8192, users: 1, gpu_count: 1, attention_heads: 28, room_gb: None }
+    Setup {
+        origin,
+        quantization: "none",
+        to_apply: None,
+        context: 8192,
+        users: 1,
+        gpu_count: 1,
+        attention_heads: 28,
+        room_gb: None,
+    }
 }
 
 /// Ollama makes only q8_0, q4_K_S and q4_K_M. vLLM has no `bitsandbytes`, and its `fp8` is deprecated.
@@ -153,8 +162,12 @@ fn every_quantization_becomes_one_that_the_servers_make() {
         format!("{} {flag} {}", known.name, setup.vllm()["quantization"].as_str().unwrap())
     });
     let expected = [
-        "q8_0 q8_0 fp8_per_tensor", "q6_k q4_K_M mxfp4", "q5_k_m q4_K_M mxfp4", "q4_k_m q4_K_M mxfp4",
-        "q4_k_s q4_K_S mxfp4", "q4_0 q4_K_S mxfp4",
+        "q8_0 q8_0 fp8_per_tensor",
+        "q6_k q4_K_M mxfp4",
+        "q5_k_m q4_K_M mxfp4",
+        "q4_k_m q4_K_M mxfp4",
+        "q4_k_s q4_K_S mxfp4",
+        "q4_0 q4_K_S mxfp4",
     ];
     assert_eq!(written.collect::<Vec<_>>(), expected);
 }
@@ -168,9 +181,17 @@ fn a_hub_model_is_downloaded_unless_ollama_can_pull_it() {
         (None, Some("a-Q4_K_M.gguf"), "", "hf.co/o/m:a-Q4_K_M.gguf"),
     ];
     for (revision, gguf, download, from) in cases {
-        let origin = Origin::Hub { repository: "o/m".into(), revision: revision.map(String::from), gguf: gguf.map(String::from) };
+        let origin = Origin::Hub {
+            repository: "o/m".into(),
+            revision: revision.map(String::from),
+            gguf: gguf.map(String::from),
+        };
         let modelfile = setup(Some(&origin)).modelfile();
-        assert_eq!(modelfile.contains(&format!("hf download {download}")), !download.is_empty(), "{modelfile}");
+        assert_eq!(
+            modelfile.contains(&format!("hf download {download}")),
+            !download.is_empty(),
+            "{modelfile}"
+        );
         assert!(modelfile.contains(&format!("\nFROM {from}\n")), "{modelfile}");
     }
 }
@@ -180,7 +201,10 @@ fn gpus_that_cannot_divide_the_heads_divide_the_layers() {
     for (gpu_count, tensor, pipeline) in [(4, 4, None), (8, 4, Some(2)), (3, 1, Some(3))] {
         let settings = Setup { gpu_count, ..setup(None) }.vllm();
         assert_eq!(
-            (settings["tensor-parallel-size"].as_u64(), settings["pipeline-parallel-size"].as_u64()),
+            (
+                settings["tensor-parallel-size"].as_u64(),
+                settings["pipeline-parallel-size"].as_u64()
+            ),
             (Some(tensor), pipeline)
         );
     }

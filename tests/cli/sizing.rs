@@ -227,9 +227,16 @@ fn fit_gives_the_tiers_or_the_best_quantization_that_fits() {
 #[test]
 fn tune_for_a_named_gpu_does_not_count_this_machines_cores() {
     let world = World::offline();
-    let tune = |more: &[&str]| world.run(&[&["tune", "--json", "--gpu-type", "A100", "--gpu-count", "2"], more].concat()).exits(0);
+    let tune = |more: &[&str]| {
+        world
+            .run(&[&["tune", "--json", "--gpu-type", "A100", "--gpu-count", "2"], more].concat())
+            .exits(0)
+    };
     let assumed = tune(&[]).says("assume 16 CPU cores").says("--cpus").json();
-    assert_eq!((&assumed["config"]["num_workers"], &assumed["env"]["OMP_NUM_THREADS"]), (&json!(4), &json!("2")));
+    assert_eq!(
+        (&assumed["config"]["num_workers"], &assumed["env"]["OMP_NUM_THREADS"]),
+        (&json!(4), &json!("2"))
+    );
     let given = tune(&["--cpus", "64"]);
     assert!(given.json()["env"]["OMP_NUM_THREADS"] == "8" && !given.stderr.contains("assume"));
 }
@@ -250,18 +257,30 @@ fn fit_writes_four_bit_settings_that_the_servers_accept() {
     let folder = world.path("my model").canonicalize().unwrap();
     assert_eq!(
         world.read("out/Modelfile"),
-        format!("# ollama create NAME -f Modelfile --quantize q4_K_S\nFROM {}\nPARAMETER num_ctx 8192\n", folder.display())
+        format!(
+            "# ollama create NAME -f Modelfile --quantize q4_K_S\nFROM {}\nPARAMETER num_ctx 8192\n",
+            folder.display()
+        )
     );
     assert!(world.read("out/vllm.yaml").contains("quantization: \"mxfp4\"\n"));
-    world.run(&["fit", "my model", "--gpu-type", "RTX 3070"]).exits(0).says("and the model then does not fit");
-    world.run(&["fit", "my model", "--gpu-type", "V100"]).exits(0).says("vLLM needs a GPU of compute capability 7.5");
+    world
+        .run(&["fit", "my model", "--gpu-type", "RTX 3070"])
+        .exits(0)
+        .says("and the model then does not fit");
+    world
+        .run(&["fit", "my model", "--gpu-type", "V100"])
+        .exits(0)
+        .says("vLLM needs a GPU of compute capability 7.5");
 }
 
 #[test]
 fn fit_says_when_it_guesses_and_the_catalog_can_teach_it() {
     let world = World::offline();
     let mut config = llama_8b();
-    json_patch::merge(&mut config, &json!({ "model_type": "llama9", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32 }));
+    json_patch::merge(
+        &mut config,
+        &json!({ "model_type": "llama9", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32 }),
+    );
     world.write("m/config.json", config.to_string());
     world.run(&["fit", "m"]).exits(0).says("only a guess: the architecture `llama9` is not known");
     assert_eq!(world.run(&["fit", "m", "--json"]).json()["understood"], false);
@@ -269,7 +288,10 @@ fn fit_says_when_it_guesses_and_the_catalog_can_teach_it() {
     std::fs::create_dir(world.home().join("catalog")).unwrap();
     let row = "[[families]]\ntypes = 'llama9'\ndefaults = { sliding_window = 1024 }";
     std::fs::write(world.home().join("catalog/serving.toml"), row).unwrap();
-    world.write("m/hf_quant_config.json", r#"{ "quantization": { "quant_algo": "NVFP4", "group_size": 16 } }"#);
+    world.write(
+        "m/hf_quant_config.json",
+        r#"{ "quantization": { "quant_algo": "NVFP4", "group_size": 16 } }"#,
+    );
     let found = world.run(&["fit", "m", "--json"]).exits(0).json();
     assert_eq!(
         [&found["understood"], &found["kv_cache_gb"], &found["quantization"]],
@@ -280,16 +302,27 @@ fn fit_says_when_it_guesses_and_the_catalog_can_teach_it() {
 /// The header of a GGUF file with two layers, one of them sliding, and one q8_0 matrix of 1,088 bytes.
 fn small_gguf() -> Vec<u8> {
     let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
-    let numbers = [("block_count", 2_u32), ("embedding_length", 32), ("attention.head_count", 1), ("attention.sliding_window", 16)];
+    let numbers = [
+        ("block_count", 2_u32),
+        ("embedding_length", 32),
+        ("attention.head_count", 1),
+        ("attention.sliding_window", 16),
+    ];
     let mut file = [&b"GGUF\x03\0\0\0"[..], &1_u64.to_le_bytes(), &6_u64.to_le_bytes()].concat();
     file.extend([text("general.architecture"), vec![8, 0, 0, 0], text("gemma3")].concat());
     for (key, number) in numbers {
-        file.extend([text(&format!("gemma3.{key}")), vec![4, 0, 0, 0], number.to_le_bytes().into()].concat());
+        file.extend(
+            [text(&format!("gemma3.{key}")), vec![4, 0, 0, 0], number.to_le_bytes().into()]
+                .concat(),
+        );
     }
     file.extend(text("gemma3.attention.sliding_window_pattern"));
     file.extend([&[9, 0, 0, 0, 7, 0, 0, 0][..], &2_u64.to_le_bytes(), &[1, 0]].concat());
     file.extend(text("blk.0.attn_q.weight"));
-    file.extend([&[2, 0, 0, 0][..], &32_u64.to_le_bytes(), &32_u64.to_le_bytes(), &[8, 0, 0, 0], &[0; 8]].concat());
+    file.extend(
+        [&[2, 0, 0, 0][..], &32_u64.to_le_bytes(), &32_u64.to_le_bytes(), &[8, 0, 0, 0], &[0; 8]]
+            .concat(),
+    );
     file
 }
 
@@ -298,9 +331,7 @@ fn fit_finds_an_ollama_name_in_the_local_store() {
     let mut world = World::offline();
     let store = world.path("store");
     world.set("OLLAMA_MODELS", store.display()).set("HF_ENDPOINT", NOWHERE);
-    let layer = |kind: &str, digest: &str, size: u32| {
-        json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{digest}"), "size": size })
-    };
+    let layer = |kind: &str, digest: &str, size: u32| json!({ "mediaType": format!("application/vnd.ollama.image.{kind}"), "digest": format!("sha256:{digest}"), "size": size });
     let manifest = json!({ "layers": [layer("license", "aa", 70), layer("model", "bb", 2000), layer("projector", "cc", 500)] });
     world.write("store/blobs/sha256-bb", small_gguf());
     for (path, name) in [
@@ -311,8 +342,16 @@ fn fit_finds_an_ollama_name_in_the_local_store() {
     ] {
         world.write(&format!("store/manifests/{path}"), manifest.to_string());
         let found = world.run(&["fit", name, "--context", "100", "--json"]).exits(0).json();
-        assert_eq!([&found["weights_bytes"], &found["kv_cache_bytes"]], [1088 + 500, 128 * (100 + 16)]);
-        assert!(found["ollama"]["modelfile"].as_str().unwrap().contains(&format!("Modelfile\nFROM {name}\n")));
+        assert_eq!(
+            [&found["weights_bytes"], &found["kv_cache_bytes"]],
+            [1088 + 500, 128 * (100 + 16)]
+        );
+        assert!(
+            found["ollama"]["modelfile"]
+                .as_str()
+                .unwrap()
+                .contains(&format!("Modelfile\nFROM {name}\n"))
+        );
     }
     for (tag, content, error) in [
         ("cloud", json!({ "layers": null }).to_string(), "may be a cloud model"),

@@ -12,10 +12,10 @@ use crate::cli::ui::output::{Output, write_files};
 use crate::cli::ui::table::table;
 use crate::cuda::Version;
 use crate::inspect;
-use crate::size::notes;
-use crate::size::servers::{Origin, Setup};
 use crate::size::fit::{Sizing, UNQUANTIZED, size};
 use crate::size::model::Model;
+use crate::size::notes;
+use crate::size::servers::{Origin, Setup};
 use crate::size::tune::script;
 use crate::util::typed::Count;
 use crate::util::{Exit, Failure, Result, text};
@@ -64,12 +64,16 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         args.quantization.as_deref().map(|name| find_quantization(name, rules)).transpose()?;
     let capability = named.as_ref().and_then(|(gpu, _)| gpu.capability);
     let gpu = named.map(|(gpu, _)| (gpu.name, gpu.vram_gb));
-    let Some(source) = &args.model else { return by_tier(context, &args, gpu, capability, count).await };
+    let Some(source) = &args.model else {
+        return by_tier(context, &args, gpu, capability, count).await;
+    };
 
     let (model, origin) = inspect::model::read(source, rules).await?;
     let tokens = args.context.unwrap_or(DEFAULT_CONTEXT.min(model.max_context.unwrap_or(u64::MAX)));
     if let Some(most) = model.max_context.filter(|most| tokens > *most) {
-        context.terminal.warn(&format!("the model was made for at most {most} tokens, and vLLM refuses more"));
+        context
+            .terminal
+            .warn(&format!("the model was made for at most {most} tokens, and vLLM refuses more"));
     }
     let sizes: Vec<Sizing> = quantizations_to_try(asked, &model, rules)?
         .into_iter()
@@ -132,7 +136,9 @@ impl Fit<'_> {
         Setup {
             origin: Some(origin),
             quantization: &chosen.quantization,
-            to_apply: self.rules.quantizations.iter().find(|known| known.name == chosen.quantization && self.model.quantization.is_none()),
+            to_apply: self.rules.quantizations.iter().find(|known| {
+                known.name == chosen.quantization && self.model.quantization.is_none()
+            }),
             attention_heads: self.model.attention_heads,
             context: self.tokens,
             users: self.users,
@@ -338,11 +344,7 @@ fn tier_of(vram_gb: u32, rules: &Serving) -> Result<&ServingTier> {
 }
 
 /// Adds the Ollama and vLLM settings to the output, and writes their files if --into was given.
-fn with_settings(
-    mut output: Output,
-    setup: &Setup,
-    args: &Args,
-) -> Result<Output> {
+fn with_settings(mut output: Output, setup: &Setup, args: &Args) -> Result<Output> {
     let env = setup.ollama_env();
     let vllm = setup.vllm();
     let vllm_file = vllm

@@ -72,13 +72,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         (None, Some(_)) => assumed_cpus(context, hardware.count as u32),
         (None, None) => resources::cpus(),
     };
-    let tuned = tune(
-        hardware,
-        cpus,
-        &profile,
-        args.force_cpu,
-        catalog,
-    );
+    let tuned = tune(hardware, cpus, &profile, args.force_cpu, catalog);
     let files = [(CONFIG_FILE, tuned.config_file()), (SCRIPT_FILE, script(&tuned.env))];
     let mut json = json!(tuned);
     json["env"] = json!(tuned.env);

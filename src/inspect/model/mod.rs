@@ -11,8 +11,8 @@ use serde_json::Value;
 
 use self::source::Source;
 use crate::catalog::sizing::Serving;
-use crate::size::servers::Origin;
 use crate::size::model::{Model, Weights, from_config};
+use crate::size::servers::Origin;
 use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
 
 const LARGEST_HEADER: u64 = 128 << 20;
@@ -75,7 +75,8 @@ async fn read_stored(stored: ollama::Stored, rules: &Serving) -> Result<Model> {
 async fn read_config(source: &Source, name: &str, rules: &Serving) -> Result<Option<Model>> {
     let Some(mut config) = json(source, name).await? else { return Ok(None) };
     // Older ModelOpt checkpoints describe their quantization in a file of its own.
-    if let Some(keys) = config.as_object_mut().filter(|keys| !keys.contains_key("quantization_config"))
+    if let Some(keys) =
+        config.as_object_mut().filter(|keys| !keys.contains_key("quantization_config"))
         && let Ok(Some(beside)) = json(source, "hf_quant_config.json").await
     {
         keys.insert("quantization_config".into(), beside["quantization"].clone());
@@ -86,7 +87,11 @@ async fn read_config(source: &Source, name: &str, rules: &Serving) -> Result<Opt
 }
 
 /// Counts the weights in the safetensors files. `None` if one of them is absent.
-async fn count_shards(source: &Source, named: &str, file: Option<String>) -> Result<Option<Weights>> {
+async fn count_shards(
+    source: &Source,
+    named: &str,
+    file: Option<String>,
+) -> Result<Option<Weights>> {
     // If the user names one shard, the whole model is meant.
     let only = file.filter(|file| file.ends_with(".safetensors") && !file.contains("-of-"));
     let shards = match (only, json(source, "model.safetensors.index.json").await.ok().flatten()) {

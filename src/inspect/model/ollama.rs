@@ -100,13 +100,20 @@ pub fn find(name: &str) -> Result<Option<Stored>> {
     let name = text::excerpt(name);
     if let Some(folder) = unreadable {
         return Err(Failure::input(
-            format!("there is no file or folder {name}, and Ollama's store in {} cannot be read", folder.display()),
+            format!(
+                "there is no file or folder {name}, and Ollama's store in {} cannot be read",
+                folder.display()
+            ),
             format!("join the group that owns that folder, or {OTHER_NAMES}"),
         ));
     }
     Err(Failure::input(
-        format!("there is no file or folder {name}, and no such model in Ollama's store on this machine"),
-        format!("run `ollama pull {name}`, set OLLAMA_MODELS to the store's folder, or {OTHER_NAMES}"),
+        format!(
+            "there is no file or folder {name}, and no such model in Ollama's store on this machine"
+        ),
+        format!(
+            "run `ollama pull {name}`, set OLLAMA_MODELS to the store's folder, or {OTHER_NAMES}"
+        ),
     ))
 }
 
@@ -119,7 +126,10 @@ fn read(name: &str, folder: &Path, manifest: &Path) -> Result<Stored> {
     let is_config = |layer: &&Layer| layer.name.as_deref() == Some("config.json");
     let main = layers.iter().find(|layer| layer.is("model")).or(layers.iter().find(is_config));
     let main = main.ok_or_else(|| {
-        Failure::input(format!("Ollama's store has no weights for {name}; it may be a cloud model"), OTHER_NAMES)
+        Failure::input(
+            format!("Ollama's store has no weights for {name}; it may be a cloud model"),
+            OTHER_NAMES,
+        )
     })?;
     let has_weights = |layer: &&Layer| {
         ["model", "projector", "adapter", "draft", "tensor"].iter().any(|kind| layer.is(kind))
@@ -129,9 +139,17 @@ fn read(name: &str, folder: &Path, manifest: &Path) -> Result<Stored> {
     let file = main.digest.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
     if !blobs.join(&file).is_file() {
         return Err(Failure::input(
-            format!("Ollama's store lists {name}, but its file is missing from {}", blobs.display()),
+            format!(
+                "Ollama's store lists {name}, but its file is missing from {}",
+                blobs.display()
+            ),
             "pull the model again",
         ));
     }
-    Ok(Stored { blobs, file, is_gguf: main.is("model"), other_bytes: others.map(|layer| layer.size as f64).sum() })
+    Ok(Stored {
+        blobs,
+        file,
+        is_gguf: main.is("model"),
+        other_bytes: others.map(|layer| layer.size as f64).sum(),
+    })
 }

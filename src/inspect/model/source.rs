@@ -15,7 +15,12 @@ const HUB: &str = "https://huggingface.co";
 pub enum Source {
     Folder(PathBuf),
     /// A Hugging Face repository, as OWNER/NAME. `base` is the URL of its files.
-    Hub { client: reqwest::Client, base: String, repository: String, revision: String },
+    Hub {
+        client: reqwest::Client,
+        base: String,
+        repository: String,
+        revision: String,
+    },
 }
 
 impl Source {
@@ -67,7 +72,12 @@ impl Source {
         let hub = env_var("HF_ENDPOINT").unwrap_or_else(|| HUB.into());
         let base = format!("{}/{owner}/{repository}/resolve/{revision}", hub.trim_end_matches('/'));
         Ok((
-            Self::Hub { client: Network::following_redirects()?.0, base, repository: format!("{owner}/{repository}"), revision: revision.into() },
+            Self::Hub {
+                client: Network::following_redirects()?.0,
+                base,
+                repository: format!("{owner}/{repository}"),
+                revision: revision.into(),
+            },
             Some(file.join("/")).filter(|file| !file.is_empty()),
         ))
     }
@@ -78,7 +88,8 @@ impl Source {
             Self::Folder(folder) => {
                 // Ollama starts a relative path at the Modelfile, which may be written anywhere.
                 let path = Path::new(".").join(folder).join(gguf.unwrap_or_default());
-                let path: PathBuf = std::path::absolute(&path).unwrap_or(path).components().collect();
+                let path: PathBuf =
+                    std::path::absolute(&path).unwrap_or(path).components().collect();
                 Origin::Local { path: path.display().to_string(), is_gguf: gguf.is_some() }
             }
             Self::Hub { repository, revision, .. } => Origin::Hub {

@@ -88,7 +88,12 @@ impl Log {
     }
 
     /// Calls `emit` with each whole sample, and its time since the first.
-    pub fn line(&mut self, line: &str, is_whole: bool, mut emit: impl FnMut(Duration, Vec<Reading>)) {
+    pub fn line(
+        &mut self,
+        line: &str,
+        is_whole: bool,
+        mut emit: impl FnMut(Duration, Vec<Reading>),
+    ) {
         if ERROR_MESSAGES.iter().any(|words| line.contains(words)) {
             self.complaint.get_or_insert_with(|| text::excerpt(line));
             return;
@@ -185,4 +190,3 @@ impl Log {
         caveats.into_iter().filter_map(|(applies, caveat)| applies.then_some(caveat)).collect()
     }
 }
-

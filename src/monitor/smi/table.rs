@@ -52,7 +52,8 @@ impl Table {
                 return Some(Line::Other);
             } else if let Some((index, name)) = named {
                 let reading = Reading { name: Some(name), ..counters(left, memory, busy) };
-                let row = Row { id: index.to_string(), index: Some(index), at_ms: self.at_ms, reading };
+                let row =
+                    Row { id: index.to_string(), index: Some(index), at_ms: self.at_ms, reading };
                 return Some(Line::Gpu(Box::new(row)));
             }
         }

@@ -7,7 +7,12 @@ const QUERIES: &str = "self_attn.q_proj";
 const OUTPUT: &str = "self_attn.o_proj";
 
 /// A block that `shares_cache` uses the keys and values of an earlier layer.
-pub fn block(config: &Config, width: f64, is_full: bool, shares_cache: bool) -> Result<Block, String> {
+pub fn block(
+    config: &Config,
+    width: f64,
+    is_full: bool,
+    shares_cache: bool,
+) -> Result<Block, String> {
     let heads = config.heads()?;
     if let Some(rank) = config.size(&["kv_lora_rank"]) {
         return latent(config, width, heads, rank);
@@ -26,7 +31,12 @@ pub fn block(config: &Config, width: f64, is_full: bool, shares_cache: bool) -> 
         global("num_global_key_value_heads")
             .filter(|_| config.flag("attention_k_eq_v") != Some(false))
             .or(config.size(&["swa_num_key_value_heads"]).filter(|_| !is_full))
-            .or(config.size(&["num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num"]))
+            .or(config.size(&[
+                "num_key_value_heads",
+                "num_kv_heads",
+                "n_head_kv",
+                "multi_query_group_num",
+            ]))
             .unwrap_or(heads)
     };
     let gate = if config.is_on("attn_output_gate") { value_size } else { 0.0 };
@@ -52,7 +62,9 @@ fn latent(config: &Config, width: f64, heads: f64, rank: f64) -> Result<Block, S
     let queries = heads * (rope + plain);
     let query_rank = config.size(&["q_lora_rank"]);
     let mut matrices = match query_rank {
-        Some(rank) => vec![("self_attn.q_a_proj", width * rank), ("self_attn.q_b_proj", rank * queries)],
+        Some(rank) => {
+            vec![("self_attn.q_a_proj", width * rank), ("self_attn.q_b_proj", rank * queries)]
+        }
         None => vec![(QUERIES, width * queries)],
     };
     // Sparse attention has an indexer, with one more key for each token.
@@ -61,7 +73,10 @@ fn latent(config: &Config, width: f64, heads: f64, rank: f64) -> Result<Block, S
     matrices.extend([
         ("self_attn.kv_a_proj_with_mqa", width * (rank + rope)),
         ("self_attn.kv_b_proj", rank * heads * (plain + value)),
-        ("self_attn.indexer.wq_b", query_rank.unwrap_or(width) * index_queries + width * index_size),
+        (
+            "self_attn.indexer.wq_b",
+            query_rank.unwrap_or(width) * index_queries + width * index_size,
+        ),
         (OUTPUT, heads * value * width),
     ]);
     Ok(Block { matrices, cached_per_token: rank + rope + index_size, state: 0.0 })

@@ -45,7 +45,9 @@ impl<'a> Config<'a> {
     /// Adds to an error that the architecture is not known, which is then its likely cause.
     pub fn explain(&self, why: String) -> String {
         match self.unknown() {
-            Some(Unknown::Architecture(name)) => format!("the architecture `{name}` is not known, and {why}"),
+            Some(Unknown::Architecture(name)) => {
+                format!("the architecture `{name}` is not known, and {why}")
+            }
             _ => why,
         }
     }
@@ -93,7 +95,10 @@ impl<'a> Config<'a> {
 
     /// Whether this layer is the last of a group, where the key gives the length of a group.
     pub fn ends_group(&self, keys: &[&str]) -> Option<bool> {
-        Some((self.layer + 1).is_multiple_of(self.get(keys).as_u64().filter(|length| *length > 0)? as usize))
+        Some(
+            (self.layer + 1)
+                .is_multiple_of(self.get(keys).as_u64().filter(|length| *length > 0)? as usize),
+        )
     }
 
     /// Whether this layer is at the given offset in a repeated group.
@@ -102,7 +107,9 @@ impl<'a> Config<'a> {
     }
 
     pub fn heads(&self) -> Result<f64, String> {
-        self.size(&["num_attention_heads_per_layer"])
-            .map_or_else(|| self.required(&["num_attention_heads", "n_head", "n_heads", "num_heads"]), Ok)
+        self.size(&["num_attention_heads_per_layer"]).map_or_else(
+            || self.required(&["num_attention_heads", "n_head", "n_heads", "num_heads"]),
+            Ok,
+        )
     }
 }

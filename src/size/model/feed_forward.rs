@@ -4,10 +4,12 @@ use super::Block;
 use super::config::Config;
 
 const DENSE: [&str; 3] = ["mlp.up_proj", "mlp.down_proj", "mlp.gate_proj"];
-const ROUTED: [&str; 3] = ["mlp.experts.0.up_proj", "mlp.experts.0.down_proj", "mlp.experts.0.gate_proj"];
+const ROUTED: [&str; 3] =
+    ["mlp.experts.0.up_proj", "mlp.experts.0.down_proj", "mlp.experts.0.gate_proj"];
 const SHARED: [&str; 3] =
     ["mlp.shared_expert.up_proj", "mlp.shared_expert.down_proj", "mlp.shared_expert.gate_proj"];
-const SIZE: [&str; 5] = ["block_ff_dim", "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"];
+const SIZE: [&str; 5] =
+    ["block_ff_dim", "intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"];
 
 /// The number of experts in a layer that has them.
 pub fn experts(config: &Config) -> Option<f64> {
@@ -23,7 +25,8 @@ pub fn is_sparse(config: &Config) -> bool {
     }
     let listed = (config.own(&["mlp_layer_types"]).as_str().map(|kind| kind != "dense"))
         .or(config.is_listed(&["moe_layers"]));
-    let first = config.count(&["first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"]);
+    let first =
+        config.count(&["first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"]);
     let by_frequency = if config.get(&["moe_layer_freq"]).is_array() {
         config.count(&["moe_layer_freq"]).map(|flag| flag == 1.0)
     } else {
@@ -32,7 +35,11 @@ pub fn is_sparse(config: &Config) -> bool {
     let rules = [
         first.map(|first| config.layer as f64 >= first),
         config.is_listed(&["mlp_only_layers"]).map(|is_dense| !is_dense),
-        config.ends_group(&["decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_interval"]),
+        config.ends_group(&[
+            "decoder_sparse_step",
+            "interleave_moe_layer_step",
+            "moe_layer_interval",
+        ]),
         config.is_at("expert_layer_period", "expert_layer_offset"),
         by_frequency,
     ];
@@ -67,9 +74,14 @@ pub fn sparse(config: &Config, width: f64) -> Block {
     let inner = (config.size(&["moe_intermediate_size", "expert_intermediate_size"]))
         .or(config.size(&SIZE))
         .unwrap_or(4.0 * width);
-    let shared_experts = ["n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert"];
+    let shared_experts =
+        ["n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert"];
     let shared = config
-        .size(&["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size", "shared_intermediate_size"])
+        .size(&[
+            "shared_expert_intermediate_size",
+            "moe_shared_expert_intermediate_size",
+            "shared_intermediate_size",
+        ])
         .unwrap_or(inner * config.size(&shared_experts).unwrap_or(0.0));
     // Nemotron's experts may work in a narrower space, with a matrix to it and one back.
     let latent = config.size(&["moe_latent_size"]);

@@ -8,7 +8,11 @@ use crate::catalog::sizing::Family;
 use crate::util::text;
 
 /// `keys` are those of the architecture, without its name in front. The weights are left empty.
-pub fn from_metadata(architecture: &str, keys: &Value, families: &[Family]) -> Result<Model, String> {
+pub fn from_metadata(
+    architecture: &str,
+    keys: &Value,
+    families: &[Family],
+) -> Result<Model, String> {
     let config = Config::new(&[keys], Some(architecture), families);
     add_up(&config).map_err(|why| config.explain(why))
 }
@@ -17,7 +21,8 @@ fn add_up(config: &Config) -> Result<Model, String> {
     let width = config.required(&["embedding_length"])?;
     let count = layer_count(config.required(&["block_count"])?)?;
     let layers = || (0..count).map(|layer| config.of_layer(layer));
-    let heads = layers().filter_map(|layer| layer.size(&["attention.head_count"])).fold(0.0, f64::max);
+    let heads =
+        layers().filter_map(|layer| layer.size(&["attention.head_count"])).fold(0.0, f64::max);
     let state = state(config, width);
     if heads == 0.0 && state == 0.0 {
         return Err("it has no usable `attention.head_count`".into());
@@ -68,7 +73,9 @@ fn is_sliding(layer: &Config) -> bool {
 /// The numbers that one head caches for one token.
 fn head_size(layer: &Config, is_sliding: bool, usual: f64) -> f64 {
     let length = |key: &str| {
-        (layer.size(&[&format!("{key}_swa")]).filter(|_| is_sliding)).or(layer.size(&[key])).unwrap_or(usual)
+        (layer.size(&[&format!("{key}_swa")]).filter(|_| is_sliding))
+            .or(layer.size(&[key]))
+            .unwrap_or(usual)
     };
     // Latent attention keeps no values.
     let is_latent = layer.size(&["attention.key_length_mla"]).is_some();

@@ -66,7 +66,11 @@ pub fn kind<'a>(config: &Config<'a>) -> Kind<'a> {
 fn named<'a>(config: &Config, name: &'a str) -> Kind<'a> {
     let window = |key: &str| config.size(&[key]).map_or(Kind::Full, Kind::Window);
     match name {
-        "full_attention" | "attention" | "*" | "indexed_attention" | "deepseek_sparse_attention" => Kind::Full,
+        "full_attention"
+        | "attention"
+        | "*"
+        | "indexed_attention"
+        | "deepseek_sparse_attention" => Kind::Full,
         "sliding_attention" if config.flag("use_sliding_window") == Some(false) => Kind::Full,
         "sliding_attention" => window("sliding_window"),
         "chunked_attention" => window("attention_chunk_size"),

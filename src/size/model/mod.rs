@@ -47,7 +47,9 @@ impl Cache {
     fn add(&mut self, per_token: f64, window: Option<f64>) {
         match window {
             _ if per_token == 0.0 => {}
-            Some(window) => *self.per_token_in_window.entry(window as u64).or_default() += per_token,
+            Some(window) => {
+                *self.per_token_in_window.entry(window as u64).or_default() += per_token
+            }
             None => self.per_token += per_token,
         }
     }
@@ -66,7 +68,9 @@ impl Cache {
 pub enum Unknown {
     #[error("the architecture `{0}` is not known, so it is sized by the keys that known ones use")]
     Architecture(String),
-    #[error("config.json names no `model_type`, so it is sized by the keys that known architectures use")]
+    #[error(
+        "config.json names no `model_type`, so it is sized by the keys that known architectures use"
+    )]
     NoArchitecture,
     #[error("layers of the kind `{0}` are not known, so they are sized as full attention")]
     Layer(String),
@@ -104,7 +108,8 @@ impl Model {
             self.weights.in_vectors = counted.in_vectors;
         }
         self.is_counted = true;
-        self.unknowns.retain(|unknown| !matches!(unknown, Unknown::Quantization(_) | Unknown::Encoder(_)));
+        self.unknowns
+            .retain(|unknown| !matches!(unknown, Unknown::Quantization(_) | Unknown::Encoder(_)));
     }
 }
 

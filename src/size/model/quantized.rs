@@ -12,8 +12,13 @@ use crate::util::text;
 const ASSUMED_BITS: f64 = 8.0;
 /// Each method has its own key for the modules that it leaves as floats.
 const SKIPPED: [&str; 7] = [
-    "ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers", "llm_int8_skip_modules",
-    "skip_modules", "exclude",
+    "ignore",
+    "modules_to_not_convert",
+    "exclude_modules",
+    "ignored_layers",
+    "llm_int8_skip_modules",
+    "skip_modules",
+    "exclude",
 ];
 /// What some checkpoints call a module, and what we call it.
 const OTHER_NAMES: [(&str, &str); 9] = [
@@ -67,7 +72,8 @@ impl<'a> Quantized<'a> {
     /// The bits of all these matrices together.
     pub fn bits(&self, matrices: &[Matrix], float_bits: f64) -> f64 {
         let skipped = Modules::new(SKIPPED.iter().map(|key| &self.settings[key]));
-        let groups = self.groups().into_iter().map(|(targets, bits)| (Modules::new([targets]), bits));
+        let groups =
+            self.groups().into_iter().map(|(targets, bits)| (Modules::new([targets]), bits));
         // A group that names none of our modules names a class, such as `Linear`, and so takes all the rest.
         let (named, general): (Vec<_>, Vec<_>) =
             groups.partition(|(targets, _)| matrices.iter().any(|matrix| targets.has(matrix)));
@@ -95,10 +101,12 @@ fn is_expert((_, name, _): &Matrix) -> bool {
 fn bits_of(settings: &Value) -> Option<f64> {
     let number = |keys: &[&str]| keys.iter().find_map(|key| settings[key].as_f64());
     let is_on = |key: &str| settings[key] == true || settings[format!("_{key}")] == true;
-    let words = ["quant_method", "quant_algo", "type", "dtype"].map(|key| settings[key].as_str().unwrap_or_default());
+    let words = ["quant_method", "quant_algo", "type", "dtype"]
+        .map(|key| settings[key].as_str().unwrap_or_default());
     let words = words.join(" ").to_lowercase();
     let mentions = |parts: &[&str]| parts.iter().any(|part| words.contains(part));
-    let bits = if let Some(stated) = number(&["num_bits", "bits", "weight_bits", "w_bit", "nbits"]) {
+    let bits = if let Some(stated) = number(&["num_bits", "bits", "weight_bits", "w_bit", "nbits"])
+    {
         Some(stated).filter(|bits| (1.0..=32.0).contains(bits))?
     } else if is_on("load_in_4bit") {
         // One 32-bit scale for 64 weights, which may be quantized again.
@@ -109,7 +117,10 @@ fn bits_of(settings: &Value) -> Option<f64> {
         8.0
     } else {
         // Quark and HQQ keep the same keys further down.
-        let nested = [&settings["global_quant_config"]["weight"], &settings["quant_config"]["weight_quant_params"]];
+        let nested = [
+            &settings["global_quant_config"]["weight"],
+            &settings["quant_config"]["weight_quant_params"],
+        ];
         return nested.into_iter().filter(|nested| nested.is_object()).find_map(bits_of);
     };
     let usual_group = match () {
@@ -137,11 +148,15 @@ struct Modules {
 impl Modules {
     fn new<'a>(lists: impl IntoIterator<Item = &'a Value>) -> Self {
         let mut modules = Self::default();
-        for listed in lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_str) {
+        for listed in
+            lists.into_iter().filter_map(Value::as_array).flatten().filter_map(Value::as_str)
+        {
             if OTHER_MODELS.iter().any(|word| listed.contains(word)) {
                 continue;
             }
-            let name = OTHER_NAMES.iter().fold(listed.to_owned(), |name, (theirs, ours)| name.replace(theirs, ours));
+            let name = OTHER_NAMES
+                .iter()
+                .fold(listed.to_owned(), |name, (theirs, ours)| name.replace(theirs, ours));
             let from_layers = name.find("layers.").map_or(&*name, |start| &name[start..]);
             let pattern = if let Some(pattern) = name.strip_prefix("re:") {
                 format!("^(?:{pattern})")
@@ -152,7 +167,9 @@ impl Modules {
                 continue;
             };
             if modules.patterns.len() < MAX_PATTERNS {
-                modules.patterns.extend(RegexBuilder::new(&pattern).size_limit(1 << 18).build().ok());
+                modules
+                    .patterns
+                    .extend(RegexBuilder::new(&pattern).size_limit(1 << 18).build().ok());
             }
         }
         modules

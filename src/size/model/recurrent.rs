@@ -71,7 +71,8 @@ fn mamba(config: &Config, width: f64) -> Option<Block> {
         let channels = inner + 2.0 * groups * state;
         (channels, width * (inner + channels + heads))
     } else {
-        let rank = config.size(&["mamba_dt_rank", "time_step_rank"]).unwrap_or((width / 16.0).ceil());
+        let rank =
+            config.size(&["mamba_dt_rank", "time_step_rank"]).unwrap_or((width / 16.0).ceil());
         (inner, inner * (2.0 * width + 2.0 * rank + 3.0 * state))
     };
     let matrices = [("mamba.in_proj", inputs), ("mamba.out_proj", inner * width)];

@@ -69,7 +69,10 @@ fn each_way_to_name_the_sliding_layers_is_read() {
     let cases = [
         (json!({ "layer_types": every_other }), 0),
         (json!({ "layer_types": every_other, "use_sliding_window": true }), 14),
-        (json!({ "layer_types": every_other, "use_sliding_window": true, "sliding_window": null }), 0),
+        (
+            json!({ "layer_types": every_other, "use_sliding_window": true, "sliding_window": null }),
+            0,
+        ),
         (json!({ "use_sliding_window": true, "sliding_window_pattern": "LLLG" }), 21),
         (json!({ "use_sliding_window": true, "sliding_window_pattern": 1 }), 0),
         (json!({ "use_sliding_window": true, "max_window_layers": 28 }), 0),
@@ -89,8 +92,14 @@ fn what_is_not_understood_is_named() {
         (json!({ "model_type": null }), Unknown::NoArchitecture),
         (json!({ "layer_types": vec!["ring"; 16] }), Unknown::Layer("ring".into())),
         (json!({ "full_attention_interval": 4 }), Unknown::Layer("linear_attention".into())),
-        (json!({ "quantization_config": { "quant_method": "vq" } }), Unknown::Quantization("vq".into())),
-        (json!({ "vision_config": { "architecture": "cnn" } }), Unknown::Encoder("vision_config".into())),
+        (
+            json!({ "quantization_config": { "quant_method": "vq" } }),
+            Unknown::Quantization("vq".into()),
+        ),
+        (
+            json!({ "vision_config": { "architecture": "cnn" } }),
+            Unknown::Encoder("vision_config".into()),
+        ),
     ];
     for (changes, expected) in cases {
         assert_eq!(unknowns(changes), [expected]);
@@ -131,8 +140,14 @@ fn each_method_gives_its_bits_and_its_scales() {
         (json!({ "quant_method": "gptq", "bits": 3, "group_size": -1 }), 3.0),
         (json!({ "quant_method": "fp8", "weight_block_size": [128, 128] }), 8.0),
         (json!({ "quant_method": "bitsandbytes", "load_in_4bit": true }), 4.5),
-        (json!({ "quant_method": "bitsandbytes", "load_in_4bit": false, "load_in_8bit": true }), 8.0),
-        (json!({ "quant_method": "quark", "global_quant_config": { "weight": { "dtype": "fp4", "group_size": 32 } } }), 4.25),
+        (
+            json!({ "quant_method": "bitsandbytes", "load_in_4bit": false, "load_in_8bit": true }),
+            8.0,
+        ),
+        (
+            json!({ "quant_method": "quark", "global_quant_config": { "weight": { "dtype": "fp4", "group_size": 32 } } }),
+            4.25,
+        ),
         (json!({ "bits": 4, "group_size": 64 }), 4.25),
     ];
     for (settings, expected) in cases {
@@ -164,7 +179,8 @@ fn modules_that_a_checkpoint_skips_stay_floats() {
 /// The published checkpoint has 12.8 GiB.
 #[test]
 fn mxfp4_covers_only_the_experts_of_gpt_oss() {
-    let model = changed("gpt-oss 20B", json!({ "quantization_config": { "quant_method": "mxfp4" } }));
+    let model =
+        changed("gpt-oss 20B", json!({ "quantization_config": { "quant_method": "mxfp4" } }));
     assert_eq!((model.unwrap().weights.bytes / f64::from(1 << 30) * 10.0).round(), 128.0);
 }
 
@@ -210,16 +226,33 @@ fn gguf_metadata_gives_the_recurrent_and_latent_layers() {
     };
     let state = 512.0 * 64.0 + 3.0 * 1024.0;
     let cases = [
-        ("qwen35", with_ssm(json!({ "block_count": 13, "nextn_predict_layers": 1 })), 768.0, 9.0 * state),
+        (
+            "qwen35",
+            with_ssm(json!({ "block_count": 13, "nextn_predict_layers": 1 })),
+            768.0,
+            9.0 * state,
+        ),
         (
             "nemotron_h",
-            with_ssm(json!({ "block_count": 4, "attention.head_count_kv": [0, 0, 2, 0], "feed_forward_length": [0, 9, 0, 0] })),
+            with_ssm(
+                json!({ "block_count": 4, "attention.head_count_kv": [0, 0, 2, 0], "feed_forward_length": [0, 9, 0, 0] }),
+            ),
             256.0,
             2.0 * state,
         ),
         ("falcon-h1", with_ssm(json!({})), 3072.0, 12.0 * state),
-        ("mamba2", with_ssm(json!({ "attention.head_count": 0, "attention.head_count_kv": null })), 0.0, 12.0 * state),
-        ("lfm2", json!({ "block_count": 2, "attention.head_count_kv": [0, 2], "shortconv.l_cache": 3 }), 256.0, 512.0),
+        (
+            "mamba2",
+            with_ssm(json!({ "attention.head_count": 0, "attention.head_count_kv": null })),
+            0.0,
+            12.0 * state,
+        ),
+        (
+            "lfm2",
+            json!({ "block_count": 2, "attention.head_count_kv": [0, 2], "shortconv.l_cache": 3 }),
+            256.0,
+            512.0,
+        ),
         (
             "deepseek2",
             json!({ "attention.head_count_kv": 1, "attention.key_length": 576, "attention.key_length_mla": 192 }),
@@ -228,7 +261,11 @@ fn gguf_metadata_gives_the_recurrent_and_latent_layers() {
         ),
     ];
     for (architecture, changes, per_token, state) in cases {
-        assert_eq!(read_gguf(architecture, &changes).cache, cache(per_token, &[], state), "{architecture}");
+        assert_eq!(
+            read_gguf(architecture, &changes).cache,
+            cache(per_token, &[], state),
+            "{architecture}"
+        );
     }
 }
 

@@ -41,7 +41,8 @@ fn add_up(config: &Config, file: &Value) -> Result<Model, String> {
         }
     }
 
-    let max_context = config.size(&["max_position_embeddings", "n_positions", "max_seq_len", "n_ctx"]);
+    let max_context =
+        config.size(&["max_position_embeddings", "n_positions", "max_seq_len", "n_ctx"]);
     let positions = max_context.filter(|_| config.is_on("position_embeddings")).unwrap_or(0.0);
     let embedding_matrices = if config.is_on("tie_word_embeddings") { 1.0 } else { 2.0 };
     let outside_layers = width * (vocabulary * embedding_matrices + positions)
@@ -86,9 +87,17 @@ fn float_bits(config: &Config, file: &Value, is_quantized: bool) -> f64 {
 }
 
 /// The blocks of `config`'s layer, which is one of `count`.
-fn blocks(config: &Config, kind: Kind, width: f64, count: usize, unknowns: &mut Vec<Unknown>) -> Result<Vec<Block>, String> {
-    let shares_cache = (count - config.layer) as f64 <= config.size(&["num_kv_shared_layers"]).unwrap_or(0.0);
-    let attention = || attention::block(config, width, !matches!(kind, Kind::Window(_)), shares_cache);
+fn blocks(
+    config: &Config,
+    kind: Kind,
+    width: f64,
+    count: usize,
+    unknowns: &mut Vec<Unknown>,
+) -> Result<Vec<Block>, String> {
+    let shares_cache =
+        (count - config.layer) as f64 <= config.size(&["num_kv_shared_layers"]).unwrap_or(0.0);
+    let attention =
+        || attention::block(config, width, !matches!(kind, Kind::Window(_)), shares_cache);
     let mut guess = |name: &str| {
         if !unknowns.iter().any(|unknown| matches!(unknown, Unknown::Layer(_))) {
             unknowns.push(Unknown::Layer(text::excerpt(name)));
