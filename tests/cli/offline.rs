@@ -89,7 +89,7 @@ fn inspect_finds_the_ptx_among_the_strings_of_a_real_rust_program() {
     let file = &World::offline().run(&["inspect", "--json", BINARY]).exits(0).json()["files"][0];
     assert_eq!(
         (&file["ptx"], &file["ptx_isa"], &file["cpu"]),
-        (&json!(["compute_50"]), &json!("6.0"), &json!("x86_64"))
+        (&json!(["compute_50", "compute_75"]), &json!("6.5"), &json!("x86_64"))
     );
 }
 
