@@ -281,7 +281,7 @@ fn with_no_metric_named_the_usual_scores_are_compared() {
         ),
         (
             "Test set: Average loss: 0.03, Accuracy: 9900/10000 (99%)",
-            "Average loss=0.03, accuracy=99",
+            "accuracy=99, Average loss=0.03",
         ),
         ("Accuracy of the network on the 10000 test images: 54 %", "accuracy=54"),
         (

@@ -187,10 +187,12 @@ pub fn is_usual(name: &str, stage: &str, is_measured: bool) -> bool {
         [LOWER_WORDS, HIGHER_WORDS, MODIFIERS].iter().any(|list| is_form_of(list, word))
             || word.bytes().all(|byte| byte.is_ascii_digit())
     };
+    // A `loss value` is the loss, but a `value loss` is one part of it.
+    let is_part = words.windows(2).any(|pair| pair == ["value", "loss"]);
     kind(name) == Kind::Score
         && !has_any(NOT_SCORES, &words)
         && (is_measured || has_any(CERTAIN_WORDS, &words))
-        && (is_held_out(name) || is_held_out(stage) || words.iter().all(is_plain))
+        && (is_held_out(name) || is_held_out(stage) || !is_part && words.iter().all(is_plain))
 }
 
 /// Whether it may be a score on held-out data, although its name gives no direction.

@@ -190,7 +190,12 @@ pub fn read(text: &str, kind: Kind, comma_is_decimal: bool) -> Option<(Quantity,
 /// Whether a word after a number belongs to it, and not to what comes next.
 fn is_unit_like(word: &str, after: &str) -> bool {
     let next = after.trim_start_matches(' ');
-    let starts_longer_name = !word.ends_with('s') && follows_a_name(split_word(next).1);
+    let (second, rest) = split_word(next);
+    let has_value = follows_a_name(rest)
+        || word.starts_with(char::is_uppercase)
+            && !second.is_empty()
+            && split_number(rest.trim_start_matches(' ')).is_some();
+    let starts_longer_name = !word.ends_with('s') && has_value;
     !(is_listed(NOT_UNITS, word)
         || is_qualifier(word)
         || split_number(next).is_some()
