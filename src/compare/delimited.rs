@@ -13,6 +13,14 @@ struct Table {
     delimiter: u8,
     names: Vec<String>,
     starts_with_number: bool,
+    /// The columns of a name and of its value, if each row holds one metric.
+    pair: Option<(usize, usize)>,
+}
+
+fn pair_columns(names: &[String]) -> Option<(usize, usize)> {
+    let column = |list| names.iter().position(|name| names::is_listed(list, name));
+    // `name` may be the run's, beside a `metric`.
+    column("tag metric").or_else(|| column(names::NAME_KEYS)).zip(column("value"))
 }
 
 /// The state of reading the tables of one file.
@@ -66,6 +74,7 @@ impl Delimited {
                 meaning.is_named || meaning.is_known && !name.contains([':', '=', '.'])
             }
         };
+        let pair = pair_columns(&names);
         match &names[..] {
             [name, value] if is_number(value) && is_known(name) => {
                 Some(vocabulary.cell(name, value, true, line).into_iter().collect())
@@ -73,9 +82,9 @@ impl Delimited {
             _ if names.iter().any(|name| number(name, true).is_some_and(f64::is_finite)) => None,
             // A line of several words with no delimiter is a sentence, or the header of aligned columns.
             [name] if name.contains(' ') && !vocabulary.meaning(name).is_named => None,
-            _ if names.iter().any(is_known) => {
+            _ if pair.is_some() || names.iter().any(is_known) => {
                 let delimiter = delimiter.unwrap_or(b';');
-                self.table = Some(Table { delimiter, names, starts_with_number: false });
+                self.table = Some(Table { delimiter, names, starts_with_number: false, pair });
                 Some(Vec::new())
             }
             _ => None,
@@ -113,6 +122,10 @@ impl Delimited {
                 !is_whole && starts_with_number
             };
             return is_skipped.then(Vec::new);
+        }
+        if let Some((name, value)) = table.pair {
+            let name = row.get(name)?;
+            table.names[value].clone_from(name);
         }
         let mut fields = row_fields(&table.names, &row, true, line, vocabulary);
         if !has_number && fields.iter().all(|field| field.quantity.doubt.is_some()) {

@@ -16,6 +16,7 @@ const SUMMARIES: &str = "all overall total mean average avg macroavg";
 /// A table has ended after this many other lines.
 const LONGEST_PAUSE: u32 = 50;
 const MOST_HELD_ROWS: usize = 1000;
+const MOST_COLUMNS: usize = 100;
 const LONGEST_ROW: usize = 4096;
 
 /// What launchers and loggers put before each line.
@@ -140,10 +141,12 @@ impl Drawn {
         let is_spaced = has_bars || text.contains("  ");
         // With single spaces, only the words tell a header from a sentence.
         let is_header = cells.iter().filter(|cell| !cell.is_empty()).count() > 1
+            && cells.len() <= MOST_COLUMNS
             && !text.contains(['=', ',', '\'', '"'])
+            && !cells.iter().any(|cell| cell.split(':').skip(1).any(is_value))
             && (is_spaced
                 || meanings().all(|meaning| meaning.is_known || meaning.kind != Kind::Other)
-                || cells[0].eq_ignore_ascii_case("epoch"))
+                || is_listed("epoch class classes", cells[0]))
             && meanings().any(|meaning| meaning.is_known);
         if is_header {
             let mut headers = vec![ungrouped(cells.iter().copied())];
@@ -243,6 +246,10 @@ impl Drawn {
         {
             self.section = section.into();
             return true;
+        }
+        // A progress bar whose length is not known yet.
+        if line.contains("/? [") {
+            return false;
         }
         let held_before = self.held.len();
         for (at, pair) in

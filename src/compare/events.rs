@@ -12,7 +12,7 @@ use super::metric::Metric;
 use super::names;
 use super::quantity::Quantity;
 use super::readings::Readings;
-use super::recorder::{Field, Recorder};
+use super::recorder::{Field, Recorder, shortened};
 
 pub const HEADER_SIZE: usize = 12;
 /// A larger record holds an image or a graph, and is skipped.
@@ -167,11 +167,10 @@ impl EventReader {
             else {
                 continue;
             };
+            let tag = shortened(&tag);
             if self.folders.len() < MOST_TAGS {
-                let first = self
-                    .folders
-                    .entry((stage.into(), tag.clone()))
-                    .or_insert_with(|| folder.into());
+                let first =
+                    self.folders.entry((stage.into(), tag.into())).or_insert_with(|| folder.into());
                 if first != folder {
                     let words = format!(
                         "`{first}` and `{folder}` both have `{tag}`, so they are different runs"
@@ -179,10 +178,10 @@ impl EventReader {
                     return Err(io::Error::other(crate::util::text::excerpt(&words)));
                 }
             }
-            let stage = if names::is_held_out(&tag) { "" } else { stage };
+            let stage = if names::is_held_out(tag) { "" } else { stage };
             self.recorder.record(Field {
                 stage: stage.into(),
-                ..Field::new(&tag, Quantity::plain(value), &tag)
+                ..Field::new(tag, Quantity::plain(value), tag)
             });
         }
         Ok(())

@@ -7,6 +7,7 @@ use regex::Regex;
 
 use super::brackets::{SEVERAL, Setting, settle};
 use super::names::{self, Kind, is_listed};
+use super::objects::{self, Objects};
 use super::quantity::{self, Quantity, split_number};
 use super::recorder::{Field, Vocabulary};
 
@@ -22,6 +23,9 @@ const WRAPPERS: [&str; 8] = [
     "np.float64(",
     "np.int64(",
 ];
+
+/// What may stand between a name and its value, in this order.
+const FILLERS: [&str; 8] = ["is ", "was ", "-> ", "about ", "approx. ", "approximately ", "~", "≈"];
 
 fn fixed(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is fixed")
@@ -62,6 +66,7 @@ fn value_start(after_name: &str) -> Option<Start<'_>> {
     let text = after_name.trim_start_matches([' ', '\t']);
     let assigned = text.strip_prefix(['=', ':']).map(|text| text.trim_start_matches([' ', '\t']));
     let text = assigned.unwrap_or(text);
+    let text = FILLERS.iter().fold(text, |text, word| text.strip_prefix(word).unwrap_or(text));
     let text = WRAPPERS.iter().find_map(|wrapper| text.strip_prefix(wrapper)).unwrap_or(text);
     let listed = text.strip_prefix(['[', '(']).map(str::trim_start);
     let text = listed.unwrap_or(text);
@@ -108,6 +113,10 @@ fn name_start(label: &str, vocabulary: &Vocabulary) -> Option<usize> {
         None if label[start..].starts_with(|c: char| c.is_alphabetic() || c == '_') => start,
         None => return None,
     };
+    // LightGBM writes `valid_1's auc`.
+    if let Some(owner) = label[..start].strip_suffix("'s ") {
+        return Some(last_word_start(owner));
+    }
     while let Some(at) = word_before(label, start) {
         if !names::is_qualifier(&label[at..start - 1]) {
             break;
@@ -155,8 +164,41 @@ fn name_in<'a>(
         .then_some((name, previous))
 }
 
+/// Reads the value at `start`. The rest of the result is as for [`settle`].
+fn read_value<'a>(
+    start: &Start<'a>,
+    name: &str,
+    is_for_batch: impl FnOnce() -> bool,
+    vocabulary: &Vocabulary,
+) -> Option<(Quantity, bool, &'a str)> {
+    let meaning = vocabulary.meaning(name);
+    let commas = vocabulary.has_decimal_commas(&meaning, start.text);
+    let (first, rest) = quantity::read(start.text, meaning.kind, commas)?;
+    let is_progress = first.unit.is_some() && starts_with_bar(rest);
+    let is_in_list = start.is_in_list && meaning.kind != Kind::Counter;
+    if is_in_list && !rest.starts_with([',', ']', ')', ' ']) || is_progress && !meaning.is_named {
+        return None;
+    }
+    if is_in_list && !rest.trim_start().starts_with([']', ')']) {
+        let first = if names::is_coco_list(name) { first } else { first.doubted(SEVERAL) };
+        return Some((first, false, rest));
+    }
+    let is_for_batch = rest.trim_start().starts_with(['(', '[']) && is_for_batch();
+    Some(settle(
+        first,
+        rest,
+        meaning.kind,
+        Setting { is_for_batch, is_assigned: start.is_assigned },
+    ))
+}
+
 /// The fields of a line. `stage` is the one that the line starts in.
-pub fn fields(line: &str, mut stage: String, vocabulary: &Vocabulary) -> Vec<Field> {
+pub fn fields(
+    line: &str,
+    mut stage: String,
+    objects: &mut Objects,
+    vocabulary: &Vocabulary,
+) -> Vec<Field> {
     let mut found = Vec::new();
     let mut previous_words = Vec::new();
     let batch = std::cell::LazyCell::new(|| batch_of(line));
@@ -174,37 +216,20 @@ pub fn fields(line: &str, mut stage: String, vocabulary: &Vocabulary) -> Vec<Fie
         let label =
             &sentence[done.saturating_sub(before.len() - sentence.len()).min(sentence.len())..];
         let Some((name, previous)) = name_in(label, sentence, vocabulary) else { continue };
-        let meaning = vocabulary.meaning(name);
-        let commas = vocabulary.has_decimal_commas(&meaning, start.text);
-        let Some((first, rest)) = quantity::read(start.text, meaning.kind, commas) else {
-            continue;
-        };
-        let is_progress = first.unit.is_some() && starts_with_bar(rest);
-        if start.is_in_list
-            && meaning.kind != Kind::Counter
-            && !rest.starts_with([',', ']', ')', ' '])
-            || is_progress && !meaning.is_named
-        {
-            continue;
-        }
-        let has_bracket = rest.trim_start().starts_with(['(', '[']);
-        let setting = Setting {
-            is_for_batch: has_bracket && batch.is_some(),
-            is_assigned: start.is_assigned,
-        };
-        let (quantity, is_mean, rest) = match start.is_in_list {
-            true if meaning.kind != Kind::Counter && !rest.trim_start().starts_with([']', ')']) => {
-                (first.doubted(SEVERAL), false, rest)
-            }
-            _ => settle(first, rest, meaning.kind, setting),
-        };
+        let value = read_value(&start, name, || batch.is_some(), vocabulary);
+        let Some((quantity, is_mean, rest)) = value else { continue };
         follow_stage(&line[done..end], &mut stage);
+        objects.follow(&line[done..end]);
         done = line.len() - rest.len();
         let written = &start.text[..start.text.len() - rest.len()];
         // timm numbers its epochs as in `Train: 3 [ 50/100]`.
-        let is_epoch = name == "Train" && has_bracket;
+        let is_epoch =
+            name == "Train" && (written.contains('[') || rest.trim_start().starts_with('['));
+        let is_nested = before.len() < end && !objects.stage().is_empty();
+        let stage = if is_nested { objects.stage() } else { &stage };
+        let is_implied = names::held_out_stage(stage).is_some() || !is_nested;
         found.push(Field {
-            stage: if meaning.has_stage { String::new() } else { stage.clone() },
+            stage: if is_implied && vocabulary.meaning(name).has_stage { "" } else { stage }.into(),
             batch: is_mean.then(|| *batch).flatten(),
             is_measured: written.contains(['.', '%']) || !is_whole(&quantity),
             is_labelled: start.is_assigned,
@@ -216,7 +241,9 @@ pub fn fields(line: &str, mut stage: String, vocabulary: &Vocabulary) -> Vec<Fie
         });
         previous_words.push(previous);
     }
+    objects.follow(&line[done..]);
     tell_apart(&mut found, &previous_words);
+    objects::apply_labels(line, &mut found, vocabulary);
     found
 }
 

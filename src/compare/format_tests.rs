@@ -64,6 +64,14 @@ fn a_duration_is_read_in_any_unit_and_in_several_parts() {
         ("elapsed: 5 min, 100 steps", 300.0),
         ("elapsed: 5 min 100 steps", 300.0),
         ("elapsed=55 h=3", 55.0),
+        ("elapsed=55   h=3", 55.0),
+        ("elapsed: 2   hours", 7200.0),
+        ("elapsed:\t2\thours", 7200.0),
+        ("elapsed: 2 (hours)", 7200.0),
+        ("elapsed: 2 [h]", 7200.0),
+        ("elapsed: ~2 hours", 7200.0),
+        ("Total time was about 2 hours", 7200.0),
+        (r#"{"elapsed": 2, "unit": "h"}"#, 7200.0),
     ];
     let wrong =
         cases.map(|(log, seconds)| (log, read(log, &metric("loss")).unwrap().seconds, seconds));
@@ -80,6 +88,11 @@ fn what_cannot_be_interpreted_is_inconclusive_and_is_quoted() {
     let cases = [
         ("elapsed: 5 fortnights", "loss"),
         ("elapsed: 5x", "loss"),
+        ("elapsed: two hours", "loss"),
+        ("elapsed: over 2 hours", "loss"),
+        ("elapsed: 1'58", "loss"),
+        ("elapsed: 1 900 s", "loss"),
+        (r#"{"elapsed": 2, "unit": "ticks"}"#, "loss"),
         ("elapsed: 1m30", "loss"),
         ("elapsed: 1h 30", "loss"),
         ("elapsed: 1h 30 ticks", "loss"),
@@ -314,6 +327,44 @@ fn with_no_metric_named_the_usual_scores_are_compared() {
 }
 
 #[test]
+fn a_worse_score_fails_wherever_the_log_puts_it() {
+    let cases = [
+        ("| rollout/ | |\n| success_rate | § |\n| ep_rew_mean | 3 |", "1", "0"),
+        ("| eprewmean | § |\n| fps | 900 |", "21.5", "10"),
+        ("Class Images Box(P R mAP50 mAP50-95): 100%|█| 4/4\nall 128 0.6 0.5 0.6 §", "0.4", "0.2"),
+        ("loss=1 val_top1=§", "78", "58"),
+        ("loss=1 holdout_rmse=§", "0.2", "0.5"),
+        ("loss=1 valacc=§", "0.9", "0.5"),
+        ("loss=1\nval_loss:0.3 val_acc:§", "0.9", "0.5"),
+        ("loss=1\ntrain_loss:0.3  val_loss:§", "0.2", "0.5"),
+        ("[99]\tvalidation_0-logloss:0.2\tvalidation_1-auc:§", "0.9", "0.6"),
+        ("[100]\tvalid_1's auc: §\ttraining's auc: 0.99", "0.9", "0.6"),
+        ("loss=1\nTest accuracy is §", "0.9", "0.5"),
+        ("loss=1\nval_acc -> §", "0.9", "0.5"),
+        ("{\n \"val\": {\n  \"loss\": §\n },\n \"train\": {\n  \"loss\": 1.0\n }\n}", "0.2", "0.5"),
+        (r#"{"results": {"arc": {"acc": §}, "piqa": {"acc": 0.7}}}"#, "0.9", "0.5"),
+        ("{'loss': §, 'split': 'val'}\n{'loss': 1.0, 'split': 'train'}", "0.2", "0.5"),
+        ("{'name': 'val_loss', 'value': §}\n{'name': 'loss', 'value': 1.0}", "0.2", "0.5"),
+        ("step,tag,value\n1,val_loss,§\n1,loss,1.0\n", "0.2", "0.5"),
+        (r#"{"loss": 1.0, "test_coco_eval_bbox": [§, 0.6, 0.4]}"#, "0.42", "0.2"),
+    ];
+    for (log, good, bad) in cases {
+        let [good, bad] = [good, bad].map(|value| log.replace('§', value));
+        let verdicts = [&good, &bad].map(|candidate| judged(&good, candidate, &[]).verdict);
+        assert_eq!(verdicts, [Verdict::Pass, Verdict::Fail], "{log}");
+    }
+    assert_eq!(usual(r#"{"epoch_1": {"loss": 2.5}, "epoch_2": {"loss": 1.5}}"#), "loss=1.5");
+    assert_eq!(usual("{'config': {'size': 3\n{'loss': 1.5}\nloss=0.5"), "loss=0.5");
+}
+
+#[test]
+fn a_long_name_is_not_kept_whole() {
+    let log = format!("{},loss\n1,2\n", "x".repeat(10_000));
+    let readings = read(&log, &metric("loss")).unwrap();
+    assert_eq!(readings.series.keys().map(|key| key.name.len()).max(), Some(200));
+}
+
+#[test]
 fn what_is_not_compared_is_listed_and_cannot_hide_a_fault() {
     let log = |part: &str, score| {
         format!("epoch=1 loss=0.5 box_loss={part} lr=0.01 val_kappa={score} saved 3 files")
@@ -388,6 +439,7 @@ proptest! {
         parts in prop::collection::vec(prop::sample::select(vec![
             "loss", "val ", "Acc@1", "elapsed", "Test:", "all", "epoch", "1", "0.5", "0,5", "1:02", "/", "m", "%",
             " ", "  ", "\n", "\n", "=", ":", "(", ")", "[", "]", "|", "│", "é", "-", "*", "\t", "'", "Box(P",
+            "{", "}", "'val': ", "'s ", "is ", "tag,value",
         ]), 0..40),
     ) {
         let metrics = [metric("loss"), metric("Acc@1")];

@@ -10,6 +10,7 @@ mod fields;
 mod format_tests;
 mod metric;
 mod names;
+mod objects;
 mod quantity;
 mod reader;
 mod readings;

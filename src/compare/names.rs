@@ -21,12 +21,15 @@ const NOT_SCORES: &str = "best min max std stderr var scale weight coef threshol
 /// Words for amounts of work and memory, which say nothing of a model's quality.
 const AMOUNTS: &str = "len length token sample batch iter it episode epoch mem memory flo seed";
 const COUNTERS: &str = "step steps globalstep iter iters iteration iterations epoch epochs batch \
-    totaltimesteps timesteps vnum rank pid line seed eta";
+    trainepoch totaltimesteps timesteps vnum rank pid line seed eta";
 /// Words that make a different metric when they come before a name, as in `val loss`.
 const QUALIFIERS: &str = "best avg average mean min max total lm aux";
 /// What logs call the time of a whole run. A plain `time` is usually one step's.
 const DURATIONS: &str = "seconds runtime duration elapsed elapsedtime timeelapsed walltime wallclock \
     wallclocktime totaltime timetaken traintime trainingtime executiontime";
+
+/// The keys and columns that hold a metric's name, where another one called `value` holds its value.
+pub const NAME_KEYS: &str = "name tag metric key";
 
 /// How the text after a number is read.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,7 +79,19 @@ pub fn words(name: &str) -> Vec<String> {
         spaced.extend(c.to_lowercase());
     }
     let words = spaced.split(|c: char| !c.is_alphanumeric());
-    words.filter(|word| !word.is_empty()).map(String::from).collect()
+    words.filter(|word| !word.is_empty()).flat_map(unjoined).map(String::from).collect()
+}
+
+/// Splits a name that is written with nothing between its words, such as `valacc`.
+fn unjoined(word: &str) -> Vec<&str> {
+    if word == "eprewmean" {
+        return vec!["ep", "rew", "mean"];
+    }
+    let split = ["val", "valid", "test", "eval", "train"].into_iter().find_map(|stage| {
+        let score = word.strip_prefix(stage)?;
+        is_form_of(CERTAIN_WORDS, score).then(|| vec![stage, score])
+    });
+    split.unwrap_or_else(|| vec![word])
 }
 
 /// Whether the list has the word, with or without a number or a plural's `s` after it.
@@ -111,9 +126,14 @@ pub fn implied_by(name: &str) -> (Option<Better>, bool) {
         (false, false, true) => (Some(Better::Lower), true),
         (true, false, _) => (Some(Better::Lower), false),
         (false, true, false) => (Some(Better::Higher), false),
-        (false, false, false) if is_top_k() => (Some(Better::Higher), false),
+        (false, false, false) if is_top_k() || is_coco_list(name) => (Some(Better::Higher), false),
         _ => (None, false),
     }
+}
+
+/// Whether it names the twelve values of pycocotools, as DETR logs them. The first is the AP.
+pub fn is_coco_list(name: &str) -> bool {
+    name.contains("coco_eval_")
 }
 
 pub fn kind(name: &str) -> Kind {
@@ -130,7 +150,7 @@ pub fn kind(name: &str) -> Kind {
 /// The held-out data that a word names, in its short form.
 pub fn held_out_stage(word: &str) -> Option<&'static str> {
     let stages = [
-        ("val", "val valid validation validating validate dev"),
+        ("val", "val valid validation validating validate dev holdout heldout"),
         ("test", "test testing"),
         ("eval", "eval evaluation evaluating"),
     ];
@@ -189,9 +209,11 @@ pub fn is_usual(name: &str, stage: &str, is_measured: bool) -> bool {
     };
     // A `loss value` is the loss, but a `value loss` is one part of it.
     let is_part = words.windows(2).any(|pair| pair == ["value", "loss"]);
+    let is_certain = has_any(CERTAIN_WORDS, &words)
+        || !name.contains(' ') && (is_held_out(name) || id(name).ends_with("successrate"));
     kind(name) == Kind::Score
         && !has_any(NOT_SCORES, &words)
-        && (is_measured || has_any(CERTAIN_WORDS, &words))
+        && (is_measured || is_certain)
         && (is_held_out(name) || is_held_out(stage) || !is_part && words.iter().all(is_plain))
 }
 

@@ -165,6 +165,11 @@ pub fn read(text: &str, kind: Kind, comma_is_decimal: bool) -> Option<(Quantity,
         value *= factor;
         rest = after;
     }
+    if kind == Kind::Time
+        && let Some(found) = with_distant_unit(value, rest)
+    {
+        return Some(found);
+    }
     let is_joined = !rest.starts_with(' ');
     let (word, after) = split_word(rest.strip_prefix(' ').unwrap_or(rest));
     let plain = Quantity::plain(value);
@@ -185,6 +190,26 @@ pub fn read(text: &str, kind: Kind, comma_is_decimal: bool) -> Option<(Quantity,
         }
         None => (plain, rest),
     })
+}
+
+/// Reads a time whose unit does not follow its number directly: `2 (hours)`, or `2    hours` in a column.
+fn with_distant_unit(value: f64, rest: &str) -> Option<(Quantity, &str)> {
+    let next = rest.trim_start_matches([' ', '\t']);
+    let unit = |word| Unit::named(word).filter(Unit::is_time);
+    if let Some((word, after)) = next.strip_prefix(['(', '[']).map(split_word) {
+        return Some(smaller_parts(value, unit(word)?, after.strip_prefix([')', ']'])?));
+    }
+    // The number goes on, as in `1'58"` and `1 900 s`.
+    if let Some((written, after)) = rest.strip_prefix([' ', '\'']).and_then(split_number) {
+        let is_group = written.len() - after_digits(written).len() == 3
+            && unit(split_word(after.trim_start()).0).is_some();
+        return (is_group || rest.starts_with('\''))
+            .then(|| (Quantity::plain(value).doubted("a part of it has no known unit"), after));
+    }
+    let (word, after) = split_word(next);
+    let is_distant = rest.starts_with('\t') || rest.len() - next.len() > 1;
+    let unit = unit(word).filter(|_| is_distant && !follows_a_name(after))?;
+    Some(smaller_parts(value, unit, after))
 }
 
 /// Whether a word after a number belongs to it, and not to what comes next.

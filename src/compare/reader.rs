@@ -9,6 +9,7 @@ use super::drawn::Drawn;
 use super::fields::fields;
 use super::metric::Metric;
 use super::names::{self, Kind};
+use super::objects::Objects;
 use super::quantity::{self, Quantity};
 use super::readings::{Key, Readings};
 use super::recorder::{Field, Recorder};
@@ -26,6 +27,10 @@ static TIMESTAMP: LazyLock<Regex> = LazyLock::new(|| {
 /// A program's list of its settings, where `iou=0.7` is no result.
 static SETTINGS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?:(?:=|': )(?:True|False|None)[,)}].*){3}").unwrap());
+/// A run's time that starts with no number, as in `elapsed: over two hours`.
+static TIME_IN_WORDS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?i-u)\b(?:elapsed(?: time)?|duration|runtime|(?:total|training|wall) time) ?[:=] *[a-z<>][a-z0-9. -]* (?:second|minute|hour|day)s?\b").unwrap()
+});
 /// A line of pycocotools' summary, over objects of all sizes.
 static COCO: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\((A[PR])\) @\[ IoU=0\.([0-9]+)(:0\.95)? *\| area= *([a-z]+) \| maxDets= *([0-9]+) \] = *(\S+)").unwrap()
@@ -43,6 +48,7 @@ struct Scanner {
     recorder: Recorder,
     delimited: Delimited,
     drawn: Drawn,
+    objects: Objects,
     /// The stage of the last value. A summary that starts with `*` belongs to it.
     last_stage: String,
     /// What pycocotools evaluates, if it is not boxes.
@@ -74,6 +80,7 @@ impl Reader {
             recorder: Recorder { has_time_pattern, ..Recorder::new(metrics) },
             delimited: Delimited::default(),
             drawn: Drawn::default(),
+            objects: Objects::default(),
             last_stage: String::new(),
             coco_kind: String::new(),
         };
@@ -122,7 +129,16 @@ impl Scanner {
         let plain = TIMESTAMP.replace_all(line, " ");
         let is_summary = plain.starts_with("* ") || plain.contains(" * ");
         let stage = if is_summary { self.last_stage.clone() } else { String::new() };
-        let mut found = fields(&plain, stage, vocabulary);
+        let mut found = fields(&plain, stage, &mut self.objects, vocabulary);
+        if !found.iter().any(|field| vocabulary.meaning(&field.name).is_duration)
+            && TIME_IN_WORDS.is_match(line)
+        {
+            found.push(Field::new(
+                "elapsed",
+                Quantity::default().doubted("it is not a number"),
+                line,
+            ));
+        }
         if SETTINGS.is_match(line) {
             found.retain(|field| {
                 let meaning = vocabulary.meaning(&field.name);

@@ -20,6 +20,11 @@ const LONGEST_QUOTE: usize = 200;
 const LONGEST_RUN: f64 = 1e9;
 const MISSING: &str = "- -- — na n/a #n/a none null";
 
+/// The start of a name or a line. A long one would cost time and memory with each of its values.
+pub fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_QUOTE)]
+}
+
 /// One name with one value.
 pub struct Field {
     pub name: String,
@@ -38,8 +43,8 @@ pub struct Field {
 
 impl Field {
     pub fn new(name: &str, quantity: Quantity, line: &str) -> Self {
-        let quote = line[..line.floor_char_boundary(LONGEST_QUOTE)].into();
-        let name = name.into();
+        let quote = shortened(line).into();
+        let name = shortened(name).into();
         Self {
             name,
             stage: String::new(),
@@ -76,11 +81,11 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn meaning(&self, name: &str) -> Rc<Meaning> {
+        let name = shortened(name);
         let mut meanings = self.meanings.borrow_mut();
         if let Some(known) = meanings.get(name) {
             return known.clone();
         }
-        let name = &name[..name.floor_char_boundary(LONGEST_QUOTE)];
         let id = names::id(name);
         let core = names::id(&names::core(name));
         let kind = names::kind(name);
