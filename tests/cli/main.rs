@@ -28,6 +28,7 @@ mod killed;
 mod line;
 mod lints;
 mod manual;
+mod metrics;
 mod mistakes;
 mod monitor;
 mod native;

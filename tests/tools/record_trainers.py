@@ -7,6 +7,8 @@ with a fault. For each it writes OUT/TRAINER/NAME.log, and the event files under
 It needs torch and tensorboard, and one of transformers with accelerate, lightning, stable-baselines3, or keras.
 """
 
+from __future__ import annotations
+
 import argparse
 import os
 import re
@@ -180,7 +182,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
             code = f"import record_trainers; record_trainers.{arguments.trainer}({seed}, {is_broken})"
             environment = {**os.environ, "PYTHONPATH": str(Path(__file__).resolve().parent)}
-            ran = subprocess.run([sys.executable, "-u", "-c", code], cwd=folder, env=environment, stdout=log, stderr=log, check=False)
+            ran = subprocess.run(
+                [sys.executable, "-u", "-c", code], cwd=folder, env=environment, stdout=log, stderr=log, check=False
+            )
             keep(Path(folder), out / name)
             ran.check_returncode()
 
