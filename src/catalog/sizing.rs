@@ -190,8 +190,6 @@ pub struct Quantization {
     /// It is tried automatically when the model does not fit as it is stored.
     #[serde(default)]
     pub tried: bool,
-    /// The most similar type that `ollama create --quantize` makes.
-    pub ollama: Option<String>,
     /// The most similar method that vLLM can apply while it loads a model.
     pub vllm: Option<String>,
 }

@@ -38,10 +38,12 @@ pub fn on_servers(
     rules: &Serving,
 ) -> Vec<String> {
     let is_safetensors = setup.origin.is_some_and(Origin::is_safetensors);
-    let other_type = setup.to_apply.and_then(|chosen| {
-        let made =
-            chosen.ollama.as_ref().filter(|made| !made.eq_ignore_ascii_case(&chosen.name))?;
-        Some(format!("Ollama cannot make {}, so the Modelfile asks for {made}", chosen.name))
+    let is_in_store = matches!(setup.origin, Some(Origin::Ollama(_)));
+    let other_tag = setup.to_apply.filter(|_| is_in_store).map(|chosen| {
+        format!(
+            "Ollama cannot quantize a model in its store; pull its {} tag, and name that instead",
+            chosen.name
+        )
     });
     let stored_as = model.and_then(|model| model.quantization.as_ref()).filter(|_| is_safetensors);
     let is_recurrent = model.is_some_and(|model| model.cache.state > 0.0);
@@ -56,8 +58,8 @@ pub fn on_servers(
         model.and_then(|model| vllm_size(setup, model, rules))
     };
     let notes = [
-        other_type,
-        stored_as.map(|method| format!("Ollama imports few quantized checkpoints; if it refuses this one ({method}), use a GGUF file of the model")),
+        other_tag,
+        stored_as.map(|method| format!("Ollama needs a GGUF file, and converting this checkpoint ({method}) may fail or make it larger; for Ollama, name a GGUF file of the model")),
         (is_recurrent && setup.users > 1).then(|| "Ollama answers one request at a time with most models that have recurrent layers".into()),
         for_vllm,
     ];

@@ -9,6 +9,7 @@ use crate::util::text;
 /// The share of GPU memory that `ollama-config.yaml` allows.
 const OLLAMA_SHARE: f64 = 0.8;
 const LONGEST_OLLAMA_TAG: usize = 80;
+const CONVERTED: &str = "./converted.gguf";
 
 /// Where a model is, which decides how a server names it.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,36 +27,46 @@ impl Origin {
         matches!(self, Self::Local { is_gguf: false, .. } | Self::Hub { gguf: None, .. })
     }
 
-    /// The value of a Modelfile's `FROM`, and the command that must download the model first, if there is one.
-    fn for_ollama(&self) -> (String, Option<String>) {
+    /// The name by which Ollama can pull the model as it is stored.
+    fn name_in_ollama(&self) -> Option<String> {
+        match self {
+            Self::Ollama(name) => Some(name.clone()),
+            // Ollama pulls only a single GGUF file from the top of the main branch.
+            Self::Hub { repository, revision: None, gguf: Some(file) }
+                if all_shards(file).is_none()
+                    && !file.contains('/')
+                    && file.len() <= LONGEST_OLLAMA_TAG =>
+            {
+                Some(format!("hf.co/{repository}:{file}"))
+            }
+            _ => None,
+        }
+    }
+
+    /// The model's file or folder, and the command that must download it first, if there is one.
+    fn on_disk(&self) -> (String, Option<String>) {
         let (repository, revision, gguf) = match self {
-            Self::Local { path: name, .. } | Self::Ollama(name) => return (name.clone(), None),
+            Self::Local { path, .. } | Self::Ollama(path) => return (path.clone(), None),
             Self::Hub { repository, revision, gguf } => (repository, revision, gguf.as_deref()),
         };
-        let shards = gguf.and_then(|file| file.rsplit_once("-of-")?.0.rsplit_once('-'));
-        // Ollama pulls only a single GGUF file from the top of the main branch.
-        let is_pulled = |file: &&str| {
-            revision.is_none()
-                && shards.is_none()
-                && !file.contains('/')
-                && file.len() <= LONGEST_OLLAMA_TAG
-        };
-        if let Some(file) = gguf.filter(is_pulled) {
-            return (format!("hf.co/{repository}:{file}"), None);
-        }
         let folder = format!("./{}", repository.replace('/', "--"));
-        let (only, inside) = match (gguf, shards) {
-            (Some(file), Some((stem, _))) => {
-                (format!(" --include '{stem}-*'"), file.rsplit_once('/').map(|(folder, _)| folder))
-            }
-            (Some(file), None) => (format!(" {file}"), Some(file)),
-            (None, _) => (String::new(), None),
-        };
-        let revision =
-            revision.as_ref().map(|name| format!(" --revision {name}")).unwrap_or_default();
-        let download = format!("hf download {repository}{only}{revision} --local-dir {folder}");
-        (text::join([&*folder].into_iter().chain(inside), "/"), Some(download))
+        let mut words = vec!["hf", "download", repository];
+        let shards = gguf.and_then(all_shards);
+        match &shards {
+            Some(shards) => words.extend(["--include", shards]),
+            None => words.extend(gguf),
+        }
+        words.extend(revision.iter().flat_map(|name| ["--revision", name]));
+        words.extend(["--local-dir", &folder]);
+        let download = text::join(words.into_iter().map(text::quote), " ");
+        (text::join([&*folder].into_iter().chain(gguf), "/"), Some(download))
     }
+}
+
+/// A wildcard for every shard of a split GGUF file. `None` if the file is not split.
+fn all_shards(file: &str) -> Option<String> {
+    let (stem, number) = file.rsplit_once("-of-")?.0.rsplit_once('-')?;
+    number.parse::<u32>().ok().map(|_| format!("{stem}-*.gguf"))
 }
 
 /// The settings to write into a model server's configuration.
@@ -98,17 +109,38 @@ impl Setup<'_> {
     }
 
     pub fn modelfile(&self) -> String {
-        let (from, download) =
-            self.origin.map_or(("./model.gguf".into(), None), Origin::for_ollama);
-        let download = download.map(|command| format!("# In this folder, first run: {command}\n"));
-        let flag = self.to_apply.and_then(|known| known.ollama.as_ref());
-        format!(
-            "{}# ollama create NAME -f Modelfile{}\nFROM {}\nPARAMETER num_ctx {}\n",
-            download.unwrap_or_default(),
-            flag.map(|name| format!(" --quantize {name}")).unwrap_or_default(),
-            from.replace(char::is_control, " "),
-            self.context
-        )
+        let (from, mut commands) = self.gguf_for_ollama();
+        commands.push("ollama create NAME -f Modelfile".into());
+        let lines = ["# In this folder, run:".into()]
+            .into_iter()
+            .chain(commands.iter().map(|command| format!("#   {command}")))
+            .chain([format!("FROM {from}"), format!("PARAMETER num_ctx {}", self.context)]);
+        lines.map(|line: String| line.replace(char::is_control, " ") + "\n").collect()
+    }
+
+    /// The value of `FROM`, and the commands that make that file. They use llama.cpp's tools, since
+    /// Ollama neither converts safetensors to GGUF nor quantizes GGUF.
+    fn gguf_for_ollama(&self) -> (String, Vec<String>) {
+        let unnamed = Origin::Local { path: "./model.gguf".into(), is_gguf: true };
+        let origin = self.origin.unwrap_or(&unnamed);
+        let is_used_as_stored = self.to_apply.is_none() || matches!(origin, Origin::Ollama(_));
+        if let Some(name) = origin.name_in_ollama().filter(|_| is_used_as_stored) {
+            return (name, Vec::new());
+        }
+        let (mut path, download) = origin.on_disk();
+        let mut commands = Vec::from_iter(download);
+        if origin.is_safetensors() {
+            let folder = text::quote(&std::mem::replace(&mut path, CONVERTED.into()));
+            commands
+                .push(format!("python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {path}"));
+        }
+        let Some(Quantization { name, .. }) = self.to_apply else {
+            return (all_shards(&path).unwrap_or(path), commands);
+        };
+        let quantized = format!("./model-{name}.gguf");
+        let kind = name.to_uppercase();
+        commands.push(format!("llama-quantize {} {quantized} {kind}", text::quote(&path)));
+        (quantized, commands)
     }
 
     /// The keys of `vllm serve --config`.

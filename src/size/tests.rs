@@ -151,42 +151,47 @@ fn setup(origin: Option<&Origin>) -> Setup<'_> {
     }
 }
 
-/// Ollama makes only q8_0, q4_K_S and q4_K_M. vLLM has no `bitsandbytes`, and its `fp8` is deprecated.
+/// Ollama's `--quantize` takes no GGUF type. vLLM has no `bitsandbytes`, and its `fp8` is deprecated.
 #[test]
-fn every_quantization_becomes_one_that_the_servers_make() {
+fn every_quantization_becomes_one_that_the_servers_accept() {
     let rules = &Catalog::built_in().serving;
     let written = rules.quantizations.iter().map(|known| {
         let setup = Setup { to_apply: Some(known), ..setup(None) };
         let modelfile = setup.modelfile();
-        let flag = modelfile.lines().next().unwrap().split_once("--quantize ").unwrap().1;
-        format!("{} {flag} {}", known.name, setup.vllm()["quantization"].as_str().unwrap())
+        assert!(!modelfile.contains("--quantize"), "{modelfile}");
+        let kind = modelfile.lines().nth(1).unwrap().rsplit(' ').next().unwrap();
+        format!("{kind} {}", setup.vllm()["quantization"].as_str().unwrap())
     });
     let expected = [
-        "q8_0 q8_0 fp8_per_tensor",
-        "q6_k q4_K_M mxfp4",
-        "q5_k_m q4_K_M mxfp4",
-        "q4_k_m q4_K_M mxfp4",
-        "q4_k_s q4_K_S mxfp4",
-        "q4_0 q4_K_S mxfp4",
+        "Q8_0 fp8_per_tensor",
+        "Q6_K mxfp4",
+        "Q5_K_M mxfp4",
+        "Q4_K_M mxfp4",
+        "Q4_K_S mxfp4",
+        "Q4_0 mxfp4",
     ];
     assert_eq!(written.collect::<Vec<_>>(), expected);
 }
 
 #[test]
-fn a_hub_model_is_downloaded_unless_ollama_can_pull_it() {
+fn a_hub_model_is_downloaded_unless_ollama_can_pull_it_as_it_is() {
+    let q8_0 = Catalog::built_in().serving.quantizations.first();
+    let shard = Some("q4/a-00001-of-00002.gguf");
     let cases = [
-        (None, None, "o/m --local-dir ./o--m\n", "./o--m"),
-        (Some("v2"), Some("a.gguf"), "o/m a.gguf --revision v2 --local-dir", "./o--m/a.gguf"),
-        (None, Some("q4/a-00001-of-00002.gguf"), "o/m --include 'q4/a-*' --local-dir", "./o--m/q4"),
-        (None, Some("a-Q4_K_M.gguf"), "", "hf.co/o/m:a-Q4_K_M.gguf"),
+        (None, None, None, "o/m --local-dir ./o--m\n", "./converted.gguf"),
+        (Some("v2"), Some("a.gguf"), None, "o/m a.gguf --revision v2 --local-dir", "./o--m/a.gguf"),
+        (None, shard, None, "o/m --include 'q4/a-*.gguf' --local-dir", "./o--m/q4/a-*.gguf"),
+        (None, Some("a-Q4_K_M.gguf"), None, "", "hf.co/o/m:a-Q4_K_M.gguf"),
+        (None, Some("best-mix-of-all.gguf"), None, "", "hf.co/o/m:best-mix-of-all.gguf"),
+        (None, Some("a-F16.gguf"), q8_0, "o/m a-F16.gguf --local-dir", "./model-q8_0.gguf"),
     ];
-    for (revision, gguf, download, from) in cases {
+    for (revision, gguf, to_apply, download, from) in cases {
         let origin = Origin::Hub {
             repository: "o/m".into(),
             revision: revision.map(String::from),
             gguf: gguf.map(String::from),
         };
-        let modelfile = setup(Some(&origin)).modelfile();
+        let modelfile = Setup { to_apply, ..setup(Some(&origin)) }.modelfile();
         assert_eq!(
             modelfile.contains(&format!("hf download {download}")),
             !download.is_empty(),
@@ -194,6 +199,17 @@ fn a_hub_model_is_downloaded_unless_ollama_can_pull_it() {
         );
         assert!(modelfile.contains(&format!("\nFROM {from}\n")), "{modelfile}");
     }
+}
+
+#[test]
+fn a_model_in_ollamas_store_is_not_quantized_and_a_note_says_so() {
+    let rules = &Catalog::built_in().serving;
+    let origin = Origin::Ollama("small:fp16".into());
+    let setup = Setup { to_apply: rules.quantizations.first(), ..setup(Some(&origin)) };
+    assert!(
+        setup.modelfile().contains("run:\n#   ollama create NAME -f Modelfile\nFROM small:fp16\n")
+    );
+    assert!(super::notes::on_servers(&setup, None, None, rules)[0].contains("pull its q8_0 tag"));
 }
 
 #[test]

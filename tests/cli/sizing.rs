@@ -249,28 +249,31 @@ fn llama_8b() -> Value {
 fn fit_writes_four_bit_settings_that_the_servers_accept() {
     let world = World::offline();
     world.write("my model/config.json", llama_8b().to_string());
-    world
-        .run(&["fit", "my model/config.json", "--gpu-type", "RTX 3080", "--into", "out"])
-        .exits(0)
-        .says("the Modelfile asks for q4_K_S")
-        .says("vLLM quantizes to mxfp4 instead, in which the weights take 5.41 GiB.");
+    let prints = |args: &[&str], words: &str| {
+        let printed = world.run(&[&["fit"], args].concat()).exits(0).stdout;
+        assert!(printed.contains(words), "{printed}");
+    };
+    prints(
+        &["my model/config.json", "--gpu-type", "RTX 3080", "--into", "out"],
+        "vLLM quantizes to mxfp4 instead, in which the weights take 5.41 GiB.",
+    );
     let folder = world.path("my model").canonicalize().unwrap();
     assert_eq!(
         world.read("out/Modelfile"),
         format!(
-            "# ollama create NAME -f Modelfile --quantize q4_K_S\nFROM {}\nPARAMETER num_ctx 8192\n",
+            "# In this folder, run:\n\
+             #   python llama.cpp/convert_hf_to_gguf.py '{}' --outfile ./converted.gguf\n\
+             #   llama-quantize ./converted.gguf ./model-q4_0.gguf Q4_0\n\
+             #   ollama create NAME -f Modelfile\n\
+             FROM ./model-q4_0.gguf\nPARAMETER num_ctx 8192\n",
             folder.display()
         )
     );
     assert!(world.read("out/vllm.yaml").contains("quantization: \"mxfp4\"\n"));
-    world
-        .run(&["fit", "my model", "--gpu-type", "RTX 3070"])
-        .exits(0)
-        .says("and the model then does not fit");
-    world
-        .run(&["fit", "my model", "--gpu-type", "V100"])
-        .exits(0)
-        .says("vLLM needs a GPU of compute capability 7.5");
+    prints(&["my model", "--gpu-type", "RTX 3070"], "and the model then does not fit");
+    prints(&["my model", "--gpu-type", "V100"], "vLLM needs a GPU of compute capability 7.5");
+    world.write("SMALL.JSON", llama_8b().to_string());
+    prints(&["SMALL.JSON"], "8.03 billion parameters");
 }
 
 #[test]
@@ -282,7 +285,8 @@ fn fit_says_when_it_guesses_and_the_catalog_can_teach_it() {
         &json!({ "model_type": "llama9", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32 }),
     );
     world.write("m/config.json", config.to_string());
-    world.run(&["fit", "m"]).exits(0).says("only a guess: the architecture `llama9` is not known");
+    let printed = world.run(&["fit", "m"]).exits(0).stdout;
+    assert!(printed.contains("only a guess: the architecture `llama9` is not known"), "{printed}");
     assert_eq!(world.run(&["fit", "m", "--json"]).json()["understood"], false);
 
     std::fs::create_dir(world.home().join("catalog")).unwrap();

@@ -44,7 +44,7 @@ pub async fn read(named: &str, rules: &Serving) -> Result<(Model, Origin)> {
     }
     let config_name = file
         .as_deref()
-        .filter(|file| file.ends_with(".json") && !file.ends_with(".index.json"))
+        .filter(|file| file.to_lowercase().ends_with(".json") && !file.ends_with(".index.json"))
         .unwrap_or("config.json");
     let mut model = read_config(&source, config_name, rules).await?.ok_or_else(|| {
         Failure::input(format!("there is no {config_name} for {}", text::excerpt(named)), "check the name; for a repository of GGUF files, name one as OWNER/REPOSITORY/FILE.gguf")

@@ -77,6 +77,10 @@ fn each_way_to_name_the_sliding_layers_is_read() {
         (json!({ "use_sliding_window": true, "sliding_window_pattern": 1 }), 0),
         (json!({ "use_sliding_window": true, "max_window_layers": 28 }), 0),
         (json!({ "use_sliding_window": null, "max_window_layers": null, "model_type": "new" }), 0),
+        (
+            json!({ "use_sliding_window": null, "max_window_layers": null, "model_type": "llama" }),
+            0,
+        ),
     ];
     for (changes, sliding) in cases {
         let model = changed("Qwen2.5 7B", changes.clone()).unwrap();
