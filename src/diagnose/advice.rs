@@ -7,8 +7,8 @@ use crate::util::Cause;
 /// The fix for the framework that the first telling piece of `evidence` shows, or else the general one.
 pub fn fix_for<'a>(failures: &'a Failures, row: &'a Signature, evidence: [&[u8]; 3]) -> &'a str {
     // The rows after the catch-all are a user's, whose own fix is wanted.
-    let mut built_in = failures.log.iter().take_while(|other| !other.is_catch_all);
-    if !built_in.any(|other| std::ptr::eq(other, row)) {
+    let mut users = failures.log.iter().skip_while(|other| !other.is_catch_all).skip(1);
+    if users.any(|other| std::ptr::eq(other, row)) {
         return &row.fix;
     }
     let for_cause = || failures.advice.iter().filter(|advice| advice.cause == row.cause);

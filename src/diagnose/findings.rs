@@ -40,8 +40,8 @@ impl Finding<'_> {
     }
 
     fn is_survived(&self) -> bool {
-        let is_slight =
-            self.row.is_often_handled && !self.row.is_catch_all && self.traceback.is_none();
+        let is_logged = self.traceback.as_ref().is_none_or(|it| it.is_logged_by_library);
+        let is_slight = self.row.is_often_handled && !self.row.is_catch_all && is_logged;
         self.row.is_warning || self.progress >= if is_slight { FULL_BAR } else { SURVIVED }
     }
 

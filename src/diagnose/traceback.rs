@@ -17,6 +17,8 @@ pub struct Traceback {
     pub follows_another: bool,
     /// It starts where a program or a worker starts, so it is unlikely that a library caught and logged it.
     pub is_from_entry_point: bool,
+    /// It starts inside a library's function, so that library caught and logged it.
+    pub is_logged_by_library: bool,
     /// It was printed as its process ended.
     pub is_uncaught: bool,
     /// Where `File` starts in the last frame. The exception starts two columns before that.
@@ -62,7 +64,9 @@ impl Traceback {
     fn add_frame(&mut self, line: &[u8], column: usize, syntax: &TracebackSyntax) {
         if self.frames.is_empty() {
             let is_in_library = memchr::memmem::find(line, b"-packages/").is_some();
-            self.is_from_entry_point = !is_in_library && syntax.entry_point.match_in(line);
+            let is_entry_point = syntax.entry_point.match_in(line);
+            self.is_from_entry_point = !is_in_library && is_entry_point;
+            self.is_logged_by_library = is_in_library && !is_entry_point && self.header.is_some();
             self.is_uncaught = syntax.uncaught.match_in(line);
         }
         if self.frames.len() < MOST_FRAME_BYTES {
