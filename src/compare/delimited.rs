@@ -1,7 +1,7 @@
 //! Reads tables whose cells are separated by commas, semicolons or tabs.
 
 use super::names;
-use super::recorder::{Field, Vocabulary};
+use super::recorder::{Field, Vocabulary, is_blank, shortened};
 use crate::util::lines::{cells, number};
 use crate::util::text;
 
@@ -29,6 +29,8 @@ pub struct Delimited {
     table: Option<Table>,
     /// Why the table cannot be read with certainty.
     pub problem: Option<String>,
+    /// The columns that the last row left empty.
+    pub blanks: Vec<String>,
 }
 
 fn is_number(cell: &str) -> bool {
@@ -132,6 +134,8 @@ impl Delimited {
             return None;
         }
         table.starts_with_number |= starts_with_number;
+        let blanks = table.names.iter().zip(&row).filter(|(_, cell)| is_blank(cell));
+        self.blanks = blanks.map(|(name, _)| shortened(name).into()).collect();
         if let Some(stage) = row.iter().find_map(|cell| names::held_out_stage(cell)) {
             fields.iter_mut().for_each(|field| field.stage = stage.into());
         }

@@ -40,7 +40,7 @@ static BATCH: LazyLock<Regex> = LazyLock::new(|| {
 /// Sentences whose last word is not the name of their value.
 static PHRASE: LazyLock<Regex> = LazyLock::new(|| {
     fixed(
-        r"(?i-u)\b(accuracy|loss|error|perplexity) (?:of|on|for) [\w ]*\b(?:set|data|dataset|images|samples)$|(?:\b(?:training|run|job|epochs|script) (?:[a-z]+ )?(?:took|(?:complete|completed|finished|done) in)|^(?:took|(?:completed|finished|done) in)|^real|\(h:mm:ss or m:ss\))$",
+        r"(?i-u)\b(accuracy|loss|error|perplexity) (?:(?:of|on|for) [\w ]*\b(?:set|data|dataset|images|samples)|(?:after|at|for|in) (?:epoch|step|iteration) [\d/]+)$|(?:\b(?:training|run|job|epochs|script) (?:[a-z]+ )?(?:took|(?:complete|completed|finished|done) in)|^(?:took|(?:completed|finished|done) in)|^real|\(h:mm:ss or m:ss\))$",
     )
 });
 
@@ -99,7 +99,8 @@ fn word_before(label: &str, start: usize) -> Option<usize> {
 fn name_start(label: &str, vocabulary: &Vocabulary) -> Option<usize> {
     let mut start = last_word_start(label);
     let last = &label[start..];
-    let is_tail = last.starts_with('(') || is_listed("score rate value time taken elapsed", last);
+    let is_tail =
+        last.starts_with('(') || is_listed("score coefficient rate value time taken elapsed", last);
     if let Some(at) = word_before(label, start).filter(|_| is_tail) {
         let longer = &label[at..];
         let is_one_name = last.starts_with('(') || vocabulary.meaning(longer).is_known;
@@ -157,6 +158,8 @@ fn name_in<'a>(
     if let Some(found) = PHRASE.find(sentence).and_then(|_| PHRASE.captures(sentence)) {
         return Some((found.get(1).map_or("elapsed", |name| name.as_str()), ""));
     }
+    // lm-evaluation-harness adds the name of a filter to each key, and this one means that there is none.
+    let label = label.strip_suffix(",none").unwrap_or(label);
     let start = name_start(label, vocabulary)?;
     let name = &label[start..];
     let previous = word_before(label, start).map_or("", |at| &label[at..start - 1]);
@@ -206,7 +209,7 @@ pub fn fields(
     // The end of the last value.
     let mut done = 0;
     for end in 1..bytes.len() {
-        if end <= done || !b"=: \t".contains(&bytes[end]) || b"=: \t".contains(&bytes[end - 1]) {
+        if end < done || !b"=: \t".contains(&bytes[end]) || b"=: \t".contains(&bytes[end - 1]) {
             continue;
         }
         let Some(start) = value_start(&line[end..]) else { continue };

@@ -210,6 +210,9 @@ fn tables_drawn_for_a_terminal_are_read() {
         );
     }
     let cases = [
+        (DETECTION, "R", "0.905"),
+        (DETECTION, "Box(P", "0.911"),
+        (DETECTION, "metrics/mAP50-95(B)", "0.657"),
         (BOX, "ep_rew_mean", "212"),
         (BOX, "train/value_loss", "0.77"),
         (BOX, "loss", "7.5"),
@@ -341,6 +344,11 @@ fn a_worse_score_fails_wherever_the_log_puts_it() {
         ("[100]\tvalid_1's auc: §\ttraining's auc: 0.99", "0.9", "0.6"),
         ("loss=1\nTest accuracy is §", "0.9", "0.5"),
         ("loss=1\nval_acc -> §", "0.9", "0.5"),
+        ("loss=1\nAccuracy after epoch 3: §", "0.9", "0.5"),
+        ("Validation loss at step 20/90: §\nloss=1", "0.5", "0.9"),
+        ("loss=1\nDice coefficient: §", "0.9", "0.5"),
+        (r#"{"loss": 1, "arc": {"acc,none": §, "acc_stderr,none": 0.01}}"#, "0.9", "0.5"),
+        ("Epoch\tTraining Loss\tAccuracy\n1\tNo log\t§", "0.9", "0.5"),
         ("{\n \"val\": {\n  \"loss\": §\n },\n \"train\": {\n  \"loss\": 1.0\n }\n}", "0.2", "0.5"),
         (r#"{"results": {"arc": {"acc": §}, "piqa": {"acc": 0.7}}}"#, "0.9", "0.5"),
         ("{'loss': §, 'split': 'val'}\n{'loss': 1.0, 'split': 'train'}", "0.2", "0.5"),
@@ -355,6 +363,23 @@ fn a_worse_score_fails_wherever_the_log_puts_it() {
     }
     assert_eq!(usual(r#"{"epoch_1": {"loss": 2.5}, "epoch_2": {"loss": 1.5}}"#), "loss=1.5");
     assert_eq!(usual("{'config': {'size': 3\n{'loss': 1.5}\nloss=0.5"), "loss=0.5");
+}
+
+#[test]
+fn values_that_stop_in_the_candidate_alone_are_inconclusive() {
+    let cases = [
+        ("epoch,loss\n1,0.5\n2,§\n", ""),
+        ("{\"loss\": 0.5}\n{\"loss\": §}", "null"),
+        ("val acc: 0.5\nval acc: §", "N/A"),
+    ];
+    for (log, blank) in cases {
+        let [whole, stopped] = ["0.5", blank].map(|value| log.replace('§', value));
+        let found = judged(&whole, &stopped, &[]);
+        assert_eq!(found.verdict, Verdict::Inconclusive, "{log}");
+        assert!(found.reason.contains(stopped.lines().last().unwrap()), "{}", found.reason);
+        assert_eq!(judged(&stopped, &stopped, &[]).verdict, Verdict::Pass, "{log}");
+        assert_eq!(judged(&whole, &format!("{stopped}\n{whole}"), &[]).verdict, Verdict::Pass);
+    }
 }
 
 #[test]

@@ -14,7 +14,7 @@ const CERTAIN_WORDS: &str = "loss perplexity ppl acc accuracy f1 reward rew";
 /// Words that leave a score the score of the whole model. `value_loss` is only a part of one.
 const MODIFIERS: &str = "train training lm total mean avg average final running epoch metric metrics \
     top macro micro weighted balanced score value rate match correlation roc b m bbox segm coco ema \
-    token sparse categorical binary k ep episode episodic rollout charts";
+    token sparse categorical binary k ep episode episodic rollout charts coefficient";
 /// Words that make a score's name mean something else: a setting, a spread or a record.
 const NOT_SCORES: &str = "best min max std stderr var scale weight coef threshold lr count num step \
     interval every size chosen rejected code smoothing";
@@ -184,6 +184,15 @@ pub fn core(name: &str) -> String {
     }
     .trim()
     .into()
+}
+
+/// The name under which a column of Ultralytics' console table is kept, from its header or from its CSV file.
+pub fn column_of(name: &str) -> Option<String> {
+    match name {
+        "P" | "Box(P" | "Box(P)" => Some("precision".into()),
+        "R" => Some("recall".into()),
+        _ => Some(name.strip_prefix("metrics/")?.strip_suffix("(B)")?.into()),
+    }
 }
 
 /// Whether it names the time of a whole run.

@@ -31,6 +31,10 @@ static SETTINGS: LazyLock<Regex> =
 static TIME_IN_WORDS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?i-u)\b(?:elapsed(?: time)?|duration|runtime|(?:total|training|wall) time) ?[:=] *[a-z<>][a-z0-9. -]* (?:second|minute|hour|day)s?\b").unwrap()
 });
+/// A name whose value is missing.
+static BLANK: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?-u)((?:(?i:val|valid|validation|test|eval|train) )?[\w/@.-]+)["']? ?[:=] *"?(?:null|None|N/A|n/a)\b"#).unwrap()
+});
 /// A line of pycocotools' summary, over objects of all sizes.
 static COCO: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\((A[PR])\) @\[ IoU=0\.([0-9]+)(:0\.95)? *\| area= *([a-z]+) \| maxDets= *([0-9]+) \] = *(\S+)").unwrap()
@@ -112,6 +116,10 @@ impl Scanner {
         }
         if let Some(last) = found.last() {
             self.last_stage.clone_from(&last.stage);
+        }
+        let blanks = BLANK.captures_iter(line).map(|found| found[1].to_owned());
+        for name in self.delimited.blanks.drain(..).chain(blanks) {
+            self.recorder.record_blank(&name, line);
         }
         self.recorder.record_all(found);
         self.read_patterns(line);

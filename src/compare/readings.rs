@@ -213,8 +213,10 @@ impl Readings {
                 && wanted.iter().all(|word| words.contains(word))
                 && words.iter().all(|word| wanted.contains(word) || is_extra(word))
         };
+        let column = names::column_of(name).map(|column| names::id(&column));
         let forms = [
             with(&|key, _| key.name == id),
+            with(&|key, _| column.as_ref() == Some(&key.name) && key.stage.is_empty()),
             with(&|key, series| is_longer(key, series, &|_| false)),
             with(&|key, series| {
                 is_longer(key, series, &|word| {

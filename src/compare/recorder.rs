@@ -25,6 +25,11 @@ pub fn shortened(text: &str) -> &str {
     &text[..text.floor_char_boundary(LONGEST_QUOTE)]
 }
 
+/// Whether a cell says that there is no value.
+pub fn is_blank(cell: &str) -> bool {
+    cell.is_empty() || cell == "No log" || is_listed(MISSING, cell)
+}
+
 /// One name with one value.
 pub struct Field {
     pub name: String,
@@ -153,7 +158,7 @@ impl Vocabulary {
             (rest.is_empty() || is_aside).then_some(quantity)
         };
         let quantity = match cell {
-            _ if cell.is_empty() || is_listed(MISSING, cell) => return None,
+            _ if is_blank(cell) => return None,
             "#NUM!" | "#DIV/0!" | "#VALUE!" => Quantity::plain(f64::NAN),
             _ => (lines::number(cell, comma_is_decimal).map(Quantity::plain).or_else(whole_value))
                 .unwrap_or_else(|| Quantity::default().doubted("its cell is not a number")),
@@ -214,6 +219,15 @@ impl Recorder {
             self.push(key, field);
         } else if most > MOST_SERIES {
             self.found.is_too_full = true;
+        }
+    }
+
+    /// Notes that the line has a place for this name, and no value in it.
+    pub fn record_blank(&mut self, name: &str, line: &str) {
+        let first = Key { name: self.vocabulary.meaning(name).id.clone(), stage: String::new() };
+        let all = self.found.series.range_mut(&first..);
+        for (_, series) in all.take_while(|(key, _)| key.name == first.name) {
+            series.blank.get_or_insert_with(|| shortened(line).into());
         }
     }
 

@@ -68,6 +68,13 @@ fn value_of(
         unclear(format!("{why}; a --pattern can say what to read"))
     })?;
     let first = first.filter(|first| first.last().is_some()).unwrap_or(series);
+    // pandas writes NaN as an empty cell, and JSON as null. A metric that is logged seldom ends so on both sides.
+    if let Some(line) = series.blank.as_ref().filter(|_| first.blank.is_none()) {
+        let line = text::excerpt(line);
+        return Err(unclear(format!(
+            "its values stop at `{line}` of {source}, which may mean NaN"
+        )));
+    }
     let scale = series.scale_to(first).ok_or_else(|| {
         let [old, new] = [first, series].map(|series| text::excerpt(&series.quote));
         unclear(format!("its unit in `{new}` of {source} is not that in `{old}`"))

@@ -93,6 +93,8 @@ pub struct Series {
     pub unit: Option<Unit>,
     /// The text around the last value.
     pub quote: String,
+    /// The first line since the last value that left its place empty.
+    pub blank: Option<String>,
     summary: Summary,
     /// The batch of the last value if it was a running mean, and the summary without that value.
     unfinished: Option<(f64, Summary)>,
@@ -110,6 +112,7 @@ impl Series {
         self.is_measured |= field.is_measured;
         self.is_labelled |= field.is_labelled;
         self.quote = field.quote;
+        self.blank = None;
         if !field.quantity.value.is_finite() {
             self.is_broken = true;
             return;
