@@ -59,6 +59,8 @@ fn batch_of(line: &str) -> Option<f64> {
 struct Start<'a> {
     text: &'a str,
     is_assigned: bool,
+    /// A word such as `is` comes before it.
+    is_in_sentence: bool,
     is_in_list: bool,
 }
 
@@ -66,6 +68,7 @@ fn value_start(after_name: &str) -> Option<Start<'_>> {
     let text = after_name.trim_start_matches([' ', '\t']);
     let assigned = text.strip_prefix(['=', ':']).map(|text| text.trim_start_matches([' ', '\t']));
     let text = assigned.unwrap_or(text);
+    let is_in_sentence = FILLERS.iter().any(|word| text.starts_with(word));
     let text = FILLERS.iter().fold(text, |text, word| text.strip_prefix(word).unwrap_or(text));
     let text = WRAPPERS.iter().find_map(|wrapper| text.strip_prefix(wrapper)).unwrap_or(text);
     let listed = text.strip_prefix(['[', '(']).map(str::trim_start);
@@ -74,6 +77,7 @@ fn value_start(after_name: &str) -> Option<Start<'_>> {
     (split_number(text).is_some() || quantity::iso_duration(text).is_some()).then_some(Start {
         text,
         is_assigned: assigned.is_some(),
+        is_in_sentence,
         is_in_list: listed.is_some(),
     })
 }
@@ -177,6 +181,11 @@ fn read_value<'a>(
     let meaning = vocabulary.meaning(name);
     let commas = vocabulary.has_decimal_commas(&meaning, start.text);
     let (first, rest) = quantity::read(start.text, meaning.kind, commas)?;
+    // Most sentences report nothing, such as `stop if the loss is nan`.
+    let is_result = (meaning.kind == Kind::Score || meaning.is_duration) && first.value.is_finite();
+    if start.is_in_sentence && !is_result {
+        return None;
+    }
     let is_progress = first.unit.is_some() && starts_with_bar(rest);
     let is_in_list = start.is_in_list && meaning.kind != Kind::Counter;
     if is_in_list && !rest.starts_with([',', ']', ')', ' ']) || is_progress && !meaning.is_named {

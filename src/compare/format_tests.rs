@@ -319,6 +319,7 @@ fn with_no_metric_named_the_usual_scores_are_compared() {
             "",
         ),
         ("args: iou=0.7, half=False, data=None, plots=True, dnn=False", ""),
+        ("acc=0.5\nthe target acc is 0.9\nstop if the loss is nan", "acc=0.5"),
         ("policy loss: 0.1, value loss: 0.3", ""),
     ];
     let wrong: Vec<_> = cases

@@ -16,14 +16,14 @@ const MODIFIERS: &str = "train training lm total mean avg average final running 
     top macro micro weighted balanced score value rate match correlation roc b m bbox segm coco ema \
     token sparse categorical binary k ep episode episodic rollout charts coefficient";
 /// Words that make a score's name mean something else: a setting, a spread or a record.
-const NOT_SCORES: &str = "best min max std stderr var scale weight coef threshold lr count num step \
+const NOT_SCORES: &str = "best target min max std stderr var scale weight coef threshold lr count num step \
     interval every size chosen rejected code smoothing";
 /// Words for amounts of work and memory, which say nothing of a model's quality.
 const AMOUNTS: &str = "len length token sample batch iter it episode epoch mem memory flo seed";
 const COUNTERS: &str = "step steps globalstep iter iters iteration iterations epoch epochs batch \
     trainepoch totaltimesteps timesteps vnum rank pid line seed eta";
 /// Words that make a different metric when they come before a name, as in `val loss`.
-const QUALIFIERS: &str = "best avg average mean min max total lm aux";
+const QUALIFIERS: &str = "best target avg average mean min max total lm aux";
 /// What logs call the time of a whole run. A plain `time` is usually one step's.
 const DURATIONS: &str = "seconds runtime duration elapsed elapsedtime timeelapsed walltime wallclock \
     wallclocktime totaltime timetaken traintime trainingtime executiontime";

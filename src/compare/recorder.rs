@@ -15,6 +15,7 @@ use crate::util::lines;
 /// Past this many names, only scores and named metrics are kept. Past twice as many, only named ones.
 const MOST_SERIES: usize = 1000;
 const MOST_MEANINGS: usize = 10_000;
+const MOST_BLANK_STAGES: usize = 100;
 const LONGEST_QUOTE: usize = 200;
 /// A larger "time" is a timestamp.
 const LONGEST_RUN: f64 = 1e9;
@@ -226,7 +227,8 @@ impl Recorder {
     pub fn record_blank(&mut self, name: &str, line: &str) {
         let first = Key { name: self.vocabulary.meaning(name).id.clone(), stage: String::new() };
         let all = self.found.series.range_mut(&first..);
-        for (_, series) in all.take_while(|(key, _)| key.name == first.name) {
+        for (_, series) in all.take_while(|(key, _)| key.name == first.name).take(MOST_BLANK_STAGES)
+        {
             series.blank.get_or_insert_with(|| shortened(line).into());
         }
     }
