@@ -1,6 +1,6 @@
 //! gpudeploy runs a CUDA program on the cheapest Runpod GPU that it works on, and never leaves a pod billing.
 //!
-//! The product is the command line. This library exists for the binary, and exports nothing else.
+//! The product is the command line. This library exists for the two binaries, and exports nothing else.
 
 // A Windows build is only ever the client, which leaves the pod's half of the shared modules unused.
 #![cfg_attr(windows, allow(dead_code, unused_imports))]
@@ -35,4 +35,4 @@ mod transfer;
 mod util;
 mod workflow;
 
-pub use cli::main;
+pub use cli::{agent_main, main};

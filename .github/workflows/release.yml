@@ -16,7 +16,11 @@ jobs:
       - uses: actions/upload-artifact@v4
         with: {name: dist-linux, path: target/dist}
       - uses: actions/upload-artifact@v4
-        with: {name: agent, path: target/x86_64-unknown-linux-gnu/release/gpudeploy}
+        with:
+          name: agent
+          path: |
+            target/x86_64-unknown-linux-gnu/release/gpudeploy
+            target/x86_64-unknown-linux-gnu/release/gpudeploy-agent
   client:
     needs: linux
     strategy:

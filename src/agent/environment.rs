@@ -8,7 +8,7 @@ use std::process::Stdio;
 use super::probe;
 use crate::checks::observed::{Host, ProbeFailure, Probed};
 use crate::cuda::status::{COMPAT_NOT_SUPPORTED, DRIVER_MISMATCH, STUB_LIBRARY, SYSTEM_NOT_READY};
-use crate::protocol::TOKEN_HASH_VARIABLE;
+use crate::protocol::{Job, PRIVATE_URLS_VARIABLE, TOKEN_HASH_VARIABLE};
 use crate::util::os;
 use crate::util::time::secs;
 
@@ -30,10 +30,26 @@ const DRIVER_LIBRARIES: [&str; 3] =
 /// The pod's own environment without its keys, overridden by the job's variables.
 pub fn for_job(variables: &BTreeMap<String, String>) -> Environment {
     let is_key = |name: &OsString| {
-        name == TOKEN_HASH_VARIABLE || CLOUD_KEY_VARIABLES.iter().any(|key| name == key)
+        [TOKEN_HASH_VARIABLE, PRIVATE_URLS_VARIABLE]
+            .iter()
+            .chain(CLOUD_KEY_VARIABLES)
+            .any(|key| name == key)
     };
     let own = std::env::vars_os().filter(|(name, _)| !is_key(name));
     own.chain(variables.iter().map(|(name, value)| (name.into(), value.into()))).collect()
+}
+
+/// With `--cache`, moves the caches of Hugging Face and uv to the volume. The job's own variables win.
+pub fn add_caches(environment: &mut Environment, job: &Job) {
+    let Some(cache) = &job.cache else { return };
+    // uv cannot make hard links from another disk.
+    let ours = [
+        ("HF_HOME", format!("{cache}/huggingface")),
+        ("UV_CACHE_DIR", format!("{cache}/uv")),
+        ("UV_LINK_MODE", "copy".into()),
+    ];
+    let ours = ours.into_iter().filter(|(name, _)| !job.env.contains_key(*name));
+    environment.extend(ours.map(|(name, value)| (name.into(), value.into())));
 }
 
 /// Puts the job's virtual environment first on `PATH`. Packages go there when they cannot go into the image's Python.

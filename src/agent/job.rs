@@ -11,6 +11,7 @@ use super::life::{Agent, Memory, Task};
 use super::machine::{Process, Reach, Signal};
 use super::nodes;
 use crate::monitor::Watch;
+use crate::protocol::notice::{Notice, NoticeFacts};
 use crate::protocol::{End, Ending, Job, Progress};
 use crate::transfer::checkpoint::{self, Wholeness};
 use crate::util::lock;
@@ -20,6 +21,7 @@ use crate::util::time::secs;
 const IDLE_PCT: f64 = 1.0;
 /// The time between SIGTERM and SIGKILL for processes that a finished command left in the background.
 const BACKGROUND_GRACE: Duration = Duration::from_secs(10);
+const NOTIFY_LIMIT: Duration = Duration::from_secs(8);
 const COULD_NOT_START: i32 = 126;
 
 impl Agent {
@@ -39,8 +41,23 @@ impl Agent {
         let job = self.state().spec;
         let _ = self.change(|memory| memory.state.job_started_ns = self.machine.file_time_ns());
         let end = self.run(job.command.as_deref(), &job).await;
+        let end = End { notified: self.notify(&job, end).await, ..end };
         let _ = self.change(|memory| memory.state.job = Progress::Ended(end));
         let _ = self.tasks.send(Task::Save);
+    }
+
+    /// Returns whether the notice was sent. The results wait meanwhile, so it gets little of the time that is left.
+    async fn notify(&self, job: &Job, end: End) -> bool {
+        let url = lock(&self.memory).secrets.as_ref().and_then(|secrets| secrets.notify.clone());
+        let facts = job.notice.clone().map(|facts| NoticeFacts {
+            simulated: facts.simulated || self.machine.is_simulated(),
+            ..facts
+        });
+        let notice = facts.and_then(|facts| Notice::of_job(&job.run, &facts, end));
+        let Some((notice, url)) = notice.zip(url) else { return false };
+        let left = self.state().limits.unwrap_or_default().deadline.since(self.clock.now());
+        let sent = notice.send(&url, NOTIFY_LIMIT.min(left / 4)).await;
+        sent.inspect_err(|why| tracing::warn!("the notice was not sent: {why}")).is_ok()
     }
 
     async fn run(&self, command: Option<&str>, job: &Job) -> End {
@@ -74,7 +91,7 @@ impl Agent {
         let took = started.elapsed();
         let (exit_code, checkpoint) = self.stop(&*process, job, why).await;
         log.flush();
-        End { why, exit_code, at: self.clock.now(), took, checkpoint }
+        End { why, exit_code, at: self.clock.now(), took, checkpoint, notified: false }
     }
 
     /// Ends all of the command's processes. Returns its exit code, and the state in which it left its checkpoint.

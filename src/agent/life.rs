@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
 
+use super::fetching::Fetching;
 use super::machine::{Machine, Process, SelfTerminator};
 use super::saving::SavePlan;
 use super::slow_calls::SlowCalls;
@@ -50,6 +51,7 @@ pub(super) struct Memory {
     /// The result of each check that was started. `None` while it is running.
     pub checks: BTreeMap<Check, Option<Value>>,
     pub execs: HashMap<String, Arc<Exec>>,
+    pub fetches: Vec<Fetching>,
     pub watch: Watch,
     /// When the job was last known to be doing something.
     pub busy_at: Time,
@@ -107,6 +109,7 @@ impl Agent {
             own_key_works: None,
             checks: BTreeMap::new(),
             execs: HashMap::new(),
+            fetches: Vec::new(),
             watch: Watch::default(),
             busy_at: Time(0),
             plan: SavePlan::default(),
@@ -248,6 +251,7 @@ impl Agent {
             | Check::SmokeAgain
             | Check::Program
             | Check::Nodes
+            | Check::Packages
             | Check::Libraries => self.machine.observe(check, &job).await,
             Check::Store => {
                 let result = tokio::time::timeout(secs(60), async {

@@ -10,9 +10,12 @@ use serde_json::Value;
 use super::state::State;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
-use crate::protocol::{Check, Job, Secrets, SetupRecord, TerminateMethod, Tuning};
+use crate::protocol::{Check, Fetch, Job, Secrets, SetupRecord, TerminateMethod, Tuning};
 use crate::transfer::store::Store;
-use crate::transfer::{Folder, TransferResult};
+use crate::transfer::{Folder, OnStep, TransferResult};
+
+/// The warnings of a fetch that worked, or why it failed.
+pub type FetchResult = Result<Vec<String>, String>;
 
 /// The disk, processes and GPUs of a pod.
 #[async_trait]
@@ -46,6 +49,15 @@ pub trait Machine: Send + Sync {
         None
     }
     fn store(&self, job: &Job, secrets: &Secrets) -> TransferResult<Arc<dyn Store>>;
+    async fn fetch(
+        &self,
+        _what: &Fetch,
+        _job: &Job,
+        _secrets: &Secrets,
+        _on_step: OnStep<'_>,
+    ) -> FetchResult {
+        Err("this pod has no network of its own".into())
+    }
     /// Runs a check that looks at the machine, and returns what it observed.
     async fn observe(&self, check: Check, job: &Job) -> Value;
     /// A reading of each of the job's GPUs every second, for as long as they can be read.

@@ -5,7 +5,11 @@
 
 mod environment;
 #[cfg(unix)]
+mod fetching;
+#[cfg(unix)]
 mod group;
+#[cfg(unix)]
+mod inputs;
 #[cfg(unix)]
 mod job;
 pub mod libraries;

@@ -1,4 +1,4 @@
-"""Run by the agent, with the job's own Python: `list`, or a framework's name, and then `gpu` or `cpu`."""
+"""Run by the agent, with the job's own Python: `list`, `versions` or a framework's name, and then `gpu` or `cpu`."""
 
 from __future__ import annotations
 
@@ -37,6 +37,15 @@ def list_installed(on_gpu: bool) -> None:
     print("\n" + json.dumps({"files": files, "frameworks": frameworks, "has_cuda_libraries": has_cuda_libraries}))
 
 
+def print_versions() -> None:
+    """Of two packages with one name, the first on the path is the one that is imported."""
+    versions = {"python": sys.version.split()[0]}
+    for package in importlib.metadata.distributions():
+        versions.setdefault(re.sub(r"[-_.]+", "-", package.metadata["Name"] or "").lower(), package.version or "")
+    versions.pop("", None)
+    print("\n" + json.dumps(versions))
+
+
 def multiply(framework: str, on_gpu: bool) -> None:
     if framework == "torch":
         import torch
@@ -66,5 +75,7 @@ def multiply(framework: str, on_gpu: bool) -> None:
 
 if sys.argv[1] == "list":
     list_installed(sys.argv[2] == "gpu")
+elif sys.argv[1] == "versions":
+    print_versions()
 else:
     multiply(sys.argv[1], sys.argv[2] == "gpu")

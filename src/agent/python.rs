@@ -38,7 +38,17 @@ pub(super) async fn list(
     folder: &Path,
     on_gpu: bool,
 ) -> Option<Installed> {
-    let output = run(SCRIPT, "list", on_gpu, environment, folder).await?.ok()?;
+    last_line(run(SCRIPT, "list", on_gpu, environment, folder).await?.ok()?)
+}
+
+/// The version of each package, by name. Empty where the pod has no Python.
+pub(super) async fn versions(environment: &Environment, folder: &Path) -> BTreeMap<String, String> {
+    let output = run(SCRIPT, "versions", false, environment, folder).await;
+    output.and_then(|output| last_line(output.ok()?)).unwrap_or_default()
+}
+
+/// Python may print other things as it starts.
+fn last_line<T: serde::de::DeserializeOwned>(output: Output) -> Option<T> {
     serde_json::from_slice(output.stdout.trim_ascii_end().rsplit(|&byte| byte == b'\n').next()?)
         .ok()
 }

@@ -15,7 +15,7 @@ use super::machine::Reach;
 use super::state::State;
 use crate::protocol::{
     self, ARM_LIMIT, Check, DecodeError, Job, LONG_POLL, Limits, LinkError, Progress, Request,
-    Saving, Secrets, Status, TunnelOp,
+    Saving, Secrets, Status, TunnelOp, compression, log,
 };
 use crate::transfer::{LARGEST_BATCH, TransferError, rate};
 
@@ -52,7 +52,9 @@ impl Agent {
                 let response = match agent.refusal(request.headers()) {
                     Some(refusal) => refusal,
                     None => match server::buffered(request).await {
-                        Some(request) => agent.handle(request).await,
+                        Some(request) => {
+                            compression::serve(request, |plain| agent.handle(plain)).await
+                        }
                         None => reply(413, "", "the body is too large or incomplete"),
                     },
                 };
@@ -94,8 +96,8 @@ impl Agent {
 
     async fn perform(&self, request: Request, payload: Bytes, checksum: &str) -> Answer {
         match request {
-            Request::Status { seen, log_offset, debug_from } => {
-                self.status(seen, log_offset, debug_from).await
+            Request::Status { seen, log_offset, debug_from, log_chunk } => {
+                self.status(seen, log_offset, log_chunk.unwrap_or(log::CHUNK), debug_from).await
             }
             Request::Arm { now, limits } => self.arm(now, limits),
             Request::Configure { job, secrets } => self.configure(*job, *secrets),
@@ -131,6 +133,7 @@ impl Agent {
             Request::Exec { id, argv, offset, is_logged } => {
                 self.exec(id, &argv, offset, is_logged).await
             }
+            Request::Fetch { what, waits } => answer(&self.fetch(what, waits).await),
             Request::EndExec { id } => self.stop_exec(&id).await,
             on_files => self.perform_on_files(on_files, payload, checksum).await,
         }
@@ -162,6 +165,9 @@ impl Agent {
             }
             Request::Commit(entries) | Request::CommitBack(entries) => {
                 answer(&slow.answer(checksum, async move { files.commit(&entries).await }).await)
+            }
+            Request::Duplicate(twins) => {
+                answer(&slow.answer(checksum, async move { files.duplicate(&twins).await }).await)
             }
             Request::Snapshot(entries) => {
                 let take = async move {
@@ -224,6 +230,7 @@ impl Agent {
         &self,
         seen: Option<u64>,
         log_offset: Option<u64>,
+        log_chunk: u64,
         debug_from: Option<u64>,
     ) -> Answer {
         let log = lock(&self.memory).log.clone();
@@ -254,7 +261,7 @@ impl Agent {
         };
         Ok(protocol::encode(
             &status,
-            &log_offset.map(|offset| memory.log.read(offset)).unwrap_or_default(),
+            &log_offset.map(|offset| memory.log.read_up_to(offset, log_chunk)).unwrap_or_default(),
         ))
     }
 
@@ -279,11 +286,12 @@ impl Agent {
             if is_new_run {
                 memory.log = self.machine.log(&job.run);
                 memory.checks.clear();
+                memory.fetches.clear();
                 memory.watch = Default::default();
                 memory.plan = Default::default();
                 let saving = if job.store.is_some() { Saving::Pending } else { Saving::Nowhere };
                 memory.state =
-                    State { limits: state.limits, spec: job, saving, ..State::default() };
+                    State { limits: memory.state.limits, spec: job, saving, ..State::default() };
             }
         });
         answer(&())

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 
 use super::environment::{self, CLOUD_KEY_VARIABLES, Environment};
 use super::group::{self, Group};
-use super::machine::{Machine, Process, Reach};
+use super::inputs::{Inputs, fetch_uploads};
+use super::machine::{FetchResult, Machine, Process, Reach};
 use super::process_terminator::MARK_VARIABLE;
 use super::state::State;
 use super::{libraries, nodes, probe, python, resources, setup_record, smoke};
@@ -23,10 +24,12 @@ use crate::cuda::{VISIBLE_GPUS, build_variables};
 use crate::device::SIMULATED_GPU;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
-use crate::protocol::{Check, Job, Secrets, SetupRecord, StoreKind, Tuning};
+use crate::protocol::{Check, Fetch, Job, Secrets, SetupRecord, StoreKind, Tuning};
 use crate::size::tune;
 use crate::transfer::store::Store;
-use crate::transfer::{Disk, Durability, Folder, S3, TransferError, TransferResult, place_of};
+use crate::transfer::{
+    Disk, Durability, Folder, OnStep, S3, TransferError, TransferResult, place_of,
+};
 use crate::util::home::write_private;
 use crate::util::os::{self, FileExt};
 use crate::util::redact::Redactor;
@@ -52,6 +55,7 @@ pub struct System {
     working_environment: Mutex<Option<(Environment, Vec<String>)>>,
     setup: Mutex<setup_record::Record>,
     gate: smoke::Gate,
+    inputs: Inputs,
 }
 
 impl System {
@@ -69,6 +73,7 @@ impl System {
             working_environment: Mutex::default(),
             setup: Mutex::default(),
             gate: smoke::Gate::default(),
+            inputs: Inputs::new(root),
         })
     }
 
@@ -96,6 +101,7 @@ impl System {
             let mut environment = environment::for_job(&variables.collect());
             environment.extend(self.mark.iter().map(|id| (MARK_VARIABLE.into(), id.into())));
             libraries::extend_path(&mut environment, job, &self.root);
+            environment::add_caches(&mut environment, job);
             if self.mark.is_none() && !job.env.contains_key(FAST_DOWNLOADS) {
                 environment.remove(std::ffi::OsStr::new(FAST_DOWNLOADS));
             }
@@ -300,6 +306,25 @@ impl Machine for System {
         }
     }
 
+    async fn fetch(
+        &self,
+        what: &Fetch,
+        job: &Job,
+        secrets: &Secrets,
+        on_step: OnStep<'_>,
+    ) -> FetchResult {
+        match what {
+            Fetch::Inputs => self.inputs.fetch(job, secrets, on_step).await,
+            Fetch::LinkInputs { keeps_existing } => {
+                self.inputs.link(self.disk.clone(), *keeps_existing).await
+            }
+            Fetch::Uploads { manifest, except } => {
+                let fetched = fetch_uploads(*manifest, except, secrets, &self.disk, on_step).await;
+                fetched.map(|()| Vec::new()).map_err(|error| error.to_string())
+            }
+        }
+    }
+
     async fn observe(&self, check: Check, job: &Job) -> Value {
         match check {
             Check::Host => self.observe_host(job).await,
@@ -311,6 +336,9 @@ impl Machine for System {
             Check::Libraries => {
                 libraries::choose(&self.pod_environment(job).0, job, &self.root, &self.work).await;
                 json!(true)
+            }
+            Check::Packages => {
+                json!(python::versions(&self.pod_environment(job).0, &self.work).await)
             }
             Check::Nodes => {
                 json!(nodes::observe_others(job, &self.pod_environment(job).0, &self.root).await)

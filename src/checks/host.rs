@@ -83,7 +83,7 @@ fn machine_fault(host: &Host, order: &Order) -> Option<Fault> {
     }
     let free = host.disk_free_bytes.filter(|free| *free < order.upload_bytes)?;
     let message = format!(
-        "the disk has {} MiB free, and the uploads take {} MiB",
+        "the disk has {} MiB free, and the uploads and inputs take {} MiB",
         free >> 20,
         order.upload_bytes >> 20
     );

@@ -44,6 +44,7 @@ impl Status {
 named_enum! {
     /// A step between renting a pod and terminating it. The steps are listed in their order.
     pub enum StageName {
+        Prepare = "prepare",
         Rent = "rent",
         Boot = "boot",
         Host = "host",
@@ -52,6 +53,7 @@ named_enum! {
         Upload = "upload",
         Apt = "apt",
         Install = "install",
+        Inputs = "inputs",
         Setup = "setup",
         Program = "program",
         Nodes = "nodes",

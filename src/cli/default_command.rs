@@ -12,7 +12,7 @@ use crate::util::{Failure, text};
 const GLOBAL_FLAGS: [&str; 3] = ["--json", "-v", "--verbose"];
 
 /// The commands that the first release did not have.
-const NEWER_COMMANDS: [&str; 2] = ["bug-report", "choose"];
+const NEWER_COMMANDS: [&str; 4] = ["bug-report", "choose", "rerun", "show"];
 
 /// Our commands, and what other tools call them.
 const KNOWN_AS: [(&str, &str); 7] = [

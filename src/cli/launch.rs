@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::ui::signals;
 use crate::job::job_file::JOB_FILE;
+use crate::ledger::Run;
 use crate::run::launch::LaunchOptions;
 use crate::run::rehearsal::RehearsalImage;
 use crate::util::{Cause, Exit, Failure, Result, text};
@@ -57,6 +58,12 @@ pub struct LaunchArgs {
 impl LaunchArgs {
     pub fn new(rehearse: bool, image: ImageFlag, yes: bool) -> Self {
         Self { rehearse, image, rehearse_volume: None, yes }
+    }
+
+    pub fn rehearse_as(&mut self, earlier: &Run) {
+        self.rehearse = true;
+        self.image.rehearse_image = earlier.rehearsal_image.clone().map(Some);
+        self.rehearse_volume.clone_from(&earlier.rehearsal_volume);
     }
 
     pub fn options(&self) -> LaunchOptions {

@@ -1,5 +1,6 @@
 //! The command line: one file per command, each of which parses, calls and prints.
 
+mod agent_main;
 mod commands;
 mod context;
 mod default_command;
@@ -18,16 +19,15 @@ use tracing::level_filters::LevelFilter;
 
 use crate::run::bug_report::keep_failed_start;
 use crate::util::{Failure, OrFail, Result, text};
+pub use agent_main::agent_main;
 #[cfg(unix)]
 use commands::doctor;
 use commands::{
     adopt, attach, bench, bug_report, check, choose, compare, cost, diagnose, down, exec, export,
-    extend, fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, run, selftest,
-    sweep, tune, validate,
+    extend, fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, rerun, run,
+    selftest, show, sweep, tune, validate,
 };
 pub use context::Context;
-#[cfg(unix)]
-use internal::pod;
 use ui::help;
 use ui::output::Output;
 
@@ -49,6 +49,8 @@ struct Cli {
 enum Command {
     /// Rent a pod, run the job, download its outputs, terminate the pod
     Run(Box<run::Args>),
+    /// Run an earlier job again, with its files as they were
+    Rerun(Box<rerun::Args>),
     /// Show the pod that `run` would rent, without renting it
     Plan(Box<plan::Args>),
     /// Write a job file for the project in a folder
@@ -90,6 +92,8 @@ enum Command {
     Export(Box<export::Args>),
     /// List recent runs, and what they cost
     Ps(ps::Args),
+    /// Show what a run ran, and what it reported
+    Show(show::Args),
     /// Print the output of a run's job
     Logs(logs::Args),
     /// Follow a run to its end, as if it had been started here
@@ -190,25 +194,36 @@ fn run_logged(cli: Cli, name: &str) -> Output {
     output
 }
 
-fn dispatch(cli: Cli) -> Result<Output> {
-    let mut runtime = match cli.command {
-        // The agent must enforce its deadline even while a transfer keeps one thread busy.
-        #[cfg(unix)]
-        Command::Internal(
-            internal::Command::Agent { .. } | internal::Command::Pod(pod::Command::Serve { .. }),
-        ) => tokio::runtime::Builder::new_multi_thread(),
-        _ => tokio::runtime::Builder::new_current_thread(),
+/// The agent gets `has_threads`, since it must enforce its deadline even while a transfer keeps one thread busy.
+fn block_on<T>(has_threads: bool, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let mut runtime = match has_threads {
+        true => tokio::runtime::Builder::new_multi_thread(),
+        false => tokio::runtime::Builder::new_current_thread(),
     };
     let runtime = runtime
         .worker_threads(2)
         .enable_all()
         .build()
         .or_fail("could not start", "raise the limit on open files or threads")?;
-    let outcome = runtime.block_on(async {
+    let outcome = runtime.block_on(work);
+    // A call stuck in a faulty driver or a dead mount must not keep the process alive.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn dispatch(cli: Cli) -> Result<Output> {
+    let is_agent = match &cli.command {
+        #[cfg(unix)]
+        Command::Internal(internal::Command::OnPod(command)) => command.is_agent(),
+        _ => false,
+    };
+    block_on(is_agent, async {
         let context = |needs_catalog| Context::new(cli.json, needs_catalog);
         match cli.command {
             Command::Internal(command) => internal::run(command).await,
             Command::Run(args) => Ok(run::run(&context(true)?, *args).await),
+            Command::Rerun(args) => Ok(rerun::run(&context(true)?, *args).await),
+            Command::Show(args) => show::run(&context(false)?, args),
             Command::Plan(args) => plan::run(&context(true)?, *args).await,
             Command::Init(args) => init::run(&context(true)?, args).await,
             Command::Gpus(args) => gpus::run(&context(true)?, args).await,
@@ -242,8 +257,5 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::BugReport(args) => bug_report::run(&context(false)?, args),
             Command::Cost(args) => cost::run(&context(false)?, args).await,
         }
-    });
-    // A call stuck in a faulty driver or a dead mount must not keep the process alive.
-    runtime.shutdown_background();
-    outcome
+    })
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::names::implied_by;
 use super::readings::Binding;
-use crate::util::typed::{Percent, typed};
+use crate::util::typed::{Percent, typed, written_as};
 use crate::util::{Failure, Result};
 
 /// Whether a lower or a higher value of a metric is better.
@@ -29,8 +29,12 @@ typed! {
     };
 }
 
+written_as! {
+    Direction = |better| format!("{:?}", better.0);
+}
+
 /// Which of the values that a run reports is compared.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Take {
     #[default]
@@ -40,7 +44,7 @@ pub enum Take {
 }
 
 /// One entry of a job file's `[metrics]`.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(
     default,
     deny_unknown_fields,

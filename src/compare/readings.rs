@@ -97,6 +97,18 @@ impl Readings {
         self.merge(other);
     }
 
+    /// The last value of each series that was understood, by its name.
+    pub fn last_values(&self) -> BTreeMap<String, f64> {
+        let all = [self].into_iter().chain(self.files.values());
+        let of_source = |source: &Self| {
+            let value = |(key, series): (&Key, &Series)| {
+                Some((source.label(key), series.last().filter(|value| value.is_finite())?))
+            };
+            source.series.iter().filter_map(value).collect::<Vec<_>>()
+        };
+        all.flat_map(of_source).collect()
+    }
+
     /// Every name that had a value.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         let all = [self].into_iter().chain(self.files.values());

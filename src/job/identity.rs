@@ -104,12 +104,47 @@ impl Identity {
         if !apt.is_empty() || !packages.is_empty() || setup.is_some() {
             program.update(serde_json::json!([apt, packages, setup]).to_string().as_bytes());
         }
+        for input in &on_pod.inputs {
+            inputs.update(
+                serde_json::json!([input.path, input.url, input.fingerprint])
+                    .to_string()
+                    .as_bytes(),
+            );
+        }
         let short = |digest: blake3::Hasher| digest.finalize().to_hex()[..16].to_owned();
         Ok(Self {
             program: short(program),
             image: job.wanted.image.as_ref().map(|image| image.name.clone()).unwrap_or_default(),
             inputs: short(inputs),
         })
+    }
+
+    /// The identity of the same files with another command, other variables or other inputs.
+    pub fn varied(&self, from: &Job, to: &Job) -> Self {
+        let settings = |Job { on_pod, mount, .. }: &Job| {
+            let inputs: Vec<_> = on_pod
+                .inputs
+                .iter()
+                .map(|input| (&input.path, &input.url, &input.fingerprint))
+                .collect();
+            serde_json::json!([
+                on_pod.command,
+                on_pod.env,
+                mount,
+                on_pod.install.apt,
+                on_pod.install.setup,
+                inputs
+            ])
+            .to_string()
+        };
+        let changed = || {
+            blake3::hash((self.inputs.clone() + &settings(to)).as_bytes()).to_hex()[..16].to_owned()
+        };
+        Self {
+            program: self.program.clone(),
+            image: to.wanted.image.as_ref().map(|image| image.name.clone()).unwrap_or_default(),
+            inputs: if settings(from) == settings(to) { self.inputs.clone() } else { changed() },
+        }
     }
 
     pub fn has_same_code(&self, other: &Self) -> bool {

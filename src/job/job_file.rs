@@ -19,7 +19,7 @@ const KEY_HINTS: [(&str, &str); 7] = [
         "type gpu_type gpus gpu_count count min_vram max_price pick",
         r#"put it in a table, as in gpu = { type = "L40S", count = 1 }"#,
     ),
-    ("input inputs files data workdir", "did you mean `upload`?"),
+    ("input files data workdir", "did you mean `upload`, or the table `inputs`?"),
     ("results artifacts download", "did you mean `output`?"),
     ("run cmd script entrypoint", "did you mean `command`?"),
     ("pip package dependencies", "did you mean `packages`, or `requirements`?"),

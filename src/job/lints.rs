@@ -38,7 +38,12 @@ pub fn find(
         for folder in gitignored::empty_output_folders(&outputs, uploads, base) {
             warnings.push(format!("the empty folder {folder} will not be on the pod; unless the job creates it, add it to `upload`"));
         }
-        warnings.extend(paths_not_uploaded(paths, &outputs, uploads, base));
+        warnings.extend(paths_not_uploaded(
+            paths,
+            &[job.input_places(), outputs].concat(),
+            uploads,
+            base,
+        ));
         warnings.extend(unwanted_uploads(uploads));
     }
     for (name, text) in [("command", &job.command), ("trial", &job.trial)] {

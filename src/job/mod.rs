@@ -3,8 +3,11 @@
 //! Two words are used throughout. A file's *place* is its path on the pod, relative to the job's folder.
 //! Its *source* is its path on this machine.
 
+pub mod addresses;
+pub mod again;
 mod caps;
 pub mod command;
+mod commit;
 pub mod environment;
 mod gitignored;
 pub mod identity;
@@ -25,12 +28,15 @@ mod settings_checks;
 mod shell;
 pub mod software;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::addresses::PrivateUrls;
 pub use self::caps::Caps;
+pub use self::commit::Commit;
 use self::identity::Identity;
 pub use self::pod_requirements::DEFAULT_VRAM_GB;
 use crate::catalog::sizing::Profile;
@@ -38,6 +44,7 @@ use crate::cuda::Binary;
 use crate::protocol;
 use crate::provider::{Capabilities, Mount, Target};
 use crate::resolve::PodRequirements;
+use crate::transfer::Digest;
 use crate::util::Usd;
 
 /// A job as the ledger stores it: all that another process needs to continue the run. It holds no secret.
@@ -84,9 +91,27 @@ pub struct Job {
     pub local_port: Option<u16>,
     /// The provider is not told when to stop the pods.
     pub no_stop_time: bool,
+    /// Files travel between this machine and the pod, even with a bucket.
+    pub direct: bool,
+    /// The digest of the list of its uploads, once they are fixed. Releases before this field sent the files as they were then.
+    pub upload_manifest: Option<Digest>,
+    /// The flags and the job file, merged, from which the job can be prepared again.
+    pub settings: serde_json::Value,
+    pub params: BTreeMap<String, String>,
+    /// Each program from outside the job's folder, as the command names it, with its name on the pod.
+    pub moved_programs: BTreeMap<String, String>,
+    /// The git commit of the job's folder.
+    pub commit: Option<Commit>,
+    #[serde(skip)]
+    pub private: PrivateUrls,
 }
 
 impl Job {
+    /// Whether the store stands between this machine and the pod.
+    pub fn goes_through_store(&self) -> bool {
+        self.bucket.is_some() && !self.direct && self.capabilities().is_rented
+    }
+
     /// The capabilities of the provider that it runs on.
     pub fn capabilities(&self) -> Capabilities {
         self.target.site.capabilities()

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::addresses::{self, PrivateUrls};
 use super::command::fill;
 use super::environment::{Environment, JobParts, install_settings};
 use super::job_file::read_job_file;
@@ -22,13 +23,15 @@ use crate::cuda::VISIBLE_GPUS;
 use crate::protocol;
 use crate::provider::{Mount, Target};
 use crate::resolve::PodRequirements;
-use crate::transfer::{Bucket, Listing};
+use crate::transfer::{Bucket, Listing, files};
 use crate::util::debug_log;
 use crate::util::time::{LONGEST, secs};
 use crate::util::typed::Span;
 use crate::util::{Failure, OrFail, Result, Usd, env_var};
 
 const VOLUME_PATH: &str = "/runpod-volume";
+/// On the volume.
+const CACHE_FOLDER: &str = "gpudeploy/cache";
 const DEFAULT_DISK_GB: u32 = 40;
 /// A server never exits, and is easily forgotten.
 const SERVER_IDLE_LIMIT: Duration = secs(1800);
@@ -51,6 +54,8 @@ pub struct Prepared {
     pub warnings: Vec<String>,
     /// The number of files to upload, and their total size in bytes.
     pub upload_size: (usize, u64),
+    /// The flags and the job file, merged. Unlike those in `job`, they hold the secret addresses.
+    pub settings: Box<Settings>,
 }
 
 /// The local folder that each setting's relative paths start from: the current folder for a flag, and the job
@@ -67,11 +72,20 @@ struct BaseFolders {
 }
 
 /// What a job uploads, installs and starts.
-struct Contents {
-    upload_plan: UploadPlan,
-    uploads: Listing,
-    environment: Environment,
-    on_pod: protocol::Job,
+pub(super) struct Contents {
+    pub upload_plan: UploadPlan,
+    pub uploads: Listing,
+    pub environment: Environment,
+    pub on_pod: protocol::Job,
+}
+
+/// What follows from a job's settings alone, with no file read.
+pub(super) struct Outline {
+    pub params: BTreeMap<String, String>,
+    pub on_pod: protocol::Job,
+    target: Target,
+    mount: Option<Mount>,
+    private: PrivateUrls,
 }
 
 /// Paths in a job file are relative to the file, and paths in flags to the current folder.
@@ -82,52 +96,120 @@ pub fn prepare(
     catalog: &Catalog,
 ) -> Result<Prepared> {
     let bases = BaseFolders::new(&flags, job_file)?;
-    let settings = merge_with_job_file(flags, job_file)?;
-    let target = target_of(&settings)?;
-    if let Some(url) = &settings.store {
-        Bucket::parse_url(url)?;
-    }
-    let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
-    let contents = Contents::read(&settings, &bases, &target, mount.as_ref(), force, catalog)?;
-    let disk_gb = disk_size_gb(&settings, &contents.uploads)?;
+    let settings = merge(flags, job_file.map(read_job_file).transpose()?.unwrap_or_default())?;
+    let outline = Outline::of(&settings, catalog)?;
+    let contents = Contents::read(&settings, &bases, &outline, force, catalog)?;
     let profile = find_profile(&settings, &contents.on_pod, &bases.job_file, catalog)?;
-    check_outputs(&contents.on_pod)?;
-    check_time_for_gate(&contents.on_pod, duration(&settings.budget.max_time))?;
-    for name in contents.on_pod.env.keys().chain(&settings.secrets) {
-        check_variable(name)?;
-    }
     let warnings = contents.warnings(&bases.command);
+    let into = settings.into.as_ref().map(|into| bases.into.join(into));
+    let prepared = outline.with_contents(settings, contents, force, catalog)?;
+    let file = job_file.and_then(|file| file.canonicalize().ok());
+    Ok(Prepared { job: Job { file, profile, ..prepared.job }, into, warnings, ..prepared })
+}
 
-    let Contents { upload_plan, uploads, environment, on_pod } = contents;
-    let has_command = on_pod.command.is_some() || on_pod.trial.is_some();
-    let file_count = uploads.entries.iter().filter(|entry| !entry.is_dir).count();
-    Ok(Prepared {
-        caps: caps_of(&settings, &target, has_command),
-        job: Job {
-            wanted: PodRequirements {
-                tools: upload_plan.tools,
-                has_command,
-                force,
-                ..pod_requirements::from_settings(&settings, catalog)?
+impl Outline {
+    pub fn of(settings: &Settings, catalog: &Catalog) -> Result<Self> {
+        let target = target_of(settings)?;
+        if let Some(url) = &settings.store {
+            Bucket::parse_url(url)?;
+        }
+        let mount = settings.volume.as_deref().map(parse_volume).transpose()?;
+        let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
+        for (_, value) in params.iter().filter(|(name, _)| debug_log::looks_secret(name)) {
+            debug_log::mask_if_long(value);
+        }
+        let (inputs, private) = addresses::read(settings, &params)?;
+        let is_rented = target.site.capabilities().is_rented;
+        if settings.cache && is_rented && mount.is_none() {
+            return Err(Failure::input(
+                "--cache keeps files on a network volume, and the job has none",
+                "add --volume ID",
+            ));
+        }
+        let on_pod = protocol::Job {
+            inputs,
+            cache: mount
+                .as_ref()
+                .filter(|_| settings.cache && is_rented)
+                .map(|mount| format!("{}/{CACHE_FOLDER}", mount.path)),
+            install: install_settings::read(settings, &params)?,
+            ..agent_options(settings, &params, &target, catalog)
+        };
+        Ok(Self { params, on_pod, target, mount, private })
+    }
+
+    pub fn with_contents(
+        self,
+        settings: Settings,
+        contents: Contents,
+        force: bool,
+        catalog: &Catalog,
+    ) -> Result<Prepared> {
+        let Contents { upload_plan, uploads, environment, on_pod } = contents;
+        check_outputs(&on_pod)?;
+        check_time_for_gate(&on_pod, duration(&settings.budget.max_time))?;
+        for name in on_pod.env.keys().chain(&settings.secrets) {
+            check_variable(name)?;
+        }
+        let has_command = on_pod.command.is_some() || on_pod.trial.is_some();
+        let mut prepared = Prepared {
+            caps: caps_of(&settings, &self.target, has_command),
+            job: Job {
+                wanted: PodRequirements {
+                    tools: upload_plan.tools,
+                    has_command,
+                    force,
+                    ..pod_requirements::from_settings(&settings, catalog)?
+                },
+                on_pod,
+                uploads: upload_plan.uploads,
+                inspect: upload_plan.inspect,
+                packages: upload_plan.packages,
+                moved_programs: upload_plan.moved,
+                settings: addresses::recordable(&settings),
+                params: self.params,
+                private: self.private,
+                ..job_with_pod_options(&settings, self.target, self.mount)
             },
-            on_pod,
-            uploads: upload_plan.uploads,
-            inspect: upload_plan.inspect,
-            packages: upload_plan.packages,
-            file: job_file.and_then(|file| file.canonicalize().ok()),
-            profile,
-            ..job_with_pod_options(&settings, target, mount, disk_gb, catalog)
-        },
-        name: settings.name,
-        into: settings.into.map(|into| bases.into.join(into)),
-        binaries: upload_plan.binaries,
-        registry_auth: settings.registry_auth,
-        metrics: settings.metrics,
-        requires_validation: settings.require_validation,
-        environment,
-        warnings,
-        upload_size: (file_count, uploads.bytes()),
-    })
+            settings: Box::new(settings.clone()),
+            name: settings.name,
+            into: None,
+            binaries: upload_plan.binaries,
+            registry_auth: settings.registry_auth,
+            metrics: settings.metrics,
+            requires_validation: settings.require_validation,
+            environment,
+            warnings: Vec::new(),
+            upload_size: (files(&uploads.entries).count(), uploads.bytes()),
+        };
+        prepared.size_disk(catalog)?;
+        Ok(prepared)
+    }
+}
+
+impl Prepared {
+    /// Sets the disk's size from the uploads, and from the inputs once their sizes are known.
+    pub fn size_disk(&mut self, catalog: &Catalog) -> Result<()> {
+        let gb = |bytes: u64| u32::try_from(bytes.div_ceil(1_000_000_000)).unwrap_or(u32::MAX / 4);
+        let (upload_gb, input_gb) =
+            (gb(self.upload_size.1), gb(self.job.on_pod.input_bytes_on_disk()));
+        // An input is often an archive that the job unpacks.
+        let default_gb = DEFAULT_DISK_GB.max(20 + 2 * upload_gb + input_gb + input_gb.min(100));
+        let disk_gb = self.settings.disk.as_ref().map_or(default_gb, |disk| disk.0);
+        let needed_gb = gb(self.upload_size.1 + self.job.on_pod.input_bytes_on_disk()).max(1);
+        if disk_gb < needed_gb {
+            let what = if input_gb > 0 { "the inputs, the uploads" } else { "the uploads" };
+            return Err(Failure::input(
+                format!("a disk of {disk_gb} GB is too small for {what} and the agent"),
+                format!("raise --disk to more than {needed_gb} GB, or leave it out"),
+            ));
+        }
+        self.job.disk_gb = disk_gb;
+        let is_rented = self.job.capabilities().is_rented;
+        self.job.disk_usd_per_hour =
+            if is_rented { catalog.prices.disk_rate(disk_gb) } else { Usd::ZERO };
+        Ok(())
+    }
 }
 
 impl BaseFolders {
@@ -150,8 +232,7 @@ impl BaseFolders {
     }
 }
 
-fn merge_with_job_file(flags: Settings, job_file: Option<&Path>) -> Result<Settings> {
-    let file = job_file.map(read_job_file).transpose()?.unwrap_or_default();
+pub(super) fn merge(flags: Settings, file: Settings) -> Result<Settings> {
     let flag_params: Vec<String> = flags.params.iter().map(|(name, _)| name.clone()).collect();
     let settings = flags.over(file);
     for name in &flag_params {
@@ -164,36 +245,32 @@ impl Contents {
     fn read(
         settings: &Settings,
         bases: &BaseFolders,
-        target: &Target,
-        mount: Option<&Mount>,
+        outline: &Outline,
         force: bool,
         catalog: &Catalog,
     ) -> Result<Self> {
+        let Outline { params, target, mount, .. } = outline;
         let capabilities = target.site.capabilities();
-        let params: BTreeMap<String, String> = settings.params.iter().cloned().collect();
-        for (_, value) in params.iter().filter(|(name, _)| debug_log::looks_secret(name)) {
-            debug_log::mask_if_long(value);
-        }
-        let mut on_pod = agent_options(settings, &params, target, catalog);
-        on_pod.install = install_settings::read(settings, &params)?;
+        let mut on_pod = outline.on_pod.clone();
         let mut upload_plan = UploadPlan {
             setup: on_pod.install.setup.clone(),
-            volume: mount.map(|mount| mount.path.clone().into()),
+            inputs: on_pod.input_places(),
+            volume: mount.as_ref().map(|mount| mount.path.clone().into()),
             shares_disk: capabilities.shares_disk,
             has_own_image: settings.image.is_some() || !capabilities.runs_image,
             ..UploadPlan::default()
         };
         for path in &settings.upload {
-            upload_plan.upload(&fill(path, &params, false), &bases.upload)?;
+            upload_plan.upload(&fill(path, params, false), &bases.upload)?;
         }
         for path in &settings.binary {
             upload_plan.add_binary(path, &bases.binary)?;
         }
         if let Some(command) = &settings.command {
-            on_pod.command = Some(add_command(&mut upload_plan, command, &params, &bases.command)?);
+            on_pod.command = Some(add_command(&mut upload_plan, command, params, &bases.command)?);
         }
         if let Some(trial) = &settings.trial {
-            on_pod.trial = Some(add_command(&mut upload_plan, trial, &params, &bases.trial)?);
+            on_pod.trial = Some(add_command(&mut upload_plan, trial, params, &bases.trial)?);
         }
         let list = settings.requirements.as_deref();
         let list =
@@ -316,13 +393,7 @@ fn gate_order(
 }
 
 /// A job that says only how its pods are created and where its results are stored.
-fn job_with_pod_options(
-    settings: &Settings,
-    target: Target,
-    mount: Option<Mount>,
-    disk_gb: u32,
-    catalog: &Catalog,
-) -> Job {
+fn job_with_pod_options(settings: &Settings, target: Target, mount: Option<Mount>) -> Job {
     let capabilities = target.site.capabilities();
     let attempts = if capabilities.has_many_hosts {
         settings.attempts.as_ref().map_or(3, |attempts| attempts.0)
@@ -330,12 +401,9 @@ fn job_with_pod_options(
         // One machine has no other host to try.
         1
     };
-    let disk_usd_per_hour =
-        if capabilities.is_rented { catalog.prices.disk_rate(disk_gb) } else { Usd::ZERO };
     Job {
         local_port: settings.port.as_ref().map(|ports| ports.local()),
-        disk_gb,
-        disk_usd_per_hour,
+        direct: settings.direct,
         mount: mount.filter(|_| capabilities.is_rented),
         boot_timeout: duration(&settings.boot_timeout).unwrap_or(secs(900)),
         attempts,
@@ -360,21 +428,8 @@ fn caps_of(settings: &Settings, target: &Target, has_command: bool) -> Caps {
     }
 }
 
-fn disk_size_gb(settings: &Settings, uploads: &Listing) -> Result<u32> {
-    let upload_gb = uploads.bytes().div_ceil(1_000_000_000) as u32;
-    let default_gb = DEFAULT_DISK_GB.max(20 + 2 * upload_gb);
-    let disk_gb = settings.disk.as_ref().map_or(default_gb, |disk| disk.0);
-    if disk_gb < upload_gb.max(1) {
-        return Err(Failure::input(
-            format!("a disk of {disk_gb} GB is too small for the uploads and the agent"),
-            "raise --disk",
-        ));
-    }
-    Ok(disk_gb)
-}
-
 /// The profile is named by the setting, or else by the job's variable, or else by this process's variable.
-fn find_profile(
+pub(super) fn find_profile(
     settings: &Settings,
     on_pod: &protocol::Job,
     folder: &Path,

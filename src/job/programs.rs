@@ -1,5 +1,6 @@
 //! Works out which local files a job uploads, and which of them decide the GPU.
 
+use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
 use super::command::{Started, started};
@@ -57,6 +58,10 @@ pub struct UploadPlan {
     /// The names of the programs that the job starts. They decide which images are suitable.
     pub tools: Vec<String>,
     pub libraries: Libraries,
+    /// The place of each program from outside the job's folder, by the word that names it.
+    pub moved: BTreeMap<String, String>,
+    /// The places that the pod fills by itself.
+    pub inputs: Vec<String>,
     pub warnings: Vec<String>,
 }
 
@@ -78,6 +83,25 @@ pub fn reader(uploads: &[(String, PathBuf)]) -> Disk {
     Disk::new(Path::new("/nonexistent"), Durability::None)
         .reading_from(uploads.iter().cloned())
         .obeying_gitignore()
+}
+
+/// Names each program from outside the job's folder by its place on the pod.
+pub fn rename_programs(command: &str, moved: &BTreeMap<String, String>) -> Result<String> {
+    let mut rewritten = command.to_owned();
+    // How far earlier replacements have moved the rest of the text.
+    let mut shift = 0_isize;
+    for found in started(command) {
+        let Some(place) = moved.get(&found.word.text) else { continue };
+        let up = "../".repeat(normalize(&found.folder).components().count());
+        let word = shlex::try_quote(&format!("./{up}{place}"))
+            .or_fail(place, "rename the file")?
+            .into_owned();
+        let span = found.word.span.start.saturating_add_signed(shift)
+            ..found.word.span.end.saturating_add_signed(shift);
+        shift += word.len() as isize - span.len() as isize;
+        rewritten.replace_range(span, &word);
+    }
+    Ok(rewritten)
 }
 
 impl UploadPlan {
@@ -256,22 +280,12 @@ impl UploadPlan {
     /// Adds the files that a command starts. Returns the command, in which each program from outside the job's
     /// folder is named by its place on the pod.
     pub fn add_command(&mut self, command: &str, base: &Path) -> Result<String> {
-        let mut rewritten = command.to_owned();
-        // How far earlier replacements have moved the rest of the text.
-        let mut shift = 0_isize;
         for found in started(command) {
             if let Some(place) = self.add_started(&found, base)? {
-                let up = "../".repeat(normalize(&found.folder).components().count());
-                let word = shlex::try_quote(&format!("./{up}{place}"))
-                    .or_fail(&place, "rename the file")?
-                    .into_owned();
-                let span = found.word.span.start.saturating_add_signed(shift)
-                    ..found.word.span.end.saturating_add_signed(shift);
-                shift += word.len() as isize - span.len() as isize;
-                rewritten.replace_range(span, &word);
+                self.moved.insert(found.word.text, place);
             }
         }
-        Ok(rewritten)
+        rename_programs(command, &self.moved)
     }
 
     /// Adds one file that a command starts. Returns its place on the pod if the command must be changed to name it.
@@ -290,7 +304,10 @@ impl UploadPlan {
             .source_of(&text)
             .ok()
             .filter(|source| !is_outside && source.is_file());
+        let is_input =
+            uploaded.is_none() && self.inputs.iter().any(|input| path.starts_with(input));
         let is_local = !self.is_on_volume(&path)
+            && !is_input
             && !is_system
             && !found.folder.has_root()
             && (uploaded.is_some() || base.join(&path).is_file());
@@ -306,6 +323,7 @@ impl UploadPlan {
         }
         let could_be_on_pod = is_by_name
             || is_system
+            || is_input
             || self.setup.is_some()
             || self.is_on_volume(&path)
             || path.has_root() && self.has_own_image;

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use clap::{Args, ValueEnum};
-use serde::Deserialize;
 use serde::de::{self, Deserializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::checks::gate::Level;
 use crate::compare::Rule;
 use crate::cuda::Version;
 use crate::provider::Site;
 use crate::resolve::Pick;
-use crate::util::typed::{Count, Gigabytes, Money, Span, Word, typed};
+use crate::util::typed::{Count, Gigabytes, Money, Span, Word, typed, written_as};
 
 typed! {
     Ports((u16, u16)) = |text: &str| {
@@ -26,6 +26,14 @@ typed! {
     HealthLevel(Level) = |text: &str| Level::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not quick or deep"));
     Where(Site) = str::parse::<Site>;
     Clouds(CloudChoice) = |text: &str| CloudChoice::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not secure, community or any"));
+}
+
+written_as! {
+    Ports = |ports| format!("{}:{}", ports.local(), ports.on_pod());
+    PythonVersion = |version| version.0.to_string();
+    HealthLevel = |level| format!("{:?}", level.0);
+    Where = |site| site.0.to_string();
+    Clouds = |clouds| format!("{:?}", clouds.0);
 }
 
 impl Ports {
@@ -69,6 +77,10 @@ fn pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, Stri
         .collect())
 }
 
+fn as_table<S: Serializer>(pairs: &[(String, String)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().cloned().collect::<BTreeMap<_, _>>())
+}
+
 /// Parses a flag's `NAME=VALUE`.
 pub fn pair(text: &str) -> Result<(String, String), String> {
     text.split_once('=')
@@ -77,7 +89,7 @@ pub fn pair(text: &str) -> Result<(String, String), String> {
 }
 
 /// The settings of a job, from flags or from a job file.
-#[derive(Args, Clone, Debug, Default, Deserialize)]
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
@@ -98,7 +110,7 @@ pub struct Settings {
     pub binary: Vec<String>,
     /// Set an environment variable for the job
     #[arg(long, value_name = "K=V", value_parser = pair, help_heading = "Job")]
-    #[serde(deserialize_with = "pairs")]
+    #[serde(deserialize_with = "pairs", serialize_with = "as_table")]
     #[cfg_attr(test, schemars(with = "BTreeMap<String, Word>"))]
     pub env: Vec<(String, String)>,
     /// Pass this local environment variable to the job, and mask its value in the log
@@ -108,9 +120,13 @@ pub struct Settings {
     pub secrets: Vec<String>,
     /// Replace {K} with V in the commands, variables and paths
     #[arg(long = "param", value_name = "K=V", value_parser = pair, help_heading = "Job")]
-    #[serde(deserialize_with = "pairs")]
+    #[serde(deserialize_with = "pairs", serialize_with = "as_table")]
     #[cfg_attr(test, schemars(with = "BTreeMap<String, Word>"))]
     pub params: Vec<(String, String)>,
+
+    /// Send one JSON POST to this URL as soon as the job has ended. $NAME takes the URL from that variable
+    #[arg(long, value_name = "URL", help_heading = "Job")]
+    pub notify: Option<String>,
 
     /// A kind of work that `matrix` lists. The plan then uses its needs and its speed on each GPU
     #[arg(long, value_name = "NAME", help_heading = "Job")]
@@ -147,6 +163,14 @@ pub struct Settings {
     #[serde(deserialize_with = "one_or_many")]
     #[cfg_attr(test, schemars(with = "super::schema::OneOrMany"))]
     pub upload: Vec<String>,
+    /// Have the pod fetch s3://BUCKET/KEY, hf://OWNER/MODEL[@REV], hf://datasets/OWNER/NAME[@REV] or https://… to PATH
+    #[arg(long = "input", value_name = "PATH=URL", help_heading = "Files", value_parser = |text: &str| Ok::<_, String>(pair(text).unwrap_or_default()))]
+    #[serde(deserialize_with = "pairs", serialize_with = "as_table")]
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, Word>"))]
+    pub inputs: Vec<(String, String)>,
+    /// Keep inputs, and the caches of Hugging Face and uv, on the --volume for later runs
+    #[arg(long, help_heading = "Files")]
+    pub cache: bool,
     /// Download a file, folder or glob when the job ends, even if it fails
     #[arg(long, value_name = "PATH", help_heading = "Files")]
     #[serde(deserialize_with = "one_or_many")]
@@ -166,9 +190,12 @@ pub struct Settings {
     /// Mount a network volume, by default at /runpod-volume; results are saved on it
     #[arg(long, value_name = "ID[:PATH]", help_heading = "Files")]
     pub volume: Option<String>,
-    /// Save results in this bucket, with the usual AWS_* credentials
+    /// Save results in this bucket, with the usual AWS_* credentials. Large uploads wait there too, so that no GPU waits for this machine
     #[arg(long, value_name = "s3://BUCKET/PREFIX", help_heading = "Files")]
     pub store: Option<String>,
+    /// Move files between this machine and the pod, even with --store
+    #[arg(long, help_heading = "Files")]
+    pub direct: bool,
 
     #[command(flatten)]
     pub gpu: GpuSettings,
@@ -244,7 +271,7 @@ pub struct Settings {
 }
 
 /// The settings that choose the GPU: the `gpu` table of a job file.
-#[derive(Args, Clone, Debug, Default, Deserialize)]
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { type = \"L40S\", count = 1 }")]
 pub struct GpuSettings {
@@ -268,7 +295,7 @@ pub struct GpuSettings {
 }
 
 /// The limits on cost and time: the `budget` table of a job file.
-#[derive(Args, Clone, Debug, Default, Deserialize)]
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(
     default,
@@ -299,7 +326,7 @@ impl Settings {
     }
 
     /// Merges these settings with the job file's, which fill in whatever is not set.
-    /// A list replaces the file's list, but variables, secrets, parameters and sbatch options are added to the file's.
+    /// A list replaces the file's list, but variables, secrets, parameters, inputs and sbatch options are added to the file's.
     pub fn over(self, file: Self) -> Self {
         let list = |own: Vec<String>, other| if own.is_empty() { other } else { own };
         Self {
@@ -325,13 +352,11 @@ impl Settings {
             into: self.into.or(file.into),
             volume: self.volume.or(file.volume),
             store: self.store.or(file.store),
-            gpu: GpuSettings {
-                types: list(self.gpu.types, file.gpu.types),
-                count: self.gpu.count.or(file.gpu.count),
-                min_vram: self.gpu.min_vram.or(file.gpu.min_vram),
-                max_price: self.gpu.max_price.or(file.gpu.max_price),
-                pick: self.gpu.pick.or(file.gpu.pick),
-            },
+            inputs: [file.inputs, self.inputs].concat(),
+            cache: self.cache || file.cache,
+            direct: self.direct || file.direct,
+            notify: self.notify.or(file.notify),
+            gpu: self.gpu.over(file.gpu),
             cloud: self.cloud.or(file.cloud),
             data_center: self.data_center.or(file.data_center),
             image: self.image.or(file.image),
@@ -347,17 +372,35 @@ impl Settings {
             nodes: self.nodes.or(file.nodes),
             partition: self.partition.or(file.partition),
             sbatch: [file.sbatch, self.sbatch].concat(),
-            budget: BudgetSettings {
-                max_cost: self.budget.max_cost.or(file.budget.max_cost),
-                max_time: self.budget.max_time.or(file.budget.max_time),
-                save_time: self.budget.save_time.or(file.budget.save_time),
-                idle_limit: self.budget.idle_limit.or(file.budget.idle_limit),
-                linger: self.budget.linger.or(file.budget.linger),
-            },
+            budget: self.budget.over(file.budget),
             keep_on_failure: self.keep_on_failure.or(file.keep_on_failure),
             no_stop_time: self.no_stop_time || file.no_stop_time,
             metrics: file.metrics,
             require_validation: file.require_validation,
+        }
+    }
+}
+
+impl GpuSettings {
+    fn over(self, file: Self) -> Self {
+        Self {
+            types: if self.types.is_empty() { file.types } else { self.types },
+            count: self.count.or(file.count),
+            min_vram: self.min_vram.or(file.min_vram),
+            max_price: self.max_price.or(file.max_price),
+            pick: self.pick.or(file.pick),
+        }
+    }
+}
+
+impl BudgetSettings {
+    fn over(self, file: Self) -> Self {
+        Self {
+            max_cost: self.max_cost.or(file.max_cost),
+            max_time: self.max_time.or(file.max_time),
+            save_time: self.save_time.or(file.save_time),
+            idle_limit: self.idle_limit.or(file.idle_limit),
+            linger: self.linger.or(file.linger),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::util::{Failure, Result};
 
 /// Refuses a `--param` that nothing uses. With a mistyped name, the user would pay for the wrong job.
 pub fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
-    let Settings { command, trial, setup, upload, output, checkpoint, env, .. } = settings;
+    let Settings { command, trial, setup, upload, output, checkpoint, env, inputs, .. } = settings;
     let mut templates = command
         .iter()
         .chain(trial)
@@ -22,7 +22,7 @@ pub fn check_is_used(param: &str, settings: &Settings) -> Result<()> {
         .chain(upload)
         .chain(output)
         .chain(checkpoint)
-        .chain(env.iter().map(|(_, value)| value));
+        .chain(env.iter().chain(inputs).map(|(_, value)| value));
     let only = BTreeMap::from([(param.to_owned(), String::new())]);
     if templates.any(|template| fill(template, &only, false) != *template) {
         return Ok(());

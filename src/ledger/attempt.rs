@@ -1,5 +1,6 @@
 //! One pod of a run, and its states. Stored as JSON, so a field may be added but never renamed or removed.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -123,6 +124,15 @@ pub struct Attempt {
     /// The pod's driver, and what its `program` stage found the program to be built for.
     #[serde(default)]
     pub compatibility: Compatibility,
+    /// The pod was rented by an earlier run.
+    #[serde(default)]
+    pub is_taken_over: bool,
+    /// The digest of the image that the pod pulled, if its log gave it.
+    #[serde(default)]
+    pub image_digest: Option<String>,
+    /// The version of each Python package that the job could import.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub packages: BTreeMap<String, String>,
 }
 
 /// A pod's price has changed, so that its `rate` holds only from `since`.
@@ -163,6 +173,9 @@ impl Attempt {
             job_log_from: 0,
             queued: Duration::ZERO,
             node: None,
+            image_digest: None,
+            is_taken_over: false,
+            packages: BTreeMap::new(),
             usage: None,
             findings: Vec::new(),
             program_digest: None,

@@ -39,6 +39,8 @@ pub enum Evidence<'a> {
     Speeds(&'a str),
     /// A program. The finding is what `choose` measured for it.
     Choice(&'a str),
+    /// This machine. The finding is the bytes a second that its last upload to a pod reached.
+    UploadRate,
 }
 
 impl Evidence<'_> {
@@ -52,6 +54,7 @@ impl Evidence<'_> {
             Self::StopTime(fingerprint) => format!("stop-time {fingerprint}"),
             Self::Speeds(model) => format!("speeds {model}"),
             Self::Choice(program) => format!("choice {program}"),
+            Self::UploadRate => "upload-rate".into(),
         }
     }
 }
@@ -256,6 +259,10 @@ impl Ledger {
                 .execute("INSERT OR REPLACE INTO evidence VALUES (?1, ?2, ?3, ?4)", values)
                 .map(drop)?)
         })
+    }
+
+    pub fn upload_rate(&self, api: &str) -> Option<f64> {
+        self.recall(api, Evidence::UploadRate)?.0.parse().ok().filter(|rate| *rate >= 1.0)
     }
 
     /// The stored finding on a subject, and when it was made.

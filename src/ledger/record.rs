@@ -10,7 +10,7 @@ use crate::job::Job;
 use crate::monitor::Finding;
 use crate::protocol::{Ending, Limits};
 use crate::provider::{Endpoint, PodName};
-use crate::transfer::Unsaved;
+use crate::transfer::{Digest, Unsaved};
 use crate::util::{Failure, FaultOf, Time, Usd};
 
 /// Whether a run is still going, and otherwise how it ended.
@@ -69,6 +69,12 @@ pub struct Run {
     pub stopped_for: Option<Failure>,
     /// Grows each time that a process starts to supervise the run. A process with a lower number has been replaced.
     pub supervisor_term: u32,
+    /// The digest of the manifest in the store, once the uploads wait there.
+    pub staged_uploads: Option<Digest>,
+    /// A process on this machine has taken it upon itself to send the notice that `--notify` asks for.
+    pub notified: bool,
+    /// The run that `rerun` repeated.
+    pub rerun_of: Option<String>,
 }
 
 /// One step in the replacement of a pod.

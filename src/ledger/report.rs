@@ -1,11 +1,14 @@
 //! A run's report for scripts, and its summary line for people.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::{Attempt, PodState, Run, State};
 use crate::checks::{Stage, StageName};
 use crate::monitor::{Finding, Usage};
-use crate::transfer::Unsaved;
+use crate::transfer::inputs::Input;
+use crate::transfer::{Digest, Unsaved};
 use crate::util::time::show_duration;
 use crate::util::{Cause, Exit, Failure, FaultOf, Time, Usd, text};
 
@@ -42,8 +45,55 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Creates that got no answer and could still turn into a pod.
     pub unconfirmed_creates: usize,
+    #[serde(flatten)]
+    pub what_ran: WhatRan,
+    /// The last value of each metric. They are read from the log, so not every report has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<BTreeMap<String, f64>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Failure>,
+}
+
+/// The part of a report that says what was run.
+#[derive(Serialize)]
+pub struct WhatRan {
+    pub command: Option<String>,
+    pub params: BTreeMap<String, String>,
+    pub commit: Option<String>,
+    pub has_uncommitted_changes: Option<bool>,
+    /// With its digest, where that is known.
+    pub image: Option<String>,
+    pub packages: BTreeMap<String, String>,
+    pub inputs: Vec<Input>,
+    /// The digest of the list of the uploads.
+    pub uploads: Option<Digest>,
+    pub rerun_of: Option<String>,
+}
+
+impl WhatRan {
+    fn of(run: &Run) -> Self {
+        let job = &run.job;
+        let pod = run.last_pod();
+        let image =
+            pod.filter(|pod| !pod.candidate.image.is_empty()).map(|pod| match &pod.image_digest {
+                Some(digest) if !pod.candidate.image.contains('@') => {
+                    format!("{}@{digest}", pod.candidate.image)
+                }
+                _ => pod.candidate.image.clone(),
+            });
+        let of_sweep = run.series.iter().flat_map(|series| series.params.clone());
+        Self {
+            command: job.on_pod.command.clone(),
+            params: job.params.clone().into_iter().chain(of_sweep).collect(),
+            commit: job.commit.as_ref().map(|commit| commit.id.clone()),
+            has_uncommitted_changes: job.commit.as_ref().map(|commit| commit.is_dirty),
+            image,
+            packages: pod.map(|pod| pod.packages.clone()).unwrap_or_default(),
+            inputs: job.on_pod.inputs.clone(),
+            uploads: job.upload_manifest,
+            rerun_of: run.rerun_of.clone(),
+        }
+    }
 }
 
 /// One pod of a report.
@@ -141,6 +191,8 @@ impl Run {
                 .iter()
                 .filter(|attempt| attempt.state() == PodState::Unconfirmed)
                 .count(),
+            what_ran: WhatRan::of(self),
+            metrics: None,
             error,
         }
     }
@@ -204,6 +256,16 @@ impl Run {
 }
 
 impl State {
+    /// The state of a run that ended with this failure, or with none.
+    pub fn after(failure: Option<&Failure>) -> Self {
+        match failure.map(|failure| failure.exit) {
+            None => Self::Succeeded,
+            Some(Exit::Capped) => Self::Capped,
+            Some(Exit::Interrupted) => Self::Stopped,
+            Some(_) => Self::Failed,
+        }
+    }
+
     pub fn word(self) -> &'static str {
         ["running", "succeeded", "failed", "capped", "stopped"][self as usize]
     }

@@ -1,4 +1,4 @@
-//! Packs the Linux build of this program, which is uploaded to the pod as its agent.
+//! Finds and packs the program that is uploaded to the pod as its agent.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ use crate::cuda::{Binary, Format, Version};
 use crate::inspect;
 use crate::util::home::write_private;
 use crate::util::os::IS_LIKE_A_POD;
-use crate::util::{Failure, Home, OrFail, Result, sha256_hex};
+use crate::util::{Failure, Home, OrFail, Result, env_var, sha256_hex};
 
 /// Every image has at least this glibc, so a build that needs no newer one is packed without libraries.
 const OLDEST_GLIBC: Version = Version::new(2, 17);
@@ -32,60 +32,100 @@ const LIBRARIES: [&str; 10] = [
     "libnss_files.so.2",
 ];
 
-/// The agent, ready to upload: a gzipped tar of `gpudeploy` and, where needed, `lib/`.
+/// A gzipped tar.
 #[derive(Clone)]
-pub struct Bundle {
+pub struct Archive {
     pub data: Bytes,
     pub sha256: String,
 }
 
-impl Bundle {
+/// The agent, ready to upload.
+#[derive(Clone)]
+pub struct Bundle {
+    /// The file `gpudeploy`.
+    pub program: Archive,
+    /// The folder `lib/`, for an image whose own C library cannot start the program.
+    pub libraries: Option<Archive>,
+}
+
+impl Archive {
     pub fn new(data: impl Into<Bytes>) -> Self {
         let data = data.into();
         Self { sha256: sha256_hex(&data), data }
     }
 
-    pub fn prepare(home: &Home) -> Result<Self> {
-        static PREPARED: OnceLock<Result<Bundle>> = OnceLock::new();
-        PREPARED.get_or_init(|| Self::load(home)).clone()
-    }
-
-    fn load(home: &Home) -> Result<Self> {
-        let program = find_build()?;
-        let binary = inspect::file(&program)?;
-        if (binary.format, binary.cpu.as_deref()) != (Format::ElfExecutable, Some("x86_64")) {
-            let message = format!(
-                "{} is not a Linux x86-64 program, so it cannot be the pod's agent",
-                program.display()
-            );
-            return Err(Failure::input(
-                message,
-                "set GPUDEPLOY_AGENT to the Linux x86-64 build of gpudeploy",
-            ));
-        }
-        let mut files = vec![("gpudeploy".to_owned(), program)];
-        files.extend(libraries_for(&binary));
-        let stamps: Vec<_> = files
-            .iter()
-            .map(|(_, path)| {
-                (path, path.metadata().ok().map(|file| (file.len(), file.modified().ok())))
-            })
-            .collect();
-        let cache = home.cache.join("agent");
+    /// The file `cache` holds a key and then the archive of the last files packed.
+    fn of(files: &[(String, PathBuf)], cache: &Path) -> Result<Self> {
+        let stamp =
+            |path: &Path| path.metadata().ok().map(|file| (file.len(), file.modified().ok()));
+        let stamps: Vec<_> = files.iter().map(|(_, path)| (path, stamp(path))).collect();
         let key = sha256_hex(format!("{stamps:?}"));
-        // The cache holds the key and then the bundle of the last build used.
-        if let Some(data) = std::fs::read(&cache)
+        if let Some(data) = std::fs::read(cache)
             .ok()
             .map(Bytes::from)
             .filter(|data| data.starts_with(key.as_bytes()))
         {
             return Ok(Self::new(data.slice(key.len()..)));
         }
-        let data = pack(&files)
+        let data = pack(files)
             .or_fail("could not pack the agent", "check that gpudeploy's own file can be read")?;
-        let _ = write_private(&cache, &[key.as_bytes(), &data].concat());
+        let _ = write_private(cache, &[key.as_bytes(), &data].concat());
         Ok(Self::new(data))
     }
+}
+
+impl Bundle {
+    /// The small agent if it is there, and otherwise the whole client, which can do the same.
+    pub fn prepare(home: &Home) -> Result<Self> {
+        static PREPARED: OnceLock<Result<Bundle>> = OnceLock::new();
+        let load = || match find_build()? {
+            whole if let Some(small) = small_agent_beside(&whole) => {
+                Self::load(small, "agent", home)
+            }
+            whole => Self::load(whole, "client", home),
+        };
+        PREPARED.get_or_init(load).clone()
+    }
+
+    pub fn of_whole_client(home: &Home) -> Result<Self> {
+        Self::load(find_build()?, "client", home)
+    }
+
+    pub fn archives(&self) -> impl Iterator<Item = &Archive> {
+        [&self.program].into_iter().chain(&self.libraries)
+    }
+
+    fn load(program: PathBuf, cache_name: &str, home: &Home) -> Result<Self> {
+        let binary = inspect::file(&program)?;
+        if (binary.format, binary.cpu.as_deref()) != (Format::ElfExecutable, Some("x86_64")) {
+            return Err(Failure::input(
+                format!(
+                    "{} is not a Linux x86-64 program, so it cannot be the pod's agent",
+                    program.display()
+                ),
+                "set GPUDEPLOY_AGENT to the Linux x86-64 build of gpudeploy",
+            ));
+        }
+        let libraries = Some(libraries_for(&binary)).filter(|files| !files.is_empty());
+        Ok(Self {
+            program: Archive::of(&[("gpudeploy".into(), program)], &home.cache.join(cache_name))?,
+            libraries: libraries
+                .map(|files| Archive::of(&files, &home.cache.join("agent-libraries")))
+                .transpose()?,
+        })
+    }
+}
+
+/// `cargo run` rebuilds only the client, so the agent beside it may be from older source.
+fn small_agent_beside(whole: &Path) -> Option<PathBuf> {
+    let name = whole.file_name()?.to_str().filter(|name| *name == LINUX_BUILD_NAME);
+    let small =
+        whole.with_file_name(name.map_or("gpudeploy-agent", |_| "gpudeploy-agent-linux-x86_64"));
+    let is_same_build =
+        |data: &[u8]| memchr::memmem::find(data, env!("GPUDEPLOY_BUILD").as_bytes()).is_some();
+    let is_usable = env_var("GPUDEPLOY_AGENT").is_none()
+        && inspect::map(&small).is_ok_and(|data| is_same_build(&data));
+    is_usable.then_some(small)
 }
 
 fn find_build() -> Result<PathBuf> {
@@ -141,7 +181,9 @@ fn pack(files: &[(String, PathBuf)]) -> io::Result<Vec<u8>> {
     // In one call: the streaming encoder is generic, and so takes many seconds in a dev build.
     let archive = archive.into_inner()?;
     let mut packed = Vec::with_capacity(archive.len() + archive.len() / 8 + 1024);
-    let status = Compress::new_gzip(Compression::new(2), 15).compress_vec(
+    // A dev build is large, and changes often.
+    let level = if cfg!(debug_assertions) { 2 } else { 9 };
+    let status = Compress::new_gzip(Compression::new(level), 15).compress_vec(
         &archive,
         &mut packed,
         FlushCompress::Finish,

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::notice::NoticeFacts;
 use crate::catalog::Health;
 use crate::checks::gate::GateOrder;
 use crate::cuda::Version;
-use crate::transfer::{Bucket, place_of};
+use crate::transfer::inputs::{Access, Input};
+use crate::transfer::{Bucket, Entry, place_of};
 use crate::util::{debug_log, text};
 
 /// The part of a job that the agent needs. It holds no secrets, and is stored on both sides.
@@ -45,6 +47,10 @@ pub struct Job {
     /// The thresholds for warnings about the GPUs. `None` for a job whose GPUs are not watched.
     pub health: Option<Health>,
     pub gate: GateOrder,
+    pub inputs: Vec<Input>,
+    /// The folder on the volume that keeps inputs for later runs.
+    pub cache: Option<String>,
+    pub notice: Option<NoticeFacts>,
 }
 
 /// The software to install on the pod before the job starts, besides its list of requirements.
@@ -110,6 +116,27 @@ impl Job {
         self.outputs.iter().chain(&self.checkpoints).map(|path| place_of(path)).collect()
     }
 
+    /// Sets the execute bit of the job's programs, which they may have lost on their way to this machine.
+    pub fn mark_programs(&self, uploads: &mut [Entry]) {
+        let is_program = |path: &str| {
+            self.programs.iter().any(|program| program.path.strip_prefix("./") == Some(path))
+        };
+        uploads
+            .iter_mut()
+            .filter(|entry| is_program(&entry.path))
+            .for_each(|entry| entry.mode |= 0o111);
+    }
+
+    /// Where the inputs are, within the job's folder.
+    pub fn input_places(&self) -> Vec<String> {
+        self.inputs.iter().map(|input| input.path.trim_end_matches('/').to_owned()).collect()
+    }
+
+    /// The bytes of the inputs that go on the pod's own disk.
+    pub fn input_bytes_on_disk(&self) -> u64 {
+        self.inputs.iter().filter(|_| self.cache.is_none()).map(|input| input.bytes).sum()
+    }
+
     pub fn checkpoint_names(&self) -> Vec<String> {
         self.checkpoints.iter().map(|path| place_of(path)).collect()
     }
@@ -133,19 +160,26 @@ pub enum StoreKind {
     Bucket,
 }
 
-/// A job's secret variables and its bucket's key. Client and agent keep them only in memory.
+/// A job's secret variables, keys and private addresses. Client and agent keep them only in memory.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Secrets {
     pub env: BTreeMap<String, String>,
     pub bucket: Option<Bucket>,
+    /// One for each of the job's inputs.
+    #[serde(default)]
+    pub inputs: Vec<Access>,
+    #[serde(default)]
+    pub notify: Option<String>,
 }
 
 impl Secrets {
     pub fn mask_in_debug_log(&self) {
-        let of_bucket = self.bucket.iter().flat_map(|bucket| {
-            [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token)
-        });
-        for secret in self.env.values().chain(of_bucket) {
+        let of_bucket =
+            self.bucket.iter().chain(self.inputs.iter().flat_map(|input| &input.bucket)).flat_map(
+                |bucket| [&bucket.key_id, &bucket.secret].into_iter().chain(&bucket.session_token),
+            );
+        let tokens = self.inputs.iter().flat_map(|input| &input.token);
+        for secret in self.env.values().chain(of_bucket).chain(tokens).chain(&self.notify) {
             debug_log::mask(secret);
         }
     }

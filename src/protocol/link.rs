@@ -1,6 +1,6 @@
 //! The link: the client's connection to one pod's agent.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -10,10 +10,12 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use super::log::{Decoder, Stream};
+use super::compression::Compressing;
+use super::log::{CHUNK, Decoder, LARGEST_CHUNK, Stream};
 use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Request, Status};
 use crate::transfer::{
-    Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, retry_transfer,
+    Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, Twin,
+    retry_transfer,
 };
 use crate::util::http::{Http, TransportError, header};
 use crate::util::time::secs;
@@ -52,23 +54,28 @@ impl LinkError {
 
 /// The client's connection to one agent. It also tracks whether that agent still answers.
 pub struct Link {
-    http: Arc<dyn Http>,
+    http: Compressing,
     url: String,
     token: String,
     failing_since: Mutex<Option<Instant>>,
     /// The receiver has answered since the agent last did.
     receiver_answered: AtomicBool,
+    receiver_wants: AtomicUsize,
     clock: Clock,
     last_heard: Mutex<Option<Time>>,
     /// The next line of the agent's debug log to fetch. `None` if this link does not fetch it.
     debug_from: Mutex<Option<u64>>,
+    /// How much of the log to ask for at once. It grows while the link keeps up.
+    log_chunk: Mutex<u64>,
 }
 
 impl Link {
     pub fn new(http: Arc<dyn Http>, url: &str, token: &str, clock: Clock) -> Self {
         let url = url.trim_end_matches('/').to_owned();
         Self {
-            http,
+            http: Compressing::new(http),
+            receiver_wants: AtomicUsize::default(),
+            log_chunk: Mutex::new(CHUNK),
             url,
             token: token.into(),
             failing_since: Mutex::default(),
@@ -91,6 +98,15 @@ impl Link {
     /// Whether the receiver has answered since the agent last did.
     pub fn has_lost_agent(&self) -> bool {
         self.receiver_answered.load(Ordering::Relaxed)
+    }
+
+    pub fn sent_bytes(&self) -> u64 {
+        self.http.sent.load(Ordering::Relaxed)
+    }
+
+    /// The size of the archive that the receiver last asked for.
+    pub fn receiver_wants(&self) -> usize {
+        self.receiver_wants.load(Ordering::Relaxed)
     }
 
     /// Sends raw bytes. It is always a POST to one path with no extension, so that no cache keeps the reply.
@@ -121,6 +137,9 @@ impl Link {
             TransportError::TimedOut => LinkError::TooLarge,
             other => LinkError::Unreachable(other.to_string()),
         })?;
+        if let Some(Ok(size)) = header(reply.headers(), super::RECEIVER_HEADER).map(str::parse) {
+            self.receiver_wants.store(size, Ordering::Relaxed);
+        }
         let is_from_pod = [super::AGENT_HEADER, super::RECEIVER_HEADER]
             .iter()
             .any(|name| reply.headers().contains_key(*name));
@@ -149,6 +168,7 @@ impl Link {
             Request::Status { .. }
             | Request::Check(_)
             | Request::Exec { .. }
+            | Request::Fetch { .. }
             | Request::Tunnel(_) => LONG_POLL + SHORT_TIMEOUT * 2,
             _ => TRANSFER_TIMEOUT,
         };
@@ -227,8 +247,14 @@ impl Link {
             seen: seen.filter(|_| self.failing_for().is_none()),
             log_offset,
             debug_from: *lock(&self.debug_from),
+            log_chunk: Some(*lock(&self.log_chunk)).filter(|_| self.failing_for().is_none()),
         };
+        let started = Instant::now();
         let (mut status, log) = self.call_with_retry::<Status>(request).await?;
+        if log.len() as u64 >= CHUNK {
+            let next = if started.elapsed() < secs(1) { log.len() * 4 } else { log.len() / 2 };
+            *lock(&self.log_chunk) = (next as u64).clamp(CHUNK, LARGEST_CHUNK);
+        }
         if let Some((lines, next)) = status.debug.take() {
             for line in lines {
                 tracing::debug!("agent: {line}");
@@ -377,6 +403,10 @@ impl Folder for Link {
 
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {
         self.transfer(Request::Holds(entries.to_vec()), &[]).await.map(|(held, _)| held)
+    }
+
+    async fn duplicate(&self, twins: &[Twin]) -> TransferResult<Vec<bool>> {
+        self.transfer(Request::Duplicate(twins.to_vec()), &[]).await.map(|(made, _)| made)
     }
 
     async fn being_written(&self, patterns: &[String]) -> Vec<String> {

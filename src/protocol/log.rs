@@ -13,8 +13,9 @@ use tokio::sync::watch;
 use crate::util::lock;
 use crate::util::os::{self, FileExt};
 
-/// The most that one read returns.
+/// The most that one read returns, unless more is asked for.
 pub const CHUNK: u64 = 1 << 20;
+pub const LARGEST_CHUNK: u64 = 16 << 20;
 /// The most bytes to keep in memory once the disk is full, so that the job's error about that still arrives.
 const MAX_IN_MEMORY: usize = 64 << 20;
 const RECORD_HEADER: usize = 5;
@@ -134,14 +135,19 @@ HeldBack::default()
     }
 
     pub fn read(&self, offset: u64) -> Vec<u8> {
+        self.read_up_to(offset, CHUNK)
+    }
+
+    pub fn read_up_to(&self, offset: u64, most: u64) -> Vec<u8> {
+        let most = most.min(LARGEST_CHUNK);
         let backing = lock(&self.backing);
         match (&backing.file, offset.checked_sub(backing.on_disk)) {
             (_, Some(past)) => {
                 let rest = backing.overflow.get(past as usize..).unwrap_or_default();
-                rest[..rest.len().min(CHUNK as usize)].to_vec()
+                rest[..rest.len().min(most as usize)].to_vec()
             }
             (Some(file), None) => {
-                let mut data = vec![0; CHUNK.min(backing.on_disk - offset) as usize];
+                let mut data = vec![0; most.min(backing.on_disk - offset) as usize];
                 file.read_exact_at(&mut data, offset).map(|()| data).unwrap_or_default()
             }
             (None, None) => Vec::new(),

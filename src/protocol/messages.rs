@@ -7,11 +7,11 @@ use semver::Version;
 use serde::{Deserialize, Serialize};
 
 use super::{Job, Secrets};
-use crate::transfer::{Entry, Piece};
+use crate::transfer::{Digest, Entry, Piece, Twin};
 use crate::util::Time;
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 4, 0);
+pub const VERSION: Version = Version::new(1, 5, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -19,11 +19,13 @@ pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
 pub const TOKEN_HASH_VARIABLE: &str = "GPUDEPLOY_TOKEN_SHA256";
 /// The time, in seconds since 1970, at which an agent that no client has reached terminates its pod.
 pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
+/// The variable in which the guardian gets a run's secret addresses. A job never inherits it.
+pub const PRIVATE_URLS_VARIABLE: &str = "GPUDEPLOY_PRIVATE_URLS";
 /// The port that a rented pod's agent listens on.
 pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
 /// The header on every reply of the agent, with its protocol version. A reply without it is not the agent's.
 pub const AGENT_HEADER: &str = "x-gpudeploy-agent";
-/// The header on every reply of the bootstrap's receiver.
+/// The header on every reply of the bootstrap's receiver, with the size of the archive that it waits for.
 pub const RECEIVER_HEADER: &str = "x-gpudeploy-receiver";
 pub const CHECKSUM_HEADER: &str = "x-gpudeploy-blake3";
 /// The longest that the agent holds a request while it waits for news. Runpod's proxy cuts a call after 100 s.
@@ -42,6 +44,9 @@ pub enum Request {
         /// Also asks for the agent's debug log, from this line on.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         debug_from: Option<u64>,
+        /// The most bytes of the log to return.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        log_chunk: Option<u64>,
     },
     /// Sets the time limits. `now` sets the clock of a pod that has had no reply from the provider.
     Arm {
@@ -75,7 +80,7 @@ pub enum Request {
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
     Setup(SetupRecord),
-    /// Lists the files that match these patterns. This and the next seven are the calls of `Folder` and `Tree`.
+    /// Lists the files that match these patterns. This and the next eight are the calls of `Folder` and `Tree`.
     List(Vec<String>),
     Holds(Vec<Entry>),
     Read(Vec<Piece>),
@@ -84,12 +89,18 @@ pub enum Request {
     Digests(Vec<Entry>),
     BeingWritten(Vec<String>),
     Snapshot(Vec<Entry>),
+    Duplicate(Vec<Twin>),
     /// Like `Write` and `Commit`, but to the paths where the job keeps its checkpoint.
     WriteBack(Vec<Piece>),
     CommitBack(Vec<Entry>),
     /// Returns this many bytes, for measuring the link.
     Sample(u64),
     Pace(Pace),
+    /// Starts the fetch unless it has been started, and returns its progress. With `waits`, that takes up to a second.
+    Fetch {
+        what: Fetch,
+        waits: bool,
+    },
     /// Starts the command unless `id` is known. Returns its exit code, if any, and its output from `offset`.
     Exec {
         id: String,
@@ -103,6 +114,28 @@ pub enum Request {
     EndExec {
         id: String,
     },
+}
+
+/// Files that the pod gets by itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fetch {
+    /// The job's inputs, into a folder that outlasts the run.
+    Inputs,
+    /// Links the fetched inputs into the job's folder. `keeps_existing` is for a pod whose setup has already run.
+    LinkInputs { keeps_existing: bool },
+    /// The uploads, from the store, as the manifest with this digest lists them.
+    Uploads { manifest: Digest, except: Vec<String> },
+}
+
+/// How far a fetch has come.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FetchProgress {
+    /// The bytes that are on the pod, and those of them that it already had.
+    pub done: u64,
+    pub held: u64,
+    /// Once it has ended: its warnings, or why it failed.
+    pub result: Option<Result<Vec<String>, String>>,
 }
 
 /// What the agent must know to plan the download of the outputs.
@@ -161,7 +194,8 @@ pub enum TunnelOp {
 }
 
 impl Request {
-    pub const PING: Self = Self::Status { seen: None, log_offset: None, debug_from: None };
+    pub const PING: Self =
+        Self::Status { seen: None, log_offset: None, debug_from: None, log_chunk: None };
 }
 
 /// A check or preparation that the agent performs before the job starts.
@@ -181,6 +215,8 @@ pub enum Check {
     Restore,
     /// Puts the uploaded libraries on the search path. `Program` does so again, since `setup` may have changed things.
     Libraries,
+    /// The version of each Python package that the job can import.
+    Packages,
 }
 
 /// The time limits of a pod, in the provider's time.

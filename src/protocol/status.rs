@@ -58,12 +58,32 @@ pub struct End {
     pub took: Duration,
     #[serde(default)]
     pub checkpoint: Wholeness,
+    /// The pod has sent the notice that `--notify` asks for.
+    #[serde(default)]
+    pub notified: bool,
 }
 
 impl End {
     /// An end of which nothing more is known.
     pub fn new(why: Ending, exit_code: Option<i32>, at: Time) -> Self {
-        Self { why, exit_code, at, took: Duration::ZERO, checkpoint: Wholeness::Unsure }
+        Self {
+            why,
+            exit_code,
+            at,
+            took: Duration::ZERO,
+            checkpoint: Wholeness::Unsure,
+            notified: false,
+        }
+    }
+
+    /// The state of a run whose job ends in this way.
+    pub fn state(&self) -> &'static str {
+        match self.why {
+            Ending::Exited if self.has_succeeded() => "succeeded",
+            Ending::Exited | Ending::Restarted => "failed",
+            Ending::Capped | Ending::Idle => "capped",
+            Ending::Stopped => "stopped",
+        }
     }
 
     pub fn has_succeeded(&self) -> bool {

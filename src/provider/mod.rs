@@ -29,6 +29,7 @@ pub use backend::{Backend, Capabilities, CloudInfo, Cluster, Connection, Info};
 pub use error::{BootFailure, CreateError, ErrorKind, ProviderError, Refusal};
 pub use name::PodName;
 pub use pod::{Mount, Pod, PodSpec};
+pub use registry::self_terminator;
 #[cfg(test)]
 pub use registry::simulated;
 pub use services::{Billing, Charge, Registries, SelfTest, Volumes};

@@ -1,10 +1,27 @@
 //! The list of providers. No other file names a provider's folder.
 
-use super::{Backend, Site, runpod, slurm, ssh};
+use std::sync::Arc;
 
-/// Every provider. The first is used when `--on` is not given.
-pub static PROVIDERS: &[&dyn Backend] =
-    &[&runpod::Runpod, &ssh::Local, &ssh::Remote, &slurm::Slurm];
+use super::{Backend, Site, runpod, slurm, ssh};
+use crate::agent::SelfTerminator;
+use crate::util::{Clock, Failure, Result};
+
+macro_rules! providers {
+    ($($backend:expr),*) => {
+        /// Every provider. The first is used when `--on` is not given.
+        pub static PROVIDERS: &[&dyn Backend] = &[$($backend),*];
+
+        /// It does not go through `PROVIDERS`, which would link every provider's whole client into the agent.
+        pub fn self_terminator(cloud: Option<&str>, clock: Clock) -> Result<Arc<dyn SelfTerminator>> {
+            $(if cloud.is_none_or(|cloud| cloud == $backend.info().usage) {
+                return $backend.self_terminator(clock);
+            })*
+            Err(Failure::input("there is no such provider", "name one that rents pods"))
+        }
+    };
+}
+
+providers![&runpod::Runpod, &ssh::Local, &ssh::Remote, &slurm::Slurm];
 
 impl Site {
     /// The site that `export slurm` writes a script for.

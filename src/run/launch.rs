@@ -10,8 +10,11 @@ use super::outputs::RUNS_FOLDER;
 use super::planning::pin_to_volume;
 use super::rehearsal::{self, Container, RehearsalImage};
 use super::{
-    Client, Interrupts, Local, Role, RunHandle, Workspace, preflight, reuse, storage, supervise,
+    Client, Interrupts, Local, Role, RunHandle, Workspace, inputs, preflight, reuse, storage,
+    supervise, uploads,
 };
+use crate::cuda::Binary;
+use crate::job::Job;
 use crate::job::prepare::Prepared;
 use crate::ledger::{Attempt, Ledger, Run, Series};
 use crate::protocol::StoreKind;
@@ -47,6 +50,7 @@ pub struct Draft {
     pub ledger: Arc<Ledger>,
     provider: Arc<dyn Provider>,
     key: SecretString,
+    binaries: Vec<Binary>,
     kept: Option<(Run, Attempt)>,
     simulator: Option<Rehearsal>,
 }
@@ -78,12 +82,8 @@ impl LaunchOptions {
         mut prepared: Prepared,
         previous: PreviousRun,
     ) -> Result<Draft> {
-        if (self.rehearse || prepared.job.capabilities().shares_disk) && !IS_LIKE_A_POD {
-            return Err(Failure::input(
-                "--rehearse, --on local and --on slurm run the pod's agent on this machine, which must be Linux on x86-64",
-                "use `gpudeploy plan`, or --on ssh://HOST with such a machine, or WSL",
-            ));
-        }
+        self.check_this_machine(&prepared.job)?;
+        inputs::check(client, &mut prepared).await?;
         let id = PodName::new_run_id();
         let ledger = client.ledger()?;
         if !previous.is_later {
@@ -104,6 +104,7 @@ impl LaunchOptions {
             return Err(plan.refusal());
         }
 
+        let binaries = std::mem::take(&mut prepared.binaries);
         let mut run = Run {
             is_rehearsal: self.rehearse,
             simulated: self.rehearse,
@@ -119,6 +120,9 @@ impl LaunchOptions {
         let warnings =
             preflight::check(&run, &workspace, key.expose_secret(), &plan.candidates, balance)
                 .await?;
+        // After the search for the account's key, which must not be copied.
+        uploads::freeze(client, &mut run.job)?;
+        uploads::of_job(&client.home, &run.job)?;
         if !is_later {
             plan.notes.iter().for_each(|note| client.note(note));
             plan.warnings.iter().chain(&warnings).for_each(|warning| client.warn(warning));
@@ -127,7 +131,17 @@ impl LaunchOptions {
         if let Some(container) = container {
             run.rehearsal_image = Some(container.prepare_image(client, &plan, is_later).await?);
         }
-        Ok(Draft { run, plan, ledger, provider, key, kept, simulator })
+        Ok(Draft { run, plan, ledger, provider, key, binaries, kept, simulator })
+    }
+
+    fn check_this_machine(&self, job: &Job) -> Result<()> {
+        if (self.rehearse || job.capabilities().shares_disk) && !IS_LIKE_A_POD {
+            return Err(Failure::input(
+                "--rehearse, --on local and --on slurm run the pod's agent on this machine, which must be Linux on x86-64",
+                "use `gpudeploy plan`, or --on ssh://HOST with such a machine, or WSL",
+            ));
+        }
+        Ok(())
     }
 
     /// For a rehearsal on a new pod, this starts the simulator.
@@ -218,13 +232,17 @@ impl LaunchOptions {
 }
 
 impl Draft {
+    pub fn takes_over_pod(&self) -> bool {
+        self.kept.is_some()
+    }
+
     /// Records the run and takes its lock. Nothing is rented until it is supervised.
     pub async fn launch(
         self,
         client: &Client,
         interrupts: &watch::Sender<Interrupts>,
     ) -> Result<Launched> {
-        let Self { run, plan, ledger, provider, key, kept, simulator } = self;
+        let Self { run, plan, ledger, provider, key, binaries, kept, simulator } = self;
         let token = kept
             .as_ref()
             .map_or_else(|| random_hex(32), |(old, _)| client.workspace(old).token().to_owned());
@@ -239,6 +257,7 @@ impl Draft {
             .try_lock()
             .ok_or("its file system has no locks")
             .or_fail("the run's folder cannot be locked", "set GPUDEPLOY_HOME to a local disk")?;
+        workspace.keep_program(&binaries)?;
         ledger.put(&run)?;
         workspace.keep_debug_log();
         let mut handle = RunHandle::new(

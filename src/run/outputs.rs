@@ -31,7 +31,7 @@ pub fn leave_report(run: &Run, report: &Report) -> bool {
 }
 
 /// A file of that name that is not a report is the job's own, and stays.
-pub fn write_report(report: &Report, folder: &Path) {
+pub fn write_report(report: &impl serde::Serialize, folder: &Path) {
     let path = folder.join(REPORT_FILE);
     let is_report = |content: Vec<u8>| {
         serde_json::from_slice::<serde_json::Value>(&content)

@@ -1,16 +1,14 @@
 //! The last free checks. They find problems that would otherwise appear only when a pod is billing.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
-use std::sync::Mutex;
+use secrecy::ExposeSecret;
 
-use super::Local;
-use crate::job::programs;
+use super::{Local, inputs};
+use crate::job::{Job, programs};
 use crate::ledger::Run;
 use crate::resolve::Candidate;
 use crate::transfer::store;
 use crate::util::redact::SHORTEST_SECRET;
-use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd, lock, text};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd, text};
 
 /// A shorter secret could appear in a command by chance.
 const SHORTEST_SEARCHED_SECRET: usize = 8;
@@ -51,6 +49,7 @@ pub async fn check(
             "choose another --into",
         )?;
     }
+    check_input_keys(run)?;
     if run.job.bucket.is_some() {
         warnings.extend(check_bucket(run, local, candidates.first()).await?);
     } else if let Err(unreadable) = local.store()
@@ -60,6 +59,29 @@ pub async fn check(
     }
     local.agent()?;
     Ok(warnings)
+}
+
+/// The pod fetches its inputs once it has booted.
+fn check_input_keys(run: &Run) -> Result<()> {
+    let needed_until =
+        run.created_at + run.job.wait_for_stock.unwrap_or_default() + run.job.boot_timeout;
+    for input in &run.job.on_pod.inputs {
+        if let Some(expiry) =
+            inputs::access(input, &run.job.private)?.1.filter(|expiry| *expiry < needed_until)
+        {
+            let message = format!(
+                "the credentials for the input {} expire at {expiry}, perhaps before the pod has booted",
+                input.path
+            );
+            return Err(Failure::new(
+                Exit::BadInput,
+                Cause::InputUnusable,
+                message,
+                "log in again",
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Returns a warning if the credit may run out before the run's cap.
@@ -133,11 +155,8 @@ fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>>
             "take it out; the account key never goes to the pod",
         ));
     }
-    if let Some(file) = upload_with_key(run, key) {
-        return Err(Failure::input(
-            format!("{} holds the account key", text::excerpt(&file.replace(key, "***"))),
-            "take the key out, or leave that file out of the uploads; the account key never goes to the pod",
-        ));
+    if run.job.upload_manifest.is_none() {
+        search_uploads(&run.job, key)?;
     }
     let mut warnings = Vec::new();
     for (name, value) in &secrets.env {
@@ -161,33 +180,35 @@ fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>>
     Ok(warnings)
 }
 
-/// Searches the uploads, from the smallest file up.
-fn upload_with_key(run: &Run, key: &str) -> Option<String> {
-    // The runs of a series mostly have the same uploads, and their pod waits meanwhile.
-    static SEARCHED: Mutex<BTreeSet<(PathBuf, i64)>> = Mutex::new(BTreeSet::new());
-    let uploads = programs::reader(&run.job.uploads);
-    let mut entries = uploads
-        .list_now(&run.job.upload_names())
-        .ok()
-        .filter(|_| key.len() >= SHORTEST_SEARCHED_SECRET)?
-        .entries;
+/// For uploads that are fixed before their run is drafted.
+pub fn refuse_key_in_uploads(job: &Job) -> Result<()> {
+    let account = job.target.site.find_account().ok().flatten();
+    account.map_or(Ok(()), |account| search_uploads(job, account.key.expose_secret()))
+}
+
+/// Searches the uploads for the account's key, from the smallest file up.
+fn search_uploads(job: &Job, key: &str) -> Result<()> {
+    if key.len() < SHORTEST_SEARCHED_SECRET {
+        return Ok(());
+    }
+    let uploads = programs::reader(&job.uploads);
+    let mut entries = uploads.list_now(&job.upload_names()).unwrap_or_default().entries;
     entries.retain(|entry| entry.size >= key.len() as u64 && entry.size <= LARGEST_SEARCHED_FILE);
     entries.sort_by_key(|entry| entry.size);
     let finder = memchr::memmem::Finder::new(key);
     let mut searched = 0;
     for entry in entries {
-        let is_new = |path: &PathBuf| lock(&SEARCHED).insert((path.clone(), entry.modified_ns));
-        let path =
-            uploads.source_of(&entry.path).ok().filter(|path| run.series.is_none() || is_new(path));
-        let content = path.and_then(|path| std::fs::read(path).ok());
+        let content = uploads.source_of(&entry.path).ok().and_then(|path| std::fs::read(path).ok());
         if content.is_some_and(|content| finder.find(&content).is_some()) {
-            lock(&SEARCHED).clear();
-            return Some(entry.path);
+            return Err(Failure::input(
+                format!("{} holds the account key", text::excerpt(&entry.path.replace(key, "***"))),
+                "take the key out, or leave that file out of the uploads; the account key never goes to the pod",
+            ));
         }
         searched += entry.size;
         if searched > MOST_SEARCHED_BYTES {
             break;
         }
     }
-    None
+    Ok(())
 }

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::Client;
+use super::{Client, inputs, preflight, uploads};
 use crate::job::identity::Identity;
 use crate::job::job_file::JOB_FILE;
 use crate::job::prepare::{Prepared, prepare};
 use crate::job::settings::Settings;
 use crate::protocol::Install;
+use crate::transfer::inputs::Input;
 use crate::util::Result;
 
 /// A job as the user described it, before any file has been read.
@@ -43,6 +44,9 @@ impl JobRequest {
             client.say(&format!("note: there is no command, so a run only checks a pod{hint}"));
         }
         prepared.warnings.iter().for_each(|warning| client.warn(warning));
+        if !offline {
+            inputs::check(client, &mut prepared).await?;
+        }
         client
             .survey(self.deep, offline, async |survey| survey.complete(&mut prepared).await)
             .await?;
@@ -50,7 +54,8 @@ impl JobRequest {
     }
 
     /// The job with other flags, and with the image and packages that were found for `base`.
-    pub fn variant(
+    /// Its uploads are fixed as they are now.
+    pub async fn variant(
         &self,
         client: &Client,
         base: &Prepared,
@@ -65,7 +70,19 @@ impl JobRequest {
         let setup = prepared.job.on_pod.install.setup.take();
         prepared.job.on_pod.install = Install { setup, ..base.job.on_pod.install.clone() };
         prepared.binaries.extend(base.job.software.clone());
+        for input in &mut prepared.job.on_pod.inputs {
+            let is_same = |other: &&Input| {
+                (&other.path, &other.url, false) == (&input.path, &input.url, input.has_secret)
+            };
+            if let Some(checked) = base.job.on_pod.inputs.iter().find(is_same) {
+                input.clone_from(checked);
+            }
+        }
+        inputs::check(client, &mut prepared).await?;
+        prepared.size_disk(&client.catalog)?;
         prepared.job.identity = Identity::of(&prepared.job)?;
+        preflight::refuse_key_in_uploads(&prepared.job)?;
+        uploads::freeze(client, &mut prepared.job)?;
         Ok(prepared)
     }
 

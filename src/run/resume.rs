@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::Client;
 use super::collector::Manifest;
+use super::{Client, uploads};
 use crate::job::Job;
 use crate::ledger::Run;
 use crate::transfer::{Disk, Durability, Entry, files, is_under};
@@ -50,6 +50,8 @@ pub fn upload_checkpoint(client: &Client, earlier: &Run, job: &mut Job) -> Resul
     }
     // First, so that they replace older files of the same names.
     job.uploads.retain(|(place, _)| !files.contains_key(place));
+    let files = Vec::from_iter(files);
+    uploads::add(client, job, &files)?;
     job.uploads.splice(..0, files);
     // The trial is usually the job itself, and would write over them.
     job.on_pod.trial = None;

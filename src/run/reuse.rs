@@ -115,6 +115,8 @@ pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<
     let run = handle.run();
     let now = handle.now();
     let mut attempt = kept.successor(now);
+    attempt.is_taken_over = true;
+    attempt.image_digest.clone_from(&kept.image_digest);
     if let Some((pod, current)) = kept.pod.as_ref().zip(kept.stop_time) {
         attempt.stop_time = None;
         let deadline = budget::limits(&run, &attempt, now).deadline;

@@ -10,22 +10,24 @@ use std::time::Duration;
 use secrecy::ExposeSecret;
 
 use super::collector::{KeepReplaced, Manifest};
-use super::{Local, storage};
+use super::{Local, inputs, storage, uploads};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
-use crate::job::programs;
+use crate::job::addresses::PrivateUrls;
 use crate::ledger::Run;
 use crate::protocol::bundle::Bundle;
 use crate::protocol::log::Log;
-use crate::protocol::{Secrets, StoreKind};
+use crate::protocol::{PRIVATE_URLS_VARIABLE, Secrets, StoreKind};
+use crate::transfer::packed::Unpacked;
 use crate::transfer::store::Store;
-use crate::transfer::{Disk, Durability, Folder, S3, Tree};
+use crate::transfer::{Disk, Durability, Folder, S3, Tree, UPLOADS_FOLDER};
 use crate::util::home::write_private;
 use crate::util::redact::Redactor;
-use crate::util::{Failure, Home, OrFail, Result, debug_log, os, process};
+use crate::util::{Failure, Home, OrFail, Result, debug_log, env_var, os, process};
 
 const TOKEN: &str = "token";
+const PROGRAM: &str = "program.json";
 const HEARTBEAT: &str = "heartbeat";
 const SIMULATOR_KEY: &str = "simulator-key";
 const DISK_FULL_HINT: &str = "free some disk space, or set GPUDEPLOY_HOME";
@@ -52,6 +54,27 @@ impl Workspace {
             .into_iter()
             .try_for_each(|(name, key)| write_private(&folder.join(name), key.as_bytes()))
             .or_fail(format_args!("could not write in {}", folder.display()), DISK_FULL_HINT)
+    }
+
+    /// Keeps what was found in the job's programs, since their files may change while the run lasts.
+    pub fn keep_program(&self, binaries: &[Binary]) -> Result<()> {
+        write_private(
+            &self.folder.join(PROGRAM),
+            serde_json::json!(binaries).to_string().as_bytes(),
+        )
+        .or_fail(format_args!("could not write in {}", self.folder.display()), DISK_FULL_HINT)
+    }
+
+    /// A process other than the one that launched the run gets them from that one, or from the variables that the job names.
+    fn private_urls(&self) -> PrivateUrls {
+        let job = &self.run.job;
+        let inherited = env_var(PRIVATE_URLS_VARIABLE)
+            .and_then(|json| serde_json::from_str::<(String, PrivateUrls)>(&json).ok());
+        match inherited {
+            _ if job.private != PrivateUrls::default() => job.private.clone(),
+            Some((run, urls)) if run == self.run.id => urls,
+            _ => PrivateUrls::from_variables(job),
+        }
     }
 
     /// Never fails, because a run's pods must be terminated even if its files are gone.
@@ -89,7 +112,8 @@ impl Workspace {
         for secret in named.chain(guessed).chain([self.token.clone(), self.simulator_key()]) {
             debug_log::mask(&secret);
         }
-        if job.bucket.is_some() {
+        self.private_urls().all().for_each(|url| debug_log::mask(url));
+        if job.bucket.is_some() || job.on_pod.inputs.iter().any(|input| input.needs_key) {
             storage::mask_stored_key();
         }
     }
@@ -155,6 +179,10 @@ impl Workspace {
             let mut command = process::internal("guardian", None)?;
             command
                 .arg(&self.run.id)
+                .env(
+                    PRIVATE_URLS_VARIABLE,
+                    serde_json::json!([self.run.id, self.private_urls()]).to_string(),
+                )
                 .args(may_rent.then_some("--may-rent"))
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
@@ -195,7 +223,11 @@ impl Local for Workspace {
             .as_deref()
             .map(|url| storage::bucket(url, &self.run.id))
             .transpose()?;
+        let private = self.private_urls();
+        let access = |input| Ok(inputs::access(input, &private)?.0);
         Ok(Secrets {
+            inputs: self.run.job.on_pod.inputs.iter().map(access).collect::<Result<_>>()?,
+            notify: private.notify.clone().filter(|_| self.run.series.is_none()),
             env: self.run.job.secrets.iter().map(value).collect::<Result<_>>()?,
             bucket: bucket.map(|(bucket, _)| bucket),
         })
@@ -206,6 +238,12 @@ impl Local for Workspace {
     }
 
     fn program(&self) -> Result<Vec<Binary>> {
+        if let Some(kept) = std::fs::read(self.folder.join(PROGRAM))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok())
+        {
+            return Ok(kept);
+        }
         let job = &self.run.job;
         let cache = Some(self.home.cache.as_path());
         let files = job.inspect.iter().map(|(place, source)| {
@@ -218,8 +256,22 @@ impl Local for Workspace {
             .concat())
     }
 
-    fn uploads(&self) -> Arc<dyn Folder> {
-        Arc::new(programs::reader(&self.run.job.uploads))
+    fn uploads(&self) -> Result<Arc<dyn Folder>> {
+        uploads::of_job(&self.home, &self.run.job)
+    }
+
+    fn uploads_for_store(&self) -> Result<Option<(Unpacked, S3)>> {
+        let job = &self.run.job;
+        let Some(url) = job.bucket.as_ref().filter(|_| job.goes_through_store()) else {
+            return Ok(None);
+        };
+        let large = uploads::frozen(&self.home, job)?
+            .filter(|files| files.manifest.listing().bytes() > uploads::STAGED_ABOVE);
+        large.map(|files| Ok((files, storage::open_bucket(url, UPLOADS_FOLDER)?))).transpose()
+    }
+
+    fn notify_url(&self) -> Option<String> {
+        self.private_urls().notify
     }
 
     fn outputs(&self) -> Arc<dyn Folder> {
@@ -272,7 +324,7 @@ impl Local for Workspace {
             return Ok(Some(Arc::new(Disk::new(folder.as_ref(), Durability::None))));
         }
         let bucket = match (&job.bucket, &job.mount, &run.rehearsal_volume) {
-            (Some(url), ..) => return storage::open_bucket(url, &run.id).map(Some),
+            (Some(url), ..) => return Ok(Some(Arc::new(storage::open_bucket(url, &run.id)?))),
             (None, Some(_), Some(folder)) => {
                 return Ok(Some(Arc::new(Disk::new(
                     &folder.join(storage::folder_on_volume(&run.id)),

@@ -21,7 +21,7 @@ pub const WORKERS: usize = 4;
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_millis(3200);
 /// How many files one call asks about.
-const GROUP: usize = 2000;
+pub(super) const GROUP: usize = 2000;
 
 /// A file that was not copied, and the reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -148,7 +148,7 @@ pub async fn copy(
 ) -> Vec<Unsaved> {
     let queue = Mutex::new(Queue::new(entries, to.fixed_piece()));
     let transfer = Transfer { queue, from, to, on_step };
-    join_all((0..WORKERS).map(|_| transfer.work())).await;
+    join_all((0..from.workers()).map(|_| transfer.work())).await;
     if !entries.is_empty()
         && let Err(error) = retry_transfer(|| to.commit(&[])).await
     {
@@ -159,7 +159,7 @@ pub async fn copy(
     lock(&transfer.queue).unsaved()
 }
 
-/// Like [`copy`], but skips files that `to` already has.
+/// Like [`copy`], but skips files that `to` already has, and sends no content twice.
 pub async fn copy_changed(
     entries: &[Entry],
     from: &dyn Tree,
@@ -187,7 +187,7 @@ pub async fn copy_changed(
             on_step(Step::Held(entry));
         }
     }
-    copy(&changed, from, to, on_step).await
+    super::twins::copy_once(&changed, from, to, on_step).await
 }
 
 /// The entries that `to` holds, and the others.

@@ -4,10 +4,12 @@ pub mod checkpoint;
 mod copy;
 mod digest;
 mod disk;
+pub mod inputs;
 mod listing;
 #[cfg(test)]
 pub mod memory;
 mod names;
+pub mod packed;
 mod prefixed;
 mod queue;
 pub mod rate;
@@ -16,6 +18,8 @@ mod sources;
 pub mod store;
 #[cfg(test)]
 mod tests;
+mod twins;
+mod watchdog;
 
 use std::collections::HashSet;
 use std::io::ErrorKind;
@@ -30,12 +34,16 @@ pub use disk::{Disk, Durability, ReplaceGuard};
 pub use names::{is_glob, place_of, take_case_clashes};
 pub use prefixed::Prefixed;
 pub use queue::LARGEST_BATCH;
-pub use s3::{Bucket, S3};
+pub use s3::{Bucket, RequestError, S3, UPLOADS_FOLDER};
 pub use sources::is_under;
+pub use twins::Twin;
+pub use watchdog::Watchdog;
 
 /// Why a file that is no longer as it was listed cannot be copied.
 const CHANGED: &str = "it changed while it was being copied";
 const DAMAGED: &str = "its content does not match its digest";
+/// The reads that a pod makes at once from a service. In a data centre, one connection is the limit.
+const DATA_CENTER_WORKERS: usize = 12;
 pub const DISK_FULL: &str = "the disk is full";
 
 /// A file or folder in a listing.
@@ -134,6 +142,11 @@ pub trait Tree: Send + Sync {
         None
     }
 
+    /// How many reads are made at once.
+    fn workers(&self) -> usize {
+        copy::WORKERS
+    }
+
     /// The pieces' bytes, one after another. Fails if a file is no longer as listed.
     async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes>;
 
@@ -159,6 +172,10 @@ pub trait Folder: Tree {
 
     /// For each entry, whether a file of that size and time is already here. If the entry has a digest, that must match too.
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>>;
+    /// Makes each twin from its original, and returns which of them were made.
+    async fn duplicate(&self, _twins: &[Twin]) -> TransferResult<Vec<bool>> {
+        Ok(Vec::new())
+    }
     /// The files under these patterns that a process has open and has not finished. Logs do not count.
     async fn being_written(&self, _patterns: &[String]) -> Vec<String> {
         Vec::new()

@@ -7,7 +7,7 @@ use super::{Digest, Entry, Piece, TransferError, Unsaved};
 
 pub const LARGEST_BATCH: u64 = 4 << 20;
 const FIRST_BATCH: u64 = 256 << 10;
-const SMALLEST_BATCH: u64 = 32 << 10;
+pub const SMALLEST_BATCH: u64 = 32 << 10;
 /// Batches grow while they take less than this, and shrink when they take four times as long.
 const QUICK: Duration = Duration::from_secs(2);
 /// The bytes that a piece's description adds to a batch, besides its name.

@@ -61,6 +61,28 @@ macro_rules! typed {
 
 pub(crate) use typed;
 
+/// Serializes wrappers from `typed!` as text that their parsers read.
+macro_rules! written_as {
+    ($($name:ty = $write:expr;)*) => {$(
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                let write: fn(&Self) -> String = $write;
+                serializer.serialize_str(&write(self))
+            }
+        }
+    )*};
+}
+
+pub(crate) use written_as;
+
+written_as! {
+    Money = |money| money.0.dollars().to_string();
+    Span = |span| format!("{}s", span.0.as_secs_f64());
+    Gigabytes = |size| size.0.to_string();
+    Percent = |share| format!("{}%", share.0);
+    Count = |count| count.0.to_string();
+}
+
 typed! {
     Money(Usd) = str::parse::<Usd>;
     Span(Duration) = parse_duration;

@@ -61,3 +61,20 @@ fn shared_public_lists_of_requirements_are_judged_and_installed() {
     let output = runner.env("PATH", path_with_uv()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
 }
+
+#[test]
+#[ignore = "needs podman, PyPI and Hugging Face"]
+fn a_real_model_arrives_as_an_input_and_transformers_loads_it_offline() {
+    let mut world = world_with_index("trainer");
+    world.set(
+        "HF_ENDPOINT",
+        std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
+    );
+    let script = "from transformers import AutoModel\nprint('width', AutoModel.from_pretrained('model').config.hidden_size)";
+    world.write("load.py", script);
+    let input = "model=hf://sentence-transformers/all-MiniLM-L6-v2/{config.json,model.safetensors}";
+    let flags = ["--input", input, "--package", "transformers", "--env", "HF_HUB_OFFLINE=1"];
+    let report = world.job_in(TORCH, "python load.py", &flags).exits(0).says("width 384").json();
+    assert_eq!(report["inputs"][0]["revision"].as_str().unwrap().len(), 40);
+    assert!(report["packages"]["torch"].as_str().unwrap().starts_with("2.8.0"));
+}

@@ -323,6 +323,21 @@ impl World {
         }
     }
 
+    /// Fails if any file of gpudeploy's own, or beside the outputs, holds the secret.
+    #[track_caller]
+    pub fn assert_nowhere(&self, secret: &str) {
+        let folders = [self.home(), self.path("out"), self.path("gpudeploy-runs")];
+        for file in folders.iter().flat_map(|folder| files_under(folder)) {
+            let content = fs::read(&file).unwrap_or_default();
+            assert!(
+                memchr::memmem::find(&content, secret.as_bytes()).is_none(),
+                "{} holds it",
+                file.display()
+            );
+        }
+        assert!(!json!(self.journal()).to_string().contains(secret), "it was sent to the provider");
+    }
+
     pub fn post(&self, path: &str, body: &Value) -> reqwest::blocking::Response {
         client()
             .post(format!("{}{path}", self.get("GPUDEPLOY_RUNPOD_URL")))

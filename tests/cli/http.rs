@@ -61,7 +61,7 @@ pub fn relay(
 }
 
 /// A request's head, without the empty line that ends it, and its body.
-fn read_request(connection: &TcpStream) -> Option<(String, Vec<u8>)> {
+pub fn read_request(connection: &TcpStream) -> Option<(String, Vec<u8>)> {
     let mut reader = BufReader::new(connection);
     let lines = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let head: String = lines.map(|line| line + "\r\n").collect();

@@ -79,6 +79,10 @@ impl Line {
         (line, url)
     }
 
+    pub fn uploaded(&self) -> u64 {
+        self.up.bytes.load(Ordering::Relaxed)
+    }
+
     pub fn downloaded(&self) -> u64 {
         self.down.bytes.load(Ordering::Relaxed)
     }

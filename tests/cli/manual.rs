@@ -79,6 +79,7 @@ fn reader(is_python: bool) -> World {
     world
         .set("GPUDEPLOY_CHECK_TIMEOUT", "5m")
         .set("GPUDEPLOY_REGISTRY_MIRROR", std::env::var("GPUDEPLOY_TEST_REGISTRY").unwrap());
+    crate::stores::use_bucket(&mut world);
     world.set("SLURM_CONF", std::env::var("SLURM_CONF").unwrap());
     world.write("train.py", "open('model.bin', 'w').write('1')");
     world.write("data/rows", "1");

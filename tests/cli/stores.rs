@@ -9,20 +9,39 @@ use serde_json::json;
 use crate::harness::*;
 use crate::http::{relay, reply};
 
-const SECRET: &str = "test-secret-key";
+pub const SECRET: &str = "test-secret-key";
 
 /// `.ci/run` starts the server and names it.
-fn endpoint() -> String {
+pub fn endpoint() -> String {
     std::env::var("GPUDEPLOY_TEST_S3").expect("run this test through .ci/run")
 }
 
-fn with_bucket() -> World {
+pub fn with_bucket() -> World {
     let mut world = World::new(json!({}));
+    use_bucket(&mut world);
+    world
+}
+
+pub fn use_bucket(world: &mut World) {
     world
         .set("AWS_ENDPOINT_URL", endpoint())
         .set("AWS_ACCESS_KEY_ID", "test")
         .set("AWS_SECRET_ACCESS_KEY", SECRET);
-    world
+}
+
+/// Runs rclone in the project's folder. The server is `:s3:`.
+#[track_caller]
+pub fn rclone(world: &World, args: &[&str]) -> String {
+    let (endpoint, secret) =
+        (format!("--s3-endpoint={}", endpoint()), format!("--s3-secret-access-key={SECRET}"));
+    let login = [
+        "--config=/dev/null",
+        "--s3-provider=Other",
+        "--s3-access-key-id=test",
+        &endpoint,
+        &secret,
+    ];
+    Started::new(&mut world.program("rclone", &[&login, args].concat())).finish().exits(0).stdout
 }
 
 fn s3_error(status: &str, code: &str, message: &str) -> Vec<u8> {

@@ -11,11 +11,12 @@ use crate::run::Opened;
 use crate::run::outputs::leave_report;
 use crate::run::teardown::stop::{stop_run, terminate_all};
 use crate::util::{Failure, Result};
+use crate::workflow::sweep::control;
 
 /// The arguments of `down`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The run: its id, a unique prefix of the id, its name, or `last`
+    /// The run: its id, a unique prefix of the id, its name, or `last`. Or the id of a sweep
     #[arg(required_unless_present = "all", conflicts_with = "all")]
     run: Option<String>,
     /// Stop every run, and terminate every gpudeploy pod on the account, including those started from other machines
@@ -37,7 +38,22 @@ struct Progress {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let context = &context.without_job_output();
+    let mut progress = Progress::default();
+    let mut sweeps = control::running(&context.home);
+    sweeps.retain(|id| args.run.as_ref().is_none_or(|wanted| wanted == id));
+    for id in &sweeps {
+        match control::request_stop(&context.home, id) {
+            Ok(()) => progress.lines.push(format!("Sweep {id} starts no other combination.")),
+            Err(failure) => progress.failures.push(failure),
+        }
+    }
     let opened = match &args.run {
+        Some(id) if !sweeps.is_empty() => {
+            let is_in_sweep = |opened: &Opened| {
+                opened.handle.run().series.as_ref().is_some_and(|series| series.id == *id)
+            };
+            open_runs(context)?.into_iter().filter(is_in_sweep).collect()
+        }
         Some(wanted) => vec![context.find_and_check_account(wanted).await?],
         // Even if the ledger is broken, listing the account below finds every pod.
         None => open_runs(context).unwrap_or_else(|failure| {
@@ -48,7 +64,6 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     for opened in opened.iter().filter(|opened| opened.handle.run().is_open()) {
         signals::forward_to(&opened.handle);
     }
-    let mut progress = Progress::default();
     let outcomes = join_all(opened.iter().map(|opened| stop_run(opened, args.now))).await;
     for (opened, outcome) in opened.iter().zip(outcomes) {
         let run = opened.handle.refresh();

@@ -57,6 +57,9 @@ pub async fn run(context: &Context, mut args: Args) -> Result<Output> {
             "name a job file, or give --command",
         ));
     }
+    if !job.on_pod.inputs.is_empty() {
+        context.terminal.warn("an exported job does not fetch its inputs; put them in place yourself, or fetch them in `setup`");
+    }
     let name = plain_name(prepared.name.as_deref().unwrap_or("gpudeploy"));
     let tag = args.tag.unwrap_or_else(|| format!("{name}:latest"));
     let max_time = prepared.caps.max_time.unwrap_or(secs(12 * 3600));
@@ -160,7 +163,7 @@ async fn write_build_context(context: &Context, prepared: &Prepared, folder: &Pa
             entry.mode |= 0o111;
         }
     }
-    let bundle = Bundle::prepare(&context.home)?;
+    let bundle = Bundle::of_whole_client(&context.home)?;
     let apt = install::apt_script(&prepared.job, install::Mode::Image);
     // No GPU is visible while an image is built, so a source package is built for those that the job names.
     let gpus =
@@ -172,7 +175,9 @@ async fn write_build_context(context: &Context, prepared: &Prepared, folder: &Pa
         [tools.join("bin"), folder.join(JOB_FOLDER)]
             .iter()
             .try_for_each(std::fs::create_dir_all)?;
-        tar::Archive::new(flate2::read::GzDecoder::new(&bundle.data[..])).unpack(&tools)?;
+        for archive in bundle.archives() {
+            tar::Archive::new(flate2::read::GzDecoder::new(&archive.data[..])).unpack(&tools)?;
+        }
         for (name, script) in [
             ("run", LAUNCHER),
             ("apt.sh", apt.as_deref().unwrap_or_default()),

@@ -1,17 +1,19 @@
 //! `pull`: downloads a run's outputs, from its pod or its store.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
-use crate::ledger::State;
-use crate::run::Interrupts;
-use crate::run::outputs::{REPORT_FILE, mark_simulated, write_report};
+use crate::ledger::{Run, State};
+use crate::run::collector::Collected;
+use crate::run::outputs::{REPORT_FILE, RUNS_FOLDER, mark_simulated, write_report};
+use crate::run::storage::record;
+use crate::run::{Client, Interrupts, RunHandle, Workspace};
 use crate::util::text::simulated_mark;
-use crate::util::{Cause, Exit, Failure, OrFail, Result, text};
+use crate::util::{Cause, Exit, Failure, Home, OrFail, Result, text};
 
 /// The arguments of `pull`.
 #[derive(clap::Args)]
@@ -22,9 +24,15 @@ pub struct Args {
     /// The folder to download the outputs into [default: the run's own output folder]
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
+    /// Take the run from this store. It may have been started on any machine
+    #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+    store: Option<String>,
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
+    if let Some(url) = &args.store {
+        return from_store(context, url, &args).await;
+    }
     let opened = context.find_and_check_account(&args.run).await?;
     let run = opened.handle.run();
     let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
@@ -32,24 +40,90 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let handle = &opened.handle;
     signals::forward_to(handle);
     let folder = opened.workspace.download_folder(&into, run.state == State::Running);
-    // An interrupt is caught, so that the unfinished files are removed.
-    let pulled = tokio::select! {
+    let pulled = unless_interrupted(handle, handle.viewer().pull(&folder, &into)).await;
+    opened.restart_guardian();
+    let (from, collected) = pulled?;
+    // The report of another run must not stand beside these files.
+    if collected.files() > 0 && into.join(REPORT_FILE).exists() {
+        write_report(&handle.run().report(handle.now()), &into);
+    }
+    Ok(conclude(context, &run, &into, from, &collected))
+}
+
+/// An interrupt is caught, so that the unfinished files are removed.
+async fn unless_interrupted<T>(
+    handle: &RunHandle,
+    download: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
         biased;
-        pulled = handle.viewer().pull(&folder, &into) => pulled,
+        pulled = download => pulled,
         () = handle.interrupted(Interrupts::any) => {
             Err(Failure::new(Exit::Interrupted, Cause::Interrupted, "the download was stopped", "pull again; the files that had arrived are kept"))
         }
+    }
+}
+
+/// Works in a ledger of its own, which is thrown away, so that this machine never takes the run for one of its own.
+async fn from_store(context: &Context, url: &str, args: &Args) -> Result<Output> {
+    let mut stored = record::find(url, &args.run).await?;
+    let run = stored.as_run(url);
+    let into = std::path::absolute(
+        args.into.clone().unwrap_or_else(|| Path::new(RUNS_FOLDER).join(&run.id)),
+    )
+    .or_fail("--into", "name a folder")?;
+    let scratch = tempfile::tempdir().or_fail(
+        "could not make a temporary folder",
+        "set TMPDIR to a folder that you can write",
+    )?;
+    let client = Client {
+        home: Home { data: scratch.path().into(), ..context.home.clone() },
+        ..Client::clone(context)
     };
-    opened.restart_guardian();
-    let (from, collected) = pulled?;
-    context.tell_of_replaced_files(&run, &into);
+    Workspace::create(&client.home, &run.id, "", None)?;
+    let ledger = client.ledger()?;
+    ledger.put(&run)?;
+    let opened = client.open(run.clone(), ledger)?;
+    signals::forward_to(&opened.handle);
+    let folder = opened.workspace.download_folder(&into, false);
+    let (end, collected) =
+        unless_interrupted(&opened.handle, opened.handle.viewer().pull_from_store(&folder)).await?;
+    if let Some(end) = end {
+        stored.add_end(end);
+    }
+    if collected.files() > 0 && stored.report.is_object() {
+        write_report(&stored.report, &into);
+    }
+    let output = conclude(
+        context,
+        &run,
+        &into,
+        if end.is_some() { "store" } else { "last checkpoint" },
+        &collected,
+    );
+    let exit_code = end.and_then(|end| end.exit_code);
+    if end.is_some_and(|end| !end.has_succeeded()) {
+        context.warn(&format!(
+            "the job of run {} did not succeed (exit code {})",
+            run.id,
+            text::or_dash(exit_code)
+        ));
+    }
+    Ok(output
+        .with(json!({ "state": end.map_or("running", |end| end.state()), "exit_code": exit_code })))
+}
+
+fn conclude(
+    context: &Context,
+    run: &Run,
+    into: &Path,
+    from: &str,
+    collected: &Collected,
+) -> Output {
+    context.tell_of_replaced_files(run, into);
     context.warn_of_unsaved(&collected.unsaved());
     if collected.files() > 0 {
-        mark_simulated(&run, &into);
-        // The report of another run must not stand beside these files.
-        if into.join(REPORT_FILE).exists() {
-            write_report(&handle.run().report(handle.now()), &into);
-        }
+        mark_simulated(run, into);
     }
     let failure = collected.failed.first().map(|first| {
         let message = format!(
@@ -58,17 +132,17 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             first.why
         );
         let next = match from {
-"pod" => "pull again, or to another disk with --into",
-_ => "if the reason is this machine's disk, pull to another one with --into; the pod no longer has the files",
-};
-Failure::provider(Cause::OutputsNotSaved, message, next)
+            "pod" | "store" => "pull again, or to another disk with --into",
+            _ => "if the reason is this machine's disk, pull to another one with --into",
+        };
+        Failure::provider(Cause::OutputsNotSaved, message, next)
     });
     let json = json!({
         "run": run.id, "simulated": run.simulated, "from": from, "files": collected.files(),
         "outputs_dir": into.to_string_lossy(), "unsaved": collected.unsaved(),
     });
     let simulated = simulated_mark(run.simulated);
-    Ok(Output::new(
+    Output::new(
         json,
         format!(
             "{} in {}{simulated}, from: {from}",
@@ -76,5 +150,5 @@ Failure::provider(Cause::OutputsNotSaved, message, next)
             into.display()
         ),
     )
-    .failing(failure))
+    .failing(failure)
 }

@@ -7,13 +7,14 @@ use crate::cli::job_args::JobArgs;
 use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
+use crate::job::prepare::Prepared;
 use crate::ledger::{Evidence, Ledger, Run, State};
 use crate::resolve::{Candidate, Outcome};
-use crate::run::launch::PreviousRun;
+use crate::run::launch::{Draft, PreviousRun};
 use crate::run::viewer::forward;
-use crate::run::{preflight, resume, reuse};
+use crate::run::{preflight, rerun, resume, reuse};
 use crate::util::time::show_duration;
-use crate::util::{Clock, Result, Usd, text};
+use crate::util::{Clock, Failure, Result, Usd, text};
 use crate::workflow::migration::evidence::consult_ledger;
 
 /// The arguments of `run`.
@@ -23,6 +24,14 @@ pub struct Args {
     pub job: JobArgs,
     #[command(flatten)]
     pub launch: LaunchArgs,
+    #[command(flatten)]
+    start: StartArgs,
+}
+
+/// The flags that `run` and `rerun` share, besides those of the job.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct StartArgs {
     /// Return once the job is running. The pod then enforces its deadline by itself
     #[arg(long, short)]
     detach: bool,
@@ -35,19 +44,30 @@ pub struct Args {
 }
 
 pub async fn run(context: &Context, args: Args) -> Output {
-    let simulated = args.launch.rehearse;
-    start(context, args).await.unwrap_or_else(|failure| {
-        let unstarted = json!({
-            "run": null, "state": "failed", "simulated": simulated, "rehearsal_image": null, "exit_code": null, "gpu": null,
-            "cost_usd": 0.0, "outputs_dir": null, "stages": [], "pods": [],
-        });
-        Output::new(unstarted, "").failing(Some(failure))
-    })
+    let started = async {
+        let prepared = args.job.request(context)?.prepare(context, false).await?;
+        start(context, prepared, &args.launch, &args.start, None).await
+    };
+    started.await.unwrap_or_else(|failure| unstarted(failure, args.launch.rehearse))
 }
 
-async fn start(context: &Context, args: Args) -> Result<Output> {
-    let is_rehearsal = args.launch.rehearse;
-    let mut prepared = args.job.request(context)?.prepare(context, false).await?;
+pub fn unstarted(failure: Failure, simulated: bool) -> Output {
+    let json = json!({
+        "run": null, "state": "failed", "simulated": simulated, "rehearsal_image": null, "exit_code": null, "gpu": null,
+        "cost_usd": 0.0, "outputs_dir": null, "stages": [], "pods": [],
+    });
+    Output::new(json, "").failing(Some(failure))
+}
+
+/// `repeated` is the run whose job this is, for `rerun`.
+pub async fn start(
+    context: &Context,
+    mut prepared: Prepared,
+    launch: &LaunchArgs,
+    args: &StartArgs,
+    repeated: Option<&Run>,
+) -> Result<Output> {
+    let is_rehearsal = launch.rehearse;
     if let Some(earlier) = &args.resume {
         let earlier = context.ledger()?.find(earlier)?;
         if earlier.simulated && !is_rehearsal {
@@ -62,27 +82,13 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         reuse::find(&*context.ledger()?, wanted.as_deref(), is_rehearsal, Clock::system().now())
     };
     let previous =
-        PreviousRun { kept: args.reuse.map(find).transpose()?, ..PreviousRun::default() };
-    let draft = args.launch.options().draft(context, prepared, previous).await?;
-    let on_pod = &draft.run.job.on_pod;
-    if on_pod.command.is_some()
-        && on_pod.output_names().is_empty()
-        && on_pod.port.is_none()
-        && draft.run.job.mount.is_none()
-    {
-        context.terminal.line("note: no --output is named, so only the log is downloaded");
-    }
+        PreviousRun { kept: args.reuse.clone().map(find).transpose()?, ..PreviousRun::default() };
+    let mut draft = launch.options().draft(context, prepared, previous).await?;
+    draft.run.rerun_of = repeated.map(|run| run.id.clone());
     let listener = if args.detach { None } else { forward::listen(&draft.run).await? };
+    announce(context, &draft, args.detach).await?;
     if draft.run.job.capabilities().is_rented {
-        announce_cost(context, &draft.run, &draft.plan.candidates);
-        if args.detach {
-            explain_detaching(context, &draft.run, &draft.ledger);
-        }
-        args.launch.confirm()?;
-    } else {
-        let target = &draft.run.job.target;
-        let span = show_duration(draft.run.caps.span_at(target.usd_per_hour));
-        context.say(&format!("Run {} on {}, for at most {span}.", draft.run.id, target.site));
+        launch.confirm()?;
     }
 
     let launched = draft.launch(context, &signals::listen()).await?;
@@ -93,6 +99,9 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         never = viewer.forward(listener) => match never {},
     }
     let run = launched.handle.run();
+    if let Some(differences) = repeated.and_then(|earlier| rerun::differences(earlier, &run)) {
+        context.warn(&differences);
+    }
     if run.state != State::Running {
         return Ok(context.conclude(&launched.handle));
     }
@@ -101,6 +110,33 @@ async fn start(context: &Context, args: Args) -> Result<Output> {
         run.id
     ));
     Ok(Output { text: run.id.clone(), ..context.conclude(&launched.handle) })
+}
+
+async fn announce(context: &Context, draft: &Draft, detach: bool) -> Result<()> {
+    let run = &draft.run;
+    let on_pod = &run.job.on_pod;
+    if on_pod.command.is_some()
+        && on_pod.output_names().is_empty()
+        && on_pod.port.is_none()
+        && run.job.mount.is_none()
+    {
+        context.terminal.line("note: no --output is named, so only the log is downloaded");
+    }
+    if !run.job.capabilities().is_rented {
+        let target = &run.job.target;
+        let span = show_duration(run.caps.span_at(target.usd_per_hour));
+        context.say(&format!("Run {} on {}, for at most {span}.", run.id, target.site));
+        return Ok(());
+    }
+    announce_cost(context, run, &draft.plan.candidates);
+    // A kept pod has most of the uploads already.
+    if !draft.takes_over_pod() {
+        context.announce_transfer(&run.job, &run.caps, draft.plan.candidates.first()).await?;
+    }
+    if detach {
+        explain_detaching(context, run, &draft.ledger);
+    }
+    Ok(())
 }
 
 /// Says which pod will be rented, and the most that the run can cost.

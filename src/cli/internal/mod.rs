@@ -9,12 +9,12 @@ use serde_json::json;
 use super::Context;
 use super::ui::help;
 use super::ui::output::Output;
-use crate::agent::probe;
 use crate::provider::Site;
 use crate::run::outputs::leave_report;
 use crate::run::teardown::guardian;
 use crate::util::time::secs;
 use crate::util::{OrFail, Result};
+use crate::workflow::migration::measure::report_with_metrics;
 
 /// The `next:` line of every error in these commands.
 pub const NOT_BY_HAND: &str = "gpudeploy starts this command itself";
@@ -22,18 +22,13 @@ pub const NOT_BY_HAND: &str = "gpudeploy starts this command itself";
 /// Commands that gpudeploy starts by itself
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Run the agent of a rented pod
     #[cfg(unix)]
-    Agent {
-        #[arg(default_value_t)]
-        site: Site,
-    },
-    #[cfg(unix)]
-    #[command(subcommand)]
-    Pod(pod::Command),
+    #[command(flatten)]
+    OnPod(pod::OnPod),
     /// Write the man pages into a folder
     ManPages { folder: std::path::PathBuf },
     /// Read the GPUs, in a process that is allowed to hang or crash
+    #[cfg(not(unix))]
     Probe,
     /// Print the training settings of an exported job
     JobSettings(job_settings::Args),
@@ -54,12 +49,13 @@ pub enum Command {
 pub async fn run(command: Command) -> Result<Output> {
     match command {
         #[cfg(unix)]
-        Command::Agent { site } => pod::rented(&site).await?,
-        #[cfg(unix)]
-        Command::Pod(command) => pod::run(command).await?,
+        Command::OnPod(command) => command.run().await?,
         Command::ManPages { folder } => help::write_man_pages(&folder)?,
         Command::JobSettings(args) => return job_settings::run(args).await,
-        Command::Probe => probe::perform().or_fail("the probe failed", NOT_BY_HAND)?,
+        #[cfg(not(unix))]
+        Command::Probe => {
+            crate::agent::probe::perform().or_fail("the probe failed", NOT_BY_HAND)?
+        }
         #[cfg(unix)]
         Command::Simulator { site } => {
             let simulator = site
@@ -98,10 +94,13 @@ async fn guard(run: &str, may_rent: bool) -> Result<()> {
             tokio::time::sleep(secs(60)).await;
         }
     };
-    let after_supervising = || _ = leave_report(&handle.run(), &handle.run().report(handle.now()));
+    let after_supervising = || {
+        _ = leave_report(&handle.run(), &report_with_metrics(&context, &handle.run(), handle.now()))
+    };
     tokio::select! {
         () = guardian::guard(handle, opened.workspace.lock(), may_rent, after_supervising) => {}
         () = abandoned => {}
     }
+    handle.notify().await;
     Ok(())
 }

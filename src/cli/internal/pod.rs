@@ -7,15 +7,40 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::NOT_BY_HAND;
 use crate::agent::process_terminator::{ProcessTerminator, end_processes};
-use crate::agent::{Agent, System, nodes};
+use crate::agent::{Agent, System, nodes, probe};
 use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE};
-use crate::provider::Site;
 use crate::provider::self_hosted::{PORT_FILE, relay};
+use crate::provider::self_terminator;
 use crate::util::time::secs;
 use crate::util::{Clock, Failure, OrFail, Result, Time, env_var};
 
 /// An agent exits if no client has given it a deadline within this time.
 const BOOT_TIMEOUT: std::time::Duration = secs(600);
+
+/// The commands that `gpudeploy-agent` has too
+#[derive(clap::Subcommand)]
+pub enum OnPod {
+    /// Run the agent of a rented pod
+    Agent { cloud: Option<String> },
+    #[command(subcommand)]
+    Pod(Command),
+    /// Read the GPUs, in a process that is allowed to hang or crash
+    Probe,
+}
+
+impl OnPod {
+    pub fn is_agent(&self) -> bool {
+        matches!(self, Self::Agent { .. } | Self::Pod(Command::Serve { .. }))
+    }
+
+    pub async fn run(self) -> Result<()> {
+        match self {
+            Self::Agent { cloud } => rented(cloud.as_deref()).await,
+            Self::Pod(command) => run(command).await,
+            Self::Probe => probe::perform().or_fail("the probe failed", NOT_BY_HAND),
+        }
+    }
+}
 
 /// Commands that run inside a pod
 #[derive(clap::Subcommand)]
@@ -34,7 +59,7 @@ pub enum Command {
     Task { command: String },
 }
 
-pub async fn run(command: Command) -> Result<()> {
+async fn run(command: Command) -> Result<()> {
     let done = match command {
         Command::Serve { id } => serve(id).await,
         Command::End { id } => {
@@ -80,7 +105,7 @@ async fn serve(id: String) -> std::io::Result<()> {
 }
 
 /// Runs the agent of a rented pod. The cloud's bootstrap script starts it.
-pub async fn rented(site: &Site) -> Result<()> {
+async fn rented(cloud: Option<&str>) -> Result<()> {
     let variable = |name: &str| {
         env_var(name).ok_or_else(|| Failure::input(format!("{name} is not set"), NOT_BY_HAND))
     };
@@ -96,7 +121,7 @@ pub async fn rented(site: &Site) -> Result<()> {
         .and_then(|folder| System::new(&folder))
         .or_fail("the agent's folder", NOT_BY_HAND)?;
     let clock = Clock::system();
-    let terminator = site.backend.self_terminator(clock.clone())?;
+    let terminator = self_terminator(cloud, clock.clone())?;
     // The script that received this binary may hold the port for a moment longer.
     let listener = (|| tokio::net::TcpListener::bind(&address))
         .retry(ConstantBuilder::new().with_delay(secs(1) / 50).with_max_times(100))

@@ -13,6 +13,7 @@ use crate::run::{RunHandle, resume};
 use crate::transfer::Unsaved;
 use crate::util::text::simulated_mark;
 use crate::util::{Cause, Exit, text};
+use crate::workflow::migration::measure::report_with_metrics;
 
 impl Context {
     pub fn warn_of_unsaved(&self, unsaved: &[Unsaved]) {
@@ -47,7 +48,7 @@ impl Context {
         let run = handle.refresh();
         let now = handle.now();
         self.warn_of_unsaved(&run.unsaved);
-        let report = run.report(now);
+        let report = report_with_metrics(self, &run, now);
         self.warn_if_gpu_was_unused(handle, &run);
         if let Some(usage) = report.usage.as_ref().and_then(|usage| usage.summary()) {
             self.terminal.line(&format!("GPU use{}: {usage}.", simulated_mark(run.simulated)));

@@ -25,11 +25,13 @@ const TASKS: [(&str, &[&str]); 7] = [
         "Return to a run",
         &[
             "ps --all",
+            "show last",
             "logs last -f",
             "attach last",
             "exec last -- nvidia-smi",
             "pull last --into results",
             "monitor last",
+            "rerun last --param lr=3e-4",
         ],
     ),
     (

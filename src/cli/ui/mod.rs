@@ -4,6 +4,7 @@ pub mod conclusion;
 pub mod debug_log;
 pub mod help;
 pub mod output;
+mod progress;
 pub mod signals;
 pub mod table;
 pub mod terminal;

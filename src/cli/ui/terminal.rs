@@ -2,11 +2,12 @@
 
 use std::io::{IsTerminal, Write};
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use console::style;
-use indicatif::{HumanBytes, ProgressBar, ProgressState, ProgressStyle};
+use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 
+use super::progress::Progress;
 use super::{debug_log, wrap};
 use crate::checks::{Stage, StageName, Status};
 use crate::protocol::log::Stream;
@@ -22,6 +23,7 @@ struct Screen {
     spinner: Option<ProgressBar>,
     /// The job left the cursor in the middle of a line.
     is_mid_line: bool,
+    transfer: Option<Progress>,
 }
 
 /// How much of a run is shown.
@@ -72,6 +74,7 @@ impl Terminal {
 
     fn begin(&self, step: &StageName, spent: Usd, rate: Usd) {
         self.clear();
+        lock(&self.screen).transfer = Some(Progress::new(step.clone(), Instant::now()));
         if STAGES_WITH_OUTPUT.contains(step)
             || !std::io::stderr().is_terminal()
             || debug_log::is_shown()
@@ -110,6 +113,19 @@ impl Terminal {
         if let Some(spinner) = &lock(&self.screen).spinner {
             spinner.set_message(text);
         }
+    }
+
+    /// Without a spinner, as in the log of a CI job, a long transfer prints a line now and then.
+    fn show_progress(&self, done: u64, total: u64) {
+        let mut screen = lock(&self.screen);
+        let has_spinner = screen.spinner.is_some();
+        let Some(transfer) = &mut screen.transfer else { return };
+        let text = transfer.describe(done, total, Instant::now());
+        let line = (!has_spinner && done < total && transfer.is_line_due(Instant::now()))
+            .then(|| format!("{:8}{text}", transfer.stage));
+        drop(screen);
+        line.iter().for_each(|line| self.line(line));
+        self.detail(text);
     }
 
     fn output(&self, stream: Stream, data: &[u8]) {
@@ -154,9 +170,7 @@ impl Reporter for Terminal {
             Event::Note(text) => self.line(text),
             Event::Begin { step, spent, rate } => self.begin(step, spent, rate),
             Event::Detail(text) => self.detail(text.into()),
-            Event::Bytes { done, total } => {
-                self.detail(format!("{} of {}", HumanBytes(done), HumanBytes(total)))
-            }
+            Event::Bytes { done, total } => self.show_progress(done, total),
             Event::Output(stream, data) if self.shown == Shown::All => self.output(stream, data),
             Event::Output(..) => {}
             Event::Done { stage, spent } => self.finish(stage, spent),

@@ -10,6 +10,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use self::source::Source;
+pub use self::source::{hub_address, hub_token};
 use crate::catalog::sizing::Serving;
 use crate::size::model::{Model, Weights, from_config};
 use crate::size::servers::Origin;

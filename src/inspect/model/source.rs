@@ -69,7 +69,7 @@ impl Source {
                 ));
             }
         };
-        let hub = env_var("HF_ENDPOINT").unwrap_or_else(|| HUB.into());
+        let hub = hub_address();
         let base = format!("{}/{owner}/{repository}/resolve/{revision}", hub.trim_end_matches('/'));
         Ok((
             Self::Hub {
@@ -126,7 +126,7 @@ impl Source {
             .get(format!("{base}/{name}"))
             .header("range", format!("bytes=0-{}", max_bytes - 1))
             .timeout(secs(180));
-        if let Some(token) = token() {
+        if let Some(token) = hub_token() {
             request = request.bearer_auth(token);
         }
         let mut reply = request.send().await.map_err(broken)?;
@@ -152,7 +152,11 @@ impl Source {
     }
 }
 
-fn token() -> Option<String> {
+pub fn hub_address() -> String {
+    env_var("HF_ENDPOINT").unwrap_or_else(|| HUB.into())
+}
+
+pub fn hub_token() -> Option<String> {
     let home = env_var("HF_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(dirs::home_dir()?.join(".cache/huggingface")));

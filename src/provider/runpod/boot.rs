@@ -14,16 +14,16 @@ use super::boot_failure::{self, NoExec, failed};
 use super::error::ApiError;
 use super::{bootstrap, logs, pod_path, wire};
 use crate::catalog::{Catalog, FaultOf};
-use crate::protocol::bundle::Bundle;
+use crate::protocol::bundle::{Archive, Bundle};
 use crate::protocol::{AGENT_HEADER, Link, LinkError, Request, Status};
 use crate::provider::{BootFailure, OnMessage};
 use crate::util::time::secs;
 use crate::util::{Backoff, Cause};
 
-const FIRST_PART: usize = 4 << 20;
+const FIRST_PART: usize = 6 << 20;
 const SMALLEST_PART: usize = 32 << 10;
-/// How often the whole agent is uploaded to the receiver before that route is given up.
-const MAX_UPLOADS: u32 = 3;
+/// How many archives are uploaded to the receiver before that route is given up.
+const MAX_UPLOADS: u32 = 4;
 /// How long the receiver of a started container may be unreachable before exec is tried too.
 const RECEIVER_TIMEOUT: Duration = secs(20);
 /// How many refusals in a row show that exec will not work on this pod.
@@ -89,7 +89,9 @@ async fn through_receiver(
             Err(LinkError::NoAgent) if uploads < MAX_UPLOADS => {
                 on_step("sending the agent");
                 is_receiving.store(true, Ordering::Relaxed);
-                send_parts(link, agent).await?;
+                let is_wanted = |archive: &&Archive| archive.data.len() == link.receiver_wants();
+                send_parts(link, agent.archives().find(is_wanted).unwrap_or(&agent.program))
+                    .await?;
                 since = Instant::now();
                 uploads += 1;
             }
@@ -101,7 +103,7 @@ async fn through_receiver(
     }
 }
 
-async fn send_parts(link: &Link, agent: &Bundle) -> Result<(), BootFailure> {
+async fn send_parts(link: &Link, agent: &Archive) -> Result<(), BootFailure> {
     let size = agent.data.len();
     let mut offset = 0;
     let mut part = FIRST_PART;
@@ -111,6 +113,8 @@ async fn send_parts(link: &Link, agent: &Bundle) -> Result<(), BootFailure> {
         let headers = [("x-gpudeploy-offset", &*offset.to_string())];
         match link.post(&headers, agent.data.slice(offset..end), secs(60)).await {
             Ok(reply) if reply.headers().contains_key(AGENT_HEADER) => break,
+            // The reply to the last part was lost, and the receiver now waits for the libraries.
+            Ok(_) if link.receiver_wants() != size => break,
             Ok(reply) if reply.status() == INSUFFICIENT_STORAGE => {
                 return Err(boot_failure::disk_full("there is no room for the agent's files"));
             }
@@ -145,6 +149,7 @@ async fn through_exec(
     let mut up_since = None;
     let mut first_refusal = None;
     let mut refusals = 0;
+    let mut sent = None;
     loop {
         if refusals > 0 {
             // Ask again soon, so that a pod that can never get its agent is not billed for long.
@@ -165,18 +170,20 @@ async fn through_exec(
                 return no_exec.failure();
             }
         }
-        let has_receiver = match reply {
-            Ok(reply) if reply.exit_code == Some(0) => {
-                reply.stdout.contains("receiver") && !is_only_route
-            }
-            _ => continue,
-        };
+        let Some(survey) = reply.ok().filter(|reply| reply.exit_code == Some(0)) else { continue };
+        let has_receiver = survey.stdout.contains("receiver") && !is_only_route;
+        let libraries = agent.libraries.as_ref().filter(|_| survey.stdout.contains("libc"));
+        let wanted = libraries.unwrap_or(&agent.program);
+        if sent == Some(&wanted.sha256) {
+            continue;
+        }
         if has_receiver && up_since.get_or_insert_with(Instant::now).elapsed() < RECEIVER_TIMEOUT {
             continue;
         }
         on_step("sending the agent through exec");
-        match exec_parts(api, id, agent).await {
-            Ok(()) => return pending().await,
+        match exec_parts(api, id, wanted).await {
+            Ok(()) if libraries.is_some() || agent.libraries.is_none() => return pending().await,
+            Ok(()) => (sent, backoff) = (Some(&wanted.sha256), Backoff::new(secs(1), secs(10))),
             Err(message) if boot_failure::says_disk_is_full(&message) => {
                 return boot_failure::disk_full(&message);
             }
@@ -191,7 +198,7 @@ async fn through_exec(
 }
 
 /// An error holds what the failed command printed, and is empty if the call itself failed.
-async fn exec_parts(api: &Api, id: &str, agent: &Bundle) -> Result<(), String> {
+async fn exec_parts(api: &Api, id: &str, agent: &Archive) -> Result<(), String> {
     let check = |outcome: Result<wire::Executed, ApiError>| match outcome {
         Ok(done) if done.exit_code == Some(0) => Ok(()),
         Ok(done) => Err(api.sanitize(&done.stderr)),

@@ -84,7 +84,7 @@ impl PodFolders {
 
     /// Uploads the agent unless this build is already there, and returns its folder's name. All pods share it.
     async fn upload_agent(&self, agent: &Bundle) -> Result<String, ProviderError> {
-        let id = format!("agent-{}", &agent.sha256[..16]);
+        let id = format!("agent-{}", &agent.program.sha256[..16]);
         let inspect = r#"mkdir -p "$pods"; chmod 700 "$pods"; echo; uname -sm; test ! -d "$pods/$id" || echo present"#;
         let found = self.run(&id, inspect).await?;
         if !found.contains("\nLinux x86_64") {
@@ -97,7 +97,19 @@ impl PodFolders {
                 r#"new=$(mktemp -d "$pods/new.XXXXXX"); tar -xozf - -C "$new"; printf %s {} >"$new/run"; mv -T "$new" "$pods/$id" || rm -r "$new""#,
                 quote(LAUNCHER)
             );
-            self.shell.run(&self.script(&id, &unpack), &agent.data).await?;
+            self.shell.run(&self.script(&id, &unpack), &agent.program.data).await?;
+        }
+        // The nodes of a cluster may be older than this machine, and a copy on it costs nothing.
+        let can_start =
+            if matches!(self.shell, Shell::Here) { "false" } else { "./gpudeploy --version" };
+        let test = format!(
+            r#"cd "$pods/$id"; test -d lib || {can_start} >/dev/null 2>&1 || echo libraries"#
+        );
+        if let Some(libraries) = &agent.libraries
+            && self.run(&id, &test).await?.trim_end().ends_with("libraries")
+        {
+            let unpack = r#"new=$(mktemp -d "$pods/new.XXXXXX"); tar -xozf - -C "$new"; mv -T "$new/lib" "$pods/$id/lib" || true; rm -r "$new""#;
+            self.shell.run(&self.script(&id, unpack), &libraries.data).await?;
         }
         Ok(id)
     }

@@ -142,7 +142,8 @@ impl Collector<'_> {
 
     async fn uploads(self) -> Vec<Entry> {
         let names = self.handle.run().job.upload_names();
-        self.handle.local.uploads().list(&names).await.unwrap_or_default().entries
+        let Ok(uploads) = self.handle.local.uploads() else { return Vec::new() };
+        uploads.list(&names).await.unwrap_or_default().entries
     }
 
     fn warn_of_misplaced(self, misplaced: &[Misplaced]) {

@@ -6,7 +6,7 @@ use super::{Collected, Collector, checkpoint};
 use crate::protocol::Link;
 use crate::protocol::outputs::is_clutter;
 use crate::size::tune;
-use crate::transfer::{Entry, Folder};
+use crate::transfer::{Entry, Folder, is_under};
 use crate::util::text;
 use crate::util::time::secs;
 
@@ -41,8 +41,11 @@ impl Collector<'_> {
                 .map(|entry| &*entry.path)
                 .chain([tune::CONFIG_FILE, tune::SCRIPT_FILE])
                 .collect();
+            let inputs = run.job.on_pod.input_places();
+            let is_input = is_under(&inputs);
             written.retain(|entry| {
                 !(entry.is_dir
+                    || is_input(&entry.path)
                     || uploaded.contains(&*entry.path)
                     || is_older(entry)
                     || arrived.contains(&*entry.path)

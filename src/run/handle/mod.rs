@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use self::changes::log_changes;
 pub use self::events::{Event, Reporter, Step};
 use super::collector::{Collector, Manifest};
+use super::storage::record;
 use super::supervisor::Supervisor;
 use super::teardown::Teardown;
 use super::viewer::Viewer;
@@ -25,8 +26,9 @@ use crate::protocol::bundle::Bundle;
 use crate::protocol::log::{Decoder, Log};
 use crate::protocol::{Link, Secrets};
 use crate::provider::{Pod, Provider};
+use crate::transfer::packed::Unpacked;
 use crate::transfer::store::Store;
-use crate::transfer::{Folder, Tree};
+use crate::transfer::{Folder, S3, Tree};
 use crate::util::redact::Redactor;
 use crate::util::time::secs;
 use crate::util::{Cause, Exit, Failure, Result, Time, lock, process};
@@ -41,7 +43,16 @@ pub trait Local: Send + Sync {
     fn secrets(&self) -> Result<Secrets>;
     fn agent(&self) -> Result<Bundle>;
     fn program(&self) -> Result<Vec<Binary>>;
-    fn uploads(&self) -> Arc<dyn Folder>;
+    /// The uploads as they were at launch. Fails if they can no longer be had.
+    fn uploads(&self) -> Result<Arc<dyn Folder>>;
+    /// For a run whose uploads wait in its store: those files, and the place for them.
+    fn uploads_for_store(&self) -> Result<Option<(Unpacked, S3)>> {
+        Ok(None)
+    }
+    /// The address that `--notify` named, if this process knows it.
+    fn notify_url(&self) -> Option<String> {
+        None
+    }
     fn outputs(&self) -> Arc<dyn Folder>;
     /// The files of a manifest, from wherever they now are on this machine.
     fn downloaded(&self, manifest: &Manifest) -> Arc<dyn Tree>;
@@ -307,6 +318,19 @@ impl RunHandle {
             recorded_by: process::unique_id().into(),
         };
         self.update(|run| run.events.push(event.clone()));
+    }
+
+    /// Lets another machine collect the run from its bucket. The run does not depend on it.
+    pub async fn write_record_to_store(&self) {
+        let run = self.run();
+        let Some(Ok(Some(store))) = run.job.bucket.as_ref().map(|_| self.local.store()) else {
+            return;
+        };
+        let written =
+            tokio::time::timeout(secs(10), record::write(&*store, &run, self.now())).await;
+        if !matches!(written, Ok(Ok(()))) {
+            tracing::warn!("the run's record could not be written to the store: {written:?}");
+        }
     }
 
     pub fn note(&self, message: &str) {

@@ -70,7 +70,8 @@ impl PodSetup<'_> {
         // Only these leave files in the job's folder that the next run of the series needs.
         let builds = job.install.setup.is_some() || job.installs_python();
         let digest = sha256_hex(
-            serde_json::json!([job.install, job.requirements, run.job.upload_names()]).to_string(),
+            serde_json::json!([job.install, job.requirements, run.job.upload_names(), job.inputs])
+                .to_string(),
         );
         let mut changed_by_setup: Option<Vec<String>> = None;
         if is_in_series {
@@ -84,13 +85,10 @@ impl PodSetup<'_> {
                 ))
                 .await?;
         }
-        let mut to_upload = uploads.clone();
-        to_upload.entries.retain(|entry| {
-            changed_by_setup.as_ref().is_none_or(|changed| !changed.contains(&entry.path))
-        });
-        self.upload(&to_upload).await?;
+        self.upload(uploads, changed_by_setup.as_deref().unwrap_or_default()).await?;
         self.tune(host, uploads).await?;
         if changed_by_setup.is_some() {
+            self.finish_inputs(true).await?;
             return self.link_libraries().await;
         }
         if is_in_series && builds {
@@ -98,6 +96,7 @@ impl PodSetup<'_> {
         }
         self.install_system_packages().await?;
         self.install_python_packages(host).await?;
+        self.finish_inputs(false).await?;
         self.link_libraries().await?;
         self.run_setup().await?;
         if is_in_series && builds {

@@ -1,19 +1,25 @@
 //! Gives a checked pod all that its job needs: a store, the uploads, its settings and its last checkpoint.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use indicatif::HumanBytes;
+use tokio::time::Instant;
 
 use super::PodSetup;
 use crate::checks::StageName;
 use crate::checks::observed::Host;
+use crate::ledger::Evidence;
 use crate::protocol::results::Restored;
 use crate::protocol::{self, Check, CheckpointPlaces, LinkError, Request};
+use crate::run::handle::Step as StageStep;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
 use crate::transfer::checkpoint::SavedCheckpoint;
 use crate::transfer::store::all_or_error;
-use crate::transfer::{Folder, Listing, Step, TransferResult, copy_changed, retry_transfer};
+use crate::transfer::{Folder, Listing, Step, TransferResult, copy_changed, files, retry_transfer};
+use crate::util::time::secs;
 use crate::util::{Cause, Exit, Failure, text};
 
 impl PodSetup<'_> {
@@ -36,11 +42,34 @@ impl PodSetup<'_> {
         Ok(())
     }
 
-    pub async fn upload(&self, uploads: &Listing) -> Result<(), AttemptError> {
+    /// `except` names the files that the pod's `setup` has changed, and that must stay as they are.
+    pub async fn upload(&self, uploads: &Listing, except: &[String]) -> Result<(), AttemptError> {
+        let mut uploads = uploads.clone();
+        uploads.entries.retain(|entry| !except.contains(&entry.path));
         if uploads.entries.is_empty() || self.handle.attempt(self.number).has_uploads {
             return Ok(());
         }
         let step = self.handle.begin(StageName::Upload);
+        let files = files(&uploads.entries).count();
+        let all = format!("{}, {}", text::plural(files, "file"), HumanBytes(uploads.bytes()));
+        let summary = if self.fetch_staged_uploads(except, uploads.bytes()).await? {
+            format!("{all}, from the store")
+        } else {
+            match self.send(&uploads, &step).await? {
+                sent if sent == files => all,
+                sent => {
+                    format!("{} uploaded, {} unchanged", text::plural(sent, "file"), files - sent)
+                }
+            }
+        };
+        self.handle.update_attempt(self.number, |attempt| attempt.has_uploads = true);
+        step.done(summary);
+        Ok(())
+    }
+
+    /// Returns how many files the pod did not have yet.
+    async fn send(&self, uploads: &Listing, step: &StageStep<'_>) -> Result<usize, AttemptError> {
+        let (started, sent_before) = (Instant::now(), self.link.sent_bytes());
         let count = step.counting(uploads.bytes());
         let sent = AtomicUsize::new(0);
         let on_step = |copied: Step| {
@@ -51,7 +80,7 @@ impl PodSetup<'_> {
             );
         };
         let unsent =
-            copy_changed(&uploads.entries, &*self.handle.local.uploads(), self.link, &on_step)
+            copy_changed(&uploads.entries, &*self.handle.local.uploads()?, self.link, &on_step)
                 .await;
         let sent = sent.into_inner();
         all_or_error(unsent).map_err(|error| {
@@ -62,13 +91,33 @@ impl PodSetup<'_> {
                 "do not change files while they upload, and check --disk",
             )
         })?;
-        self.handle.update_attempt(self.number, |attempt| attempt.has_uploads = true);
-        let files = uploads.entries.iter().filter(|entry| !entry.is_dir).count();
-        step.done(match files - sent {
-            0 => format!("{}, {}", text::plural(files, "file"), HumanBytes(uploads.bytes())),
-            same => format!("{} uploaded, {same} unchanged", text::plural(sent, "file")),
-        });
-        Ok(())
+        self.note_rate(self.link.sent_bytes() - sent_before, started.elapsed());
+        Ok(sent)
+    }
+
+    /// Later plans estimate their idle time from it. A short upload says more of the round trip than of the rate.
+    fn note_rate(&self, bytes: u64, took: Duration) {
+        let run = self.handle.run();
+        if !run.is_rehearsal && bytes > 2 << 20 && (took > secs(3) || bytes > 100 << 20) {
+            let rate = (bytes as f64 / took.as_secs_f64()).to_string();
+            let _ = self.handle.ledger.note(
+                &run.endpoint.api,
+                Evidence::UploadRate,
+                &rate,
+                self.handle.now(),
+            );
+        }
+    }
+
+    /// The versions are only for the record, so an agent that cannot list them does not fail the run.
+    pub async fn record_packages(&self) {
+        let job = &self.handle.run().job.on_pod;
+        if (job.uses_python || job.installs_python())
+            && let Ok(versions) = self.link.check::<BTreeMap<String, String>>(Check::Packages).await
+        {
+            self.handle
+                .update_attempt(self.number, |attempt| attempt.packages.clone_from(&versions));
+        }
     }
 
     pub async fn tune(&self, host: &Host, uploads: &Listing) -> Result<(), LinkError> {

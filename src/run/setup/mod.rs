@@ -1,6 +1,7 @@
 //! Takes a new pod from its boot to the start of the job.
 
 mod environment;
+mod fetches;
 mod files;
 mod nodes;
 mod stages;
@@ -23,6 +24,15 @@ pub struct PodSetup<'a> {
     pub link: &'a Link,
 }
 
+/// The image's digest, from the line that Docker prints at the end of a pull.
+fn pulled_digest(line: &str) -> Option<&str> {
+    let digest = line.trim().strip_prefix("Digest: ")?;
+    digest
+        .strip_prefix("sha256:")
+        .filter(|hash| hash.len() == 64 && hex::decode(hash).is_ok())
+        .map(|_| digest)
+}
+
 impl<'a> PodSetup<'a> {
     pub fn new(handle: &'a RunHandle, pod: &'a ConnectedPod) -> Self {
         Self { handle, number: pod.number, pod_id: &pod.id, link: &pod.link }
@@ -31,21 +41,11 @@ impl<'a> PodSetup<'a> {
     pub async fn run_stages(&self) -> Result<(), AttemptError> {
         let handle = self.handle;
         let run = handle.run();
-        let uploads = handle.local.uploads().list(&run.job.upload_names()).await;
+        let uploads = handle.local.uploads()?.list(&run.job.upload_names()).await;
         let mut uploads = uploads.map_err(|error| {
             Failure::input(format!("the uploads cannot be listed: {error}"), "check the paths")
         })?;
-        // A program may have lost its execute bit on its way to this machine.
-        let is_program = |path: &str| {
-            run.job
-                .on_pod
-                .programs
-                .iter()
-                .any(|program| program.path.strip_prefix("./") == Some(path))
-        };
-        for entry in uploads.entries.iter_mut().filter(|entry| is_program(&entry.path)) {
-            entry.mode |= 0o111;
-        }
+        run.job.on_pod.mark_programs(&mut uploads.entries);
         self.boot().await?;
         let host = if run.job.capabilities().is_rented {
             self.host(&uploads).await?
@@ -53,9 +53,10 @@ impl<'a> PodSetup<'a> {
             self.own_host().await?
         };
         self.smoke(&host).await?;
-        self.store().await?;
+        // Not before the gate, which measures the disk and the CPUs.
+        tokio::try_join!(self.start_inputs(), self.store())?;
         self.set_up(&host, &uploads).await?;
-        self.program(&host).await?;
+        tokio::join!(self.program(&host), self.record_packages()).0?;
         self.other_nodes().await?;
         if run.series.is_some() {
             self.note_stale_outputs().await?;
@@ -77,7 +78,14 @@ impl<'a> PodSetup<'a> {
         let attempt = handle.attempt(self.number);
         let step = handle.begin(StageName::Boot);
         let agent = handle.local.agent()?;
-        let on_step = |detail: &str| handle.reporter.report(Event::Detail(detail));
+        let on_step = |detail: &str| {
+            handle.reporter.report(Event::Detail(detail));
+            if let Some(digest) = pulled_digest(detail) {
+                handle.update_attempt(self.number, |attempt| {
+                    attempt.image_digest = Some(digest.into())
+                });
+            }
+        };
         if let Err(refused) =
             handle.provider.boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step).await
         {
@@ -100,9 +108,14 @@ impl<'a> PodSetup<'a> {
                     budget::limits(run, run.attempt(self.number), now);
             });
         }
-        self.link.arm(handle.attempt(self.number).limits).await?;
-        handle.supervisor().configure(self.number, self.link).await?;
-        let status = self.link.status(None, None).await?.0;
+        let (armed, configured, status) = tokio::join!(
+            self.link.arm(handle.attempt(self.number).limits),
+            handle.supervisor().configure(self.number, self.link),
+            self.link.status(None, None)
+        );
+        armed?;
+        configured?;
+        let status = status?.0;
         let now = handle.now();
         handle.update(|run| {
             run.simulated |= status.simulated;
@@ -114,19 +127,19 @@ impl<'a> PodSetup<'a> {
             handle
                 .note("this pod is SIMULATED: nothing in this run is evidence about real hardware");
         }
-        let place = if attempt.candidate.image.is_empty() {
-            status.node.map(|node| format!(" on {node}"))
-        } else {
-            Some(format!(
-                " in {}",
-                handle.run().rehearsal_image.as_ref().unwrap_or(&attempt.candidate.image)
-            ))
-        };
         step.done(format!(
             "the agent is up{}, and has set the deadline",
-            place.unwrap_or_default()
+            self.whereabouts(status.node)
         ));
         Ok(())
+    }
+
+    fn whereabouts(&self, node: Option<String>) -> String {
+        let run = self.handle.run();
+        match &run.attempt(self.number).candidate.image {
+            image if image.is_empty() => node.map(|node| format!(" on {node}")).unwrap_or_default(),
+            image => format!(" in {}", run.rehearsal_image.as_ref().unwrap_or(image)),
+        }
     }
 
     /// Shows a finished stage, and adds it to the attempt's record.

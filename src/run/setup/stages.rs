@@ -113,7 +113,13 @@ impl PodSetup<'_> {
             gpu: &gpu,
             count: candidate.count,
             min_cuda: candidate.min_cuda,
-            upload_bytes: uploads.bytes(),
+            // A pod that is used again may have all of them already.
+            upload_bytes: uploads.bytes()
+                + if run.attempt(self.number).is_taken_over {
+                    0
+                } else {
+                    run.job.on_pod.input_bytes_on_disk()
+                },
         };
         let mut judgement = judge_host(&seen, Some(&order), &handle.catalog);
         let on_pod = &run.job.on_pod;

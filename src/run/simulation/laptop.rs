@@ -14,7 +14,7 @@ use crate::catalog::{Catalog, Cloud as Tier};
 use crate::cuda::Binary;
 use crate::job::Job;
 use crate::ledger::{Ledger, Run, State};
-use crate::protocol::bundle::Bundle;
+use crate::protocol::bundle::{Archive, Bundle};
 use crate::protocol::log::Log;
 use crate::protocol::{self, Secrets, StoreKind};
 use crate::provider::simulated::Cloud;
@@ -126,6 +126,9 @@ impl Laptop {
                 boot_timeout: schedule.boot_timeout,
                 attempts: 3,
                 disk_gb: 1,
+                // With a bucket, the pod ends before the download. With a volume, it does not.
+                bucket: (schedule.has_store && !schedule.seed.is_multiple_of(3))
+                    .then(|| "s3://store".into()),
                 ..Job::default()
             },
             caps: schedule.caps,
@@ -224,15 +227,15 @@ impl Local for RunFolder {
     }
 
     fn agent(&self) -> Result<Bundle> {
-        Ok(Bundle::new("agent"))
+        Ok(Bundle { program: Archive::new("agent"), libraries: None })
     }
 
     fn program(&self) -> Result<Vec<Binary>> {
         Ok(Vec::new())
     }
 
-    fn uploads(&self) -> Arc<dyn Folder> {
-        Arc::new(self.uploads.clone())
+    fn uploads(&self) -> Result<Arc<dyn Folder>> {
+        Ok(Arc::new(self.uploads.clone()))
     }
 
     fn outputs(&self) -> Arc<dyn Folder> {

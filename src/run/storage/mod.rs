@@ -2,11 +2,9 @@
 
 mod aws_cli;
 mod profile;
-
-use std::sync::Arc;
+pub mod record;
 
 use self::profile::Profile;
-use crate::transfer::store::Store;
 use crate::transfer::{Bucket, S3};
 use crate::util::{Failure, OrFail, Result, Time, debug_log, env_var};
 
@@ -23,7 +21,7 @@ pub fn folder_of_results(run: &str) -> String {
 }
 
 /// A key for a bucket. It has no `Debug`, and is never stored.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Credentials {
     key_id: String,
     secret: String,
@@ -44,14 +42,24 @@ impl Credentials {
 /// For a profile that needs the AWS CLI, the first call blocks while that runs.
 pub fn bucket(url: &str, run: &str) -> Result<(Bucket, Option<Time>)> {
     let (name, prefix) = Bucket::parse_url(url)?;
+    locate(name, &format!("{prefix}/{run}"), true)
+}
+
+pub fn has_credentials() -> bool {
+    Profile::chosen().is_ok_and(|profile| credentials(&profile).is_ok())
+}
+
+/// A prefix in a bucket. Without `needs_key`, it is read as anyone could read it.
+pub fn locate(name: &str, prefix: &str, needs_key: bool) -> Result<(Bucket, Option<Time>)> {
     let profile = Profile::chosen()?;
-    let Credentials { key_id, secret, session_token, expiry } = credentials(&profile)?;
+    let Credentials { key_id, secret, session_token, expiry } =
+        if needs_key { credentials(&profile)? } else { Credentials::default() };
     let setting = |variables: [&str; 2], key: &str| {
         variables.into_iter().find_map(env_var).or_else(|| profile.get(key))
     };
     let bucket = Bucket {
         name: name.into(),
-        prefix: format!("{prefix}/{run}"),
+        prefix: prefix.into(),
         region: setting(["AWS_REGION", "AWS_DEFAULT_REGION"], "region")
             .unwrap_or_else(|| "us-east-1".into()),
         endpoint: setting(["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], "endpoint_url")
@@ -64,12 +72,12 @@ pub fn bucket(url: &str, run: &str) -> Result<(Bucket, Option<Time>)> {
 }
 
 /// Opens the run's place in a bucket. If its credentials expire during a transfer, it gets new ones.
-pub fn open_bucket(url: &str, run: &str) -> Result<Arc<dyn Store>> {
+pub fn open_bucket(url: &str, run: &str) -> Result<S3> {
     let (first, _) = bucket(url, run)?;
     let url = url.to_owned();
     let run = run.to_owned();
     let store = S3::open_renewing(&first, move || Some(bucket(&url, &run).ok()?.0));
-    Ok(Arc::new(store.or_fail("the store cannot be used", "check its region and endpoint")?))
+    store.or_fail("the store cannot be used", "check its region and endpoint")
 }
 
 /// Hides the stored key from the debug log. It never runs the AWS CLI, so that terminating a pod never waits for it.

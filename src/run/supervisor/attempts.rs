@@ -8,11 +8,12 @@ use crate::cuda::Binary;
 use crate::ledger::Attempt;
 use crate::protocol::End;
 use crate::resolve::Plan;
+use crate::run::uploads;
 use crate::transfer::Unsaved;
 use crate::util::time::secs;
 use crate::util::{Cause, Exit, Failure, Result, text};
 use std::time::Duration;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 /// How long a bad pod is kept to occupy its host, so that the next pod gets another host.
 const HOLD: Duration = secs(60);
@@ -53,6 +54,7 @@ impl Supervisor<'_> {
         let mut next = NextRental::default();
         if let Role::Start { plan, .. } = role {
             next.plan = plan;
+            self.handle.write_record_to_store().await;
         }
         loop {
             let number = match current.take() {
@@ -114,6 +116,11 @@ impl Supervisor<'_> {
     }
 
     async fn rent_next(self, next: &mut NextRental, unproven: &UnprovenRefusal) -> Result<u32> {
+        self.handle.local.uploads()?;
+        let started = Instant::now();
+        self.unless_stopped(uploads::stage(self.handle)).await??;
+        // Stock and prices may have changed meanwhile.
+        next.plan.take_if(|_| started.elapsed() > secs(30));
         let program = match &mut next.program {
             Some(program) => program,
             unread => unread.insert(self.handle.local.program()?),

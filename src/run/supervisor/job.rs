@@ -1,6 +1,7 @@
 //! Follows a started job to its end, and saves what is left if its pod is lost first.
 
 use std::future::pending;
+use std::sync::Once;
 
 use tokio::sync::watch;
 
@@ -18,6 +19,13 @@ use crate::transfer::checkpoint::Wholeness;
 use crate::util::time::show_duration;
 use crate::util::{Cause, Exit, Failure, Time};
 
+/// Where the results of a job that has ended are.
+pub enum Finished {
+    Downloaded(End),
+    /// The store has them all, and they are still to be downloaded.
+    InStore,
+}
+
 fn status_of(end: End) -> Status {
     match (end.why, end.exit_code) {
         (Ending::Exited, Some(0)) => Status::Passed,
@@ -28,7 +36,7 @@ fn status_of(end: End) -> Status {
 
 impl Supervisor<'_> {
     /// Waits for a request to stop, and passes it to the agent. Never returns.
-    pub async fn forward_stop_request(self, link: &Link) -> Result<Option<End>, AttemptError> {
+    pub async fn forward_stop_request(self, link: &Link) -> Result<Option<Finished>, AttemptError> {
         let stop_for_cause = async {
             let failure =
                 self.handle.until(|_| Time(i64::MAX), |run| run.stopped_for.clone()).await;
@@ -61,7 +69,7 @@ impl Supervisor<'_> {
         is_fresh: bool,
         detach: bool,
         download: &Download,
-    ) -> Result<End, AttemptError> {
+    ) -> Result<Finished, AttemptError> {
         let run = self.handle.run();
         let status = if is_fresh { None } else { Some(link.status(None, None).await?.0) };
         if status.is_some_and(|status| !status.is_configured && status.job != Progress::NotStarted)
@@ -82,16 +90,40 @@ impl Supervisor<'_> {
             // The next pod resumes from it.
             self.save_checkpoints(link, true).await;
         }
+        let code = end
+            .exit_code
+            .map_or("it was lost".into(), |code| format!("it exited with code {code}"));
+        let seconds =
+            end.at.since(run.attempt(number).job_started_at().unwrap_or(end.at)).as_secs_f64();
+        let stage =
+            Stage { status: status_of(end), seconds, ..Stage::skipped(StageName::Job, &code) };
+        let once = Once::new();
+        let show_end = || once.call_once(|| step.show(&stage));
+        let from_pod = async {
+            self.give_store_a_head_start(number, link, end, &mut tail, &show_end).await;
+            self.download_from_pod((number, link), end, &mut tail, download, &show_end).await
+        };
+        let finished = tokio::select! {
+            biased;
+            () = self.until_store_has_results(number, link, end) => Finished::InStore,
+            downloaded = from_pod => downloaded.map(|()| Finished::Downloaded(end))?,
+        };
+        show_end();
+        Ok(finished)
+    }
+
+    async fn download_from_pod(
+        self,
+        (number, link): (u32, &Link),
+        end: End,
+        tail: &mut Tail<'_>,
+        download: &Download,
+        show_end: &(impl Fn() + Sync),
+    ) -> Result<(), AttemptError> {
         let outputs = self.handle.local.outputs();
         let show_end = async {
             let drained = tail.drain().await;
-            let status = status_of(end);
-            let detail = end
-                .exit_code
-                .map_or("it was lost".into(), |code| format!("it exited with code {code}"));
-            let seconds =
-                end.at.since(run.attempt(number).job_started_at().unwrap_or(end.at)).as_secs_f64();
-            step.show(&Stage { status, seconds, ..Stage::skipped(StageName::Job, &detail) });
+            show_end();
             drained
         };
         // Both at once, because near a cap there may not be time for one after the other.
@@ -111,7 +143,7 @@ impl Supervisor<'_> {
         if !collected.failed.is_empty() && saving != Saving::Done {
             self.keep_for_outputs(number).await;
         }
-        Ok(end)
+        Ok(())
     }
 
     async fn wait_for_end(self, tail: &mut Tail<'_>, link: &Link) -> Result<End, LinkError> {

@@ -11,6 +11,7 @@ pub mod placement;
 mod refusal;
 mod rent;
 mod saving;
+mod stored;
 pub mod tail;
 pub mod term;
 mod watch;
@@ -21,6 +22,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use tracing::Instrument;
 
+use self::job::Finished;
 use self::late_pods::UnprovenRefusal;
 use self::outcome::{AttemptError, stopped};
 use self::term::Followed;
@@ -197,7 +199,12 @@ impl Supervisor<'_> {
         }
         match outcome {
             Ok(None) => Ok(()),
-            Ok(Some(end)) => self.outcome_of(number, end),
+            Ok(Some(Finished::Downloaded(end))) => self.outcome_of(number, end),
+            Ok(Some(Finished::InStore)) => {
+                self.handle.teardown().terminate_finished_pod(number).await;
+                let gone = outcome::lost(Cause::HostLost, "the pod is gone");
+                self.recover_lost_job(number, gone, link.last_heard(), &download).await
+            }
             Err(AttemptError::Detached) => Err(AttemptError::Detached),
             Err(error) if self.handle.attempt(number).has_started_job() => {
                 self.recover_lost_job(number, error, link.last_heard(), &download).await
@@ -212,6 +219,7 @@ impl Supervisor<'_> {
         let job = Box::new(protocol::Job {
             run: run.id.clone(),
             attempt: number,
+            notice: run.notice_facts(self.handle.now()),
             ..run.job.on_pod.clone()
         });
         Ok(link

@@ -185,12 +185,7 @@ impl Teardown<'_> {
     /// Records how the run ended, and then terminates every pod that is not kept on purpose.
     pub async fn finish(self, failure: Option<Failure>) {
         let fault_of = failure.as_ref().and_then(|failure| fault_of(failure, &self.handle.catalog));
-        let state = match failure.as_ref().map(|failure| failure.exit) {
-            None => State::Succeeded,
-            Some(Exit::Capped) => State::Capped,
-            Some(Exit::Interrupted) => State::Stopped,
-            Some(_) => State::Failed,
-        };
+        let state = State::after(failure.as_ref());
         let now = self.handle.now();
         self.handle.update(|run| {
             run.state = state;
@@ -234,6 +229,13 @@ impl Teardown<'_> {
         for attempt in run.attempts.iter().filter(|attempt| !attempt.is_open()) {
             self.remove_pod_folder(attempt.number).await;
         }
+        tokio::join!(self.handle.notify(), self.handle.write_record_to_store());
+    }
+
+    /// Terminates a pod whose job has ended, before the run itself has.
+    pub async fn terminate_finished_pod(self, number: u32) {
+        let attempt = self.handle.attempt(number);
+        self.terminate_or_warn(&attempt, !self.handle.run().is_in_sweep()).await;
     }
 
     /// Removes a pod's folder from the user's own machine, but only once its results are safe.

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{POLL_INTERVAL, Viewer};
 use crate::ledger::State;
-use crate::protocol::Progress;
+use crate::protocol::{End, Progress};
 use crate::run::ConnectedPod;
 use crate::run::collector::{Collected, Download};
 use crate::run::supervisor::term::beats_end;
@@ -52,6 +52,28 @@ impl Viewer<'_> {
             collector.record(&collected, path).await;
         }
         Ok((from, collected))
+    }
+
+    /// Downloads what the store has: the results and how the job ended, or else the last checkpoint.
+    pub async fn pull_from_store(self, into: &dyn Folder) -> Result<(Option<End>, Collected)> {
+        let collector = self.handle.collector();
+        if let Some((store, saved)) = collector.find_saved().await? {
+            return Ok((
+                Some(saved.end),
+                collector.collect_from_store(&*store, &saved, into, &Download::default()).await,
+            ));
+        }
+        let collected = collector.collect_checkpoint(into).await;
+        if collected.files() == 0 && collected.failed.is_empty() {
+            let message =
+                format!("the store has no results of run {} so far", self.handle.run().id);
+            return Err(Failure::provider(
+                Cause::NothingSaved,
+                message,
+                "pull again when its job has ended; --notify says when that is",
+            ));
+        }
+        Ok((None, collected))
     }
 
     /// Waits until the run's supervisor is downloading the final outputs, or until it is not.

@@ -21,8 +21,8 @@ use self::writers::Writers;
 use super::sources::Sources;
 use super::store::Store;
 use super::{
-    CHANGED, Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, listing,
-    names,
+    CHANGED, Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, Twin,
+    listing, names,
 };
 use crate::util::Clock;
 use crate::util::http::LARGEST_BODY;
@@ -247,6 +247,14 @@ impl Folder for Disk {
         let entries = entries.to_vec();
         self.blocking(move |disk| Ok(entries.iter().map(|entry| disk.holds_now(entry)).collect()))
             .await
+    }
+
+    async fn duplicate(&self, twins: &[Twin]) -> TransferResult<Vec<bool>> {
+        let twins = twins.to_vec();
+        self.blocking(move |disk| {
+            Ok(twins.iter().map(|twin| disk.duplicate_now(twin).is_ok()).collect())
+        })
+        .await
     }
 
     async fn being_written(&self, patterns: &[String]) -> Vec<String> {

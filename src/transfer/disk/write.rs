@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::parts::Part;
 use super::{Disk, Durability};
-use crate::transfer::{DAMAGED, Digest, Entry, Piece, TransferError, TransferResult, split};
+use crate::transfer::{DAMAGED, Digest, Entry, Piece, TransferError, TransferResult, Twin, split};
 use crate::util::os::{self, FileExt};
 
 /// Above this many files at once, one sync of the file system is much faster than one each.
@@ -38,18 +38,45 @@ impl Disk {
                 continue;
             } else if piece.is_whole() {
                 let part = Part::create(&folder, entry)?;
-                part.file.write_all_at(&data, 0)?;
+                write_with_holes(&part.file, &data, piece)?;
                 self.finish(&part, entry, defers_sync)?;
                 continue;
             }
             let part = parts.open(&folder, entry)?;
-            part.file.write_all_at(&data, piece.offset).inspect_err(|_| drop(parts.take(entry)))?;
+            write_with_holes(&part.file, &data, piece).inspect_err(|_| drop(parts.take(entry)))?;
             #[cfg(target_os = "linux")]
             if self.durability != Durability::None {
                 start_writeback(&part.file, piece);
             }
         }
         Ok(())
+    }
+
+    pub(super) fn duplicate_now(&self, Twin { original, entry }: &Twin) -> TransferResult<()> {
+        let (root, relative) = self.target_of(original)?;
+        let mut source = fs::File::open(root.join(relative))?;
+        let (root, relative) = self.target_of(&entry.path)?;
+        let folder = relative.parent().unwrap_or(Path::new(""));
+        make_folders(&root, folder)?;
+        let part = Part::create(&root.join(folder), entry)?;
+        io::copy(&mut source, &mut &part.file)?;
+        if entry.digest != Some(Digest::of_file(&part.file)?) {
+            return Err(TransferError::Failed(DAMAGED.into()));
+        }
+        self.finish(&part, entry, false)
+    }
+
+    /// Makes `name` another name of a file. It is a symbolic link where the file is on another disk.
+    pub fn link(&self, file: &Path, name: &str, keeps_existing: bool) -> TransferResult<()> {
+        let (root, relative) = self.target_of(name)?;
+        make_folders(&root, relative.parent().unwrap_or(Path::new("")))?;
+        let path = root.join(relative);
+        match path.symlink_metadata() {
+            Ok(_) if keeps_existing => return Ok(()),
+            Ok(_) => fs::remove_file(&path)?,
+            Err(_) => {}
+        }
+        Ok(fs::hard_link(file, &path).or_else(|_| os::symlink(file, &path))?)
     }
 
     /// Gives a whole file its name.
@@ -103,6 +130,22 @@ impl Disk {
         }
         self.finish(&part, entry, false)
     }
+}
+
+/// Leaves out long runs of zeros, so that a sparse file stays sparse.
+fn write_with_holes(file: &fs::File, data: &[u8], piece: &Piece) -> io::Result<()> {
+    static HOLE: [u8; 64 << 10] = [0; 64 << 10];
+    // The file's last block is always written, which gives the file its length.
+    let is_last = |end: usize| piece.offset + end as u64 == piece.entry.size;
+    let mut start = 0;
+    for (index, block) in data.chunks(HOLE.len()).enumerate() {
+        let (at, end) = (index * HOLE.len(), index * HOLE.len() + block.len());
+        if block == HOLE && !is_last(end) {
+            file.write_all_at(&data[start..at], piece.offset + start as u64)?;
+            start = end;
+        }
+    }
+    file.write_all_at(&data[start..], piece.offset + start as u64)
 }
 
 /// Makes the folders down to `relative`, and follows no link on the way, since one could lead outside.

@@ -126,6 +126,8 @@ fn connect(http: &HttpClient, bucket: Bucket) -> Result<Connection, RequestError
         .with_access_key_id(&bucket.key_id)
         .with_secret_access_key(&bucket.secret)
         .with_allow_http(true)
+        // A public bucket needs no key.
+        .with_skip_signature(bucket.key_id.is_empty())
         // Runpod's S3 API has no batch delete.
         .with_disable_bulk_delete(true)
         .with_retry(RetryConfig {

@@ -12,17 +12,20 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::ObjectStoreExt;
 use object_store::path::Path;
+use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use self::client::{Client, RequestError};
+use self::client::Client;
+pub use self::client::RequestError;
 use self::uploads::Uploads;
 use super::store::Store;
 use super::{Entry, Piece, TransferError, TransferResult, Tree, split};
-use crate::util::{Failure, Result};
+use crate::util::{Failure, Result, text};
 
+/// In a store, beside the folders of the runs.
+pub const UPLOADS_FOLDER: &str = "uploads";
 /// S3 allows 10,000 parts, so a file may be 156 GiB.
 const PART_SIZE: u64 = 16 << 20;
 const MAX_PARTS: u64 = 10_000;
@@ -51,6 +54,7 @@ pub struct S3 {
     uploads: Uploads,
     /// Set once the bucket has answered, and so has had a chance to name its region.
     has_answered: Arc<OnceCell<()>>,
+    workers: usize,
 }
 
 impl S3 {
@@ -72,7 +76,60 @@ impl S3 {
             prefix: key(&Path::default(), &client.bucket().prefix),
             uploads: Uploads::new(client.clone()),
             has_answered: Arc::default(),
+            workers: super::copy::WORKERS,
             client,
+        }
+    }
+
+    pub fn in_data_center(mut self) -> Self {
+        self.workers = super::DATA_CENTER_WORKERS;
+        self
+    }
+
+    /// Every object under the prefix, by its name below it. Fails past `most`.
+    pub async fn objects(&self, most: usize) -> Result<Vec<(String, ObjectMeta)>, RequestError> {
+        let list = |api: object_store::aws::AmazonS3| {
+            api.list(Some(&self.prefix)).take(most + 1).try_collect::<Vec<_>>()
+        };
+        let objects = self.client.call(REQUEST_LIMIT * 10, list).await?;
+        if objects.len() > most {
+            return Err(RequestError::Refused(format!(
+                "it has more than the limit of {most} files"
+            )));
+        }
+        Ok(objects
+            .into_iter()
+            .filter_map(|object| Some((self.name_of(&object.location)?, object)))
+            .collect())
+    }
+
+    /// The names of the folders directly under the prefix.
+    pub async fn folders(&self) -> Result<Vec<String>, RequestError> {
+        let list = self.client.call(REQUEST_LIMIT, |api| async move {
+            api.list_with_delimiter(Some(&self.prefix)).await
+        });
+        Ok(list.await?.common_prefixes.iter().filter_map(|path| self.name_of(path)).collect())
+    }
+
+    fn name_of(&self, path: &Path) -> Option<String> {
+        Some(text::join(path.prefix_match(&self.prefix)?.map(|part| part.as_ref().to_owned()), "/"))
+            .filter(|name| !name.is_empty())
+    }
+
+    /// Reads the first byte, which also shows that the key may read the object.
+    pub async fn describe(&self, name: &str) -> Result<ObjectMeta, RequestError> {
+        let path = &key(&self.prefix, name);
+        let first_byte = |api: object_store::aws::AmazonS3| async move {
+            Ok(api.get_opts(path, GetOptions::new().with_range(Some(0..1))).await?.meta)
+        };
+        match self.client.call(REQUEST_LIMIT, first_byte).await {
+            // An empty object has no first byte.
+            Err(RequestError::Refused(why)) => {
+                let head =
+                    self.client.call(REQUEST_LIMIT, |api| async move { api.head(path).await });
+                head.await.map_err(|_| RequestError::Refused(why))
+            }
+            found => found,
         }
     }
 
@@ -164,8 +221,15 @@ impl Tree for S3 {
         Some(PART_SIZE)
     }
 
+    fn workers(&self) -> usize {
+        self.workers
+    }
+
     async fn read(&self, pieces: &[Piece]) -> TransferResult<Bytes> {
         let limit = time_limit(pieces.iter().map(|piece| piece.len).sum());
+        if let [only] = pieces {
+            return self.read_piece(only, limit).await;
+        }
         let reads: Vec<_> = pieces.iter().map(|piece| self.read_piece(piece, limit)).collect();
         let parts: Vec<Bytes> =
             stream::iter(reads).buffered(PARALLEL_REQUESTS).try_collect().await?;
@@ -203,6 +267,7 @@ impl Store for S3 {
             prefix: key(&self.prefix, name),
             uploads: Uploads::new(self.client.clone()),
             has_answered: self.has_answered.clone(),
+            workers: self.workers,
         })
     }
 
@@ -228,6 +293,12 @@ impl Store for S3 {
 }
 
 impl Bucket {
+    /// The folder beside the run's own in which uploads wait, named by their digests.
+    pub fn for_uploads(&self) -> Self {
+        let (above, _run) = self.prefix.rsplit_once('/').unwrap_or_default();
+        Self { prefix: format!("{above}/{UPLOADS_FOLDER}"), ..self.clone() }
+    }
+
     /// Splits `s3://BUCKET/PREFIX` into the bucket's name and the prefix.
     pub fn parse_url(url: &str) -> Result<(&str, &str)> {
         let path = url.trim().strip_prefix("s3://").unwrap_or_default();

@@ -25,7 +25,7 @@ use crate::provider::PodName;
 use crate::resolve::{Candidate, Pick};
 use crate::run::launch::{Draft, LaunchOptions, PreviousRun};
 use crate::run::outputs::{RUNS_FOLDER, leave_report};
-use crate::run::{Client, JobRequest};
+use crate::run::{Client, JobRequest, SeriesEnd, preflight, uploads};
 use crate::util::os::create_private_dir;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Clock, Exit, Failure, OrFail, Result, Usd, lock, text};
@@ -54,6 +54,8 @@ pub async fn choose(
     let mut base = request.prepare(client, false).await?;
     check_request(&base)?;
     base.job.identity = Identity::of(&base.job)?;
+    preflight::refuse_key_in_uploads(&base.job)?;
+    uploads::freeze(client, &mut base.job)?;
     // The job file's time cap is for a whole run.
     base.caps.max_time =
         Some(request.settings.budget.max_time.as_ref().map_or(DEFAULT_TIME, |cap| cap.0));
@@ -72,6 +74,7 @@ pub async fn choose(
         drafts.push((pick.pod.gpu.clone(), observer, launch.draft(client, job, previous).await?));
     }
     announce(client, &base, &picks, &drafts);
+    client.announce_transfer(&base.job, &base.caps, picks.first().map(|pick| &pick.pod)).await?;
     (user.confirm)()?;
     let interrupts = (user.listen_for_interrupts)();
 
@@ -101,10 +104,23 @@ pub async fn choose(
         failure: failure_of(&entrants, &ranking, interrupts.borrow().any()),
         ranking,
     };
-    if outcome.failure.is_none() {
-        remember(client, &base, &outcome);
-    }
+    conclude(client, &base, &outcome).await;
     Ok(outcome)
+}
+
+async fn conclude(client: &Client, base: &Prepared, outcome: &ChoiceOutcome) {
+    let ChoiceOutcome { id, simulated, cost, failure, .. } = outcome;
+    if failure.is_none() {
+        remember(client, base, outcome);
+    }
+    let end = SeriesEnd {
+        kind: "choice",
+        id,
+        simulated: *simulated,
+        cost: *cost,
+        failure: failure.as_ref(),
+    };
+    client.notify_of_series(base, end).await;
 }
 
 fn check_request(base: &Prepared) -> Result<()> {

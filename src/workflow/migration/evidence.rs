@@ -220,7 +220,10 @@ pub fn check(run: &Run, checks: &[Check], diagnosis: Option<Diagnosis>) -> Optio
 /// Calculates the job's identity, and adds the results of its validations to its pod requirements.
 pub fn consult_ledger(client: &Client, prepared: &mut Prepared, is_rehearsal: bool) -> Result<()> {
     let job = &mut prepared.job;
-    job.identity = Identity::of(job)?;
+    // A job that is run again has the identity of its files as they were.
+    if job.upload_manifest.is_none() {
+        job.identity = Identity::of(job)?;
+    }
     let ledger = Ledger::exists(&client.home).then(|| client.ledger()).transpose()?;
     let validations =
         ledger.as_ref().map(|ledger| ledger.validations()).transpose()?.unwrap_or_default();

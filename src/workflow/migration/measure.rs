@@ -1,5 +1,6 @@
 //! Reads the metrics of a run, a log, a metrics file or TensorBoard's event files.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -7,12 +8,15 @@ use std::path::{Path, PathBuf};
 
 use crate::compare::events::{self, EventReader};
 use crate::compare::{Metric, Reader, Readings, Sample};
+use crate::compare::{MetricArgs, choose_metrics};
+use crate::ledger::report::Report;
 use crate::ledger::{Attempt, Run, State};
 use crate::protocol::log::{Decoder, Log, Stream};
 use crate::run::Client;
 use crate::run::collector::Manifest;
 use crate::run::outputs::SIMULATED_FILE;
 use crate::transfer::{Disk, Durability, place_of};
+use crate::util::Time;
 use crate::util::{Failure, OrFail, Result, lines, text};
 
 /// Event files are looked for among this many files of a folder.
@@ -44,6 +48,52 @@ fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> 
     let mut reader = Reader::new(metrics)?;
     lines::stream(source, |data| reader.feed(data)).or_fail(&what, next)?;
     reader.finish().or_fail(&what, "correct that row")
+}
+
+fn read_run(run: &Run, attempt: &Attempt, client: &Client, metrics: &[Metric]) -> Result<Readings> {
+    // Stdout and stderr are read separately. If both have a metric, the value on stdout counts.
+    let from_log = || metrics.iter().filter(|metric| metric.file.is_none());
+    let mut readers = [Reader::new(from_log())?, Reader::new(from_log())?];
+    let mut decoder = Decoder::default();
+    decoder.offset = attempt.job_log_from;
+    decoder.catch_up(&log_of(client, run, attempt), |stream, data| {
+        readers[usize::from(stream == Stream::Out)].feed(data)
+    });
+    let mut readings = Readings::default();
+    for reader in readers {
+        readings.merge(reader.finish().or_fail(
+            format_args!("could not read the log of run {}", run.id),
+            "give the metric a pattern",
+        )?);
+    }
+    add_outputs(&mut readings, client, run, attempt, metrics)?;
+    Ok(readings)
+}
+
+fn log_of(client: &Client, run: &Run, attempt: &Attempt) -> Log {
+    Log::open(&client.home.run_dir(&run.id).join(format!("log-{}", attempt.number)))
+}
+
+/// The last value of each metric that a run has reported so far. `None` if its log is larger than `most_bytes`.
+pub fn last_values(client: &Client, run: &Run, most_bytes: u64) -> Option<BTreeMap<String, f64>> {
+    let Some(attempt) = run.attempts.iter().rfind(|attempt| attempt.has_started_job()) else {
+        return Some(BTreeMap::new());
+    };
+    if log_of(client, run, attempt).size() > most_bytes {
+        return None;
+    }
+    let rules = serde_json::from_value(run.job.settings["metrics"].clone()).unwrap_or_default();
+    let metrics = choose_metrics(&MetricArgs::default(), &rules).unwrap_or_default();
+    Some(
+        read_run(run, attempt, client, &metrics)
+            .map(|readings| readings.last_values())
+            .unwrap_or_default(),
+    )
+}
+
+/// A run's report with its metrics, unless reading them would keep the user waiting.
+pub fn report_with_metrics(client: &Client, run: &Run, now: Time) -> Report {
+    Report { metrics: last_values(client, run, 8 << 20), ..run.report(now) }
 }
 
 fn is_event_file(name: &str) -> bool {
@@ -234,21 +284,7 @@ pub fn run(run: &Run, client: &Client, metrics: &[Metric]) -> Result<Sample> {
             "name another, or wait for it with `gpudeploy attach`",
         ));
     };
-    // Stdout and stderr are read separately. If both have a metric, the value on stdout counts.
-    let from_log = || metrics.iter().filter(|metric| metric.file.is_none());
-    let mut readers = [Reader::new(from_log())?, Reader::new(from_log())?];
-    let mut decoder = Decoder::default();
-    decoder.offset = attempt.job_log_from;
-    let log = Log::open(&client.home.run_dir(&run.id).join(format!("log-{}", attempt.number)));
-    decoder.catch_up(&log, |stream, data| readers[usize::from(stream == Stream::Out)].feed(data));
-    let mut readings = Readings::default();
-    for reader in readers {
-        readings.merge(reader.finish().or_fail(
-            format_args!("could not read the log of run {}", run.id),
-            "give the metric a pattern",
-        )?);
-    }
-    add_outputs(&mut readings, client, run, attempt, metrics)?;
+    let mut readings = read_run(run, attempt, client, metrics)?;
     // A job that resumed from a checkpoint did only part of its work on the last pod.
     let is_whole = run.attempts.iter().filter(|attempt| attempt.has_started_job()).count() == 1;
     readings.set_seconds(attempt.end.filter(|_| is_whole).map(|end| end.took.as_secs_f64()));

@@ -366,6 +366,7 @@ impl MigrationRunner<'_> {
             None => {
                 // Only the pod is checked, so it need not wait for files or packages.
                 job.on_pod.command = None;
+                job.on_pod.inputs.clear();
                 job.on_pod.requirements = None;
                 job.on_pod.uses_python = false;
                 job.on_pod.programs = Default::default();

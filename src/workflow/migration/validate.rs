@@ -16,7 +16,7 @@ use crate::ledger::validation::Validation;
 use crate::provider::PodName;
 use crate::run::launch::LaunchOptions;
 use crate::run::outputs::RUNS_FOLDER;
-use crate::run::{Client, JobRequest};
+use crate::run::{Client, JobRequest, SeriesEnd};
 use crate::util::{Clock, Failure, OrFail, Result, Usd};
 use crate::workflow::UserControls;
 
@@ -86,6 +86,7 @@ pub async fn validate(
             runner.record.id,
             base.caps.max_cost.map_or(max_cost, |cap| cap.min(max_cost))
         ));
+        client.announce_transfer(&base.job, &base.caps, None).await?;
         (user.confirm)()?;
     }
     runner.interrupts = (user.listen_for_interrupts)();
@@ -102,6 +103,20 @@ pub async fn validate(
     let report = save(&runner);
     let best = &runner.record.ranking[0].gpu;
     let failure = failures.into_iter().find(|(gpu, _)| gpu == best).map(|(_, failure)| failure);
+    let record = &runner.record;
+    let cost = runner.runs.iter().map(|run| run.cost(Clock::system().now())).sum();
+    client
+        .notify_of_series(
+            &base,
+            SeriesEnd {
+                kind: "validation",
+                id: &record.id,
+                simulated: record.simulated,
+                cost,
+                failure: failure.as_ref(),
+            },
+        )
+        .await;
     Ok(ValidationOutcome { record: runner.record, report, failure })
 }
 
@@ -168,14 +183,23 @@ async fn resolve_sides(
     source: &BaselineSource,
 ) -> Result<(Vec<Side>, Option<Side>)> {
     let client = runner.client;
-    let job_on = |gpu: &String, site: &Option<Where>| {
-        options.job.variant(client, base, |settings| {
-            settings.gpu.types = if gpu.is_empty() { Vec::new() } else { vec![gpu.clone()] };
-            settings.on = site.clone().or(settings.on.take());
-        })
+    let job_on = async |gpu: &String, site: &Option<Where>| {
+        options
+            .job
+            .variant(client, base, |settings| {
+                settings.gpu.types = if gpu.is_empty() { Vec::new() } else { vec![gpu.clone()] };
+                settings.on = site.clone().or(settings.on.take());
+            })
+            .await
     };
-    let jobs = options.to.iter().map(|gpu| job_on(gpu, &None)).collect::<Result<Vec<_>>>()?;
-    let baseline_job = source.gpu.as_ref().map(|gpu| job_on(gpu, &options.from_on)).transpose()?;
+    let mut jobs = Vec::new();
+    for gpu in &options.to {
+        jobs.push(job_on(gpu, &None).await?);
+    }
+    let baseline_job = match &source.gpu {
+        Some(gpu) => Some(job_on(gpu, &options.from_on).await?),
+        None => None,
+    };
     // The record, and `adopt`, have one GPU count for all candidates.
     let count = base.job.wanted.count;
     if let Some(other) = jobs.iter().map(|job| job.job.wanted.count).find(|other| *other != count) {

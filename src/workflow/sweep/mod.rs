@@ -1,8 +1,10 @@
 //! A sweep: one run of a job for each combination of parameter values, all under one cap.
 
+pub mod control;
 pub mod grid;
 pub mod ranking;
 mod scheduler;
+mod versions;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -12,6 +14,7 @@ use serde_json::json;
 
 use self::grid::Params;
 use self::scheduler::SweepScheduler;
+use self::versions::FixedJobs;
 use super::UserControls;
 use super::migration::evidence::consult_ledger;
 use crate::compare::{Metric, MetricArgs, Reader, choose_metrics};
@@ -21,21 +24,22 @@ use crate::ledger::{Run, State};
 use crate::provider::PodName;
 use crate::run::launch::LaunchOptions;
 use crate::run::outputs::RUNS_FOLDER;
-use crate::run::{Client, JobRequest};
-use crate::util::os::create_private_dir;
-use crate::util::{Cause, Clock, Exit, Failure, OrFail, Result, Usd, sha256_hex, text};
+use crate::run::{Client, JobRequest, SeriesEnd};
+use crate::util::{Clock, Failure, Result, Usd, sha256_hex, text};
 
 /// The file that marks a sweep's folder as finished. Until it exists, the same command resumes the sweep.
 const DONE_FILE: &str = "done";
 
 /// What to do about an earlier sweep of the same job and grid.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub enum Resume {
     /// Resume it if it is unfinished, and otherwise start a new sweep.
     IfUnfinished,
     /// Resume it even if it is finished, and fail if there is none.
     Always,
     Never,
+    /// Go on with the sweep that another process has opened and announced, under this id.
+    InBackground(String),
 }
 
 /// What the user asked of a sweep.
@@ -59,6 +63,7 @@ pub struct Sweep {
     options: SweepOptions,
     /// The job, prepared with the first combination.
     base: Prepared,
+    jobs: FixedJobs,
     /// See [`resume_key`].
     key: String,
     _lock: File,
@@ -102,11 +107,20 @@ impl Sweep {
         Reader::new(&metrics)?;
         ranking::check_can_rank(&metrics)?;
         let key = resume_key(&base.job, &options.combinations, &options.launch);
-        let id = choose_id(client, &key, options.resume)?;
-        let lock = lock(client, &id)?;
+        let id = choose_id(client, &key, &options.resume)?;
+        let lock = control::lock(&client.home, &id)?;
+        let earlier = client.ledger()?.runs_where("$.series.id", &id)?;
+        let jobs =
+            FixedJobs::new(client, &options.job, &base, &options.combinations, &earlier).await?;
+        control::mark_opened(&client.home, &id);
         let default_folder = || Path::new(RUNS_FOLDER).join(format!("sweep-{id}"));
         let folder = base.into.clone().unwrap_or_else(default_folder);
-        Ok(Self { id, folder, metrics, options, base, key, _lock: lock })
+        Ok(Self { id, folder, metrics, options, base, jobs, key, _lock: lock })
+    }
+
+    /// Says what the sweep will rent, and the most that it can cost.
+    pub async fn announce(&self, client: &Client) -> Result<()> {
+        SweepScheduler::new(client, self)?.announce().await
     }
 
     /// Runs the combinations that have not run yet. `client` should use this sweep's shared rate limit.
@@ -127,7 +141,7 @@ impl Sweep {
             let _ = File::create(client.home.sweep_dir(&self.id).join(DONE_FILE));
         }
         let now = Clock::system().now();
-        Ok(SweepOutcome {
+        let outcome = SweepOutcome {
             finished,
             cost: runs.iter().map(|run| run.cost(now)).sum(),
             simulated: self.options.launch.rehearse || runs.iter().any(|run| run.simulated),
@@ -135,7 +149,17 @@ impl Sweep {
             forecast: scheduler.forecast.get(),
             failure: stop_reason.or_else(|| first_failure(&results)),
             results,
-        })
+        };
+        let SweepOutcome { simulated, cost, failure, .. } = &outcome;
+        let end = SeriesEnd {
+            kind: "sweep",
+            id: &self.id,
+            simulated: *simulated,
+            cost: *cost,
+            failure: failure.as_ref(),
+        };
+        client.notify_of_series(&self.base, end).await;
+        Ok(outcome)
     }
 
     /// `runs` come newest first.
@@ -175,7 +199,7 @@ fn resume_key(job: &Job, combinations: &[Params], launch: &LaunchOptions) -> Str
 }
 
 /// The id of the sweep to resume, or a new id.
-fn choose_id(client: &Client, key: &str, resume: Resume) -> Result<String> {
+fn choose_id(client: &Client, key: &str, resume: &Resume) -> Result<String> {
     let ledger = client.ledger()?;
     // Such a run may be all that is left of this sweep.
     for run in ledger.damaged_runs(false)? {
@@ -185,6 +209,7 @@ fn choose_id(client: &Client, key: &str, resume: Resume) -> Result<String> {
     let newest = earlier_runs.into_iter().find_map(|run| Some(run.series?.id));
     let is_done = |id: &str| client.home.sweep_dir(id).join(DONE_FILE).exists();
     match (newest, resume) {
+        (_, Resume::InBackground(id)) => Ok(id.clone()),
         (Some(id), Resume::Always) => Ok(id),
         (Some(id), Resume::IfUnfinished) if !is_done(&id) => Ok(id),
         (None, Resume::Always) => Err(Failure::input(
@@ -193,23 +218,6 @@ fn choose_id(client: &Client, key: &str, resume: Resume) -> Result<String> {
         )),
         _ => Ok(PodName::new_run_id()),
     }
-}
-
-/// Keeps other processes out of the sweep for as long as the returned file is open.
-fn lock(client: &Client, id: &str) -> Result<File> {
-    let folder = client.home.sweep_dir(id);
-    let lock = create_private_dir(&folder)
-        .and_then(|()| File::create(folder.join("lock")))
-        .or_fail(folder.display(), "free some disk space, or set GPUDEPLOY_HOME")?;
-    lock.try_lock().map_err(|_| {
-        Failure::new(
-            Exit::BadInput,
-            Cause::SweepRunning,
-            format!("sweep {id} is running in another process"),
-            "wait for it, or stop it",
-        )
-    })?;
-    Ok(lock)
 }
 
 /// The failure of the first combination that did not succeed, with the number of such combinations.

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
-use super::Sweep;
 use super::grid::{Pace, share};
+use super::{Sweep, control};
 use crate::job::prepare::Prepared;
 use crate::ledger::{Caps, Run, Series, State};
 use crate::run::launch::{Launched, PreviousRun};
@@ -18,6 +18,7 @@ use crate::run::{Client, Interrupts, reuse};
 use crate::util::text::simulated_mark;
 use crate::util::time::show_duration;
 use crate::util::{Cause, Clock, Exit, Failure, Result, Time, Usd, text};
+use crate::workflow::migration::measure::report_with_metrics;
 
 /// How often a combination is retried when its job never started.
 const MAX_FAILED_STARTS: u32 = 2;
@@ -144,7 +145,7 @@ impl<'a> SweepScheduler<'a> {
         {
             self.client.say(&format!("A pod may cost up to {highest}/h ({} at most in all). --max-price limits the hourly price.", max_cost(highest)));
         }
-        Ok(())
+        self.client.announce_transfer(&self.sweep.base.job, &caps, first).await
     }
 
     /// Runs the queued combinations. Returns why it stopped early, if it did.
@@ -192,7 +193,9 @@ impl<'a> SweepScheduler<'a> {
     }
 
     fn is_stopped(&self) -> bool {
-        if self.interrupts.borrow().any() {
+        if self.interrupts.borrow().any()
+            || control::is_stop_requested(&self.client.home, &self.sweep.id)
+        {
             self.stop(Failure::new(
                 Exit::Interrupted,
                 Cause::Interrupted,
@@ -284,7 +287,7 @@ impl<'a> SweepScheduler<'a> {
         let index = combination_of(run);
         let now = now_for(Some(run));
         let has_started = run.has_started_job();
-        leave_report(run, &run.report(now));
+        leave_report(run, &report_with_metrics(self.client, run, now));
         self.learn(run);
         match run.outcome() {
             Some(failure) if !has_started && failure.exit != Exit::Failed => {
@@ -336,7 +339,7 @@ impl<'a> SweepScheduler<'a> {
         let mut series = Series {
             id: self.sweep.id.clone(),
             sweep: Some(self.sweep.key.clone()),
-            hands_over: true,
+            hands_over: !self.queue.borrow().is_empty(),
             trial: index,
             params: self.sweep.options.combinations[index].clone(),
             ..Series::default()
@@ -375,14 +378,17 @@ impl<'a> SweepScheduler<'a> {
         let previous =
             PreviousRun { kept, series: Some(series), is_later: self.has_drafted.replace(true) };
         let draft = self.sweep.options.launch.draft(self.client, job, previous).await?;
-        draft.launch(self.client, &self.interrupts).await.map(Some)
+        let launched = draft.launch(self.client, &self.interrupts).await?;
+        // `down` may have looked for the sweep's runs just before this one was recorded.
+        if control::is_stop_requested(&self.client.home, &self.sweep.id) {
+            launched.handle.viewer().request_stop(true).await;
+        }
+        Ok(Some(launched))
     }
 
     fn job_for(&self, index: usize) -> Result<Prepared> {
-        let Sweep { options, base, folder, metrics, .. } = self.sweep;
-        let mut job = options.job.variant(self.client, base, |settings| {
-            settings.params = options.combinations[index].clone().into_iter().collect()
-        })?;
+        let Sweep { options, base, jobs, folder, metrics, .. } = self.sweep;
+        let mut job = jobs.job_for(self.client, base, &options.combinations[index])?;
         job.name = Some(format!("{}-{}", job.name.as_deref().unwrap_or("trial"), index + 1));
         job.into = Some(folder.join((index + 1).to_string()));
         job.job.wanted.measured = base.job.wanted.measured.clone();

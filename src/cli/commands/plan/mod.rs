@@ -10,6 +10,7 @@ use self::text::PlanText;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::wrap;
+use crate::run::uploads::idle::Forecast;
 use crate::util::Result;
 use crate::workflow::migration::evidence::consult_ledger;
 
@@ -31,7 +32,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let is_rehearsal = args.run.launch.rehearse;
     let mut prepared = args.run.job.request(context)?.prepare(context, args.offline).await?;
     consult_ledger(context, &mut prepared, is_rehearsal)?;
-    let (plan, is_live) = context.plan(&mut prepared, args.offline || is_rehearsal).await?;
+    let (mut plan, is_live) = context.plan(&mut prepared, args.offline || is_rehearsal).await?;
+    let transfer = Forecast::of(context, &prepared.job, plan.candidates.first()).await?;
+    plan.warnings.extend(transfer.warning(&prepared.caps));
     for warning in &plan.warnings {
         context.terminal.warn(warning);
     }
@@ -43,10 +46,19 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         "rejected": plan.rejected,
         "notes": plan.notes,
         "warnings": plan.warnings,
+        "transfer": transfer,
+        "inputs": prepared.job.on_pod.inputs,
+        "disk_gb": prepared.job.disk_gb,
     });
     let width = wrap::width_of(&Term::stdout());
-    let text =
-        PlanText { plan: &plan, prepared: &prepared, prices_date, shows_all: args.all, width };
+    let text = PlanText {
+        plan: &plan,
+        prepared: &prepared,
+        transfer: &transfer,
+        prices_date,
+        shows_all: args.all,
+        width,
+    };
     let refusal = plan.candidates.is_empty().then(|| plan.refusal_without_plan_hint());
     Ok(Output::new(json, text.render()).failing(refusal))
 }

@@ -10,6 +10,7 @@ use crate::cli::ui::table::table;
 use crate::cli::ui::wrap;
 use crate::job::prepare::Prepared;
 use crate::resolve::{Candidate, Outcome, Plan};
+use crate::run::uploads::idle::Forecast;
 use crate::util::text::or_dash;
 use crate::util::time::show_duration;
 use crate::util::{Usd, text};
@@ -21,6 +22,7 @@ const FALLBACKS_SHOWN: usize = 3;
 pub struct PlanText<'a> {
     pub plan: &'a Plan,
     pub prepared: &'a Prepared,
+    pub transfer: &'a Forecast,
     /// The date of the built-in prices. `None` if the prices are live.
     pub prices_date: Option<&'a str>,
     pub shows_all: bool,
@@ -73,7 +75,23 @@ impl PlanText<'_> {
             line = format!("{} …", wrapped.lines().next().unwrap_or_default());
         }
         let (files, bytes) = self.prepared.upload_size;
-        Some(format!("{line}\nUploads: {}, {}", text::plural(files, "file"), HumanBytes(bytes)))
+        let job = &self.prepared.job;
+        let mut lines =
+            vec![line, format!("Uploads: {}, {}", text::plural(files, "file"), HumanBytes(bytes))];
+        if let inputs @ [first, ..] = &job.on_pod.inputs[..] {
+            let files = text::plural(inputs.iter().map(|input| input.files).sum(), "file");
+            let size = HumanBytes(inputs.iter().map(|input| input.bytes).sum());
+            lines.push(match first.is_checked {
+                true if self.is_rented() => format!(
+                    "Inputs: {files}, {size}, which the pod fetches; its disk is {} GB",
+                    job.disk_gb
+                ),
+                true => format!("Inputs: {files}, {size}"),
+                false => "Inputs: not checked, because of --offline".into(),
+            });
+        }
+        lines.extend(self.transfer.lines(job));
+        Some(lines.join("\n"))
     }
 
     fn chosen(&self, pod: &Candidate) -> String {

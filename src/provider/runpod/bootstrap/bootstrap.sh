@@ -70,28 +70,35 @@ for tool in mkdir chmod tar gzip sha256sum; do has $tool || fatal "it has no $to
 { [ -n "$dir" ] && cd "$dir" && true >chosen; } || fatal "no folder is both writable and executable:$errors"
 
 # Each receiver exits once the file `bundle` exists. An upload through exec also creates that file.
-told=
-until [ -e unpacked ]; do
-  if ! { has perl && perl -e "$perl_receiver"; } && ! { has python3 && python3 -c "$python_receiver"; }; then
-    [ -n "$told" ] || echo 'gpudeploy: no perl or python3 can receive the agent'
-    told=1
-    sleep 1
-  fi
-  if [ -e bundle ]; then
-    if [ "$(sha256sum <bundle)" = "$GPUDEPLOY_AGENT_SHA256  -" ]; then
-      why=$({ tar -xozf bundle && true >unpacked; } 2>&1) || fatal "$why"
-    else
-      echo 'gpudeploy: the agent arrived damaged'
+receive() {
+  until [ -e "$GPUDEPLOY_AGENT_SHA256" ]; do
+    if ! { has perl && perl -e "$perl_receiver"; } && ! { has python3 && python3 -c "$python_receiver"; }; then
+      [ -n "$told" ] || echo 'gpudeploy: no perl or python3 can receive the agent'
+      told=1
+      sleep 1
     fi
-    rm -f bundle
-  fi
-done
+    if [ -e bundle ]; then
+      if [ "$(sha256sum <bundle)" = "$GPUDEPLOY_AGENT_SHA256  -" ]; then
+        why=$({ tar -xozf bundle && true >"$GPUDEPLOY_AGENT_SHA256"; } 2>&1) || fatal "$why"
+      else
+        echo 'gpudeploy: the agent arrived damaged'
+      fi
+      rm -f bundle
+    fi
+  done
+}
 
-if ./gpudeploy --version >/dev/null 2>&1; then
-  set -- "$dir/gpudeploy"
-else
+told=
+receive
+set -- "$dir/gpudeploy"
+if ! why=$("$@" --version 2>&1); then
+  [ -n "$GPUDEPLOY_LIBC_SIZE" ] || fatal "$why"
+  GPUDEPLOY_AGENT_SHA256=$GPUDEPLOY_LIBC_SHA256
+  GPUDEPLOY_AGENT_SIZE=$GPUDEPLOY_LIBC_SIZE
+  true >wants-libc
+  receive
   export GPUDEPLOY_OWN_LIBC="$dir"
-  set -- "$dir/lib/ld-linux-x86-64.so.2" --library-path "$dir/lib" "$dir/gpudeploy"
+  set -- "$dir/lib/ld-linux-x86-64.so.2" --library-path "$dir/lib" "$@"
   why=$("$@" --version 2>&1) || fatal "$why"
 fi
 # The first process of a container ignores SIGTERM unless it has a trap. The agent lets the job save, and then exits.

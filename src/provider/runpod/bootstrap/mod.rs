@@ -14,9 +14,8 @@ pub const FATAL_PREFIX: &str = "gpudeploy: fatal: ";
 /// The line of the container's log that says that the agent can be uploaded only through exec.
 pub const NO_RECEIVER: &str = "gpudeploy: no perl or python3 can receive the agent";
 
-/// A script that prints `receiver` if the image can run one.
-pub const EXEC_SURVEY: &str =
-    "if command -v perl >/dev/null || command -v python3 >/dev/null; then echo receiver; fi";
+/// A script that prints `receiver` if the image can run one, and `libc` if it could not start the agent.
+pub const EXEC_SURVEY: &str = "if command -v perl >/dev/null || command -v python3 >/dev/null; then echo receiver; fi; if [ -e wants-libc ]; then echo libc; fi";
 pub const EXEC_BEGIN: &str = "rm -f part-*";
 pub const EXEC_FINISH: &str = "cat part-* >joined && : >by-exec && mv joined bundle && rm part-*";
 
@@ -56,11 +55,15 @@ pub fn environment(spec: &PodSpec, endpoint: &Endpoint) -> BTreeMap<&'static str
     let mut variables = BTreeMap::from([
         (PORT_VARIABLE, spec.port.to_string()),
         (TOKEN_HASH_VARIABLE, sha256_hex(spec.token)),
-        ("GPUDEPLOY_AGENT_SHA256", spec.agent.sha256.clone()),
-        ("GPUDEPLOY_AGENT_SIZE", spec.agent.data.len().to_string()),
+        ("GPUDEPLOY_AGENT_SHA256", spec.agent.program.sha256.clone()),
+        ("GPUDEPLOY_AGENT_SIZE", spec.agent.program.data.len().to_string()),
         (BOOT_DEADLINE_VARIABLE, (spec.boot_deadline.secs() + 1).to_string()),
         (DEADLINE_VARIABLE, spec.name.deadline.secs().to_string()),
     ]);
+    if let Some(libraries) = &spec.agent.libraries {
+        variables.insert("GPUDEPLOY_LIBC_SHA256", libraries.sha256.clone());
+        variables.insert("GPUDEPLOY_LIBC_SIZE", libraries.data.len().to_string());
+    }
     variables.extend(receivers());
     variables.extend(spec.candidate.min_cuda.map(|cuda| ("GPUDEPLOY_MIN_CUDA", cuda.to_string())));
     variables.extend((endpoint.api != API).then(|| (URL_VARIABLE, endpoint.api.clone())));

@@ -9,7 +9,7 @@ my $server = IO::Socket::INET->new(
 
 sub reply {
   my ($peer, $status) = @_;
-  print $peer "HTTP/1.1 $status OK\r\nx-gpudeploy-receiver: 1\r\ncache-control: no-store\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
+  print $peer "HTTP/1.1 $status OK\r\nx-gpudeploy-receiver: $size\r\ncache-control: no-store\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
   close $peer;
 }
 

@@ -12,7 +12,7 @@ class Receiver(BaseHTTPRequestHandler):
 
     def reply(self, status: int) -> None:
         self.send_response_only(status)
-        for header in ("x-gpudeploy-receiver", "1"), ("cache-control", "no-store"), ("content-length", "0"):
+        for header in ("x-gpudeploy-receiver", str(SIZE)), ("cache-control", "no-store"), ("content-length", "0"):
             self.send_header(*header)
         self.end_headers()
 

@@ -1,0 +1,188 @@
+//! Fixes a job's uploads: takes the digest of each file, and copies those that are small enough to keep.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::copies::{Copies, size_limit};
+use crate::job::{Commit, Job, programs};
+use crate::run::Client;
+use crate::transfer::packed::{InPack, Stored, UploadManifest, blob};
+use crate::transfer::{Digest, Disk, Entry};
+use crate::util::{OrFail, Result, text};
+
+const LARGEST_PACKED: u64 = 128 << 10;
+const USUAL_PACK: u64 = 1 << 20;
+const LARGEST_PACK: usize = 4 << 20;
+/// A larger file is recorded by its digest alone.
+const LARGEST_COPIED: u64 = 512 << 20;
+
+/// Builds a manifest, one file at a time.
+struct Freezer<'a> {
+    copies: &'a Copies,
+    /// How many more bytes may be copied.
+    room: u64,
+    files: Vec<Stored>,
+    pack: Vec<u8>,
+    /// The index in `files` of each file in the unfinished pack, and its offset there.
+    in_pack: Vec<(usize, u64)>,
+    offsets: HashMap<Digest, u64>,
+}
+
+/// Packs end after files that are chosen by name, so that an edit changes one pack and not all that follow.
+fn ends_pack(entry: &Entry) -> bool {
+    let hash = blake3::hash(entry.path.as_bytes());
+    let draw = u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"));
+    draw % USUAL_PACK < entry.size.next_power_of_two().max(256)
+}
+
+impl Freezer<'_> {
+    fn add(&mut self, mut entry: Entry, source: &Path) -> io::Result<()> {
+        let may_end_pack = (1..=LARGEST_PACKED).contains(&entry.size) && ends_pack(&entry);
+        if entry.size > LARGEST_PACKED {
+            entry.digest = Some(self.copy(source, entry.size)?);
+        } else if !entry.is_dir {
+            let content = fs::read(source)?;
+            let digest = Digest::of(&content);
+            (entry.digest, entry.size) = (Some(digest), content.len() as u64);
+            let offset = *self.offsets.entry(digest).or_insert_with(|| {
+                self.pack.extend(&content);
+                (self.pack.len() - content.len()) as u64
+            });
+            self.in_pack.extend((entry.size > 0).then_some((self.files.len(), offset)));
+        }
+        self.files.push(Stored { entry, pack: None });
+        if may_end_pack || self.pack.len() >= LARGEST_PACK {
+            self.finish_pack();
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, source: &Path, size: u64) -> io::Result<Digest> {
+        let mut file = File::open(source)?;
+        let stamp = |file: &File| file.metadata().and_then(|now| Ok((now.len(), now.modified()?)));
+        let before = (size, stamp(&file)?.1);
+        let check = |file: &File| match stamp(file)? == before {
+            true => Ok(()),
+            false => Err(io::Error::other("it changed while it was being read")),
+        };
+        let digest = Digest::of_file(&file)?;
+        if size <= LARGEST_COPIED.min(self.room) {
+            self.room -= size;
+            // With no room on the disk, the digest alone still shows whether the file has changed.
+            let _ = self.copies.put(&blob(digest, size), |copy| {
+                io::Seek::rewind(&mut file)?;
+                io::copy(&mut file, copy).and_then(|_| check(&file))
+            });
+        }
+        check(&file).map(|()| digest)
+    }
+
+    fn finish_pack(&mut self) {
+        let (digest, size) = (Digest::of(&self.pack), self.pack.len() as u64);
+        if (1..=self.room).contains(&size)
+            && self.copies.put(&blob(digest, size), |copy| copy.write_all(&self.pack)).is_ok()
+        {
+            self.room -= size;
+            for (index, offset) in &self.in_pack {
+                self.files[*index].pack = Some(InPack { digest, size, offset: *offset });
+            }
+        }
+        self.pack.clear();
+        self.in_pack.clear();
+        self.offsets.clear();
+    }
+}
+
+fn store(
+    client: &Client,
+    sources: &Disk,
+    mut entries: Vec<Entry>,
+    mut manifest: UploadManifest,
+) -> Result<Digest> {
+    let copies = Copies::new(&client.home);
+    let limit = size_limit()?;
+    let mut freezer = Freezer {
+        copies: &copies,
+        room: limit,
+        files: Vec::new(),
+        pack: Vec::new(),
+        in_pack: Vec::new(),
+        offsets: HashMap::new(),
+    };
+    // Code is what gets edited, so the small files get their room first.
+    entries.sort_by_key(|entry| if entry.size > LARGEST_PACKED { entry.size } else { 0 });
+    for entry in entries {
+        if entry.size > LARGEST_PACKED && !freezer.pack.is_empty() {
+            freezer.finish_pack();
+        }
+        let what = format!("could not read {}", text::excerpt(&entry.path));
+        let source = sources.source_of(&entry.path).or_fail(&what, "rename the file")?;
+        freezer
+            .add(entry, &source)
+            .or_fail(&what, "check its permissions, and that nothing is writing it")?;
+    }
+    freezer.finish_pack();
+    manifest.files.extend(freezer.files);
+    manifest.files.sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
+    let digest = copies.put_manifest(&manifest)?;
+    copies.clear(limit, || {
+        let open = client.ledger().and_then(|ledger| ledger.runs(true)).unwrap_or_default();
+        open.iter().filter_map(|run| run.job.upload_manifest).chain([digest]).collect()
+    });
+    Ok(digest)
+}
+
+fn list(sources: &Disk, names: &[String]) -> Result<Vec<Entry>> {
+    Ok(sources.list_now(names).or_fail("the uploads cannot be listed", "check the paths")?.entries)
+}
+
+/// Fixes the job's uploads and records its commit, unless that has been done.
+pub fn freeze(client: &Client, job: &mut Job) -> Result<()> {
+    if job.uploads.is_empty() {
+        job.upload_manifest = None;
+    }
+    if job.upload_manifest.is_some() {
+        return Ok(());
+    }
+    let folder = job.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("."));
+    job.commit = job.commit.take().or_else(|| Commit::of(folder));
+    if job.uploads.is_empty() {
+        return Ok(());
+    }
+    let sources = programs::reader(&job.uploads);
+    let mut entries = list(&sources, &job.upload_names())?;
+    if let Some(file) = job_file_with_secret(job) {
+        let is_it = |source: PathBuf| {
+            source.file_name() == file.file_name()
+                && source.canonicalize().is_ok_and(|source| source == file)
+        };
+        entries.retain(|entry| !sources.source_of(&entry.path).is_ok_and(is_it));
+    }
+    job.on_pod.mark_programs(&mut entries);
+    job.upload_manifest = Some(store(client, &sources, entries, UploadManifest::default())?);
+    Ok(())
+}
+
+/// Such a file must be neither kept nor sent.
+fn job_file_with_secret(job: &Job) -> Option<&Path> {
+    let file = job.file.as_deref()?;
+    let content = text::read(file).ok()?;
+    let private_part =
+        |url: &String| url.split_once('?').map_or(url.clone(), |(_, query)| query.into());
+    let parts =
+        job.private.notify.iter().cloned().chain(job.private.inputs.values().map(private_part));
+    parts.into_iter().any(|part| content.contains(&part)).then_some(file)
+}
+
+/// Adds files to uploads that are already fixed, in place of those of the same names.
+pub fn add(client: &Client, job: &mut Job, files: &[(String, PathBuf)]) -> Result<()> {
+    let Some(digest) = job.upload_manifest else { return Ok(()) };
+    let names: Vec<String> = files.iter().map(|(place, _)| place.clone()).collect();
+    let mut manifest = Copies::new(&client.home).manifest(digest)?;
+    manifest.files.retain(|file| !names.contains(&file.entry.path));
+    let sources = programs::reader(files);
+    job.upload_manifest = Some(store(client, &sources, list(&sources, &names)?, manifest)?);
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! A run's uploads, fixed at launch: a manifest of digests, and copies of the files that are named by those digests.
+
+mod copies;
+mod freeze;
+pub mod idle;
+mod staging;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use self::copies::Copies;
+pub use self::freeze::{add, freeze};
+pub use self::staging::{STAGED_ABOVE, stage};
+use crate::job::{Job, programs};
+use crate::transfer::packed::{Stored, Unpacked};
+use crate::transfer::{Disk, Durability, Entry, Folder};
+use crate::util::{Cause, Exit, Failure, Home, Result, text};
+
+/// The files that the job uploads: as they were at launch, if they have been fixed, and otherwise as they are now.
+pub fn of_job(home: &Home, job: &Job) -> Result<Arc<dyn Folder>> {
+    Ok(match frozen(home, job)? {
+        Some(frozen) => Arc::new(frozen),
+        None => Arc::new(programs::reader(&job.uploads)),
+    })
+}
+
+/// A file of which there is no copy is read from its source. Fails if that has changed.
+pub fn frozen(home: &Home, job: &Job) -> Result<Option<Unpacked>> {
+    let Some(digest) = job.upload_manifest else { return Ok(None) };
+    let copies = Copies::new(home);
+    let mut manifest = copies.manifest(digest)?;
+    let sources = programs::reader(&job.uploads);
+    let is_copied: HashMap<String, bool> =
+        manifest.blobs().into_iter().map(|blob| (blob.path.clone(), copies.has(&blob))).collect();
+    let lacks_copy =
+        |file: &&mut Stored| file.place().is_some_and(|(blob, _)| !is_copied[&blob.path]);
+    let mut originals: Vec<(String, PathBuf)> = Vec::new();
+    for file in manifest.files.iter_mut().filter(lacks_copy) {
+        file.pack = None;
+        let source = unchanged_source(&sources, &file.entry).ok_or_else(|| changed(&file.entry))?;
+        originals.extend(file.entry.digest.map(|digest| (digest.to_string(), source)));
+    }
+    let blobs = Disk::new(&copies.blobs, Durability::None).reading_from(originals).ignoring_times();
+    Ok(Some(Unpacked::new(manifest, Arc::new(blobs))))
+}
+
+/// The same size and time are enough, since the pod checks the digest too.
+fn unchanged_source(sources: &Disk, entry: &Entry) -> Option<PathBuf> {
+    let source = sources.source_of(&entry.path).ok()?;
+    let now = sources.list_now(std::slice::from_ref(&entry.path)).ok()?.entries.pop()?;
+    let has_same_content =
+        || now.size == entry.size && entry.digest.is_some_and(|digest| digest.is_of(&source));
+    (now.version() == entry.version() || has_same_content()).then_some(source)
+}
+
+fn changed(entry: &Entry) -> Failure {
+    Failure::new(
+        Exit::BadInput,
+        Cause::UploadsChanged,
+        format!(
+            "{} has been changed or removed since the run was launched, and there is no copy of it",
+            text::excerpt(&entry.path)
+        ),
+        "put it back, or start a new run (for a sweep, with --fresh); large files and the oldest ones are not kept",
+    )
+}
