@@ -1,12 +1,14 @@
 """Measures paid time and transfers on the reference home link, and inputs against a real S3 server.
 
-Usage: network.py GPUDEPLOY WEED [link] [store] [inputs]. `benches/run` sets it up.
+Usage: network.py GPUDEPLOY WEED [link] [store] [inputs] [dev]. `benches/run` sets it up.
 """
 
 import asyncio
 import json
 import os
+import pty
 import random
+import select
 import shutil
 import statistics
 import subprocess
@@ -15,7 +17,8 @@ import tempfile
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +36,9 @@ class HomeLink:
         self.sent = {UP: 0, DOWN: 0}
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
 
-    async def carry(self, source: asyncio.StreamReader, sink: asyncio.StreamWriter, rate: float, opens_at: float) -> None:
+    async def carry(
+        self, source: asyncio.StreamReader, sink: asyncio.StreamWriter, rate: float, opens_at: float
+    ) -> None:
         def deliver(data: bytes) -> None:
             if not sink.is_closing():
                 sink.write(data)
@@ -79,7 +84,9 @@ class Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch = scratch
         self.link = HomeLink()
-        self.simulator = subprocess.Popen([GPUDEPLOY, "internal", "simulator"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.simulator = subprocess.Popen(
+            [GPUDEPLOY, "internal", "simulator"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         assert self.simulator.stdout
         print(json.dumps({"key": KEY, "scratch": str(scratch / "pods")}), file=self.simulator.stdin, flush=True)
         endpoint = json.loads(self.simulator.stdout.readline())["endpoint"]
@@ -95,7 +102,10 @@ class Bench:
             "AWS_ACCESS_KEY_ID": "bench",
             "AWS_SECRET_ACCESS_KEY": KEY,
         }
-        api, s3 = (f"http://127.0.0.1:{self.link.relay(port, self.is_from_pod)}" for port in (int(self.api.rsplit(":")[-1]), S3_PORT))
+        api, s3 = (
+            f"http://127.0.0.1:{self.link.relay(port, self.is_from_pod)}"
+            for port in (int(self.api.rsplit(":")[-1]), S3_PORT)
+        )
         self.far = {name: value.replace(self.api, api) for name, value in self.near.items()} | {"AWS_ENDPOINT_URL": s3}
 
     def agents(self) -> list[Path]:
@@ -112,7 +122,9 @@ class Bench:
         """A pod is given the same addresses as the client, and is not behind the home link."""
         rows = [row.split() for row in Path("/proc/net/tcp").read_text().splitlines()]
         sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{port:04X}")}
-        return any(os.path.realpath(fd).rsplit("/")[-1] in sockets for agent in self.agents() for fd in agent.glob("fd/*"))
+        return any(
+            os.path.realpath(fd).rsplit("/")[-1] in sockets for agent in self.agents() for fd in agent.glob("fd/*")
+        )
 
     def run(self, env: dict[str, str], *flags: str) -> tuple[float, dict[str, float]]:
         """Returns the seconds that the pod was billed, and those of each stage."""
@@ -127,9 +139,9 @@ class Bench:
         pod: dict[str, Any] = json.load(urllib.request.urlopen(request))["pods"][-1]
         return (pod["ended_at"] - pod["started_at"]) / 1000, seconds
 
-    def timed(self, command: Sequence[str]) -> float:
+    def timed(self, command: Sequence[str], env: dict[str, str] | None = None) -> float:
         started = time.perf_counter()
-        subprocess.run(command, env=self.near, cwd=self.scratch, check=True, capture_output=True)
+        subprocess.run(command, env=env or self.near, cwd=self.scratch, check=True, capture_output=True)
         return time.perf_counter() - started
 
     def rclone(self, *words: str) -> float:
@@ -151,50 +163,138 @@ def link(bench: Bench) -> None:
     bench.fill("up", 50 * 10**6)
     job = "head -c 400000000 /dev/urandom >down"
     stages = bench.run(bench.far, "--command", job, "--upload", "up", "--output", "down")[1]
-    print(f"random data        {50e6 / stages['upload'] / UP:.1%} of the rate up, {400e6 / stages['outputs'] / DOWN:.1%} down", flush=True)
+    print(
+        f"random data        {50e6 / stages['upload'] / UP:.1%} of the rate up, {400e6 / stages['outputs'] / DOWN:.1%} down",
+        flush=True,
+    )
 
-    words = [word for path in sorted(Path(os.__file__).parent.glob("*.py")) for word in path.read_text().split() if word.isalpha()]
+    words = [
+        word
+        for path in sorted(Path(os.__file__).parent.glob("*.py"))
+        for word in path.read_text().split()
+        if word.isalpha()
+    ]
     chance = random.Random(1)
     starts = (chance.randrange(len(words) - 60) for _ in range(100_000))
-    rows = (json.dumps({"id": row, "score": chance.random(), "text": " ".join(words[at : at + 30])}) for row, at in enumerate(starts))
+    rows = (
+        json.dumps({"id": row, "score": chance.random(), "text": " ".join(words[at : at + 30])})
+        for row, at in enumerate(starts)
+    )
     (bench.scratch / "text").write_text("\n".join(rows))
     stages = bench.run(bench.far, "--command", "true", "--upload", "text", "--output", "text")[1]
-    up, down = with_rsync(bench, "text")
+    with openssh(bench) as ssh:
+        rsync, far = ["rsync", "-z", "-e", " ".join(ssh)], f"127.0.0.1:{bench.scratch}/far"
+        up, down = bench.timed([*rsync, "text", far]), bench.timed([*rsync, far, "back"])
     size = (bench.scratch / "text").stat().st_size / 1e6
-    print(f"{size:.0f} MB of JSONL     up {stages['upload']:.1f} s, rsync -z {up:.1f} s; down {stages['outputs']:.1f} s, rsync -z {down:.1f} s")
+    print(
+        f"{size:.0f} MB of JSONL     up {stages['upload']:.1f} s, rsync -z {up:.1f} s; down {stages['outputs']:.1f} s, rsync -z {down:.1f} s"
+    )
 
 
-def with_rsync(bench: Bench, name: str) -> tuple[float, float]:
-    """The seconds up and down, over an SSH connection that is already open, as ours is."""
+@contextmanager
+def openssh(bench: Bench) -> Iterator[list[str]]:
+    """An `ssh` command for 127.0.0.1 through the link, whose connection is already open."""
     scratch = bench.scratch
     for key in "host", "user":
-        bench.timed(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
-    options = [f"ListenAddress=127.0.0.1:{SSH_PORT}", f"AuthorizedKeysFile={scratch}/user.pub", "StrictModes=no", "UsePAM=no", "PidFile=none"]
-    sshd = subprocess.Popen(["/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", f"{scratch}/host", *(f"-o{option}" for option in options)])
-    ssh = ["ssh", "-F/dev/null", "-iuser", f"-p{bench.link.relay(SSH_PORT)}", "-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null"]
-    ssh += ["-oControlMaster=auto", "-oControlPath=master", "-oControlPersist=5"]
+        if not (scratch / key).exists():
+            bench.timed(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
+    options = [
+        f"ListenAddress=127.0.0.1:{SSH_PORT}",
+        f"AuthorizedKeysFile={scratch}/user.pub",
+        "StrictModes=no",
+        "UsePAM=no",
+        "PidFile=none",
+    ]
+    sshd = subprocess.Popen(
+        ["/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", f"{scratch}/host", *(f"-o{option}" for option in options)]
+    )
+    ssh = [
+        "ssh",
+        "-F/dev/null",
+        f"-i{scratch}/user",
+        f"-p{bench.link.relay(SSH_PORT)}",
+        "-oStrictHostKeyChecking=no",
+        "-oUserKnownHostsFile=/dev/null",
+    ]
+    ssh += ["-oControlMaster=auto", f"-oControlPath={scratch}/master-%p", "-oControlPersist=60"]
     try:
         time.sleep(1)
-        subprocess.run([*ssh, "127.0.0.1", "true"], cwd=scratch, check=True, stderr=subprocess.DEVNULL)
-        rsync, far = ["rsync", "-z", "-e", " ".join(ssh)], f"127.0.0.1:{scratch}/far"
-        return bench.timed([*rsync, name, far]), bench.timed([*rsync, far, "back"])
+        subprocess.run([*ssh, "127.0.0.1", "true"], check=True, stderr=subprocess.DEVNULL)
+        yield ssh
     finally:
         sshd.terminate()
+
+
+def echo_seconds(command: list[str], env: dict[str, str], pause: float) -> float:
+    """The median time until a key is echoed, when one is pressed after each pause whether or not the last has been."""
+    ours, theirs = pty.openpty()
+    shell = subprocess.Popen(command, env=env, stdin=theirs, stdout=theirs, stderr=theirs)
+    time.sleep(3)
+    os.write(ours, b"exec cat\r")
+    time.sleep(1)
+    os.read(ours, 1 << 16)
+    pressed: list[float] = []
+    echoed: list[float] = []
+    while len(echoed) < 60:
+        if len(pressed) < 60 and (not pressed or time.perf_counter() - pressed[-1] >= pause):
+            pressed.append(time.perf_counter())
+            os.write(ours, b"k")
+        if select.select([ours], [], [], 0.001)[0]:
+            echoed += [time.perf_counter()] * os.read(ours, 1 << 16).count(b"k")
+    shell.terminate()
+    return statistics.median(echo - press for press, echo in zip(pressed, echoed, strict=True))
+
+
+def dev(bench: Bench) -> None:
+    for index in range(5000):
+        (bench.scratch / f"project/{index // 100}").mkdir(parents=True, exist_ok=True)
+        (bench.scratch / f"project/{index // 100}/{index}.py").write_text(f"value = {index}\n" * 300)
+    bench.timed([str(GPUDEPLOY), "dev", "--detach", "--gpu-type", "L40S", "--upload", "project"], bench.far)
+    bench.timed(["cp", "-a", "project", "far-project"])
+    with openssh(bench) as ssh:
+        for pause in 0.4, 0.1:
+            ours = echo_seconds([str(GPUDEPLOY), "shell"], bench.far, pause)
+            theirs = echo_seconds([*ssh, "-oControlPath=none", "127.0.0.1"], bench.far, pause)
+            print(
+                f"a key each {pause} s   echo {ours * 1000:.0f} ms, OpenSSH {theirs * 1000:.0f} ms: {ours / theirs:.2f} times as long",
+                flush=True,
+            )
+
+        def trial() -> tuple[float, float]:
+            with (bench.scratch / "project/7/700.py").open("a") as file:
+                file.write("edited = True\n")
+            rsync = ["rsync", "-a", "-e", " ".join(ssh), "project/", f"127.0.0.1:{bench.scratch}/far-project"]
+            return bench.timed([str(GPUDEPLOY), "sync"], bench.far), bench.timed(rsync)
+
+        ours, theirs = (statistics.median(column) for column in zip(*[trial() for _ in range(7)], strict=True))
+        print(f"sync, 5,000 files  {ours:.2f} s, rsync {theirs:.2f} s: {theirs / ours:.2f} times as fast", flush=True)
+    bench.timed([str(GPUDEPLOY), "down", "last"], bench.far)
 
 
 def store(bench: Bench) -> None:
     def billed(env: dict[str, str]) -> float:
         bench.fill("up", 200 * 10**6)
-        return bench.run(env, "--command", "cp up down", "--upload", "up", "--output", "down", "--store", "s3://bench/runs")[0]
+        return bench.run(
+            env, "--command", "cp up down", "--upload", "up", "--output", "down", "--store", "s3://bench/runs"
+        )[0]
 
     near, far = billed(bench.near), billed(bench.far)
-    print(f"200 MB each way    billed {far:.1f} s on the home link, {near:.1f} s on loopback: {far - near:.1f} s more", flush=True)
+    print(
+        f"200 MB each way    billed {far:.1f} s on the home link, {near:.1f} s on loopback: {far - near:.1f} s more",
+        flush=True,
+    )
 
 
 def inputs(bench: Bench) -> None:
     def ours(name: str) -> tuple[float, float]:
         """The seconds from the end of the gate until the input is in place, and the agent's peak MiB."""
-        stages = bench.run(bench.near, "--input", f"in=s3://bench/{name}", "--command", f"grep VmHWM /proc/$PPID/status >{bench.scratch}/peak")[1]
+        stages = bench.run(
+            bench.near,
+            "--input",
+            f"in=s3://bench/{name}",
+            "--command",
+            f"grep VmHWM /proc/$PPID/status >{bench.scratch}/peak",
+        )[1]
         return stages["inputs"], int((bench.scratch / "peak").read_text().split()[1]) / 1024
 
     def theirs(name: str) -> float:
@@ -212,16 +312,35 @@ def inputs(bench: Bench) -> None:
         bench.fill(name, size)
         bench.rclone("moveto", name, f":s3:bench/{name}")
     for name, what in ("tenth", "200 MB"), ("large", "2 GB"), ("small", "20,000 files"):
-        seconds, peak, peer = (statistics.median(column) for column in zip(*[(*ours(name), theirs(name)) for _ in range(3)], strict=True))
-        print(f"input of {what:12} {seconds:.1f} s  {peak:.0f} MiB  rclone {peer:.1f} s: {peer / seconds:.2f} times as fast", flush=True)
+        seconds, peak, peer = (
+            statistics.median(column) for column in zip(*[(*ours(name), theirs(name)) for _ in range(3)], strict=True)
+        )
+        print(
+            f"input of {what:12} {seconds:.1f} s  {peak:.0f} MiB  rclone {peer:.1f} s: {peer / seconds:.2f} times as fast",
+            flush=True,
+        )
 
 
 def start_s3(bench: Bench) -> subprocess.Popen[bytes]:
-    login = {"name": "bench", "credentials": [{"accessKey": "bench", "secretKey": KEY}], "actions": ["Admin", "Read", "Write", "List"]}
+    login = {
+        "name": "bench",
+        "credentials": [{"accessKey": "bench", "secretKey": KEY}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
     (bench.scratch / "s3.json").write_text(json.dumps({"identities": [login]}))
     (bench.scratch / "s3").mkdir()
-    options = ["-dir=s3", "-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=50", "-s3", "-s3.config=s3.json"]
-    server = subprocess.Popen([WEED, "server", *options], cwd=bench.scratch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    options = [
+        "-dir=s3",
+        "-ip=127.0.0.1",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=1024",
+        "-volume.max=50",
+        "-s3",
+        "-s3.config=s3.json",
+    ]
+    server = subprocess.Popen(
+        [WEED, "server", *options], cwd=bench.scratch, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     bench.rclone("--retries=60", "--retries-sleep=1s", "--low-level-retries=1", "copyto", "s3.json", ":s3:bench/up")
     return server
 
@@ -231,7 +350,7 @@ def main() -> None:
         bench = Bench(Path(folder))
         server = start_s3(bench)
         try:
-            for section in link, store, inputs:
+            for section in link, store, inputs, dev:
                 if section.__name__ in (sys.argv[3:] or [section.__name__]):
                     section(bench)
         finally:

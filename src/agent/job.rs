@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 
+use super::activity::BUSY_CPU_SHARE;
 use super::life::{Agent, Memory, Task};
 use super::machine::{Process, Reach, Signal};
 use super::nodes;
@@ -14,6 +15,7 @@ use crate::monitor::Watch;
 use crate::protocol::notice::{Notice, NoticeFacts};
 use crate::protocol::{End, Ending, Job, Progress};
 use crate::transfer::checkpoint::{self, Wholeness};
+use crate::transfer::files;
 use crate::util::lock;
 use crate::util::time::secs;
 
@@ -42,7 +44,16 @@ impl Agent {
         let _ = self.change(|memory| memory.state.job_started_ns = self.machine.file_time_ns());
         let end = self.run(job.command.as_deref(), &job).await;
         let end = End { notified: self.notify(&job, end).await, ..end };
-        let _ = self.change(|memory| memory.state.job = Progress::Ended(end));
+        let outputs = if job.is_dev {
+            self.machine.files(&job).list(&job.output_names()).await.ok()
+        } else {
+            None
+        };
+        let _ = self.change(|memory| {
+            memory.state.has_nothing_to_save =
+                outputs.is_some_and(|outputs| files(&outputs.entries).next().is_none());
+            memory.state.job = Progress::Ended(end);
+        });
         let _ = self.tasks.send(Task::Save);
     }
 
@@ -116,7 +127,12 @@ impl Agent {
             return (stop_process(process, grace().min(BACKGROUND_GRACE)).await.0, wholeness);
         }
         let before = checkpoint::look_before_stop(&*folder, &names, now_ns(), grace() / 3).await;
-        let stopped = stop_process(process, grace()).await;
+        let stop_programs = async {
+            if job.is_dev {
+                self.machine.stop_programs(job, grace()).await;
+            }
+        };
+        let stopped = tokio::join!(stop_process(process, grace()), stop_programs).0;
         (
             stopped.0,
             checkpoint::judge_after_stop(&*folder, &names, now_ns(), &before, stopped).await,
@@ -142,18 +158,22 @@ impl Agent {
         pending().await
     }
 
-    /// Returns once the job has been idle for its limit. A GPU that cannot be read never counts as idle, unless the job
-    /// has a port: then only its traffic counts.
+    /// Returns once the job has been idle for its limit. A GPU that cannot be read never counts as idle, unless there
+    /// are other signs of work: the traffic of the job's port, or the CPU and the streams of a dev pod.
     async fn idle_too_long(&self, job: &Job) {
         let Some(limit) = job.idle_limit else { return pending().await };
-        lock(&self.memory).busy_at = self.clock.now();
+        self.mark_busy();
+        let pause = (limit / 8).clamp(secs(1) / 4, secs(10));
         loop {
-            sleep((limit / 8).min(secs(10))).await;
+            sleep(pause).await;
+            let is_computing =
+                job.is_dev && self.machine.cpu_time(job) > pause.mul_f64(BUSY_CPU_SHARE);
             let mut memory = lock(&self.memory);
             let gpus = &memory.watch.latest;
-            if job.port.is_none()
-                && (gpus.is_empty() || gpus.iter().any(|gpu| gpu.utilization_pct.is_none()))
-            {
+            let is_unknown = job.port.is_none()
+                && !job.is_dev
+                && (gpus.is_empty() || gpus.iter().any(|gpu| gpu.utilization_pct.is_none()));
+            if is_computing || is_unknown {
                 memory.busy_at = self.clock.now();
             }
             // Samples come a second apart, so a shorter gap shows nothing.

@@ -13,6 +13,7 @@ use super::machine::{Machine, Process, SelfTerminator};
 use super::saving::SavePlan;
 use super::slow_calls::SlowCalls;
 use super::state::State;
+use super::streams::Streams;
 use super::tunnel::Tunnels;
 use crate::monitor::Watch;
 use crate::protocol::Saving;
@@ -71,6 +72,7 @@ pub struct Agent {
     pub(super) revision: watch::Sender<u64>,
     pub(super) tasks: mpsc::UnboundedSender<Task>,
     pub(super) tunnels: Tunnels,
+    pub(super) streams: Streams,
     pub(super) slow_calls: SlowCalls,
     boot_deadline: Time,
 }
@@ -126,17 +128,27 @@ impl Agent {
             revision,
             tasks,
             tunnels: Tunnels::default(),
+            streams: Streams::default(),
             slow_calls: SlowCalls::default(),
             boot_deadline,
         });
         let running = agent.clone();
         (agent, async move {
-            tokio::join!(running.terminate_when_due(), running.try_own_key(), running.work(queue));
+            tokio::join!(
+                running.terminate_when_due(),
+                running.try_own_key(),
+                running.work(queue),
+                running.warn_terminals()
+            );
         })
     }
 
     pub(super) fn state(&self) -> State {
         lock(&self.memory).state.clone()
+    }
+
+    pub(super) fn mark_busy(&self) {
+        lock(&self.memory).busy_at = self.clock.now();
     }
 
     /// Changes the state and saves it. The change takes effect even if the write fails; the error is for callers that

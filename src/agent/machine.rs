@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -63,6 +64,19 @@ pub trait Machine: Send + Sync {
     /// A reading of each of the job's GPUs every second, for as long as they can be read.
     fn samples(&self, job: &Job) -> BoxStream<'static, Vec<Reading>>;
     fn tune(&self, job: &Job, tuning: Tuning) -> io::Result<()>;
+    /// A command in the job's folder, with its environment.
+    fn command(
+        &self,
+        _argv: &[String],
+        _job: &Job,
+        _secrets: &Secrets,
+    ) -> io::Result<tokio::process::Command> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+    /// The CPU time that the run's processes have used since the last call.
+    fn cpu_time(&self, job: &Job) -> Duration;
+    /// Sends SIGTERM to the programs that a dev pod's user has started, and waits for them for at most `grace`.
+    async fn stop_programs(&self, _job: &Job, _grace: Duration) {}
     fn start(
         &self,
         argv: &[String],

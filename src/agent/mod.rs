@@ -3,6 +3,8 @@
 //! `life.rs` holds its state and its main loop, and `serve.rs` answers the client. Both use the pod only through
 //! [`Machine`], which `system.rs` implements. The client's side is in `protocol/`.
 
+#[cfg(unix)]
+mod activity;
 mod environment;
 #[cfg(unix)]
 mod fetching;
@@ -40,6 +42,8 @@ mod slow_calls;
 mod smoke;
 mod state;
 #[cfg(unix)]
+mod streams;
+#[cfg(unix)]
 mod system;
 mod tunnel;
 
@@ -53,5 +57,7 @@ pub use machine::{Process, Reach, Signal};
 pub use state::AFTER_SAVING;
 #[cfg(test)]
 pub use state::State;
+#[cfg(unix)]
+pub use streams::sftp;
 #[cfg(unix)]
 pub use system::System;

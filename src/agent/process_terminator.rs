@@ -14,21 +14,17 @@ pub const MARK_VARIABLE: &str = "GPUDEPLOY_POD";
 /// Kills the pod's processes, except this one: the agent's Unix session, and any process that left it but still has
 /// [`MARK_VARIABLE`]. It must run in the pod's folder.
 pub fn end_processes(id: &str) {
-    let has = |pid: i32, file: &str, wanted: &str| {
-        std::fs::read(format!("/proc/{pid}/{file}")).is_ok_and(|content| {
-            content.split(|&byte| byte == 0).any(|entry| entry == wanted.as_bytes())
-        })
-    };
     // Once the agent is gone, its process id may be reused by another session.
-    let agent = std::fs::read_to_string("pid")
-        .ok()
-        .and_then(|pid| pid.trim().parse().ok())
-        .filter(|pid| has(*pid, "cmdline", id));
+    let agent =
+        std::fs::read_to_string("pid").ok().and_then(|pid| pid.trim().parse().ok()).filter(|pid| {
+            os::living()
+                .any(|living| living.pid.as_raw_pid() == *pid && living.has_in("cmdline", id))
+        });
     let mark = format!("{MARK_VARIABLE}={id}");
     for _ in 0..100 {
         let is_ours = |living: &os::Living| {
             agent.is_some_and(|agent| [living.session, living.pid.as_raw_pid()].contains(&agent))
-                || has(living.pid.as_raw_pid(), "environ", &mark)
+                || living.has_in("environ", &mark)
         };
         let mut killed_any = false;
         for process in os::living().filter(|living| living.pid != getpid() && is_ours(living)) {

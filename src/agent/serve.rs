@@ -110,6 +110,10 @@ impl Agent {
             }
             Request::Gpus => answer(&lock(&self.memory).watch.latest),
             Request::Tunnel(step) => self.tunnel(step, &payload).await,
+            Request::Stream { id, op } => self
+                .stream(&id, op, &payload)
+                .await
+                .map(|(reply, data)| protocol::encode(&reply, &data)),
             Request::Trial => self.start_once(Task::Trial, |state| &mut state.trial),
             Request::Release { run } if run == self.state().spec.run => {
                 self.start_once(Task::Job, |state| &mut state.job)
@@ -147,6 +151,9 @@ impl Agent {
             (_, job) => self.machine.files(job),
         };
         let slow = &self.slow_calls;
+        if matches!(request, Request::Write(_)) {
+            self.mark_busy();
+        }
         match request {
             Request::List(patterns) => answer(&files.list(&patterns).await),
             Request::BeingWritten(patterns) => answer(&files.being_written(&patterns).await),
@@ -168,6 +175,14 @@ impl Agent {
             }
             Request::Duplicate(twins) => {
                 answer(&slow.answer(checksum, async move { files.duplicate(&twins).await }).await)
+            }
+            Request::Replace { from, files: replacements } => {
+                self.mark_busy();
+                answer(
+                    &slow
+                        .answer(checksum, async move { files.replace(&from, &replacements).await })
+                        .await,
+                )
             }
             Request::Snapshot(entries) => {
                 let take = async move {
@@ -203,7 +218,7 @@ impl Agent {
         let (is_closed, data) =
             self.tunnels.perform(step, port, payload).await.map_err(describe)?;
         if !(data.is_empty() && payload.is_empty()) {
-            lock(&self.memory).busy_at = self.clock.now();
+            self.mark_busy();
         }
         Ok(protocol::encode(&is_closed, &data))
     }
@@ -344,6 +359,9 @@ impl Agent {
                 );
                 let process = started
                     .map_err(|error| format!("the command could not be started: {error}"))?;
+                if memory.state.spec.is_dev {
+                    memory.busy_at = self.clock.now();
+                }
                 memory.execs.insert(id.clone(), Arc::new(Exec { process, output }));
             }
             memory.execs[&id].clone()

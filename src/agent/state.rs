@@ -27,6 +27,8 @@ pub struct State {
     pub saved_at: Time,
     /// When the job started, on the clock of the files' times.
     pub job_started_ns: i64,
+    /// A dev pod has ended with none of its outputs written, so nobody needs to come for them.
+    pub has_nothing_to_save: bool,
 }
 
 impl State {
@@ -60,10 +62,16 @@ impl State {
             _ if limits.held => limits.deadline,
             (Progress::NotStarted, _) => last_contact + CLIENT_TIMEOUT,
             (Progress::Running, _) | (_, Saving::Pending | Saving::Failed(_)) => limits.deadline,
+            (Progress::Ended(end), _) if self.has_nothing_to_save => {
+                end.at.max(last_contact + AFTER_SAVING)
+            }
             (Progress::Ended(end), saving) => {
                 let wait = if *saving == Saving::Done { AFTER_SAVING } else { self.spec.linger };
-                let has_failed = end.why == Ending::Exited && end.exit_code != Some(0);
-                let kept = self.spec.keep_on_failure.filter(|_| has_failed).unwrap_or_default();
+                let kept = self
+                    .spec
+                    .kept_after(end.has_succeeded())
+                    .filter(|_| end.why == Ending::Exited)
+                    .unwrap_or_default();
                 (last_contact.max(end.at).max(self.saved_at) + wait).max(end.at + kept)
             }
         };

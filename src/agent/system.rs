@@ -9,8 +9,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
+use tokio::process::Command;
 
+use super::activity::{self, CpuMeter};
 use super::environment::{self, CLOUD_KEY_VARIABLES, Environment};
 use super::group::{self, Group};
 use super::inputs::{Inputs, fetch_uploads};
@@ -42,6 +45,7 @@ const LOG_SHARE: u64 = 10;
 const SMALLEST_LOG_LIMIT: u64 = 1 << 20;
 /// Runpod's images set this, and Hugging Face downloads then fail wherever hf_transfer is not installed.
 const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
+const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "fish"];
 
 /// The real [`Machine`].
 pub struct System {
@@ -56,6 +60,7 @@ pub struct System {
     setup: Mutex<setup_record::Record>,
     gate: smoke::Gate,
     inputs: Inputs,
+    cpu: Mutex<CpuMeter>,
 }
 
 impl System {
@@ -74,6 +79,7 @@ impl System {
             setup: Mutex::default(),
             gate: smoke::Gate::default(),
             inputs: Inputs::new(root),
+            cpu: Mutex::default(),
         })
     }
 
@@ -116,6 +122,14 @@ impl System {
             }
             (environment, Vec::new())
         })
+    }
+
+    fn prepare(&self, command: &mut Command, job: &Job, secrets: &Secrets) {
+        // Python would otherwise hold its output back, since a pipe is not a terminal.
+        command.env_clear().env("PYTHONUNBUFFERED", "1").envs(self.pod_environment(job).0);
+        command.envs(job.env.get_key_value(VISIBLE_GPUS)).envs(&secrets.env);
+        command.env("GPUDEPLOY_RUN", &job.run).env("GPUDEPLOY_ATTEMPT", job.attempt.to_string());
+        command.current_dir(&self.work);
     }
 
     async fn observe_host(&self, job: &Job) -> Value {
@@ -386,6 +400,32 @@ impl Machine for System {
         ours.try_for_each(|(name, content)| std::fs::write(self.work.join(name), content))
     }
 
+    fn command(&self, argv: &[String], job: &Job, secrets: &Secrets) -> io::Result<Command> {
+        let mut command = group::command(argv, Reach::Group);
+        self.prepare(&mut command, job, secrets);
+        Ok(command)
+    }
+
+    fn cpu_time(&self, job: &Job) -> Duration {
+        lock(&self.cpu).time_since_last_look(&activity::processes_of(&job.run))
+    }
+
+    async fn stop_programs(&self, job: &Job, grace: Duration) {
+        // Not the shells, since the programs that they run would get SIGHUP before they had saved.
+        let programs = || {
+            activity::processes_of(&job.run)
+                .into_iter()
+                .filter(|living| !SHELLS.contains(&living.name.as_str()))
+        };
+        programs().for_each(|living| _ = kill_process(living.pid, Signal::TERM));
+        let all_exit = async {
+            while programs().next().is_some() {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        };
+        let _ = tokio::time::timeout(grace, all_exit).await;
+    }
+
     fn start(
         &self,
         argv: &[String],
@@ -395,10 +435,7 @@ impl Machine for System {
         reach: Reach,
     ) -> io::Result<Box<dyn Process>> {
         let mut command = group::command(argv, reach);
-        // Python would otherwise hold its output back, since a pipe is not a terminal.
-        command.env_clear().env("PYTHONUNBUFFERED", "1").envs(self.pod_environment(job).0);
-        command.envs(job.env.get_key_value(VISIBLE_GPUS)).envs(&secrets.env);
-        command.env("GPUDEPLOY_RUN", &job.run).env("GPUDEPLOY_ATTEMPT", job.attempt.to_string());
+        self.prepare(&mut command, job, secrets);
         let cloud_keys: Vec<String> =
             CLOUD_KEY_VARIABLES.iter().filter_map(|name| env_var(name)).collect();
         let hidden = secrets
@@ -406,7 +443,6 @@ impl Machine for System {
             .values()
             .chain(secrets.bucket.iter().map(|bucket| &bucket.secret))
             .chain(&cloud_keys);
-        command.current_dir(&self.work);
         let mut group =
             Group::start(command, reach, Redactor::new(hidden.map(String::as_str)), log)?;
         // `srun` would answer SIGTERM with SIGKILL.

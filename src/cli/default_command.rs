@@ -12,14 +12,15 @@ use crate::util::{Failure, text};
 const GLOBAL_FLAGS: [&str; 3] = ["--json", "-v", "--verbose"];
 
 /// The commands that the first release did not have.
-const NEWER_COMMANDS: [&str; 4] = ["bug-report", "choose", "rerun", "show"];
+const NEWER_COMMANDS: [&str; 9] =
+    ["bug-report", "choose", "dev", "forward", "rerun", "shell", "show", "ssh-config", "sync"];
 
 /// Our commands, and what other tools call them.
 const KNOWN_AS: [(&str, &str); 7] = [
     ("down", "stop kill cancel terminate delete rm"),
     ("ps", "status list ls jobs queue"),
     ("pull", "download fetch get cp"),
-    ("exec", "ssh shell"),
+    ("shell", "ssh connect"),
     ("attach", "wait follow"),
     ("run", "launch up start deploy apply"),
     ("gpus", "prices offers"),
@@ -115,7 +116,7 @@ mod tests {
     #[test]
     fn a_mistaken_command_is_answered_with_ours() {
         let cases = [
-            ("gpudeploy ssh last", "exec"),
+            ("gpudeploy ssh last", "shell"),
             ("gpudeploy --json cancel last", "down"),
             ("gpudeploy wait last", "attach"),
             ("gpudeploy atach last", "attach"),

@@ -23,9 +23,9 @@ pub use agent_main::agent_main;
 #[cfg(unix)]
 use commands::doctor;
 use commands::{
-    adopt, attach, bench, bug_report, check, choose, compare, cost, diagnose, down, exec, export,
-    extend, fit, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull, rerun, run,
-    selftest, show, sweep, tune, validate,
+    adopt, attach, bench, bug_report, check, choose, compare, cost, dev, diagnose, down, exec,
+    export, extend, fit, forward, gc, gpus, init, inspect, logs, matrix, monitor, plan, ps, pull,
+    rerun, run, selftest, shell, show, ssh_config, sweep, sync, tune, validate,
 };
 pub use context::Context;
 use ui::help;
@@ -100,6 +100,16 @@ enum Command {
     Attach(attach::Args),
     /// Run a command on a run's pod
     Exec(exec::Args),
+    /// Rent a pod with the job's environment, and open a shell on it
+    Dev(Box<run::Args>),
+    /// Open a shell on a run's pod
+    Shell(shell::Args),
+    /// Print the settings with which ssh and editors reach a run's pod
+    SshConfig(ssh_config::Args),
+    /// Reach ports of a run's pod from this machine
+    Forward(forward::Args),
+    /// Send the uploads that have changed to a run's pod
+    Sync(sync::Args),
     /// Download a run's outputs, from its pod or its store
     Pull(pull::Args),
     /// Raise the cost or time cap of a running job
@@ -224,6 +234,11 @@ fn dispatch(cli: Cli) -> Result<Output> {
             Command::Run(args) => Ok(run::run(&context(true)?, *args).await),
             Command::Rerun(args) => Ok(rerun::run(&context(true)?, *args).await),
             Command::Show(args) => show::run(&context(false)?, args),
+            Command::Dev(args) => Ok(dev::run(&context(true)?, *args).await),
+            Command::Shell(args) => shell::run(&context(false)?, args).await,
+            Command::SshConfig(args) => ssh_config::run(&context(false)?, args).await,
+            Command::Forward(args) => forward::run(&context(false)?, args).await,
+            Command::Sync(args) => sync::run(&context(false)?, args).await,
             Command::Plan(args) => plan::run(&context(true)?, *args).await,
             Command::Init(args) => init::run(&context(true)?, args).await,
             Command::Gpus(args) => gpus::run(&context(true)?, args).await,

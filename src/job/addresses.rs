@@ -115,6 +115,12 @@ pub fn read(
     Ok((inputs, private))
 }
 
+/// Whether the settings spell out an address that is a secret.
+pub fn has_secret(settings: &Settings) -> bool {
+    settings.notify.iter().any(|url| !url.trim().starts_with('$'))
+        || settings.inputs.iter().any(|(_, url)| without_secrets(url.trim()) != url.trim())
+}
+
 /// The settings as they are recorded: with no secret address, unless it is only the name of a variable.
 pub fn recordable(settings: &Settings) -> serde_json::Value {
     let mut public = settings.clone();

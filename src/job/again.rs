@@ -69,9 +69,18 @@ impl Earlier<'_> {
             prepared.job.wanted.gpus.clone_from(&old.wanted.gpus);
         }
         let identity = old.identity.varied(old, &prepared.job);
-        let Job { software, file, upload_manifest, commit, .. } = old.clone();
+        let Job { software, file, folder, upload_manifest, commit, .. } = old.clone();
         Ok(Prepared {
-            job: Job { software, file, identity, upload_manifest, commit, profile, ..prepared.job },
+            job: Job {
+                software,
+                file,
+                folder,
+                identity,
+                upload_manifest,
+                commit,
+                profile,
+                ..prepared.job
+            },
             into,
             ..prepared
         })

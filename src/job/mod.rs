@@ -95,6 +95,10 @@ pub struct Job {
     pub direct: bool,
     /// The digest of the list of its uploads, once they are fixed. Releases before this field sent the files as they were then.
     pub upload_manifest: Option<Digest>,
+    /// For each `sync`, the digest of the list of what it changed.
+    pub syncs: Vec<Digest>,
+    /// The job file's folder, or else the one that the job was launched in.
+    pub folder: Option<PathBuf>,
     /// The flags and the job file, merged, from which the job can be prepared again.
     pub settings: serde_json::Value,
     pub params: BTreeMap<String, String>,

@@ -104,7 +104,16 @@ pub fn prepare(
     let into = settings.into.as_ref().map(|into| bases.into.join(into));
     let prepared = outline.with_contents(settings, contents, force, catalog)?;
     let file = job_file.and_then(|file| file.canonicalize().ok());
-    Ok(Prepared { job: Job { file, profile, ..prepared.job }, into, warnings, ..prepared })
+    let folder = folder_of(job_file);
+    Ok(Prepared { job: Job { file, folder, profile, ..prepared.job }, into, warnings, ..prepared })
+}
+
+/// The folder of the job's project.
+pub fn folder_of(job_file: Option<&Path>) -> Option<PathBuf> {
+    match job_file {
+        Some(file) => Some(file.canonicalize().ok()?.parent()?.into()),
+        None => Path::new(".").canonicalize().ok(),
+    }
 }
 
 impl Outline {
@@ -371,7 +380,8 @@ fn agent_options(
         linger: duration(&settings.budget.linger).unwrap_or(default_linger),
         nodes: if capabilities.can_span_nodes { target.nodes } else { 0 },
         force_cpu,
-        keep_on_failure: duration(&settings.keep_on_failure),
+        keep_on_failure: duration(&settings.keep).or(duration(&settings.keep_on_failure)),
+        keeps_always: settings.keep.is_some(),
         ..protocol::Job::default()
     }
 }

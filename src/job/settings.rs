@@ -258,6 +258,9 @@ pub struct Settings {
     /// Keep the pod this long after a failure, for --reuse
     #[arg(long, value_name = "DURATION", help_heading = "Budget")]
     pub keep_on_failure: Option<Span>,
+    /// As --keep-on-failure, but whatever the exit code. Then edit, and run again with --reuse
+    #[arg(long, value_name = "DURATION", help_heading = "Budget")]
+    pub keep: Option<Span>,
 
     /// Do not tell Runpod when to stop the pod, which is otherwise two minutes after its deadline
     #[arg(long, help_heading = "Budget")]
@@ -373,6 +376,7 @@ impl Settings {
             partition: self.partition.or(file.partition),
             sbatch: [file.sbatch, self.sbatch].concat(),
             budget: self.budget.over(file.budget),
+            keep: self.keep.or(file.keep.filter(|_| self.keep_on_failure.is_none())),
             keep_on_failure: self.keep_on_failure.or(file.keep_on_failure),
             no_stop_time: self.no_stop_time || file.no_stop_time,
             metrics: file.metrics,

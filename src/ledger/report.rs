@@ -67,7 +67,10 @@ pub struct WhatRan {
     pub inputs: Vec<Input>,
     /// The digest of the list of the uploads.
     pub uploads: Option<Digest>,
+    /// The digest of the list of what each `sync` changed.
+    pub syncs: Vec<Digest>,
     pub rerun_of: Option<String>,
+    pub dev: bool,
 }
 
 impl WhatRan {
@@ -83,7 +86,7 @@ impl WhatRan {
             });
         let of_sweep = run.series.iter().flat_map(|series| series.params.clone());
         Self {
-            command: job.on_pod.command.clone(),
+            command: job.on_pod.command.clone().filter(|_| !job.on_pod.is_dev),
             params: job.params.clone().into_iter().chain(of_sweep).collect(),
             commit: job.commit.as_ref().map(|commit| commit.id.clone()),
             has_uncommitted_changes: job.commit.as_ref().map(|commit| commit.is_dirty),
@@ -91,7 +94,9 @@ impl WhatRan {
             packages: pod.map(|pod| pod.packages.clone()).unwrap_or_default(),
             inputs: job.on_pod.inputs.clone(),
             uploads: job.upload_manifest,
+            syncs: job.syncs.clone(),
             rerun_of: run.rerun_of.clone(),
+            dev: job.on_pod.is_dev,
         }
     }
 }

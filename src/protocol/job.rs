@@ -39,7 +39,11 @@ pub struct Job {
     /// How long the pod waits for a client to download the results, when there is no store.
     pub linger: Duration,
     pub keep_on_failure: Option<Duration>,
-    /// The one port of the pod that a client may reach through the agent.
+    /// That time also holds after a job that succeeded.
+    pub keeps_always: bool,
+    /// The pod is for work by hand. Its command only waits, and anything that its user does keeps it from being idle.
+    pub is_dev: bool,
+    /// The port that the job serves on.
     pub port: Option<u16>,
     /// The number of Slurm nodes. Zero on other providers.
     pub nodes: u32,
@@ -109,6 +113,11 @@ impl Job {
     /// Whether the job may get a virtual or conda environment, as it does in a rehearsal even with nothing to install.
     pub fn has_python_environment(&self) -> bool {
         self.installs_python() || self.install.image.is_some()
+    }
+
+    /// How long the pod is kept after a job that exited by itself.
+    pub fn kept_after(&self, has_succeeded: bool) -> Option<Duration> {
+        self.keep_on_failure.filter(|_| self.keeps_always || !has_succeeded)
     }
 
     /// The names under which the outputs and checkpoints are transferred.

@@ -12,10 +12,11 @@ use tokio::time::Instant;
 
 use super::compression::Compressing;
 use super::log::{CHUNK, Decoder, LARGEST_CHUNK, Stream};
+use super::stream::{KEYSTROKES, StreamOp};
 use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Request, Status};
 use crate::transfer::{
-    Digest, Entry, Folder, Listing, Piece, TransferError, TransferResult, Tree, Twin,
-    retry_transfer,
+    Digest, Entry, Folder, Listing, Piece, Replaced, Replacement, TransferError, TransferResult,
+    Tree, Twin, retry_transfer,
 };
 use crate::util::http::{Http, TransportError, header};
 use crate::util::time::secs;
@@ -165,7 +166,11 @@ impl Link {
             | Request::Stop
             | Request::End
             | Request::EndBy(_) => SHORT_TIMEOUT,
+            Request::Stream { op: StreamOp::Send { .. }, .. } if payload.len() <= KEYSTROKES => {
+                SHORT_TIMEOUT
+            }
             Request::Status { .. }
+            | Request::Stream { .. }
             | Request::Check(_)
             | Request::Exec { .. }
             | Request::Fetch { .. }
@@ -407,6 +412,12 @@ impl Folder for Link {
 
     async fn duplicate(&self, twins: &[Twin]) -> TransferResult<Vec<bool>> {
         self.transfer(Request::Duplicate(twins.to_vec()), &[]).await.map(|(made, _)| made)
+    }
+
+    async fn replace(&self, from: &str, files: &[Replacement]) -> TransferResult<Vec<Replaced>> {
+        self.transfer(Request::Replace { from: from.into(), files: files.to_vec() }, &[])
+            .await
+            .map(|(replaced, _)| replaced)
     }
 
     async fn being_written(&self, patterns: &[String]) -> Vec<String> {

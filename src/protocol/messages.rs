@@ -6,12 +6,13 @@ use std::time::Duration;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use super::stream::StreamOp;
 use super::{Job, Secrets};
-use crate::transfer::{Digest, Entry, Piece, Twin};
+use crate::transfer::{Digest, Entry, Piece, Replacement, Twin};
 use crate::util::Time;
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 5, 0);
+pub const VERSION: Version = Version::new(1, 6, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -65,6 +66,10 @@ pub enum Request {
     /// Returns the latest readings of the GPUs.
     Gpus,
     Tunnel(TunnelOp),
+    Stream {
+        id: String,
+        op: StreamOp,
+    },
     /// Starts the trial, unless it has been started.
     Trial,
     /// Starts the job of this run, unless it has been started.
@@ -90,6 +95,11 @@ pub enum Request {
     BeingWritten(Vec<String>),
     Snapshot(Vec<Entry>),
     Duplicate(Vec<Twin>),
+    /// Moves files that were written under the folder `from` to their places, and returns what became of each.
+    Replace {
+        from: String,
+        files: Vec<Replacement>,
+    },
     /// Like `Write` and `Commit`, but to the paths where the job keeps its checkpoint.
     WriteBack(Vec<Piece>),
     CommitBack(Vec<Entry>),

@@ -11,6 +11,7 @@ pub mod notice;
 pub mod outputs;
 pub mod results;
 mod status;
+pub mod stream;
 
 pub use encoding::*;
 pub use job::*;

@@ -6,7 +6,7 @@ use super::{Local, inputs};
 use crate::job::{Job, programs};
 use crate::ledger::Run;
 use crate::resolve::Candidate;
-use crate::transfer::store;
+use crate::transfer::{Entry, store};
 use crate::util::redact::SHORTEST_SECRET;
 use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd, text};
 
@@ -156,7 +156,7 @@ fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>>
         ));
     }
     if run.job.upload_manifest.is_none() {
-        search_uploads(&run.job, key)?;
+        search_uploads(&run.job, None, key)?;
     }
     let mut warnings = Vec::new();
     for (name, value) in &secrets.env {
@@ -182,17 +182,23 @@ fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>>
 
 /// For uploads that are fixed before their run is drafted.
 pub fn refuse_key_in_uploads(job: &Job) -> Result<()> {
+    refuse_key_in(job, None)
+}
+
+/// `entries` are the uploads to search, if not all of them.
+pub fn refuse_key_in(job: &Job, entries: Option<&[Entry]>) -> Result<()> {
     let account = job.target.site.find_account().ok().flatten();
-    account.map_or(Ok(()), |account| search_uploads(job, account.key.expose_secret()))
+    account.map_or(Ok(()), |account| search_uploads(job, entries, account.key.expose_secret()))
 }
 
 /// Searches the uploads for the account's key, from the smallest file up.
-fn search_uploads(job: &Job, key: &str) -> Result<()> {
+fn search_uploads(job: &Job, entries: Option<&[Entry]>, key: &str) -> Result<()> {
     if key.len() < SHORTEST_SEARCHED_SECRET {
         return Ok(());
     }
     let uploads = programs::reader(&job.uploads);
-    let mut entries = uploads.list_now(&job.upload_names()).unwrap_or_default().entries;
+    let all = || uploads.list_now(&job.upload_names()).unwrap_or_default().entries;
+    let mut entries = entries.map_or_else(all, Vec::from);
     entries.retain(|entry| entry.size >= key.len() as u64 && entry.size <= LARGEST_SEARCHED_FILE);
     entries.sort_by_key(|entry| entry.size);
     let finder = memchr::memmem::Finder::new(key);

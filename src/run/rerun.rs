@@ -1,6 +1,7 @@
 //! Prepares the job of an earlier run again, with its files as they were.
 
 use super::{Client, Local, inputs, uploads};
+use crate::job::Job;
 use crate::job::again::Earlier;
 use crate::job::prepare::Prepared;
 use crate::job::settings::Settings;
@@ -13,7 +14,14 @@ pub async fn prepare(
     flags: Settings,
     force: bool,
 ) -> Result<Prepared> {
-    let job = &earlier.job;
+    if earlier.job.on_pod.is_dev {
+        return Err(Failure::input(
+            format!("run {} was a dev pod, which has no job to repeat", earlier.id),
+            "start one with `gpudeploy dev`",
+        ));
+    }
+    // As it was launched.
+    let job = &Job { syncs: Vec::new(), ..earlier.job.clone() };
     let settings: Settings = serde_json::from_value(job.settings.clone()).map_err(|_| {
         Failure::input(
             format!("run {} is from a release that did not keep a run's files", earlier.id),

@@ -54,7 +54,7 @@ pub fn find(
             ),
             None => Failure::input(
                 "there is no kept pod to reuse",
-                "run without --reuse; --keep-on-failure 15m keeps a pod",
+                "run without --reuse; --keep 15m or --keep-on-failure 15m keeps a pod",
             ),
         }
     })

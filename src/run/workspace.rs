@@ -14,6 +14,7 @@ use super::{Local, inputs, storage, uploads};
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
 use crate::inspect;
+use crate::job::Job;
 use crate::job::addresses::PrivateUrls;
 use crate::ledger::Run;
 use crate::protocol::bundle::Bundle;
@@ -256,12 +257,11 @@ impl Local for Workspace {
             .concat())
     }
 
-    fn uploads(&self) -> Result<Arc<dyn Folder>> {
-        uploads::of_job(&self.home, &self.run.job)
+    fn uploads(&self, job: &Job) -> Result<Arc<dyn Folder>> {
+        uploads::of_job(&self.home, job)
     }
 
-    fn uploads_for_store(&self) -> Result<Option<(Unpacked, S3)>> {
-        let job = &self.run.job;
+    fn uploads_for_store(&self, job: &Job) -> Result<Option<(Unpacked, S3)>> {
         let Some(url) = job.bucket.as_ref().filter(|_| job.goes_through_store()) else {
             return Ok(None);
         };

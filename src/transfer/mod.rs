@@ -30,7 +30,7 @@ use serde::{Deserialize, Serialize};
 
 pub use copy::{OnStep, Step, Unsaved, copy, copy_changed, retry_transfer};
 pub use digest::Digest;
-pub use disk::{Disk, Durability, ReplaceGuard};
+pub use disk::{Disk, Durability, ReplaceGuard, Replaced, Replacement};
 pub use names::{is_glob, place_of, take_case_clashes};
 pub use prefixed::Prefixed;
 pub use queue::LARGEST_BATCH;
@@ -175,6 +175,10 @@ pub trait Folder: Tree {
     /// Makes each twin from its original, and returns which of them were made.
     async fn duplicate(&self, _twins: &[Twin]) -> TransferResult<Vec<bool>> {
         Ok(Vec::new())
+    }
+    /// Moves files from the folder `from`, which is then removed, to their places.
+    async fn replace(&self, _from: &str, _files: &[Replacement]) -> TransferResult<Vec<Replaced>> {
+        Err(TransferError::Failed("its files cannot be replaced".into()))
     }
     /// The files under these patterns that a process has open and has not finished. Logs do not count.
     async fn being_written(&self, _patterns: &[String]) -> Vec<String> {

@@ -32,6 +32,9 @@ pub struct Stored {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct UploadManifest {
     pub files: Vec<Stored>,
+    /// In the list of what a `sync` changed: the paths that it removed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<String>,
 }
 
 pub fn blob(digest: Digest, size: u64) -> Entry {
@@ -60,6 +63,19 @@ impl UploadManifest {
         let json = (Digest::of(data) == digest).then(|| zstd::decode_all(data).ok()).flatten();
         let manifest = json.and_then(|json| serde_json::from_slice(&json).ok());
         manifest.ok_or_else(|| TransferError::Failed("the list of the uploads is damaged".into()))
+    }
+
+    /// The manifest after these changes, in their order.
+    pub fn with(self, changes: Vec<Self>) -> Self {
+        if changes.is_empty() {
+            return self;
+        }
+        let mut by_path = BTreeMap::new();
+        for Self { files, removed } in [self].into_iter().chain(changes) {
+            removed.iter().for_each(|path| _ = by_path.remove(path));
+            by_path.extend(files.into_iter().map(|file| (file.entry.path.clone(), file)));
+        }
+        Self { files: by_path.into_values().collect(), removed: Vec::new() }
     }
 
     pub fn listing(&self) -> Listing {

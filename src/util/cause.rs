@@ -22,6 +22,7 @@ named_enum! {
         LedgerUnusable = "ledger-unusable",
         StoreUnusable = "store-unusable",
         UploadFailed = "upload-failed",
+        EditedOnPod = "edited-on-pod",
         UploadsChanged = "uploads-changed",
         InputUnusable = "input-unusable",
         InputFailed = "input-failed",

@@ -78,3 +78,9 @@ fn a_real_model_arrives_as_an_input_and_transformers_loads_it_offline() {
     assert_eq!(report["inputs"][0]["revision"].as_str().unwrap().len(), 40);
     assert!(report["packages"]["torch"].as_str().unwrap().starts_with("2.8.0"));
 }
+
+#[test]
+#[ignore = "needs podman, OpenSSH and Debian's mirror"]
+fn ssh_scp_sftp_and_rsync_work_on_a_bare_image() {
+    crate::ssh::tools_work_on_a_bare_image(&world_with_index("trainer"));
+}

@@ -212,6 +212,31 @@ fn awkward_names_and_values_arrive_unchanged(on: &'static str) {
     target.assert_nothing_is_left();
 }
 
+fn a_dev_pod_has_a_shell_ssh_ports_and_sync(on: &'static str) {
+    let target = Target::new(on, json!({}));
+    let world = &target.world;
+    world.write("given", "one");
+    world.dev(&["--on", target.on, "--upload", "given", "--output", "model"]);
+    world.write("given", "two");
+    world.run(&["sync"]).exits(0);
+    assert_eq!(
+        world.sh("echo 'cat given; cp given model' | $GPUDEPLOY shell").exits(0).stdout,
+        "two"
+    );
+    crate::ssh::with_ssh(
+        world,
+        "ssh -tt $host 'test -t 0' </dev/null; scp $host:model copy; cmp copy given",
+    )
+    .exits(0);
+    let (mut forwarding, address) =
+        crate::dev::forward(world, &crate::dev::start_echo_server(world));
+    crate::dev::assert_echoes(&address, 1 << 20);
+    world.run(&["down", "last"]).exits(0);
+    forwarding.finish().exits(0);
+    assert_eq!(world.read("out/model"), "two");
+    target.assert_nothing_is_left();
+}
+
 macro_rules! on_each_target {
     ($($test:ident),*) => {$(
         mod $test {
@@ -234,7 +259,8 @@ on_each_target!(
     a_detached_job_can_be_listed_read_entered_pulled_and_attached_to,
     down_and_ctrl_c_let_the_job_save_and_then_end_it,
     the_cap_ends_the_job_with_everything_here_dead,
-    awkward_names_and_values_arrive_unchanged
+    awkward_names_and_values_arrive_unchanged,
+    a_dev_pod_has_a_shell_ssh_ports_and_sync
 );
 
 #[test]

@@ -116,7 +116,7 @@ impl Started {
         Self { child, output }
     }
 
-    fn printed(&self) -> [String; 2] {
+    pub fn printed(&self) -> [String; 2] {
         self.output
             .each_ref()
             .map(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).into_owned())
@@ -311,6 +311,28 @@ impl World {
     #[track_caller]
     pub fn job(&self, command: &str, more: &[&str]) -> Ran {
         self.start_job(command, more).finish()
+    }
+
+    /// Starts a dev pod on an L40S, and returns its report.
+    #[track_caller]
+    pub fn dev(&self, more: &[&str]) -> Value {
+        self.run(
+            &[&["dev", "--detach", "--json", "--gpu-type", "L40S", "--into", "out"], more].concat(),
+        )
+        .exits(0)
+        .json()
+    }
+
+    /// Runs a shell line in the project's folder. `$GPUDEPLOY` is the binary.
+    #[track_caller]
+    pub fn sh(&self, line: &str) -> Ran {
+        Started::new(self.program("sh", &["-ec", line]).env("GPUDEPLOY", BINARY)).finish()
+    }
+
+    /// Runs a shell line on the last run's pod, and returns what it printed.
+    #[track_caller]
+    pub fn on_pod(&self, line: &str) -> String {
+        self.run(&["exec", "last", "--", "sh", "-c", line]).exits(0).stdout
     }
 
     /// Makes every recorded run and validation look like one on real hardware, which no test can have.

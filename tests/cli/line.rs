@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
@@ -47,6 +47,8 @@ pub struct Line {
     down: Way,
     random: Mutex<fastrand::Rng>,
     pub resets: AtomicU64,
+    /// While this is set, every connection breaks as soon as it is used.
+    pub is_cut: AtomicBool,
 }
 
 impl Line {
@@ -61,6 +63,7 @@ impl Line {
             down: way(shape.down_mbit),
             random,
             resets: AtomicU64::new(0),
+            is_cut: AtomicBool::new(false),
         });
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
@@ -102,7 +105,9 @@ impl Line {
         });
         let mut buffer = vec![0; 64 << 10];
         while let Ok(read @ 1..) = from.read(&mut buffer) {
-            if self.random.lock().unwrap().f64() < read as f64 / 1e6 / self.shape.reset_every_mb {
+            if self.is_cut.load(Ordering::Relaxed)
+                || self.random.lock().unwrap().f64() < read as f64 / 1e6 / self.shape.reset_every_mb
+            {
                 self.resets.fetch_add(1, Ordering::Relaxed);
                 break;
             }

@@ -8,8 +8,14 @@ use crate::harness::*;
 use crate::python::{STAND_IN_TORCH, path_with_uv, publish_torch, wheel};
 use crate::registry::Repository;
 
+const UNTIL_CTRL_C: &str = "timeout --preserve-status -s INT 8";
+
 /// The start of a line, what this one machine needs before and after it, and its exit code. Any other line exits 0 as it is.
-const SPECIAL: [(&str, &str, &str, i32); 7] = [
+const SPECIAL: [(&str, &str, &str, i32); 10] = [
+    // They go on until Ctrl-C.
+    ("gpudeploy sync work --watch", UNTIL_CTRL_C, "", 130),
+    ("gpudeploy forward", UNTIL_CTRL_C, "", 130),
+    ("gpudeploy ssh-config", "mkdir -p ~/.ssh;", "", 0),
     // There is no terminal to ask on.
     ("gpudeploy selftest", "", "--yes", 0),
     ("gpudeploy check ./train --gpu-type H100 --driver 535", "", "", 1),

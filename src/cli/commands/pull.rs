@@ -9,9 +9,10 @@ use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::ledger::{Run, State};
 use crate::run::collector::Collected;
-use crate::run::outputs::{REPORT_FILE, RUNS_FOLDER, mark_simulated, write_report};
+use crate::run::outputs::{REPORT_FILE, RUNS_FOLDER, hide_from_git, mark_simulated, write_report};
 use crate::run::storage::record;
 use crate::run::{Client, Interrupts, RunHandle, Workspace};
+use crate::transfer::{is_under, place_of};
 use crate::util::text::simulated_mark;
 use crate::util::{Cause, Exit, Failure, Home, OrFail, Result, text};
 
@@ -21,6 +22,9 @@ pub struct Args {
     /// The run: its id, a unique prefix of the id, its name, or `last`
     #[arg(default_value = "last")]
     run: String,
+    /// Files, folders or globs in the job's folder, in place of its outputs
+    #[arg(value_name = "PATH", conflicts_with = "store")]
+    paths: Vec<String>,
     /// The folder to download the outputs into [default: the run's own output folder]
     #[arg(long, value_name = "DIR")]
     into: Option<PathBuf>,
@@ -35,11 +39,35 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     }
     let opened = context.find_and_check_account(&args.run).await?;
     let run = opened.handle.run();
-    let into = std::path::absolute(args.into.unwrap_or_else(|| run.outputs_dir.clone()))
+    let into = std::path::absolute(args.into.clone().unwrap_or_else(|| run.outputs_dir.clone()))
         .or_fail("--into", "name a folder")?;
     let handle = &opened.handle;
     signals::forward_to(handle);
     let folder = opened.workspace.download_folder(&into, run.state == State::Running);
+    if !args.paths.is_empty() {
+        let paths = args.paths.iter().map(|path| place(path, &run)).collect::<Result<Vec<_>>>()?;
+        // These are not the run's final outputs, so they replace what is here and never wait for those.
+        let folder = opened.workspace.download_folder(&into, false);
+        if let Some(collected) =
+            unless_interrupted(handle, handle.viewer().pull_paths(&paths, &folder)).await?
+        {
+            into.ancestors().filter(|folder| folder.ends_with(RUNS_FOLDER)).for_each(hide_from_git);
+            return Ok(conclude(context, &run, &into, "pod", &collected));
+        }
+        let outputs = run.job.on_pod.output_names();
+        if let Some(lost) = paths.iter().find(|path| !is_under(&outputs)(path)) {
+            let message = format!(
+                "run {} has no pod that answers, and {} is not among its outputs",
+                run.id,
+                text::excerpt(lost)
+            );
+            return Err(Failure::provider(
+                Cause::NothingSaved,
+                message,
+                "name it with --output next time, or keep the pod with --keep",
+            ));
+        }
+    }
     let pulled = unless_interrupted(handle, handle.viewer().pull(&folder, &into)).await;
     opened.restart_guardian();
     let (from, collected) = pulled?;
@@ -48,6 +76,19 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         write_report(&handle.run().report(handle.now()), &into);
     }
     Ok(conclude(context, &run, &into, from, &collected))
+}
+
+/// The name under which a path on the pod is transferred.
+fn place(path: &str, run: &Run) -> Result<String> {
+    let is_outside = path.starts_with(['/', '~']) || path.split('/').any(|part| part == "..");
+    if is_outside && !run.job.on_pod.outputs.iter().any(|output| output == path) {
+        let next = "name a path within it; scp reaches any other, with `gpudeploy ssh-config`";
+        return Err(Failure::input(
+            format!("{} is not inside the job's folder", text::excerpt(path)),
+            next,
+        ));
+    }
+    Ok(place_of(path))
 }
 
 /// An interrupt is caught, so that the unfinished files are removed.

@@ -25,7 +25,7 @@ pub struct Args {
     #[command(flatten)]
     pub launch: LaunchArgs,
     #[command(flatten)]
-    start: StartArgs,
+    pub start: StartArgs,
 }
 
 /// The flags that `run` and `rerun` share, besides those of the job.
@@ -34,8 +34,8 @@ pub struct Args {
 pub struct StartArgs {
     /// Return once the job is running. The pod then enforces its deadline by itself
     #[arg(long, short)]
-    detach: bool,
-    /// Use the pod that --keep-on-failure kept, and upload only the files that changed
+    pub detach: bool,
+    /// Use the pod that --keep or --keep-on-failure kept, and upload only the files that changed
     #[arg(long, value_name = "RUN", num_args = 0..=1)]
     reuse: Option<Option<String>>,
     /// Start from the --checkpoint that was downloaded from this earlier run
@@ -105,10 +105,12 @@ pub async fn start(
     if run.state != State::Running {
         return Ok(context.conclude(&launched.handle));
     }
-    context.terminal.line(&format!(
-        "Detached. `gpudeploy attach {0}` follows it, and `gpudeploy down {0}` stops it.",
-        run.id
-    ));
+    if !run.job.on_pod.is_dev {
+        context.say(&format!(
+            "Detached. `gpudeploy attach {0}` follows it, and `gpudeploy down {0}` stops it.",
+            run.id
+        ));
+    }
     Ok(Output { text: run.id.clone(), ..context.conclude(&launched.handle) })
 }
 
@@ -120,7 +122,10 @@ async fn announce(context: &Context, draft: &Draft, detach: bool) -> Result<()> 
         && on_pod.port.is_none()
         && run.job.mount.is_none()
     {
-        context.terminal.line("note: no --output is named, so only the log is downloaded");
+        context.note(match on_pod.is_dev {
+            true => "no --output is named, so files that you make on the pod end with it; `gpudeploy pull` fetches them before that",
+            false => "no --output is named, so only the log is downloaded",
+        });
     }
     if !run.job.capabilities().is_rented {
         let target = &run.job.target;
@@ -191,10 +196,11 @@ fn explain_detaching(context: &Context, run: &Run, ledger: &Ledger) {
             "With this machine off, the pod must terminate itself with its own key. {proof}"
         ));
     }
-    if run.job.on_pod.port.is_some() {
+    let is_dev = run.job.on_pod.is_dev;
+    if run.job.on_pod.port.is_some() && !is_dev {
         context.say("The job's port is forwarded to this machine while `gpudeploy attach` runs.");
     }
-    if run.job.on_pod.store.is_none() {
+    if run.job.on_pod.store.is_none() && !(is_dev && run.job.on_pod.output_names().is_empty()) {
         let linger = show_duration(run.job.on_pod.linger);
         context.say(&format!(
             "With no --volume or --store, results wait on the pod for {linger} after the job, within the cap, and are then lost."

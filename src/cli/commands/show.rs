@@ -99,6 +99,13 @@ fn rows(
             ran.commit.as_ref().map(|commit| format!("{commit}{dirty}")).unwrap_or_default(),
         ),
         ("Uploads:", uploads.unwrap_or_default()),
+        (
+            "Syncs:",
+            Some(ran.syncs.len())
+                .filter(|count| *count > 0)
+                .map(|count| count.to_string())
+                .unwrap_or_default(),
+        ),
         ("Inputs:", text::join(ran.inputs.iter().map(describe_input), "; ")),
         ("GPU:", report.gpu.clone().unwrap_or_default()),
         ("Image:", ran.image.clone().unwrap_or_default()),

@@ -7,7 +7,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::NOT_BY_HAND;
 use crate::agent::process_terminator::{ProcessTerminator, end_processes};
-use crate::agent::{Agent, System, nodes, probe};
+use crate::agent::{Agent, System, nodes, probe, sftp};
 use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE};
 use crate::provider::self_hosted::{PORT_FILE, relay};
 use crate::provider::self_terminator;
@@ -51,6 +51,8 @@ pub enum Command {
     End { id: String },
     /// Pass requests between standard input and output and the agent
     Relay,
+    /// Serve SFTP on standard input and output
+    Sftp,
     /// Run a check on one Slurm node
     Observe { order: String },
     /// Start a command on every Slurm node
@@ -64,6 +66,10 @@ async fn run(command: Command) -> Result<()> {
         Command::Serve { id } => serve(id).await,
         Command::End { id } => {
             end_processes(&id);
+            Ok(())
+        }
+        Command::Sftp => {
+            sftp::serve().await;
             Ok(())
         }
         Command::Relay => return relay().await,

@@ -67,7 +67,7 @@ impl Context {
             .iter()
             .any(|attempt| attempt.is_kept() && attempt.kept_until().is_some())
         {
-            self.terminal.line(&format!("The pod is kept: run again with --reuse, look around with `gpudeploy exec {0}`, or terminate it with `gpudeploy down {0}`.", run.id));
+            self.terminal.line(&format!("The pod is kept: run again with --reuse, look around with `gpudeploy shell {0}`, or terminate it with `gpudeploy down {0}`.", run.id));
         }
         if leave_report(&run, &report) {
             self.show_outputs(&run);

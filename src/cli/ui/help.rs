@@ -10,7 +10,7 @@ use crate::cli::Cli;
 use crate::util::{OrFail, Result};
 
 /// Each task, with one example for each of its commands. An example starts with the command's name.
-const TASKS: [(&str, &[&str]); 7] = [
+const TASKS: [(&str, &[&str]); 8] = [
     (
         "Run a job",
         &[
@@ -32,6 +32,16 @@ const TASKS: [(&str, &[&str]); 7] = [
             "pull last --into results",
             "monitor last",
             "rerun last --param lr=3e-4",
+        ],
+    ),
+    (
+        "Work on a pod",
+        &[
+            "dev --gpu-type L4 --upload .",
+            "shell last",
+            "sync last --watch",
+            "forward last 8888",
+            "ssh-config last",
         ],
     ),
     (

@@ -5,6 +5,7 @@ pub mod debug_log;
 pub mod help;
 pub mod output;
 mod progress;
+pub mod session;
 pub mod signals;
 pub mod table;
 pub mod terminal;

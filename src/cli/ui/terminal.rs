@@ -40,7 +40,7 @@ pub enum Shown {
 /// The [`Reporter`] that writes to this process's stdout and stderr.
 pub struct Terminal {
     /// True sends the job's output to stderr, so that stdout has only the command's result.
-    reserves_stdout: bool,
+    pub reserves_stdout: bool,
     shown: Shown,
     screen: Mutex<Screen>,
 }

@@ -140,9 +140,38 @@ impl Collector<'_> {
         }
     }
 
+    /// A path that is missing counts as failed, since the user has just asked for it.
+    pub async fn collect_paths(
+        self,
+        link: &Link,
+        paths: &[String],
+        into: &dyn Folder,
+    ) -> Collected {
+        let mut listing = match JobOutputs::list(link, paths).await {
+            Ok(outputs) => outputs.listing,
+            Err(error) => {
+                return Collected {
+                    failed: vec![Unsaved::new(paths.join(", "), error)],
+                    ..Collected::default()
+                };
+            }
+        };
+        let lacking = listing
+            .missing
+            .drain(..)
+            .map(|path| Unsaved::new(path, "the job's folder has no such file"))
+            .collect();
+        self.fetch(
+            Fetch { listing, from: link, origin: Origin::Elsewhere, end: None, lacking },
+            into,
+            &Download::default(),
+        )
+        .await
+    }
+
     async fn uploads(self) -> Vec<Entry> {
         let names = self.handle.run().job.upload_names();
-        let Ok(uploads) = self.handle.local.uploads() else { return Vec::new() };
+        let Ok(uploads) = self.handle.uploads() else { return Vec::new() };
         uploads.list(&names).await.unwrap_or_default().entries
     }
 

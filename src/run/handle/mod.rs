@@ -21,6 +21,7 @@ use crate::catalog::Catalog;
 use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::diagnose::{Diagnosis, Reader};
+use crate::job::Job;
 use crate::ledger::{Attempt, Ledger, PodEvent, Run};
 use crate::protocol::bundle::Bundle;
 use crate::protocol::log::{Decoder, Log};
@@ -43,10 +44,10 @@ pub trait Local: Send + Sync {
     fn secrets(&self) -> Result<Secrets>;
     fn agent(&self) -> Result<Bundle>;
     fn program(&self) -> Result<Vec<Binary>>;
-    /// The uploads as they were at launch. Fails if they can no longer be had.
-    fn uploads(&self) -> Result<Arc<dyn Folder>>;
+    /// The uploads as they were at launch, or at the last `sync`. Fails if they can no longer be had.
+    fn uploads(&self, job: &Job) -> Result<Arc<dyn Folder>>;
     /// For a run whose uploads wait in its store: those files, and the place for them.
-    fn uploads_for_store(&self) -> Result<Option<(Unpacked, S3)>> {
+    fn uploads_for_store(&self, _job: &Job) -> Result<Option<(Unpacked, S3)>> {
         Ok(None)
     }
     /// The address that `--notify` named, if this process knows it.
@@ -171,6 +172,10 @@ impl RunHandle {
 
     pub fn run(&self) -> Arc<Run> {
         self.record.borrow().clone()
+    }
+
+    pub fn uploads(&self) -> Result<Arc<dyn Folder>> {
+        self.local.uploads(&self.run().job)
     }
 
     pub fn attempt(&self, number: u32) -> Attempt {

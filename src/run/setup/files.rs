@@ -80,8 +80,7 @@ impl PodSetup<'_> {
             );
         };
         let unsent =
-            copy_changed(&uploads.entries, &*self.handle.local.uploads()?, self.link, &on_step)
-                .await;
+            copy_changed(&uploads.entries, &*self.handle.uploads()?, self.link, &on_step).await;
         let sent = sent.into_inner();
         all_or_error(unsent).map_err(|error| {
             Failure::new(

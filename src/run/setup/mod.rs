@@ -41,7 +41,7 @@ impl<'a> PodSetup<'a> {
     pub async fn run_stages(&self) -> Result<(), AttemptError> {
         let handle = self.handle;
         let run = handle.run();
-        let uploads = handle.local.uploads()?.list(&run.job.upload_names()).await;
+        let uploads = handle.uploads()?.list(&run.job.upload_names()).await;
         let mut uploads = uploads.map_err(|error| {
             Failure::input(format!("the uploads cannot be listed: {error}"), "check the paths")
         })?;

@@ -103,6 +103,8 @@ impl Laptop {
             checkpoint_every: secs(11),
             store: schedule.has_store.then_some(StoreKind::Bucket),
             linger: secs(120),
+            is_dev: schedule.dev_work.is_some(),
+            idle_limit: schedule.dev_work.map(|_| super::schedule::IDLE_LIMIT),
             keep_on_failure: (schedule.kind == Kind::Reuse).then_some(secs(60)),
             ..protocol::Job::default()
         };
@@ -234,7 +236,7 @@ impl Local for RunFolder {
         Ok(Vec::new())
     }
 
-    fn uploads(&self) -> Result<Arc<dyn Folder>> {
+    fn uploads(&self, _: &Job) -> Result<Arc<dyn Folder>> {
         Ok(Arc::new(self.uploads.clone()))
     }
 

@@ -11,6 +11,7 @@ use crate::util::Usd;
 use crate::util::time::secs;
 
 pub const GPU: &str = "NVIDIA L40S";
+pub const IDLE_LIMIT: Duration = secs(40);
 pub const KEY: &str = "account-key";
 
 /// Something that happens to a run from outside.
@@ -122,6 +123,8 @@ pub struct Schedule {
     pub has_store: bool,
     pub can_resume: bool,
     pub detaches: bool,
+    /// For a dev pod: how long its user keeps its CPU busy.
+    pub dev_work: Option<Duration>,
     pub bad_hosts: usize,
     /// Whether the image has a tool with which the bootstrap's timer can call the API.
     pub image_has_tools: bool,
@@ -200,7 +203,8 @@ impl Schedule {
             weights: size().min(400_000),
             large_output: size(),
         };
-        Self {
+        let mut schedule = Self {
+            dev_work: None,
             seed,
             kind,
             scenario,
@@ -225,6 +229,11 @@ impl Schedule {
             fault_rate: [0.0, 0.03, 0.12][random.usize(..3)],
             create_fault_rate: if chance(0.35) { 0.6 } else { 0.0 },
             incidents,
+        };
+        if kind == Kind::Single && chance(0.12) {
+            schedule.dev_work = Some(secs(random.u64(..90)));
+            (schedule.job_steps, schedule.detaches) = (10_000, true);
         }
+        schedule
     }
 }

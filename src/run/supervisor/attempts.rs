@@ -75,10 +75,14 @@ impl Supervisor<'_> {
                     failure
                 }
                 Err(AttemptError::UserFixable(failure)) => {
-                    self.keep_for_debugging(number).await;
+                    self.keep_for_debugging(number, false).await;
                     return Err(failure.into());
                 }
                 Err(AttemptError::AlreadyOver(end)) => return self.accept_earlier_end(end),
+                Ok(()) => {
+                    self.keep_for_debugging(number, true).await;
+                    return Ok(());
+                }
                 outcome => return outcome,
             };
             self.handle
@@ -116,7 +120,9 @@ impl Supervisor<'_> {
     }
 
     async fn rent_next(self, next: &mut NextRental, unproven: &UnprovenRefusal) -> Result<u32> {
-        self.handle.local.uploads()?;
+        // Another process may have synced.
+        self.handle.refresh();
+        self.handle.uploads()?;
         let started = Instant::now();
         self.unless_stopped(uploads::stage(self.handle)).await??;
         // Stock and prices may have changed meanwhile.
@@ -219,13 +225,13 @@ impl Supervisor<'_> {
         }
     }
 
-    async fn keep_for_debugging(self, number: u32) {
+    async fn keep_for_debugging(self, number: u32, has_succeeded: bool) {
         if let Some(span) = self
             .handle
             .run()
             .job
             .on_pod
-            .keep_on_failure
+            .kept_after(has_succeeded)
             .filter(|_| self.handle.attempt(number).kept_until().is_none())
         {
             self.handle.teardown().keep(number, span).await;

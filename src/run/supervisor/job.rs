@@ -231,6 +231,18 @@ impl Supervisor<'_> {
         match (attempt.end, error) {
             (Some(end), _) => self.outcome_of(number, end),
             (None, AttemptError::BadHost(failure)) if terminated.is_err() => Err(failure.into()),
+            // It has most likely ended for being idle, and another would only be idle too.
+            (None, AttemptError::BadHost(_)) if run.job.on_pod.is_dev && was_away => {
+                let message =
+                    "the dev pod ended while this machine was away, most likely at its idle limit";
+                Err(Failure::new(
+                    Exit::Capped,
+                    Cause::Idle,
+                    message,
+                    "`gpudeploy dev` starts a new one",
+                )
+                .into())
+            }
             // The job may have ended, and its pod stopped waiting for us. So the job must not run again.
             (
                 None,

@@ -125,17 +125,18 @@ impl Supervisor<'_> {
         match end.why {
             Ending::Capped => budget::capped(&run, run.attempt(number), self.handle.now()).into(),
             Ending::Idle => {
-                let message = format!(
-                    "the job did nothing for {}",
-                    show_duration(run.job.on_pod.idle_limit.unwrap_or_default())
-                );
-                Failure::new(
-                    Exit::Capped,
-                    Cause::Idle,
-                    message,
-                    "check that the job uses the GPU, or raise --idle-limit",
-                )
-                .into()
+                let limit = show_duration(run.job.on_pod.idle_limit.unwrap_or_default());
+                let (message, next) = match run.job.on_pod.is_dev {
+                    true => (
+                        format!("the dev pod was idle for {limit}"),
+                        "`gpudeploy dev` starts a new one; --idle-limit sets the time",
+                    ),
+                    false => (
+                        format!("the job did nothing for {limit}"),
+                        "check that the job uses the GPU, or raise --idle-limit",
+                    ),
+                };
+                Failure::new(Exit::Capped, Cause::Idle, message, next).into()
             }
             Ending::Restarted => restarted(),
             Ending::Stopped | Ending::Exited => {

@@ -19,8 +19,7 @@ impl Supervisor<'_> {
     fn may_end_early(self, end: End) -> bool {
         let run = self.handle.run();
         let job = &run.job.on_pod;
-        let is_kept =
-            job.keep_on_failure.is_some() && end.why == Ending::Exited && !end.has_succeeded();
+        let is_kept = end.why == Ending::Exited && job.kept_after(end.has_succeeded()).is_some();
         let has_next_run = run.series.as_ref().is_some_and(|series| series.hands_over);
         run.job.goes_through_store() && end.why != Ending::Restarted && !is_kept && !has_next_run
     }

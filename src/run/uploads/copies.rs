@@ -6,6 +6,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use crate::job::Job;
 use crate::transfer::packed::UploadManifest;
 use crate::transfer::{Digest, Entry};
 use crate::util::home::write_private;
@@ -97,6 +98,17 @@ impl Copies {
             );
             Failure::new(Exit::BadInput, Cause::UploadsChanged, message, "start a new run")
         })
+    }
+
+    /// The job's uploads after its last `sync`.
+    pub fn latest(&self, job: &Job) -> Result<UploadManifest> {
+        let at_launch = job
+            .upload_manifest
+            .map(|digest| self.manifest(digest))
+            .transpose()?
+            .unwrap_or_default();
+        Ok(at_launch
+            .with(job.syncs.iter().map(|digest| self.manifest(*digest)).collect::<Result<_>>()?))
     }
 
     /// Removes the oldest blobs until the rest fit the limit. Those of the manifests that `in_use` returns stay.

@@ -6,7 +6,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::copies::{Copies, size_limit};
-use crate::job::{Commit, Job, programs};
+use crate::job::job_file::read_job_file;
+use crate::job::{Commit, Job, addresses, programs};
 use crate::run::Client;
 use crate::transfer::packed::{InPack, Stored, UploadManifest, blob};
 use crate::transfer::{Digest, Disk, Entry};
@@ -95,12 +96,12 @@ impl Freezer<'_> {
     }
 }
 
-fn store(
+/// Reads the files, and keeps their copies.
+pub(super) fn read(
     client: &Client,
     sources: &Disk,
     mut entries: Vec<Entry>,
-    mut manifest: UploadManifest,
-) -> Result<Digest> {
+) -> Result<Vec<Stored>> {
     let copies = Copies::new(&client.home);
     let limit = size_limit()?;
     let mut freezer = Freezer {
@@ -124,12 +125,20 @@ fn store(
             .or_fail(&what, "check its permissions, and that nothing is writing it")?;
     }
     freezer.finish_pack();
-    manifest.files.extend(freezer.files);
+    Ok(freezer.files)
+}
+
+/// Stores the manifest, and makes room for its copies.
+pub(super) fn keep(client: &Client, mut manifest: UploadManifest) -> Result<Digest> {
+    let copies = Copies::new(&client.home);
     manifest.files.sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
     let digest = copies.put_manifest(&manifest)?;
-    copies.clear(limit, || {
+    copies.clear(size_limit()?, || {
         let open = client.ledger().and_then(|ledger| ledger.runs(true)).unwrap_or_default();
-        open.iter().filter_map(|run| run.job.upload_manifest).chain([digest]).collect()
+        let of_open = open
+            .into_iter()
+            .flat_map(|run| run.job.upload_manifest.into_iter().chain(run.job.syncs));
+        of_open.chain([digest]).collect()
     });
     Ok(digest)
 }
@@ -146,14 +155,25 @@ pub fn freeze(client: &Client, job: &mut Job) -> Result<()> {
     if job.upload_manifest.is_some() {
         return Ok(());
     }
-    let folder = job.file.as_deref().and_then(Path::parent).unwrap_or(Path::new("."));
+    let folder = job.folder.as_deref().unwrap_or(Path::new("."));
     job.commit = job.commit.take().or_else(|| Commit::of(folder));
     if job.uploads.is_empty() {
         return Ok(());
     }
     let sources = programs::reader(&job.uploads);
-    let mut entries = list(&sources, &job.upload_names())?;
-    if let Some(file) = job_file_with_secret(job) {
+    let files = read(client, &sources, list_for_pod(&sources, job)?)?;
+    job.upload_manifest = Some(keep(client, UploadManifest { files, removed: Vec::new() })?);
+    Ok(())
+}
+
+/// The job's uploads as they are now. A job file that holds a secret address is neither kept nor sent.
+pub(super) fn list_for_pod(sources: &Disk, job: &Job) -> Result<Vec<Entry>> {
+    let mut entries = list(sources, &job.upload_names())?;
+    if let Some(file) = job
+        .file
+        .as_deref()
+        .filter(|file| read_job_file(file).is_ok_and(|settings| addresses::has_secret(&settings)))
+    {
         let is_it = |source: PathBuf| {
             source.file_name() == file.file_name()
                 && source.canonicalize().is_ok_and(|source| source == file)
@@ -161,28 +181,19 @@ pub fn freeze(client: &Client, job: &mut Job) -> Result<()> {
         entries.retain(|entry| !sources.source_of(&entry.path).is_ok_and(is_it));
     }
     job.on_pod.mark_programs(&mut entries);
-    job.upload_manifest = Some(store(client, &sources, entries, UploadManifest::default())?);
-    Ok(())
-}
-
-/// Such a file must be neither kept nor sent.
-fn job_file_with_secret(job: &Job) -> Option<&Path> {
-    let file = job.file.as_deref()?;
-    let content = text::read(file).ok()?;
-    let private_part =
-        |url: &String| url.split_once('?').map_or(url.clone(), |(_, query)| query.into());
-    let parts =
-        job.private.notify.iter().cloned().chain(job.private.inputs.values().map(private_part));
-    parts.into_iter().any(|part| content.contains(&part)).then_some(file)
+    Ok(entries)
 }
 
 /// Adds files to uploads that are already fixed, in place of those of the same names.
 pub fn add(client: &Client, job: &mut Job, files: &[(String, PathBuf)]) -> Result<()> {
     let Some(digest) = job.upload_manifest else { return Ok(()) };
     let names: Vec<String> = files.iter().map(|(place, _)| place.clone()).collect();
-    let mut manifest = Copies::new(&client.home).manifest(digest)?;
-    manifest.files.retain(|file| !names.contains(&file.entry.path));
     let sources = programs::reader(files);
-    job.upload_manifest = Some(store(client, &sources, list(&sources, &names)?, manifest)?);
+    let added = UploadManifest {
+        files: read(client, &sources, list(&sources, &names)?)?,
+        removed: Vec::new(),
+    };
+    job.upload_manifest =
+        Some(keep(client, Copies::new(&client.home).manifest(digest)?.with(vec![added]))?);
     Ok(())
 }

@@ -4,6 +4,7 @@ mod copies;
 mod freeze;
 pub mod idle;
 mod staging;
+pub mod sync;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ pub use self::copies::Copies;
 pub use self::freeze::{add, freeze};
 pub use self::staging::{STAGED_ABOVE, stage};
 use crate::job::{Job, programs};
-use crate::transfer::packed::{Stored, Unpacked};
+use crate::transfer::packed::{Stored, Unpacked, UploadManifest};
 use crate::transfer::{Disk, Durability, Entry, Folder};
 use crate::util::{Cause, Exit, Failure, Home, Result, text};
 
@@ -27,9 +28,14 @@ pub fn of_job(home: &Home, job: &Job) -> Result<Arc<dyn Folder>> {
 
 /// A file of which there is no copy is read from its source. Fails if that has changed.
 pub fn frozen(home: &Home, job: &Job) -> Result<Option<Unpacked>> {
-    let Some(digest) = job.upload_manifest else { return Ok(None) };
+    if job.upload_manifest.is_none() && job.syncs.is_empty() {
+        return Ok(None);
+    }
     let copies = Copies::new(home);
-    let mut manifest = copies.manifest(digest)?;
+    unpack(&copies, copies.latest(job)?, job).map(Some)
+}
+
+fn unpack(copies: &Copies, mut manifest: UploadManifest, job: &Job) -> Result<Unpacked> {
     let sources = programs::reader(&job.uploads);
     let is_copied: HashMap<String, bool> =
         manifest.blobs().into_iter().map(|blob| (blob.path.clone(), copies.has(&blob))).collect();
@@ -42,7 +48,7 @@ pub fn frozen(home: &Home, job: &Job) -> Result<Option<Unpacked>> {
         originals.extend(file.entry.digest.map(|digest| (digest.to_string(), source)));
     }
     let blobs = Disk::new(&copies.blobs, Durability::None).reading_from(originals).ignoring_times();
-    Ok(Some(Unpacked::new(manifest, Arc::new(blobs))))
+    Ok(Unpacked::new(manifest, Arc::new(blobs)))
 }
 
 /// The same size and time are enough, since the pod checks the digest too.

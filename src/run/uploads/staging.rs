@@ -24,7 +24,9 @@ pub async fn stage(handle: &RunHandle) -> Result<()> {
     if handle.run().staged_uploads.is_some() {
         return Ok(());
     }
-    let Some((uploads, store)) = handle.local.uploads_for_store()? else { return Ok(()) };
+    let Some((uploads, store)) = handle.local.uploads_for_store(&handle.run().job)? else {
+        return Ok(());
+    };
     let manifest = uploads.manifest.encode();
     let digest = Digest::of(&manifest);
     let mut staged = STAGED.lock().await;
@@ -35,7 +37,7 @@ pub async fn stage(handle: &RunHandle) -> Result<()> {
         let count = step.counting(bytes);
         let sent = send(&uploads, &missing, (&store, manifest), &|step| _ = count(step)).await;
         // A file that has no copy here may have changed meanwhile, and must not stay under its old digest.
-        if let Err(changed) = handle.local.uploads() {
+        if let Err(changed) = handle.uploads() {
             for blob in &missing {
                 let _ = store.remove(&blob.path).await;
             }

@@ -21,14 +21,19 @@ pub async fn listen(run: &Run) -> Result<Option<TcpListener>> {
     let Some((local, remote)) = run.job.local_port.zip(run.job.on_pod.port) else {
         return Ok(None);
     };
+    bind(run, local, remote, &format!("use another local port, as in --port 0:{remote}"))
+        .await
+        .map(Some)
+}
+
+/// Listens on loopback only. `next` says what to do if the port is taken.
+pub async fn bind(run: &Run, local: u16, remote: u16, next: &str) -> Result<TcpListener> {
     // Such a job runs on this machine, so it needs its own port number.
     let is_here = run.is_rehearsal || run.job.capabilities().is_this_machine;
     let local = if is_here && local == remote { 0 } else { local };
-    let next = format!("use another local port, as in --port 0:{remote}");
     TcpListener::bind(("127.0.0.1", local))
         .await
-        .or_fail(format_args!("could not listen on port {local}"), &next)
-        .map(Some)
+        .or_fail(format_args!("could not listen on port {local}"), next)
 }
 
 impl Viewer<'_> {

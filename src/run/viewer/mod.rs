@@ -3,6 +3,8 @@
 pub mod forward;
 mod log;
 mod pull;
+pub mod ssh;
+pub mod streams;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -48,7 +50,7 @@ impl Viewer<'_> {
     }
 
     /// Returns once the pod or its agent is known to be gone.
-    async fn pod_is_gone(self, pod: &ConnectedPod) {
+    pub async fn pod_is_gone(self, pod: &ConnectedPod) {
         let new_backoff = || Backoff::new(POLL_INTERVAL * 2, ANSWER_TIMEOUT);
         let mut backoff = new_backoff();
         sleep(POLL_INTERVAL).await;
@@ -118,6 +120,13 @@ impl Viewer<'_> {
         self.handle.interrupted(|seen| seen.stops > 1).await;
         self.handle.teardown().terminate_now().await;
         std::future::pending().await
+    }
+
+    /// Returns once the run has no pod, and will get none.
+    pub async fn until_closed(self) {
+        while self.handle.refresh().is_open() {
+            sleep(secs(1)).await;
+        }
     }
 
     /// Returns once the run is over and its supervisor is done with its pods.

@@ -54,6 +54,19 @@ impl Viewer<'_> {
         Ok((from, collected))
     }
 
+    /// Downloads any files of the job's folder. `None` if the pod does not answer.
+    pub async fn pull_paths(
+        self,
+        paths: &[String],
+        into: &dyn Folder,
+    ) -> Result<Option<Collected>> {
+        let Some(pod) = self.reach().await else { return Ok(None) };
+        let collected = self
+            .while_pod_lives(&pod, self.handle.collector().collect_paths(&pod.link, paths, into))
+            .await?;
+        Ok(Some(collected))
+    }
+
     /// Downloads what the store has: the results and how the job ended, or else the last checkpoint.
     pub async fn pull_from_store(self, into: &dyn Folder) -> Result<(Option<End>, Collected)> {
         let collector = self.handle.collector();
@@ -164,10 +177,11 @@ impl Viewer<'_> {
         }
         handle.collector().record_arrival(number, collected);
         let has_failed = run.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Failed);
-        let is_held = match run.job.on_pod.keep_on_failure.filter(|_| has_failed) {
-            Some(span) => handle.teardown().keep(number, span).await,
-            None => false,
-        };
+        let is_held =
+            match run.job.on_pod.kept_after(!has_failed).filter(|_| run.finished().is_some()) {
+                Some(span) => handle.teardown().keep(number, span).await,
+                None => false,
+            };
         if !is_held {
             handle.teardown().terminate_now().await;
         }

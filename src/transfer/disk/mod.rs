@@ -1,6 +1,7 @@
 //! A folder on this machine's disk.
 
 mod parts;
+mod replace;
 mod snapshot;
 mod write;
 mod writers;
@@ -16,6 +17,7 @@ use bytes::Bytes;
 
 pub use self::parts::PART_PREFIX;
 use self::parts::Parts;
+pub use self::replace::{Replaced, Replacement};
 use self::snapshot::Snapshot;
 use self::writers::Writers;
 use super::sources::Sources;
@@ -255,6 +257,11 @@ impl Folder for Disk {
             Ok(twins.iter().map(|twin| disk.duplicate_now(twin).is_ok()).collect())
         })
         .await
+    }
+
+    async fn replace(&self, from: &str, files: &[Replacement]) -> TransferResult<Vec<Replaced>> {
+        let (from, files) = (from.to_owned(), files.to_vec());
+        self.blocking(move |disk| disk.replace_now(&from, &files)).await
     }
 
     async fn being_written(&self, patterns: &[String]) -> Vec<String> {

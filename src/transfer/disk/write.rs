@@ -149,7 +149,7 @@ fn write_with_holes(file: &fs::File, data: &[u8], piece: &Piece) -> io::Result<(
 }
 
 /// Makes the folders down to `relative`, and follows no link on the way, since one could lead outside.
-fn make_folders(root: &Path, relative: &Path) -> TransferResult<()> {
+pub(super) fn make_folders(root: &Path, relative: &Path) -> TransferResult<()> {
     fs::create_dir_all(root)?;
     let mut folder = root.to_path_buf();
     for part in relative {

@@ -88,6 +88,17 @@ pub struct Living {
     pub session: i32,
     pub name: String,
     pub catches_sigterm: bool,
+    /// With that of its children that have exited.
+    pub cpu_time: std::time::Duration,
+}
+
+impl Living {
+    /// Whether its `cmdline` or `environ` has this entry.
+    pub fn has_in(&self, file: &str, wanted: &str) -> bool {
+        let content =
+            std::fs::read(format!("/proc/{}/{file}", self.pid.as_raw_pid())).unwrap_or_default();
+        content.split(|&byte| byte == 0).any(|entry| entry == wanted.as_bytes())
+    }
 }
 
 /// Every process except zombies, which in a container may never be reaped. Empty without `/proc`.
@@ -99,8 +110,13 @@ pub fn living() -> impl Iterator<Item = Living> {
         let fields: Vec<&str> = str::from_utf8(&after_name[1..]).ok()?.split_whitespace().collect();
         let [state, parent, group, session, ..] = fields[..] else { return None };
         let caught_signals: u64 = fields.get(31).and_then(|mask| mask.parse().ok()).unwrap_or(0);
+        let ticks: u64 =
+            fields.iter().skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum();
         (state != "Z").then_some(Living {
             pid,
+            cpu_time: std::time::Duration::from_millis(
+                ticks * 1000 / rustix::param::clock_ticks_per_second(),
+            ),
             parent: parent.parse().ok()?,
             group: group.parse().ok()?,
             session: session.parse().ok()?,

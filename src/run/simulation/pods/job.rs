@@ -79,6 +79,7 @@ impl Container {
         self.disk.files.set_open(None);
         let execution = &mut lock(&self.world.executions)[index];
         execution.is_running = false;
+        execution.signalled_at = (code == 143).then(|| self.world.cloud().clock.now());
         execution.exited_at = (code != 143).then(|| self.world.cloud().clock.now());
         exit.send_replace(Some(code));
     }

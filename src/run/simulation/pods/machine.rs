@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
@@ -85,6 +86,16 @@ impl Machine for SimulatedMachine {
         Box::pin(futures_util::stream::empty())
     }
 
+    fn cpu_time(&self, job: &Job) -> Duration {
+        let world = &self.container().world;
+        let started_at = lock(&world.executions)
+            .iter()
+            .rfind(|execution| execution.run == job.run)
+            .map(|execution| execution.started_at);
+        let busy_until = started_at.zip(world.schedule.dev_work).map(|(start, work)| start + work);
+        secs(if Some(world.cloud().clock.now()) < busy_until { 5 } else { 0 })
+    }
+
     fn tune(&self, _: &Job, _: Tuning) -> io::Result<()> {
         Ok(())
     }
@@ -113,6 +124,8 @@ impl Machine for SimulatedMachine {
             has_whole_checkpoint: job.attempt == 1
                 || files.content(WEIGHTS) == step.map(|step| content(step, sizes.weights)),
             is_running: true,
+            started_at: container.world.cloud().clock.now(),
+            signalled_at: None,
             exited_at: None,
             followed_a_saved_end: stored.is_some_and(|model| model == format!("final {}", job.run)),
             overlapped: executions.iter().any(|other| other.is_running && other.run == job.run),

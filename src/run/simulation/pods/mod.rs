@@ -35,6 +35,9 @@ pub struct Execution {
     pub has_right_upload: bool,
     pub has_whole_checkpoint: bool,
     pub is_running: bool,
+    pub started_at: Time,
+    /// When a signal ended it.
+    pub signalled_at: Option<Time>,
     /// When it wrote its output and exited.
     pub exited_at: Option<Time>,
     pub followed_a_saved_end: bool,

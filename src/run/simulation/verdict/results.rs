@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::{ALLOWED, overlaps, was_away};
 use crate::ledger::{Run, State};
+use crate::protocol::Ending;
 use crate::protocol::log::Decoder;
 use crate::protocol::results::Saved;
 use crate::provider::PodName;
@@ -13,6 +14,7 @@ use crate::run::outputs::RUNS_FOLDER;
 use crate::run::simulation::laptop::RunFolder;
 use crate::run::simulation::pods::Execution;
 use crate::run::simulation::pods::job::{LARGE_OUTPUT, SMALL_OUTPUT, STEP, WEIGHTS, content};
+use crate::run::simulation::schedule::IDLE_LIMIT;
 use crate::run::simulation::world::World;
 use crate::transfer::memory::Memory;
 use crate::transfer::{Digest, Entry};
@@ -178,5 +180,30 @@ pub fn results(world: &World, folder: &RunFolder, pulled: &Memory) -> Vec<String
         .into_iter()
         .filter(|(is_broken, _)| *is_broken)
         .map(|(_, fault)| format!("run {}: {fault}", run.id))
+        .chain(idling(world, &run))
         .collect()
+}
+
+/// A dev pod's job is stopped once it has been idle for its limit, whoever is watching, and never while it is busy.
+fn idling(world: &World, run: &Run) -> Vec<String> {
+    let Some(work) = world.schedule.dev_work else { return Vec::new() };
+    let mut faults = Vec::new();
+    for execution in lock(&world.pods.executions).iter() {
+        let due = execution.started_at + work + IDLE_LIMIT;
+        let attempt =
+            run.attempts.iter().find(|attempt| attempt.pod.as_ref() == Some(&execution.pod));
+        let idle_end = attempt
+            .and_then(|attempt| attempt.end)
+            .filter(|end| end.why == Ending::Idle)
+            .and(execution.signalled_at);
+        // The CPU is looked at every five seconds, and a job that ignores SIGTERM gets its grace.
+        if idle_end.is_some_and(|end| end + secs(6) < due) {
+            faults.push("a busy dev pod was ended as idle".into());
+        } else if execution.signalled_at.is_some_and(|end| {
+            end > due + secs(6) + attempt.map_or(secs(60), |attempt| attempt.limits.grace)
+        }) {
+            faults.push("a dev pod outlived its idle limit".into());
+        }
+    }
+    faults
 }
