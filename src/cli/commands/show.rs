@@ -52,6 +52,18 @@ fn describe_input(input: &Input) -> String {
     format!("{} from {}{revision} ({})", input.path, input.url, HumanBytes(input.bytes))
 }
 
+fn describe_packages(report: &Report, shows_all: bool) -> String {
+    let all = &report.what_ran.packages;
+    let mut named: Vec<String> = all
+        .iter()
+        .filter(|(name, _)| shows_all || MAIN_PACKAGES.contains(&name.as_str()))
+        .map(|(name, version)| format!("{name} {version}"))
+        .collect();
+    let hidden = all.len() - named.len();
+    named.extend((hidden > 0).then(|| format!("and {hidden} more (--all)")));
+    named.join(", ")
+}
+
 fn rows(
     context: &Context,
     run: &Run,
@@ -72,14 +84,6 @@ fn rows(
     });
     let dirty =
         if ran.has_uncommitted_changes == Some(true) { ", with uncommitted changes" } else { "" };
-    let mut packages: Vec<String> = ran
-        .packages
-        .iter()
-        .filter(|(name, _)| shows_all || MAIN_PACKAGES.contains(&name.as_str()))
-        .map(|(name, version)| format!("{name} {version}"))
-        .collect();
-    let hidden = ran.packages.len() - packages.len();
-    packages.extend((hidden > 0).then(|| format!("and {hidden} more (--all)")));
     let metrics = report
         .metrics
         .iter()
@@ -109,7 +113,7 @@ fn rows(
         ("Inputs:", text::join(ran.inputs.iter().map(describe_input), "; ")),
         ("GPU:", report.gpu.clone().unwrap_or_default()),
         ("Image:", ran.image.clone().unwrap_or_default()),
-        ("Packages:", packages.join(", ")),
+        ("Packages:", describe_packages(report, shows_all)),
         ("Metrics:", text::join(metrics, ", ")),
         ("Error:", report.error.as_ref().map(|error| error.message.clone()).unwrap_or_default()),
         (

@@ -31,6 +31,33 @@ pub struct Synced {
     pub failed: Vec<Unsaved>,
 }
 
+impl Synced {
+    /// Puts each file in its list. Returns the paths that the pod has left as they were.
+    fn count(
+        &mut self,
+        files: Vec<Replacement>,
+        results: Vec<Replaced>,
+        ending: Option<&str>,
+    ) -> HashSet<String> {
+        let mut refused = HashSet::new();
+        for (file, result) in files.into_iter().zip(results) {
+            if let (Replaced::SetAside, Some(ending)) = (&result, ending) {
+                self.set_aside.push(format!("{}{ending}", file.path));
+            }
+            if matches!(result, Replaced::Edited | Replaced::Failed(_)) {
+                refused.insert(file.path.clone());
+            }
+            match result {
+                Replaced::Edited => self.conflicts.push(file.path),
+                Replaced::Failed(why) => self.failed.push(Unsaved::new(file.path, why)),
+                _ if file.new.is_none() => self.deleted.push(file.path),
+                _ => self.sent.push(file.path),
+            }
+        }
+        refused
+    }
+}
+
 /// Keeps one pod's uploads up to date.
 pub struct Syncer<'a> {
     client: &'a Client,
@@ -163,24 +190,7 @@ impl<'a> Syncer<'a> {
                     "sync again",
                 )
             })?;
-        let mut refused = HashSet::new();
-        for (file, result) in wanted.into_iter().zip(results) {
-            synced.set_aside.extend(
-                ending
-                    .iter()
-                    .filter(|_| result == Replaced::SetAside)
-                    .map(|ending| format!("{}{ending}", file.path)),
-            );
-            refused.extend(
-                matches!(result, Replaced::Edited | Replaced::Failed(_)).then(|| file.path.clone()),
-            );
-            match result {
-                Replaced::Edited => synced.conflicts.push(file.path),
-                Replaced::Failed(why) => synced.failed.push(Unsaved::new(file.path, why)),
-                _ if file.new.is_none() => synced.deleted.push(file.path),
-                _ => synced.sent.push(file.path),
-            }
-        }
+        let refused = synced.count(wanted, results, ending.as_deref());
         let kept_files = change
             .files
             .extract_if(.., |file| refused.contains(&file.entry.path))
