@@ -77,6 +77,11 @@ fn pairs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, Stri
         .collect())
 }
 
+fn inputs<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<(String, String)>, D::Error> {
+    let expected = r#"`inputs` is a table, as in inputs = { data = "s3://BUCKET/KEY" }. For files of this machine, did you mean `upload`?"#;
+    pairs(deserializer).map_err(|_| serde::de::Error::custom(expected))
+}
+
 fn as_table<S: Serializer>(pairs: &[(String, String)], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(pairs.iter().cloned().collect::<BTreeMap<_, _>>())
 }
@@ -165,7 +170,7 @@ pub struct Settings {
     pub upload: Vec<String>,
     /// Have the pod fetch s3://BUCKET/KEY, hf://OWNER/MODEL[@REV], hf://datasets/OWNER/NAME[@REV] or https://… to PATH
     #[arg(long = "input", value_name = "PATH=URL", help_heading = "Files", value_parser = |text: &str| Ok::<_, String>(pair(text).unwrap_or_default()))]
-    #[serde(deserialize_with = "pairs", serialize_with = "as_table")]
+    #[serde(deserialize_with = "inputs", serialize_with = "as_table")]
     #[cfg_attr(test, schemars(with = "BTreeMap<String, Word>"))]
     pub inputs: Vec<(String, String)>,
     /// Keep inputs, and the caches of Hugging Face and uv, on the --volume for later runs

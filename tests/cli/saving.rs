@@ -66,7 +66,7 @@ fn a_cap_during_the_download_keeps_what_arrived_and_names_the_rest() {
     let mut world = World::new(json!({}));
     world.slow_down(Shape::down(20.0));
     let job = format!(
-        "mkdir res; {}; truncate -s 900M res/optimizer.pt; echo 1 >res/results.json",
+        "mkdir res; {}; head -c 200M /dev/urandom >res/optimizer.pt; echo 1 >res/results.json",
         writes(&world, "res/best.pt", 5 << 20)
     );
     let report = world
