@@ -43,6 +43,20 @@ pub fn processes_of(run: &str) -> Vec<Living> {
     ours
 }
 
+/// Whether it is a shell with no script, a stream's own shell, or tmux. Without it, its programs would get SIGHUP before they had saved.
+pub fn holds_terminal(living: &Living) -> bool {
+    let has_no_script = || {
+        let line =
+            std::fs::read(format!("/proc/{}/cmdline", living.pid.as_raw_pid())).unwrap_or_default();
+        line.split(|&byte| byte == 0).skip(1).all(|word| word.is_empty() || word.starts_with(b"-"))
+    };
+    let is_shell = ["sh", "bash", "dash", "zsh", "fish"].contains(&living.name.as_str());
+    let is_ours = living.parent == std::process::id() as i32;
+    is_shell && (is_ours || has_no_script())
+        || living.name.starts_with("tmux")
+        || living.name == "screen"
+}
+
 /// The CPU time of each process at the last look.
 #[derive(Default)]
 pub struct CpuMeter(HashMap<i32, Duration>);

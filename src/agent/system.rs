@@ -45,7 +45,6 @@ const LOG_SHARE: u64 = 10;
 const SMALLEST_LOG_LIMIT: u64 = 1 << 20;
 /// Runpod's images set this, and Hugging Face downloads then fail wherever hf_transfer is not installed.
 const FAST_DOWNLOADS: &str = "HF_HUB_ENABLE_HF_TRANSFER";
-const SHELLS: [&str; 5] = ["sh", "bash", "dash", "zsh", "fish"];
 
 /// The real [`Machine`].
 pub struct System {
@@ -411,15 +410,13 @@ impl Machine for System {
     }
 
     async fn stop_programs(&self, job: &Job, grace: Duration) {
-        // Not the shells, since the programs that they run would get SIGHUP before they had saved.
-        let programs = || {
-            activity::processes_of(&job.run)
-                .into_iter()
-                .filter(|living| !SHELLS.contains(&living.name.as_str()))
-        };
-        programs().for_each(|living| _ = kill_process(living.pid, Signal::TERM));
+        let mut programs = activity::processes_of(&job.run);
+        programs.retain(|living| !activity::holds_terminal(living));
+        programs.iter().for_each(|living| _ = kill_process(living.pid, Signal::TERM));
+        let is_program =
+            |living: os::Living| programs.iter().any(|program| program.pid == living.pid);
         let all_exit = async {
-            while programs().next().is_some() {
+            while os::living().any(is_program) {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         };

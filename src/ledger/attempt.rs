@@ -127,6 +127,9 @@ pub struct Attempt {
     /// The pod was rented by an earlier run.
     #[serde(default)]
     pub is_taken_over: bool,
+    /// The run whose files were left in the job's folder, with `--reuse`.
+    #[serde(default)]
+    pub files_left_by: Option<String>,
     /// The digest of the image that the pod pulled, if its log gave it.
     #[serde(default)]
     pub image_digest: Option<String>,
@@ -175,6 +178,7 @@ impl Attempt {
             node: None,
             image_digest: None,
             is_taken_over: false,
+            files_left_by: None,
             packages: BTreeMap::new(),
             usage: None,
             findings: Vec::new(),

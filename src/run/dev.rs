@@ -7,8 +7,8 @@ use super::{Client, JobRequest};
 use crate::job::job_file::read_job_file;
 use crate::job::prepare::Prepared;
 use crate::ledger::{Run, State};
-use crate::util::Result;
 use crate::util::time::secs;
+use crate::util::{Failure, Result};
 
 const WAIT: &str = "while :; do sleep 86400; done";
 const IDLE_LIMIT: Duration = secs(1800);
@@ -28,6 +28,32 @@ pub async fn prepare(client: &Client, mut request: JobRequest) -> Result<Prepare
     on_pod.keep_on_failure = on_pod.keep_on_failure.filter(|_| !on_pod.keeps_always);
     on_pod.idle_limit.get_or_insert(IDLE_LIMIT);
     Ok(prepared)
+}
+
+/// Refuses a name that would lead `down` and SSH to the wrong pod, and says which other dev pods are billing.
+pub fn check_others(client: &Client, name: Option<&str>) -> Result<()> {
+    for run in client.ledger()?.runs(true)?.iter().filter(|run| run.state == State::Running) {
+        let place = run
+            .job
+            .folder
+            .as_ref()
+            .map(|folder| format!(" of {}", folder.display()))
+            .unwrap_or_default();
+        if name.is_some() && run.name.as_deref() == name {
+            let next =
+                format!("give another --name, or use that pod with `gpudeploy shell {}`", run.id);
+            return Err(Failure::input(
+                format!("run {}{place} has that name, and is still running", run.id),
+                next,
+            ));
+        } else if run.job.on_pod.is_dev {
+            client.warn(&format!(
+                "the dev pod of run {}{place} is running too; `gpudeploy down {0}` ends it",
+                run.id
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The dev pod that is running for this folder. With a name, only one of that name counts.

@@ -4,6 +4,7 @@ pub mod bug_report;
 mod client;
 pub mod collector;
 pub mod dev;
+pub mod edits;
 pub mod extend;
 mod handle;
 pub mod inputs;

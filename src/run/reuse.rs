@@ -116,6 +116,7 @@ pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<
     let now = handle.now();
     let mut attempt = kept.successor(now);
     attempt.is_taken_over = true;
+    attempt.files_left_by = run.series.is_none().then(|| old.id.clone());
     attempt.image_digest.clone_from(&kept.image_digest);
     if let Some((pod, current)) = kept.pod.as_ref().zip(kept.stop_time) {
         attempt.stop_time = None;

@@ -261,6 +261,13 @@ impl Local for Workspace {
         uploads::of_job(&self.home, job)
     }
 
+    fn sent_files(&self, job: &Job) -> Vec<crate::transfer::Entry> {
+        uploads::Copies::new(&self.home)
+            .latest(job)
+            .map(|sent| sent.listing().entries)
+            .unwrap_or_default()
+    }
+
     fn uploads_for_store(&self, job: &Job) -> Result<Option<(Unpacked, S3)>> {
         let Some(url) = job.bucket.as_ref().filter(|_| job.goes_through_store()) else {
             return Ok(None);

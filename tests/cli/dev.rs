@@ -184,3 +184,54 @@ fn keep_holds_the_pod_after_a_success_for_reuse_and_for_any_path() {
     world.run(&["pull", "last", "logs"]).exits(4).says("not among its outputs");
     world.run(&["pull", "last", "model", "--into", "again"]).exits(0);
 }
+
+#[test]
+fn what_was_edited_on_a_kept_pod_survives_reuse_and_down() {
+    let world = World::new(json!({}));
+    ["edited", "gone", "same"].iter().for_each(|name| world.write(&format!("src/{name}"), "first"));
+    let flags = ["--keep", "10m", "--upload", "src", "--output", "model"];
+    world.job("echo one >model", &flags).exits(0);
+    world.on_pod("echo theirs >src/edited");
+    std::fs::remove_file(world.path("src/gone")).unwrap();
+    world
+        .job("true", &[&flags[..], &["--reuse"]].concat())
+        .exits(0)
+        .says("kept there as NAME.pod-");
+    assert_eq!(world.on_pod("cat src/*"), "firsttheirs\nfirst");
+
+    world.on_pod("sleep 0.1; echo better >model; echo again >src/same");
+    let run =
+        world.run(&["down", "last", "--json"]).exits(0).says("edited on the pod").json()["runs"][0]
+            ["run"]
+            .clone();
+    assert_eq!(world.read("out/model"), "better\n");
+    assert_eq!(
+        world.read(&format!("out/edited-on-pod-{}/src/same", run.as_str().unwrap())),
+        "again\n"
+    );
+}
+
+#[test]
+fn at_the_end_of_a_dev_pod_scripts_can_save_and_edits_come_home() {
+    let world = World::new(json!({}));
+    world.write(
+        "src/loop.sh",
+        "trap 'echo saved >res/last; exit' TERM; mkdir res; while :; do sleep 1; done",
+    );
+    world.write("src/same", "first");
+    let run = world.dev(&["--upload", "src", "--output", "res", "--name", "work"])["run"].clone();
+    world.sh("mkdir other; cd other; $GPUDEPLOY dev -d --name work").exits(2).says("has that name");
+    world.on_pod("rm src/same");
+    assert_eq!(
+        world.run(&["sync", "--force", "--json"]).exits(0).json()["sent"],
+        json!(["src/same"])
+    );
+    world.on_pod("setsid sh src/loop.sh >/dev/null 2>&1 & until [ -d res ]; do sleep 0.1; done; echo mine >src/notes.py");
+    world.run(&["down", "work"]).exits(0);
+    assert_eq!(world.read("out/res/last"), "saved\n");
+    assert_eq!(
+        names_under(&world.path(&format!("out/edited-on-pod-{}", run.as_str().unwrap()))),
+        ["src/notes.py"]
+    );
+    world.run(&["pull", "work", "res/never", "--into", "again"]).exits(4).says("no such file");
+}

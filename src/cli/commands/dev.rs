@@ -38,6 +38,7 @@ async fn work(context: &Context, mut args: Args) -> Result<Output> {
     let opened = match earlier {
         Some(opened) => opened,
         None => {
+            dev::check_others(context, request.settings.name.as_deref())?;
             let prepared = dev::prepare(context, request).await?;
             let started = run::start(context, prepared, &args.launch, &args.start, None).await?;
             match started.json["run"].as_str().filter(|_| started.json["state"] == "running") {

@@ -7,9 +7,9 @@ use super::ps::warn_of_damaged_runs;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
-use crate::run::Opened;
 use crate::run::outputs::leave_report;
 use crate::run::teardown::stop::{stop_run, terminate_all};
+use crate::run::{Opened, edits};
 use crate::util::{Failure, Result};
 use crate::workflow::sweep::control;
 
@@ -73,6 +73,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             Err(failure) => progress.failures.push(failure),
         }
         context.warn_of_unsaved(&run.unsaved);
+        if let Some(folder) = Some(edits::folder_of(&run)).filter(|folder| folder.exists()) {
+            context.note(&format!("Files that were edited on the pod: {}", folder.display()));
+        }
         leave_report(&run, &run.report(now));
         progress.lines.push(run.summary(now));
     }

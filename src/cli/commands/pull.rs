@@ -12,7 +12,7 @@ use crate::run::collector::Collected;
 use crate::run::outputs::{REPORT_FILE, RUNS_FOLDER, hide_from_git, mark_simulated, write_report};
 use crate::run::storage::record;
 use crate::run::{Client, Interrupts, RunHandle, Workspace};
-use crate::transfer::{is_under, place_of};
+use crate::transfer::{Unsaved, is_under, place_of};
 use crate::util::text::simulated_mark;
 use crate::util::{Cause, Exit, Failure, Home, OrFail, Result, text};
 
@@ -70,7 +70,15 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     }
     let pulled = unless_interrupted(handle, handle.viewer().pull(&folder, &into)).await;
     opened.restart_guardian();
-    let (from, collected) = pulled?;
+    let (from, mut collected) = pulled?;
+    for path in args.paths.iter().map(|path| place_of(path)) {
+        let wanted = [path];
+        if !collected.arrived.iter().map(|entry| &*entry.path).any(is_under(&wanted))
+            && !into.join(&wanted[0]).exists()
+        {
+            collected.failed.push(Unsaved::new(&wanted[0], "the run saved no such file"));
+        }
+    }
     // The report of another run must not stand beside these files.
     if collected.files() > 0 && into.join(REPORT_FILE).exists() {
         write_report(&handle.run().report(handle.now()), &into);
@@ -173,6 +181,9 @@ fn conclude(
             first.why
         );
         let next = match from {
+            _ if first.why.ends_with("no such file") => {
+                "check the path, which starts in the job's folder"
+            }
             "pod" | "store" => "pull again, or to another disk with --into",
             _ => "if the reason is this machine's disk, pull to another one with --into",
         };

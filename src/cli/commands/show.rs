@@ -9,9 +9,10 @@ use crate::cli::ui::output::Output;
 use crate::cli::ui::wrap;
 use crate::ledger::Run;
 use crate::ledger::report::Report;
+use crate::run::edits;
 use crate::run::uploads::Copies;
-use crate::transfer::files;
 use crate::transfer::inputs::Input;
+use crate::transfer::{Listing, files};
 use crate::util::{Clock, Result, text};
 use crate::workflow::migration::measure::last_values;
 use crate::workflow::migration::report::figure;
@@ -52,6 +53,10 @@ fn describe_input(input: &Input) -> String {
     format!("{} from {}{revision} ({})", input.path, input.url, HumanBytes(input.bytes))
 }
 
+fn describe_files(all: &Listing) -> String {
+    format!("{}, {}", text::plural(files(&all.entries).count(), "file"), HumanBytes(all.bytes()))
+}
+
 fn describe_packages(report: &Report, shows_all: bool) -> String {
     let all = &report.what_ran.packages;
     let mut named: Vec<String> = all
@@ -71,17 +76,8 @@ fn rows(
     shows_all: bool,
 ) -> Vec<(&'static str, String)> {
     let ran = &report.what_ran;
-    let uploads = ran
-        .uploads
-        .and_then(|digest| Copies::new(&context.home).manifest(digest).ok())
-        .map(|manifest| manifest.listing());
-    let uploads = uploads.map(|all| {
-        format!(
-            "{}, {}",
-            text::plural(files(&all.entries).count(), "file"),
-            HumanBytes(all.bytes())
-        )
-    });
+    let uploads = ran.uploads.and_then(|digest| Copies::new(&context.home).manifest(digest).ok());
+    let uploads = uploads.map(|manifest| describe_files(&manifest.listing()));
     let dirty =
         if ran.has_uncommitted_changes == Some(true) { ", with uncommitted changes" } else { "" };
     let metrics = report
@@ -115,6 +111,20 @@ fn rows(
         ("Image:", ran.image.clone().unwrap_or_default()),
         ("Packages:", describe_packages(report, shows_all)),
         ("Metrics:", text::join(metrics, ", ")),
+        (
+            "Warnings:",
+            text::join(
+                run.last_pod().iter().flat_map(|pod| &pod.stages).flat_map(|stage| &stage.warnings),
+                "; ",
+            ),
+        ),
+        (
+            "Edits:",
+            Some(edits::folder_of(run))
+                .filter(|folder| folder.exists())
+                .map(|folder| folder.display().to_string())
+                .unwrap_or_default(),
+        ),
         ("Error:", report.error.as_ref().map(|error| error.message.clone()).unwrap_or_default()),
         (
             "Outputs:",

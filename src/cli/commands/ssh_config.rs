@@ -30,6 +30,8 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let pod = handle.viewer().live_pod();
     if args.proxy {
         let pod = pod?;
+        // OpenSSH hangs up on this process as it exits, and the pod's streams must still be closed.
+        let _caught = crate::cli::ui::signals::listen();
         let served =
             ssh::serve(pod.link.clone(), tokio::io::join(tokio::io::stdin(), tokio::io::stdout()));
         handle.viewer().while_pod_lives(&pod, served).await?;

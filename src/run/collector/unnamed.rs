@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::{Collected, Collector, checkpoint};
 use crate::protocol::Link;
 use crate::protocol::outputs::is_clutter;
+use crate::run::edits;
 use crate::size::tune;
 use crate::transfer::{Entry, Folder, is_under};
 use crate::util::text;
@@ -46,6 +47,7 @@ impl Collector<'_> {
             written.retain(|entry| {
                 !(entry.is_dir
                     || is_input(&entry.path)
+                    || run.job.on_pod.is_dev && edits::folder_of(&run).join(&entry.path).exists()
                     || uploaded.contains(&*entry.path)
                     || is_older(entry)
                     || arrived.contains(&*entry.path)

@@ -46,6 +46,10 @@ pub trait Local: Send + Sync {
     fn program(&self) -> Result<Vec<Binary>>;
     /// The uploads as they were at launch, or at the last `sync`. Fails if they can no longer be had.
     fn uploads(&self, job: &Job) -> Result<Arc<dyn Folder>>;
+    /// The files that the job's pod last got, with their digests. Empty if that was not recorded.
+    fn sent_files(&self, _job: &Job) -> Vec<crate::transfer::Entry> {
+        Vec::new()
+    }
     /// For a run whose uploads wait in its store: those files, and the place for them.
     fn uploads_for_store(&self, _job: &Job) -> Result<Option<(Unpacked, S3)>> {
         Ok(None)

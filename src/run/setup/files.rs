@@ -13,6 +13,7 @@ use crate::checks::observed::Host;
 use crate::ledger::Evidence;
 use crate::protocol::results::Restored;
 use crate::protocol::{self, Check, CheckpointPlaces, LinkError, Request};
+use crate::run::edits;
 use crate::run::handle::Step as StageStep;
 use crate::run::supervisor::outcome::AttemptError;
 use crate::size::tune;
@@ -50,6 +51,12 @@ impl PodSetup<'_> {
             return Ok(());
         }
         let step = self.handle.begin(StageName::Upload);
+        let left_by = self.handle.attempt(self.number).files_left_by;
+        if let Some(earlier) = left_by.and_then(|id| self.handle.ledger.get(&id).ok()) {
+            let made_way =
+                edits::make_way(self.handle, self.link, &earlier, &uploads.entries, except).await;
+            made_way.map_err(|error| LinkError::Refused(error.to_string()))?;
+        }
         let files = files(&uploads.entries).count();
         let all = format!("{}, {}", text::plural(files, "file"), HumanBytes(uploads.bytes()));
         let summary = if self.fetch_staged_uploads(except, uploads.bytes()).await? {

@@ -12,8 +12,8 @@ use crate::agent::AFTER_SAVING;
 use crate::checks::{Stage, StageName, Status};
 use crate::protocol::log::Decoder;
 use crate::protocol::{self, End, Ending, Link, LinkError, Progress, Request, Saving};
-use crate::run::Event;
 use crate::run::collector::{Collected, Download};
+use crate::run::{Event, edits};
 use crate::transfer::Unsaved;
 use crate::transfer::checkpoint::Wholeness;
 use crate::util::time::show_duration;
@@ -89,6 +89,10 @@ impl Supervisor<'_> {
         if end.why == Ending::Restarted && end.checkpoint == Wholeness::Whole {
             // The next pod resumes from it.
             self.save_checkpoints(link, true).await;
+        }
+        let started_at = self.handle.attempt(number).job_started_at();
+        if let Some(started_at) = started_at.filter(|_| run.job.on_pod.is_dev) {
+            edits::save(self.handle, link, started_at.0).await;
         }
         let code = end
             .exit_code

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use super::terminate_and_confirm;
 use crate::ledger::State;
 use crate::provider::{PodName, Provider, ProviderError};
-use crate::run::{Interrupts, Opened, RunHandle};
+use crate::run::{Interrupts, Opened, RunHandle, edits};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Result};
 
@@ -16,6 +16,13 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
         return Ok(Vec::new());
     }
     opened.require_key()?;
+    if !at_once {
+        tokio::select! {
+            biased;
+            () = edits::save_from_kept_pod(&opened.handle) => {}
+            () = opened.handle.interrupted(Interrupts::any) => {}
+        }
+    }
     stop_open_run(&opened.handle, || opened.wait_until_over(), at_once).await
 }
 

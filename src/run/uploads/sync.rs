@@ -110,7 +110,12 @@ impl<'a> Syncer<'a> {
     }
 
     /// The files that differ from those that the pod last got, and the paths of those that are gone.
-    fn changes(&mut self, job: &Job) -> Result<(Vec<Stored>, Vec<String>)> {
+    /// If `on_pod` has the pod's paths, a file that was deleted there counts as changed.
+    fn changes(
+        &mut self,
+        job: &Job,
+        on_pod: Option<HashSet<String>>,
+    ) -> Result<(Vec<Stored>, Vec<String>)> {
         if self.known.as_ref().is_none_or(|(syncs, _)| *syncs != job.syncs.len()) {
             let latest = Copies::new(&self.client.home)
                 .latest(job)?
@@ -122,7 +127,10 @@ impl<'a> Syncer<'a> {
                 latest.map(|file| (file.entry.path.clone(), file.entry)).collect(),
             ));
         }
-        let known = &self.known.get_or_insert_default().1;
+        let known = &mut self.known.get_or_insert_default().1;
+        if let Some(on_pod) = on_pod {
+            known.retain(|path, _| on_pod.contains(path));
+        }
         let sources = programs::reader(&job.uploads);
         let listed = freeze::list_for_pod(&sources, job)?;
         let here: HashSet<&str> = files(&listed).map(|entry| &*entry.path).collect();
@@ -154,7 +162,15 @@ impl<'a> Syncer<'a> {
 
     pub async fn once(&mut self, link: &Link) -> Result<Synced> {
         let job = self.job()?;
-        let (changed, mut gone) = self.changes(&job)?;
+        let on_pod = match self.force {
+            true => link
+                .list(&job.upload_names())
+                .await
+                .ok()
+                .map(|listing| listing.entries.into_iter().map(|entry| entry.path).collect()),
+            false => None,
+        };
+        let (changed, mut gone) = self.changes(&job, on_pod)?;
         let mut synced = Synced {
             only_on_pod: if self.deletes { Vec::new() } else { std::mem::take(&mut gone) },
             ..Synced::default()
