@@ -35,11 +35,13 @@ fn stall_limit(files: usize, bytes: u64) -> Duration {
 }
 
 fn folder_name(input: &Input) -> String {
-    sha256_hex(format!(
-        "{} {}",
-        input.url,
-        input.revision.as_deref().unwrap_or(if input.has_secret { &input.fingerprint } else { "" })
-    ))[..24]
+    // Two inputs whose recorded URLs are the same may differ in their query strings.
+    let variant = if input.has_secret {
+        format!("{} {}", input.path, input.fingerprint)
+    } else {
+        String::new()
+    };
+    sha256_hex(format!("{} {}", input.url, input.revision.as_ref().unwrap_or(&variant)))[..24]
         .into()
 }
 

@@ -255,3 +255,28 @@ fn inputs_arrive_while_the_uploads_do() {
         .exits(0)
         .says("input");
 }
+
+#[test]
+fn a_query_chooses_the_file_and_a_file_with_no_version_is_fetched_again() {
+    let world = World::new(json!({}));
+    let content = Arc::new(Mutex::new("one"));
+    let live = content.clone();
+    let server = serve(move |head| match target(head).split_once("?shard=") {
+        Some((_, shard)) => ranged(head, shard.as_bytes()),
+        None => ("200 OK".into(), live.lock().unwrap().as_bytes().into()),
+    });
+    let run = |shards: [u8; 2], more: &str| {
+        let inputs = [
+            format!("--input=a={server}/f?shard={}", shards[0]),
+            format!("--input=b={server}/f?shard={}", shards[1]),
+            format!("--input=c={server}/live"),
+        ];
+        world
+            .job("cat a b c >all", &[&inputs[0], &inputs[1], &inputs[2], "--output=all", more])
+            .exits(0);
+        world.read("out/all")
+    };
+    assert_eq!(run([1, 2], "--keep=5m"), "12one");
+    *content.lock().unwrap() = "two";
+    assert_eq!(run([3, 2], "--reuse"), "32two");
+}

@@ -227,7 +227,13 @@ fn as_text(ranking: &Ranking, as_csv: bool, now: Time) -> String {
         Some(cells)
     });
     if as_csv {
-        text::csv([header.into_iter().map(String::from).collect()].into_iter().chain(rows))
+        let params = 2..2 + ranking.rows[0].result.params.len();
+        let unique = |(column, name): (usize, &&str)| {
+            let is_taken = params.contains(&column)
+                && header.iter().filter(|other| *other == name).count() > 1;
+            format!("{}{name}", if is_taken { "param_" } else { "" })
+        };
+        text::csv([header.iter().enumerate().map(unique).collect()].into_iter().chain(rows))
     } else {
         table(header, rows)
     }
@@ -236,18 +242,21 @@ fn as_text(ranking: &Ranking, as_csv: bool, now: Time) -> String {
 /// CSV gets exact numbers, and the table rounded ones with their units.
 fn cells(row: &RankedCombination, run: &Run, as_csv: bool, now: Time) -> Vec<String> {
     let state = format!("{}{}", run.state.word(), simulated_mark(run.simulated));
-    let took =
-        run.finished().and_then(|attempt| attempt.end).map(|end| end.took).unwrap_or_default();
+    let took = run.last_pod().and_then(|attempt| attempt.end).map(|end| end.took);
     let cost = run.cost(now);
     let mut cells = vec![row.rank.map(|rank| rank.to_string()).unwrap_or_default(), run.id.clone()];
     cells.extend(row.result.params.values().cloned());
     if as_csv {
         let exact = |value: &Option<f64>| value.map(|value| value.to_string()).unwrap_or_default();
         cells.extend(row.values.iter().map(exact));
-        cells.extend([state, took.as_secs_f64().to_string(), cost.dollars().to_string()]);
+        cells.extend([
+            state,
+            exact(&took.map(|took| took.as_secs_f64())),
+            cost.dollars().to_string(),
+        ]);
     } else {
         cells.extend(row.values.iter().copied().map(figure));
-        cells.extend([state, show_duration(took), cost.to_string()]);
+        cells.extend([state, text::or_dash(took.map(show_duration)), cost.to_string()]);
     }
     cells
 }

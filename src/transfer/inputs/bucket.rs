@@ -41,6 +41,7 @@ pub async fn open(access: &Access, is_prefix: bool) -> Result<Remote, InputError
         folder,
         revision: None,
         sha256: HashMap::new(),
+        has_versions: true,
         source: Source::Ranges(Arc::new(tree)),
     };
     let (above, name) = bucket.prefix.rsplit_once('/').unwrap_or(("", &bucket.prefix));

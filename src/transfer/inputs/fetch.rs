@@ -49,8 +49,11 @@ impl Remote {
         let remote = patiently(|| Self::open(input, access)).await?;
         let disk = Disk::new(folder, Durability::None);
         let mut held = disk.holds(&remote.entries).await?.into_iter();
-        let (here, mut wanted): (Vec<Entry>, Vec<Entry>) =
-            remote.entries.iter().cloned().partition(|_| held.next() == Some(true));
+        let (here, mut wanted): (Vec<Entry>, Vec<Entry>) = remote
+            .entries
+            .iter()
+            .cloned()
+            .partition(|_| held.next() == Some(true) && remote.has_versions);
         here.iter().for_each(|entry| on_step(Step::Held(entry)));
         let tree = match (&remote.source, wanted.first()) {
             (_, None) => return Ok(remote),

@@ -135,6 +135,7 @@ pub async fn open(
         folder,
         revision: Some(sha.clone()),
         sha256: files.iter().filter_map(sha256).collect(),
+        has_versions: true,
         source: Source::Ranges(Arc::new(Files::new(
             server,
             files.iter().map(|file| (file.path.clone(), url(file))).collect(),

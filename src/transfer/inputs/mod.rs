@@ -72,6 +72,8 @@ pub struct Remote {
     pub revision: Option<String>,
     /// The SHA-256 of each file for which the source gives one.
     sha256: HashMap<String, String>,
+    /// False if the source tells only sizes, so that a copy can never be trusted to be current.
+    has_versions: bool,
     source: Source,
 }
 

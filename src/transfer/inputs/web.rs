@@ -17,6 +17,8 @@ use crate::util::time::secs;
 use crate::util::{lock, text};
 
 const PARALLEL_REQUESTS: usize = 4;
+const SIGNATURE_KEYS: &str =
+    "signature expires policy key-pair-id awsaccesskeyid googleaccessid sig se st";
 /// How long a server may be silent.
 const SILENCE: std::time::Duration = secs(45);
 
@@ -173,6 +175,19 @@ fn size_of(reply: &Response) -> Option<u64> {
     }
 }
 
+/// The part of a query string that may choose the file. A signature does not, and is new in each signed URL.
+fn selector(url: &str) -> String {
+    let is_signature = |key: &str| {
+        let key = key.to_lowercase();
+        key.starts_with("x-amz-")
+            || key.starts_with("x-goog-")
+            || SIGNATURE_KEYS.split(' ').any(|known| known == key)
+    };
+    let Ok(url) = Url::parse(url) else { return String::new() };
+    let pairs = url.query_pairs().filter(|(key, _)| !is_signature(key));
+    url.username().to_owned() + &text::join(pairs.map(|(key, value)| format!("&{key}={value}")), "")
+}
+
 /// Opens one file. It is asked for with a GET, since a signed URL refuses a HEAD.
 pub async fn open(url: &str) -> Result<Remote, InputError> {
     let server = Server::new(None)?;
@@ -183,9 +198,9 @@ pub async fn open(url: &str) -> Result<Remote, InputError> {
     let name = name
         .filter(|name| !name.contains('/') && !["", ".", ".."].contains(&name.as_str()))
         .unwrap_or("download".into());
-    let version = ["etag", "last-modified"]
-        .map(|name| header(reply.headers(), name).unwrap_or_default())
-        .join(" ");
+    let tags = ["etag", "last-modified"].map(|name| header(reply.headers(), name));
+    let has_versions = tags.iter().any(Option::is_some);
+    let version = tags.map(Option::unwrap_or_default).join(" ") + &selector(url);
     let size = size_of(&reply);
     let source = match size.filter(|_| reply.status() != StatusCode::OK) {
         Some(_) => Source::Ranges(Arc::new(Files::new(
@@ -195,5 +210,12 @@ pub async fn open(url: &str) -> Result<Remote, InputError> {
         None => Source::Whole(server, url.into()),
     };
     let entries = vec![entry(name, size.unwrap_or(0), &version)];
-    Ok(Remote { entries, folder: None, revision: None, sha256: HashMap::new(), source })
+    Ok(Remote {
+        entries,
+        folder: None,
+        revision: None,
+        sha256: HashMap::new(),
+        has_versions,
+        source,
+    })
 }
