@@ -175,6 +175,22 @@ mod tests {
     }
 
     #[test]
+    fn a_limit_that_would_switch_its_check_off_by_mistake_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let is_read = |table: &str, row: &str| {
+            std::fs::write(folder.path().join("gate.toml"), format!("[{table}]\n{row}")).unwrap();
+            Catalog::load(Some(folder.path())).is_ok()
+        };
+        assert!(
+            is_read("clock_pct", "warn = 90")
+                && is_read("clock_pct", "warn = 0")
+                && is_read("pcie_gb_s", "warn = 0.9")
+        );
+        assert!(!is_read("clock_pct", "warn = 0.9") && !is_read("clock_pct", "warn = 900"));
+        assert!(!is_read("pcie_gb_s", "warn = nan") && !is_read("pcie_gb_s", "replace = -1"));
+    }
+
+    #[test]
     fn an_override_changes_one_field_or_adds_a_row() {
         let folder = tempfile::tempdir().unwrap();
         let rows = "\u{feff}[[gpus]]\r\nname = 'l40s'\r\nvram_gb = 47\r\n[[gpus]]\r\nname = 'R100'\r\nclass = 'data-center'\r\n\

@@ -35,7 +35,8 @@ pub fn judge_host(seen: &Probed<Host>, order: Option<&Order>, catalog: &Catalog)
             .push(Fault::of_host(Cause::DiskFault, format!("the disk cannot be written: {error}")));
     }
     let mut unread = BTreeSet::new();
-    for (index, gpu) in host.gpus.iter().enumerate() {
+    for (position, gpu) in host.gpus.iter().enumerate() {
+        let index = host.number_of(position);
         if let Some(order) = order {
             faults.extend(identity_fault(gpu, order.gpu, catalog, &mut warnings));
         }

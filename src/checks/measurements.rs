@@ -70,7 +70,7 @@ pub(super) fn match_gpus<'a>(smoke: &'a Smoke, host: &'a Host) -> Option<Vec<Tes
             true => position,
             false => host.gpus.iter().position(|gpu| gpu.uuid == run.uuid)?,
         };
-        Some(Tested { index, gpu: &host.gpus[index], run })
+        Some(Tested { index: host.number_of(index), gpu: &host.gpus[index], run })
     };
     smoke.gpus.iter().enumerate().map(find).collect()
 }

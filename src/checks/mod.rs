@@ -21,7 +21,7 @@ pub use host::{Order, judge_host};
 pub use measurements::{GpuMeasurements, Measurements};
 use observed::ProbeFailure;
 pub use program::{device_of, judge_program};
-pub use smoke::{Owner, is_too_slow, judge_smoke};
+pub use smoke::{LEAVE_GPU_OUT, Owner, is_too_slow, judge_smoke};
 
 /// How a stage ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,9 +171,10 @@ fn cuda_cause(code: i32) -> (Cause, &'static str) {
         ),
         34 => (Cause::StubDriver, "remove lib/stubs from the library path"),
         35 | 36 => (Cause::DriverTooOld, "use a newer driver"),
-        100 | 101 => {
-            (Cause::NoGpuVisible, "check CUDA_VISIBLE_DEVICES, and that the container has the GPU")
-        }
+        100 | 101 => (
+            Cause::NoGpuVisible,
+            "check that CUDA_VISIBLE_DEVICES is unset or names a GPU that is there, and that the container has the GPU",
+        ),
         98 | 209 => (Cause::NoKernelImage, "add a -gencode for this GPU, or choose another"),
         200 => (Cause::InvalidImage, "use a newer driver, or rebuild with `--compress-mode=speed`"),
         218 => (Cause::InvalidPtx, "run ptxas on the PTX for this GPU to see why"),

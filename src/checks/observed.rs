@@ -59,6 +59,11 @@ pub struct Node {
 }
 
 impl Host {
+    /// What messages call the GPU at this position: its number in the machine, which the user can act on.
+    pub fn number_of(&self, position: usize) -> usize {
+        self.gpus.get(position).and_then(|gpu| gpu.number).unwrap_or(position)
+    }
+
     pub fn hardware(&self) -> Hardware {
         let card = |(index, gpu): (usize, &Gpu)| {
             Card::new(index, &gpu.name, gpu.capability, gpu.memory_mib, gpu.multiprocessors)
@@ -82,6 +87,9 @@ pub struct Gpu {
     /// The GPU uses the system's RAM, as a GB10 or a Jetson does.
     #[serde(default)]
     pub has_unified_memory: bool,
+    /// The number by which `CUDA_VISIBLE_DEVICES` chose it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<usize>,
     pub counters: Counters,
 }
 

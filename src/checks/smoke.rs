@@ -11,6 +11,9 @@ use crate::util::{Cause, text};
 pub(super) const AVOID_DIRECT_PATH: &str =
     "NCCL_P2P_DISABLE=1 makes a job copy through the host instead";
 
+pub const LEAVE_GPU_OUT: &str =
+    "reset or replace that GPU; until then, leave it out of CUDA_VISIBLE_DEVICES";
+
 /// Whose machine is judged.
 #[derive(Clone, Copy)]
 pub enum Owner<'a> {
@@ -46,6 +49,9 @@ pub fn judge_smoke(
         return Judgement::failed(Fault::of_host(Cause::NoGpuVisible, message));
     };
     let mut faults: Vec<Fault> = tested.iter().filter_map(wrong_result).collect();
+    if matches!(owner, Owner::User { .. }) {
+        faults.iter_mut().for_each(|fault| fault.fix = LEAVE_GPU_OUT.into());
+    }
     let mut warnings = Vec::new();
     judge_other_users(smoke, &tested, host, owner, catalog, &mut faults, &mut warnings);
     faults.extend(peer_fault(smoke, &tested));
@@ -76,7 +82,7 @@ pub fn judge_smoke(
     warnings.extend(recovered);
     Judgement {
         fault: faults.into_iter().next(),
-        summary: summary(smoke, &tested, host),
+        summary: summary(smoke, &tested, host, catalog),
         warnings,
         measurements: Some(measurements),
     }
@@ -123,7 +129,12 @@ fn judge_other_users(
     let has_enough =
         matches!(owner, Owner::User { gpus_needed } if tested.len() >= gpus_needed.max(1));
     for (uuid, failure) in &smoke.unavailable {
-        let index = text::or_dash(host.gpus.iter().position(|gpu| gpu.uuid == *uuid));
+        let index = text::or_dash(
+            host.gpus
+                .iter()
+                .position(|gpu| gpu.uuid == *uuid)
+                .map(|position| host.number_of(position)),
+        );
         let message =
             format!("GPU {index} is full or reserved, and could not be tested: {failure}");
         if has_enough {
@@ -199,7 +210,7 @@ fn gaps(&Tested { index, gpu, run }: &Tested) -> Vec<String> {
     warnings
 }
 
-fn summary(smoke: &Smoke, tested: &[Tested], host: &Host) -> String {
+fn summary(smoke: &Smoke, tested: &[Tested], host: &Host, catalog: &Catalog) -> String {
     let runs = || tested.iter().map(|tested| tested.run);
     let intact: u64 = runs().map(|run| run.tested_mib).sum();
     let mut summary = format!("right answers, {intact} MiB of memory intact");
@@ -224,6 +235,11 @@ fn summary(smoke: &Smoke, tested: &[Tested], host: &Host) -> String {
     };
     if runs().any(|run| run.is_too_old_for_tensor_test) {
         summary += "; tensor cores skipped, since that test needs compute capability 7.5";
+    }
+    if tested.iter().any(|tested| {
+        tested.run.memory_gb_s().is_some() && catalog.find_gpus(&tested.gpu.name).is_err()
+    }) {
+        summary += "; bandwidth not judged, since the catalog lacks this model";
     }
     if smoke.was_timed_before && !host.simulated {
         summary += "; an earlier run measured this pod's speed";

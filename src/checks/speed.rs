@@ -8,6 +8,8 @@ use crate::util::{Cause, text};
 
 /// A card that draws this much of its power limit is really held back by it.
 const AT_POWER_LIMIT: f64 = 0.85;
+/// A card that reports less of its memory than this is a slice. The largest is a half.
+const LARGEST_SLICE: f64 = 0.6;
 /// The most that one lane of PCIe carries, in GB/s.
 const FASTEST_LANE: f64 = 8.0;
 
@@ -102,7 +104,10 @@ fn judge_bandwidth(tested: &Tested, catalog: &Catalog, found: &mut Found) {
     let cards = models(tested, catalog);
     // A MIG slice may report the whole card's name, and has a share of its bandwidth.
     let memory_gb = tested.gpu.memory_mib as f64 / 1024.0;
-    let share = |card: &catalog::Gpu| (memory_gb / f64::from(card.vram_gb)).min(1.0);
+    let share = |card: &catalog::Gpu| {
+        let share = memory_gb / f64::from(card.vram_gb);
+        if card.mig_slices > 0 && share < LARGEST_SLICE { share } else { 1.0 }
+    };
     let rated = cards.iter().map(|card| f64::from(card.bandwidth) * share(card)).reduce(f64::min);
     let most = cards.iter().map(|card| f64::from(card.bandwidth)).reduce(f64::max);
     let (Some(measured), Some(rated), Some(most)) = (tested.run.memory_gb_s(), rated, most) else {
@@ -172,7 +177,7 @@ fn judge_peers(smoke: &Smoke, tested: &[Tested], catalog: &Catalog, found: &mut 
 fn judge_machine(machine: &Resources, tested: &[Tested], gate: &Gate, found: &mut Found) {
     let mut add = |figure, severity, message| found.add(figure, severity, Cause::WeakHost, message);
     if let Some(cpus) = machine.cpus {
-        let has = format!("the job may use {}", text::plural(cpus as usize, "CPU core"));
+        let has = format!("a job gets only {}", text::plural(cpus as usize, "CPU core"));
         let severity = gate.cpus_per_gpu.as_floor(f64::from(cpus) / tested.len() as f64);
         let gpus = text::plural(tested.len(), "GPU");
         add("CPUs", severity, format!("{has} for {gpus}, so loading data may be slow"));
@@ -182,7 +187,7 @@ fn judge_machine(machine: &Resources, tested: &[Tested], gate: &Gate, found: &mu
         }
     }
     if let Some(ram) = machine.ram_mib {
-        let has = format!("the job may use {ram} MiB of RAM");
+        let has = format!("a job gets only {ram} MiB of RAM");
         let separate = tested.iter().filter(|tested| !tested.gpu.has_unified_memory);
         let on_gpus: u64 = separate.map(|tested| tested.gpu.memory_mib).sum();
         let severity = gate.ram_pct.as_floor(100.0 * ram as f64 / on_gpus as f64);

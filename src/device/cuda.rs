@@ -277,6 +277,10 @@ impl Gpus for Cuda {
         let gpus = (0..self.devices.len()).map(|gpu| self.describe(gpu)).collect::<Probed<_>>()?;
         let mut host =
             Host { cuda: Version::from_cuda_api(version as u32), gpus, ..Host::default() };
+        let chosen = crate::util::env_var(crate::cuda::VISIBLE_GPUS).unwrap_or_default();
+        for (gpu, word) in host.gpus.iter_mut().zip(chosen.split(',')) {
+            gpu.number = word.trim().parse().ok();
+        }
         nvml::add_counters(&mut host);
         Ok(host)
     }

@@ -13,7 +13,7 @@ pub fn gpu_warnings(ran: &Ran) -> Vec<String> {
     let stages = ran.json()["stages"].as_array().unwrap().clone();
     let warnings = stages.iter().flat_map(|stage| stage["warnings"].as_array().unwrap());
     let is_about_machine = |text: &&str| {
-        ["the job may use", "the disk", "/dev/shm"].iter().any(|start| text.starts_with(start))
+        ["a job gets only", "the disk", "/dev/shm"].iter().any(|start| text.starts_with(start))
     };
     warnings
         .filter_map(Value::as_str)
@@ -325,4 +325,14 @@ fn the_torch_tests_tell_a_right_result_from_a_wrong_or_hung_one() {
             .env("GLOO_SOCKET_IFNAME", "lo");
         Started::new(&mut python).finish().exits(code);
     }
+}
+
+#[test]
+#[ignore = "needs NVIDIA's headers"]
+fn a_gpu_is_named_by_the_number_that_chose_it_and_less_memory_lowers_no_limit() {
+    let mut world = workstation(json!({ "GPUS": 4, "FAULT": "bad-memory" }));
+    let ran = run_here(world.set("CUDA_VISIBLE_DEVICES", "3"), &[]);
+    ran.exits(4).says("GPU 3 lost").says("leave it out of CUDA_VISIBLE_DEVICES");
+    let slow = run_here(&workstation(json!({ "MIB": 22000, "GBS": 200 })), &["--min-vram", "80"]);
+    slow.exits(0).says("is rated for about 864").says("asks for 80 GB");
 }

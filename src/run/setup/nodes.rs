@@ -56,6 +56,10 @@ impl PodSetup<'_> {
                     .warnings
                     .push(format!("the job names {}, and runs on this machine's {gpu}", named[0]));
             }
+            let least = handle.run().job.wanted.min_vram_gb;
+            if vram_gb < least && !handle.run().job.settings["gpu"]["min_vram"].is_null() {
+                judgement.warnings.push(format!("the job asks for {least} GB of GPU memory, and this machine's {gpu} has {vram_gb}"));
+            }
             handle.update_attempt(self.number, |attempt| {
                 attempt.candidate.gpu.clone_from(&gpu);
                 attempt.candidate.vram_gb = vram_gb;

@@ -64,6 +64,9 @@ impl PodSetup<'_> {
                     (Exit::NothingToRent, format!("{}; --force-cpu runs without a GPU", fault.fix))
                 }
                 Cause::PeerCopyFailed | Cause::GpuInUse => (Exit::Provider, fault.fix),
+                _ if fault.fix == crate::checks::LEAVE_GPU_OUT && !capabilities.has_many_hosts => {
+                    (Exit::Provider, fault.fix)
+                }
                 _ => (Exit::Provider, "`gpudeploy doctor` on that machine checks it again".into()),
             };
             let node = handle
