@@ -126,15 +126,45 @@ pub fn too_good(metric: &Metric, row: &Row) -> Option<String> {
     })
 }
 
-pub fn unequal_lengths(rows: &[Row]) -> Option<String> {
+/// A warning if the runs end at different steps, and whether the candidate's is the shorter.
+pub fn unequal_lengths(rows: &[Row]) -> Option<(String, bool)> {
     rows.iter().filter(|row| row.axis != Axis::Count).find_map(|row| {
         let [old, new] = row.curves.each_ref().map(|runs| Some(runs.first()?.last()?.0));
         let (old, new) = old.zip(new)?;
         let axis = row.axis.label();
         ((new - old).abs() > UNEQUAL_LENGTH * old.abs()).then(|| {
-            format!("{} ends at {axis} {old} in the baseline and at {axis} {new} in the candidate, so the runs may not have done the same work", row.name)
+            (format!("{} ends at {axis} {old} in the baseline and at {axis} {new} in the candidate, so the runs may not have done the same work", row.name), new < old)
         })
     })
+}
+
+/// Signs that a run broke down whatever its scores say, unless the other side has the same.
+pub fn breakdowns(baseline: &[Sample], candidate: &[Sample]) -> Vec<String> {
+    let cause = |sample: &Sample| Some(sample.readings.last_error.as_ref()?.0.clone());
+    let error = |sample: &Sample, others: &[Sample]| {
+        let (_, line) = sample.readings.last_error.as_ref()?;
+        let is_shared = others.iter().all(|other| cause(other) == cause(sample));
+        (!is_shared).then(|| format!("{} ends in an error: `{line}`", sample.source))
+    };
+    // Mixed precision overflows now and then, so only the last value counts.
+    let diverged = |sample: &Sample| {
+        let is_finite_before = |key: &Key| {
+            baseline[0].readings.series.get(key).is_some_and(|series| !series.is_broken)
+        };
+        let mut all = sample.readings.series.iter();
+        let (_, series) = all.find(|(key, series)| {
+            series.ends_broken && key.name.contains("grad") && is_finite_before(key)
+        })?;
+        Some(format!("{} ends as NaN or infinite in {}", series.name, sample.source))
+    };
+    let of_baseline = baseline.iter().filter_map(|sample| error(sample, candidate));
+    of_baseline
+        .chain(
+            candidate
+                .iter()
+                .filter_map(|sample| error(sample, baseline).or_else(|| diverged(sample))),
+        )
+        .collect()
 }
 
 /// What could not be read of each run.

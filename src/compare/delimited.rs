@@ -1,7 +1,7 @@
 //! Reads tables whose cells are separated by commas, semicolons or tabs.
 
-use super::names;
 use super::recorder::{Field, Vocabulary, is_blank, shortened};
+use super::{groups, names};
 use crate::util::lines::{cells, number};
 use crate::util::text;
 
@@ -138,6 +138,18 @@ impl Delimited {
         self.blanks = blanks.map(|(name, _)| shortened(name).into()).collect();
         if let Some(stage) = row.iter().find_map(|cell| names::held_out_stage(cell)) {
             fields.iter_mut().for_each(|field| field.stage = stage.into());
+        }
+        let group = table
+            .names
+            .iter()
+            .zip(&row)
+            .find(|(name, cell)| names::is_listed(groups::GROUP_KEYS, name) && !is_blank(cell));
+        if let Some((name, cell)) = group {
+            groups::assign(
+                &if is_number(cell) { format!("{name} {cell}") } else { cell.clone() },
+                &mut fields,
+                vocabulary,
+            );
         }
         Some(fields)
     }

@@ -45,7 +45,7 @@ static PHRASE: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// The batch that the line reports, if it reports one.
-fn batch_of(line: &str) -> Option<f64> {
+pub fn batch_of(line: &str) -> Option<f64> {
     if line.starts_with("* ") || line.contains(" * ") {
         return None;
     }

@@ -476,3 +476,51 @@ proptest! {
         prop_assert!(found.verdict != Verdict::Fail, "{}", found.reason);
     }
 }
+
+#[test]
+fn a_score_that_fell_is_not_hidden_by_a_later_one_of_its_name() {
+    let logs = [
+        "Validation results\n  accuracy: X\nTraining results\n  accuracy: 0.99",
+        "***** eval metrics *****\n  accuracy = X\n***** train metrics *****\n  accuracy = 0.99",
+        "[cifar10] test_acc: X\n[svhn] test_acc: 0.95",
+        "{\"dataset\":\"squad\",\"f1\":X}\n{\"dataset\":\"nq\",\"f1\":0.7}",
+        "task,accuracy\nmnli,X\nsst2,0.95\n",
+        "fold 0 val_acc X\nfold 1 val_acc 0.9",
+        "{'loss': 0.01, 'rewards/accuracies': X, 'epoch': 1}",
+        "loss 2.0\nBLEU|nrefs:1|case:mixed|version:2.0.0 = X 60.1/35.2 (BP = 1.000)",
+        "loss 2.0\ncopypaste: AP,AP50\ncopypaste: X,20.0\n",
+    ];
+    for log in logs {
+        let verdict =
+            |value| judged(&log.replace('X', "0.9"), &log.replace('X', value), &[]).verdict;
+        assert_eq!([verdict("0.9"), verdict("0.2")], [Verdict::Pass, Verdict::Fail], "{log}");
+    }
+    assert_eq!(usual("[rank0] val_acc 0.1\n[INFO] val_acc 0.9"), "val_acc=0.9");
+}
+
+#[test]
+fn the_time_of_a_part_is_not_the_time_of_the_run() {
+    let seconds = |log| judged(log, log, &[]).baseline.seconds;
+    assert_eq!(seconds("iter 5000: loss 1.70, time 30.1ms"), None);
+    assert_eq!(seconds("{'train_runtime': 900}\nSaved it, elapsed 3.0s"), Some(900.0));
+    assert_eq!(seconds("{'train_runtime': 900}\nelapsed 950s"), Some(950.0));
+}
+
+#[test]
+fn gradients_that_end_as_nan_are_no_pass_and_one_overflow_is() {
+    let log = |norms: [&str; 2]| {
+        text::join(norms.map(|norm| format!("{{'loss': 1.0, 'grad_norm': {norm}}}")), "\n")
+    };
+    let verdict = |norms| judged(&log(["1.5", "1.5"]), &log(norms), &[]).verdict;
+    assert_eq!(
+        [verdict(["inf", "1.5"]), verdict(["1.5", "nan"])],
+        [Verdict::Pass, Verdict::Inconclusive]
+    );
+}
+
+#[test]
+fn a_candidate_that_stopped_early_is_no_reason_to_move() {
+    let found = judged("step 1 loss 0.5\nstep 100 loss 0.5", "step 1 loss 0.5", &[]);
+    let found = Comparison { run_saving_pct: Some(99.0), ..found };
+    assert_eq!(Recommendation::of(&found).advice, Advice::Undecided);
+}

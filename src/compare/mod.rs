@@ -8,6 +8,7 @@ pub mod events;
 mod fields;
 #[cfg(test)]
 mod format_tests;
+mod groups;
 mod metric;
 mod names;
 mod objects;

@@ -6,8 +6,8 @@ const RATE_WORDS: &str = "throughput mfu fps";
 const TIME_WORDS: &str = "latency time second elapsed duration";
 const LOWER_WORDS: &str = "loss error err perplexity ppl mse rmse mae mape smape wer cer nll bpb \
     bpc fid lpips crossentropy";
-const HIGHER_WORDS: &str = "acc accuracy f1 map ap ar auc auroc auprc reward rew return precision \
-    prec recall iou miou macc aacc dice bleu rouge rougel rougelsum meteor psnr ssim r2 mcc matthews \
+const HIGHER_WORDS: &str = "acc accuracy accuracies f1 map ap ar auc auroc auprc reward rew return precision \
+    prec recall iou miou macc aacc dice bleu chrf rouge rougel rougelsum meteor psnr ssim r2 mcc matthews \
     pearson spearman spearmanr ndcg mrr exact success";
 /// Words that are a score even before a whole number. `precision: 32` and `error 404` are not scores.
 const CERTAIN_WORDS: &str = "loss perplexity ppl acc accuracy f1 reward rew";
@@ -207,6 +207,11 @@ pub fn is_duration(name: &str) -> bool {
         [first, rest @ ..] if is_training(first) || first == "total" => is_it(words) || is_it(rest),
         _ => is_it(words),
     })
+}
+
+/// Whether a duration's name says that it is of all the work. A plain `elapsed` may be of one part.
+pub fn is_whole_duration(name: &str) -> bool {
+    words(name).iter().any(|word| is_training(word) || is_listed("total wall", word))
 }
 
 /// Whether the metric is compared when the user names none. `is_measured` says that it is no mere whole number.

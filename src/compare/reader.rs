@@ -7,6 +7,7 @@ use regex::Regex;
 use super::delimited::Delimited;
 use super::drawn::Drawn;
 use super::fields::fields;
+use super::groups::Groups;
 use super::metric::Metric;
 use super::names::{self, Kind};
 use super::objects::Objects;
@@ -20,8 +21,9 @@ use crate::util::{OrFail, Result, text};
 /// The rate of a progress bar, which turns into `s/it` when it is slow.
 const BAR_RATE: &str = r"(?P<value>[0-9][0-9,]*\.?[0-9]*) ?(?:it/s|(?P<inverse>s/it))";
 
-static TIMESTAMP: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?-u)20\d\d-\d\d-\d\d[ T]\d\d:\d\d(?::\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:\d\d)?)?")
+/// A timestamp, which can directly follow the last number of a progress bar, and sacreBLEU's list of settings.
+static NOISE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"(?-u)20\d\d-\d\d-\d\d[ T]\d\d:\d\d(?::\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:\d\d)?)?|\|nrefs:[!-~]+")
         .unwrap()
 });
 /// A program's list of its settings, where `iou=0.7` is no result.
@@ -53,6 +55,7 @@ struct Scanner {
     delimited: Delimited,
     drawn: Drawn,
     objects: Objects,
+    groups: Groups,
     /// The stage of the last value. A summary that starts with `*` belongs to it.
     last_stage: String,
     /// What pycocotools evaluates, if it is not boxes.
@@ -85,6 +88,7 @@ impl Reader {
             delimited: Delimited::default(),
             drawn: Drawn::default(),
             objects: Objects::default(),
+            groups: Groups::default(),
             last_stage: String::new(),
             coco_kind: String::new(),
         };
@@ -110,6 +114,8 @@ impl Scanner {
         self.recorder.found.says_simulated |=
             ["SIMULATED run ", "SIMULATED: "].iter().any(|mark| line.starts_with(mark))
                 || line.starts_with("(run ") && line.ends_with(" is simulated)");
+        // Detectron2 starts each row of its CSV with this.
+        let line = line.split_once("copypaste: ").map_or(line, |(_, row)| row);
         let found = self.fields_of(&names::plain_thresholds(line), is_whole);
         for label in self.drawn.summed_up.drain(..) {
             self.recorder.found.series.retain(|key, _| key.stage != label);
@@ -133,8 +139,7 @@ impl Scanner {
         if let Some(row) = self.delimited.read_row(line, is_whole, vocabulary) {
             return row;
         }
-        // A warning's timestamp can directly follow the last number of a progress bar.
-        let plain = TIMESTAMP.replace_all(line, " ");
+        let plain = NOISE.replace_all(line, " ");
         let is_summary = plain.starts_with("* ") || plain.contains(" * ");
         let stage = if is_summary { self.last_stage.clone() } else { String::new() };
         let mut found = fields(&plain, stage, &mut self.objects, vocabulary);
@@ -160,6 +165,7 @@ impl Scanner {
         if let Some(row) = self.drawn.read(&plain, !found.is_empty(), vocabulary) {
             return row;
         }
+        self.groups.apply(&plain, &mut found, vocabulary);
         self.recorder.record_all(self.drawn.release());
         found
     }

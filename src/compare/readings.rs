@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::metric::{Better, Metric, Rule};
 use super::names::{self, Kind};
 use super::series::{Doubt, Series};
-use crate::util::text;
+use crate::util::{Cause, text};
 
 /// The metrics that come first when the user names none, under these spellings. The first one ranks a sweep.
 const FIRST_METRICS: &str = "loss train_loss val_loss eval_loss perplexity accuracy acc val_accuracy eval_accuracy f1 reward";
@@ -56,6 +56,8 @@ pub struct Readings {
     pub gaps: Vec<String>,
     /// It is the saved output of a simulated run.
     pub says_simulated: bool,
+    /// The cause of the error that the log ends in, and its line.
+    pub last_error: Option<(Cause, String)>,
 }
 
 fn core_id(series: &Series) -> String {

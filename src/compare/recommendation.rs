@@ -50,6 +50,10 @@ impl Recommendation {
             (Verdict::Pass, Some(cost), _) => {
                 (Advice::Stay, format!("the results hold, but {cost}"))
             }
+            (Verdict::Pass, None, Some(_)) if comparison.is_candidate_shorter => (
+                Advice::Undecided,
+                "the results hold, but the candidate stopped earlier than the baseline, so the saving is unknown".into(),
+            ),
             (Verdict::Pass, None, Some(saving)) => {
                 let saving = if saving < 1.0 { "under 1".into() } else { format!("{saving:.0}") };
                 (Advice::Move, format!("the results hold, and a run costs {saving}% less"))

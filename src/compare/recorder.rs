@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::brackets::{Setting, settle};
+use super::fields::batch_of;
 use super::metric::Metric;
 use super::names::{self, Kind, is_listed};
 use super::quantity::{self, Quantity, UNKNOWN_UNIT, Unit};
@@ -176,6 +177,8 @@ pub struct Recorder {
     pub found: Readings,
     /// A pattern gives the run's time, so no name does.
     pub has_time_pattern: bool,
+    /// The last time whose name says that it is of all the work.
+    pub whole_seconds: f64,
 }
 
 impl Recorder {
@@ -254,16 +257,20 @@ impl Recorder {
             self.found.seconds = None;
             self.found.time_doubt = Some(Doubt { why, quote: field.quote.clone() });
         } else if (0.0..LONGEST_RUN).contains(&seconds) {
-            self.found.set_seconds(Some(seconds));
+            if names::is_whole_duration(&field.name) {
+                self.whole_seconds = seconds;
+            }
+            self.found.set_seconds(Some(seconds.max(self.whole_seconds)));
         }
     }
 
     pub fn finish(mut self) -> Readings {
-        // A `time` that is reported once, with a unit, is the run's.
+        // A `time` that is reported once, with a unit and with no step beside it, is the run's.
         let time = self.found.series.get(&Key { name: "time".into(), stage: String::new() });
         if self.found.seconds.is_none() && self.found.time_doubt.is_none() && !self.has_time_pattern
         {
-            self.found.seconds = time.and_then(Series::only_seconds);
+            self.found.seconds =
+                time.filter(|time| batch_of(&time.quote).is_none()).and_then(Series::only_seconds);
         }
         self.found
     }

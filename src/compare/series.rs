@@ -87,6 +87,8 @@ pub struct Series {
     pub updated: u64,
     /// One of the values was NaN or infinite.
     pub is_broken: bool,
+    /// The last value was.
+    pub ends_broken: bool,
     pub is_measured: bool,
     pub is_labelled: bool,
     /// The unit of the first value. Later values are converted to it.
@@ -113,7 +115,8 @@ impl Series {
         self.is_labelled |= field.is_labelled;
         self.quote = field.quote;
         self.blank = None;
-        if !field.quantity.value.is_finite() {
+        self.ends_broken = !field.quantity.value.is_finite();
+        if self.ends_broken {
             self.is_broken = true;
             return;
         }

@@ -81,6 +81,8 @@ pub struct Comparison {
     pub run_saving_usd: Option<Usd>,
     /// The saving per run at the billed prices, where the user gave other prices.
     pub billed_run_saving_pct: Option<f64>,
+    /// The candidate ended at a much earlier step or epoch, so its time may be that of less work.
+    pub is_candidate_shorter: bool,
     pub simulated: bool,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
@@ -132,9 +134,10 @@ pub fn compare(
         found.warnings.extend(coverage::too_good(metric, &row));
         found.metrics.push(row);
     }
-    let unjudged = guess.map_or(Vec::new(), |guess| {
+    let mut unjudged = guess.map_or(Vec::new(), |guess| {
         coverage::unjudged_changes(baseline, candidate, guess, &compared, limits.quality_pct)
     });
+    unjudged.extend(coverage::breakdowns(baseline, candidate));
     worst_quality = worst_quality.max(unjudged.first().map(|_| Verdict::Inconclusive));
     let time_metric = metrics.iter().find(|metric| metric.name == TIME);
     let speed_pct = time_metric.and_then(|metric| metric.within_pct).unwrap_or(limits.speed_pct);
@@ -147,9 +150,7 @@ pub fn compare(
     add_savings(&mut found);
     found.not_compared = coverage::not_compared(baseline.iter().chain(candidate), &compared);
     add_notes(&mut found, baseline.len() == 1 && candidate.len() == 1);
-    found.warnings.extend(coverage::unequal_lengths(&found.metrics));
-    found.warnings.extend(coverage::gaps(baseline.iter().chain(candidate)));
-    found.warnings.extend(differences(baseline, candidate));
+    add_warnings(&mut found, baseline, candidate);
     found.simulated = found.baseline.simulated || found.candidate.simulated;
 
     let mut parts = metric_verdicts(&found, time_metric.is_some(), &baseline[0].source);
@@ -201,6 +202,15 @@ fn saving_verdict(min_pct: Option<f64>, saving_pct: Option<f64>) -> Option<Parti
     (saving < min).then(|| {
         (Verdict::Fail, format!("it saves {saving:.1}% per run, and {min}% was asked for"))
     })
+}
+
+fn add_warnings(found: &mut Comparison, baseline: &[Sample], candidate: &[Sample]) {
+    if let Some((warning, is_shorter)) = coverage::unequal_lengths(&found.metrics) {
+        found.warnings.push(warning);
+        found.is_candidate_shorter = is_shorter;
+    }
+    found.warnings.extend(coverage::gaps(baseline.iter().chain(candidate)));
+    found.warnings.extend(differences(baseline, candidate));
 }
 
 fn add_notes(found: &mut Comparison, is_one_run_each: bool) {

@@ -175,6 +175,10 @@ impl<'a> Findings<'a> {
         }
     }
 
+    pub fn has_unsurvived_error(&self) -> bool {
+        self.current.iter().any(|found| found.progress < SURVIVED)
+    }
+
     /// Why the job failed. `head` is the start of the log.
     pub fn cause(&self, head: &[u8]) -> Option<Diagnosis> {
         let lasting =

@@ -83,6 +83,13 @@ impl<'a> Reader<'a> {
         self.findings.cause(&self.head)
     }
 
+    /// The error that the log ends in, whatever the exit code was. A pipe into `tee` hides that code.
+    pub fn last_error(mut self) -> Option<Diagnosis> {
+        self.flush();
+        self.findings.end_traceback();
+        self.findings.cause(&self.head).filter(|_| self.findings.has_unsurvived_error())
+    }
+
     /// For a job that exited with code 0. An error of the GPU comes first, even one that the job
     /// survived, since it may have skipped the work. One that it handled, as in a probe, does not count.
     pub fn finish_after_success(mut self) -> Option<Diagnosis> {

@@ -108,3 +108,11 @@ fn a_folder_named_choose_still_runs_its_job() {
     assert!(world.run(&["choose"]).exits(0).stdout.contains("from the folder"));
     assert_eq!(world.pods().len(), 1);
 }
+
+#[test]
+fn a_crash_that_a_pipe_hides_does_not_make_a_gpu_the_cheapest() {
+    let world = world();
+    world.write("job.py", "import os, time\nif 'L40S' not in os.environ['GPUDEPLOY_SIMULATED_GPU']: raise MemoryError\ntime.sleep(1)");
+    let report = choose(&world, "L4,L40S", &["--command", "python3 job.py | cat"]).exits(0).json();
+    assert_eq!(ranking(&report), "L40S=measured L4=failed");
+}

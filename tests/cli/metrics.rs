@@ -131,3 +131,13 @@ fn what_was_seen_and_not_compared_is_listed() {
     assert_eq!(listed(&["--json", "--metric", "loss"]), json!(["val_acc", "grad_norm"]));
     assert!(compare_logs(log, log, &[]).stdout.contains("Seen and not compared: grad_norm."));
 }
+
+#[test]
+fn a_log_that_ends_in_an_error_never_passes_and_one_that_went_on_does() {
+    let crash =
+        "Traceback (most recent call last):\n  File \"t.py\", line 3, in <module>\nMemoryError\n";
+    let healthy = "epoch 1 loss 0.6\nepoch 2 loss 0.5\n";
+    let ran = compare_logs(healthy, &format!("{healthy}{crash}"), &["--json"]);
+    assert_eq!(ran.says("new.log ends in an error").json()["verdict"], "inconclusive");
+    compare_logs(healthy, &format!("ConnectionError: retrying\n{healthy}"), &[]).exits(0);
+}

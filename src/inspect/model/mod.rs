@@ -82,8 +82,12 @@ async fn read_config(source: &Source, name: &str, rules: &Serving) -> Result<Opt
     {
         keys.insert("quantization_config".into(), beside["quantization"].clone());
     }
+    let next = match config["base_model_name_or_path"].as_str() {
+        Some(base) => format!("it is an adapter; name its base model, {}", text::excerpt(base)),
+        None => "name a GGUF file of the model".into(),
+    };
     from_config(&config, &rules.families)
-        .or_fail(format_args!("{name} cannot be sized"), "name a GGUF file of the model")
+        .or_fail(format_args!("{name} cannot be sized"), &next)
         .map(Some)
 }
 

@@ -1,6 +1,6 @@
 //! One GPU of a choice: its run, and the progress that is read from its output as that arrives.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::time::Instant;
 
@@ -11,9 +11,10 @@ use crate::ledger::Run;
 use crate::protocol::Ending;
 use crate::protocol::log::Stream;
 use crate::run::launch::Launched;
-use crate::run::{Event, Reporter};
+use crate::run::{Client, Event, Reporter};
 use crate::util::lines::Lines;
 use crate::util::lock;
+use crate::workflow::migration::measure::last_error;
 
 /// Reads a run's events, and passes them on.
 pub struct Observer {
@@ -67,9 +68,33 @@ pub struct Entrant {
     pub observer: Arc<Observer>,
     /// Why it was told to stop.
     pub stop: Mutex<Option<Stop>>,
+    client: Client,
+    hidden_error: OnceLock<Option<String>>,
 }
 
 impl Entrant {
+    pub fn new(gpu: String, launched: Launched, observer: Arc<Observer>, client: Client) -> Self {
+        Self {
+            gpu,
+            launched,
+            observer,
+            client,
+            stop: Mutex::default(),
+            hidden_error: OnceLock::new(),
+        }
+    }
+
+    /// The error that cut short a job which still exited with code 0, as through `| tee`.
+    pub fn hidden_error(&self) -> Option<&String> {
+        let run = self.run();
+        let pod = run.last_pod().filter(|pod| pod.end.is_some_and(|end| end.has_succeeded()))?;
+        let pace = lock(&self.observer.seen).steps.pace();
+        let did_every_step =
+            pace.is_some_and(|pace| pace.total.is_some_and(|total| pace.done + 1.0 >= total));
+        let read = || last_error(&self.client, &run, pod).map(|found| found.line);
+        self.hidden_error.get_or_init(read).as_ref().filter(|_| !did_every_step)
+    }
+
     pub fn run(&self) -> Arc<Run> {
         self.launched.handle.run()
     }
@@ -84,6 +109,9 @@ impl Entrant {
         let run = self.run();
         let Some(pod) = run.last_pod() else { return Progress::default() };
         let usd_per_hour = pod.rate - run.job.disk_usd_per_hour;
+        if self.hidden_error().is_some() {
+            return Progress { usd_per_hour, ..Progress::default() };
+        }
         let seen = lock(&self.observer.seen);
         let seconds = match pod.end {
             Some(end)

@@ -82,9 +82,7 @@ pub async fn choose(
     for (gpu, observer, draft) in drafts {
         let watched = Client { reporter: observer.clone(), ..client.clone() };
         match draft.launch(&watched, &interrupts).await {
-            Ok(launched) => {
-                entrants.push(Entrant { gpu, launched, observer, stop: Default::default() })
-            }
+            Ok(launched) => entrants.push(Entrant::new(gpu, launched, observer, watched)),
             Err(failure) => ranking.push(Ranked::unavailable(&gpu, failure)),
         }
     }
@@ -217,7 +215,11 @@ fn rank(entrants: &[Entrant]) -> Vec<Ranked> {
         let run = entrant.launched.handle.refresh();
         let now = entrant.launched.handle.now();
         leave_report(&run, &run.report(now));
-        Ranked::of_run(&entrant.gpu, &run, job, estimate, *lock(&entrant.stop), now)
+        let ranked = Ranked::of_run(&entrant.gpu, &run, job, estimate, *lock(&entrant.stop), now);
+        match entrant.hidden_error() {
+            Some(line) => ranked.ending_in(line),
+            None => ranked,
+        }
     };
     entrants.iter().zip(&all).zip(race::estimates(&all)).map(rank).collect()
 }

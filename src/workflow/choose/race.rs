@@ -51,10 +51,19 @@ pub enum Stop {
 /// One estimate for each GPU. Start-up time is left out for all of them or for none.
 pub fn estimates(all: &[Progress]) -> Vec<Estimate> {
     let is_steady = all.iter().filter(|job| job.is_finished).all(|job| job.pace.is_some());
+    let have_all_finished = all.iter().all(|job| job.is_finished || job.pace.is_none());
+    // An evaluation after the last step is work too, but only a job that finished has shown it.
+    let after_steps = |job: &Progress, pace: &Pace| {
+        Some(job.seconds - pace.last_at)
+            .filter(|rest| have_all_finished && *rest > IGNORED_SECONDS)
+            .unwrap_or(0.0)
+    };
     let estimate = |job: &Progress| {
         let steps = job.pace.as_ref().and_then(|pace| Some((pace, steps_of_run(job, pace, all)?)));
         match steps {
-            Some((pace, steps)) if is_steady => Estimate::Steady(steps / pace.per_second),
+            Some((pace, steps)) if is_steady => {
+                Estimate::Steady(steps / pace.per_second + after_steps(job, pace))
+            }
             _ if job.is_finished => Estimate::Whole(job.seconds),
             Some((pace, steps)) if pace.total.is_some() => {
                 Estimate::Whole(job.seconds + (steps - pace.done) / pace.per_second)
@@ -142,6 +151,7 @@ mod tests {
             window,
             readings: 9,
             done,
+            last_at: 60.0 + window,
             total: Some(1000.0),
         };
         Progress { pace: Some(pace), ..silent(dollars, 60.0 + window, done == 1000.0) }
@@ -180,6 +190,14 @@ mod tests {
             [false, true].map(|speed| should_stop(0, &fast_and_dear, speed)),
             [beaten, None]
         );
+    }
+
+    #[test]
+    fn work_after_the_last_step_counts_once_every_job_has_shown_it() {
+        let evaluating = Progress { seconds: 400.0, ..stepping(2.0, 4.0, 250.0) };
+        let beside = |other| estimates(&[evaluating.clone(), other])[0];
+        assert_eq!(beside(stepping(1.0, 2.0, 500.0)), Estimate::Steady(340.0));
+        assert_eq!(beside(stepping(1.0, 2.0, 50.0)), Estimate::Steady(250.0));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::race::{Estimate, Progress, Stop};
 use crate::catalog::FaultOf;
 use crate::ledger::Run;
-use crate::util::{Exit, Failure, Time, Usd};
+use crate::util::{Cause, Exit, Failure, Time, Usd};
 
 /// What became of one GPU, from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -50,6 +50,14 @@ impl Ranked {
         }
     }
 
+    /// For a job that exited with code 0 after this line of an error.
+    pub fn ending_in(self, line: &str) -> Self {
+        let detail = format!("it exited with code 0, but its output ends in an error: {line}");
+        let failure =
+            Failure::new(Exit::Failed, Cause::UserError, &detail, "`gpudeploy logs RUN` shows it");
+        Self { status: Standing::Failed, detail, failure: Some(failure), ..self }
+    }
+
     pub fn of_run(
         gpu: &str,
         run: &Run,
@@ -62,10 +70,20 @@ impl Ranked {
         let is_beaten = matches!(stop, Some(Stop::BeatenBy(_))) && !job.is_finished;
         let (status, detail) = match (estimate, &job.pace, &failure) {
             (Estimate::Steady(seconds), Some(pace), _) => {
-                let steps = (seconds * pace.per_second).round();
+                let steps =
+                    if job.is_finished { pace.done } else { (seconds * pace.per_second).round() };
+                let rest = seconds - steps / pace.per_second;
+                let rest = if job.is_finished && rest > 0.5 {
+                    format!(", and {rest:.1} s after them")
+                } else {
+                    String::new()
+                };
                 (
                     Standing::Measured,
-                    format!("{steps} {}s at a steady {:.3} a second", pace.unit, pace.per_second),
+                    format!(
+                        "{steps} {}s at a steady {:.3} a second{rest}",
+                        pace.unit, pace.per_second
+                    ),
                 )
             }
             (Estimate::Whole(_), ..) if job.is_finished => {

@@ -49,6 +49,8 @@ pub struct Pace {
     pub window: f64,
     pub readings: usize,
     pub done: f64,
+    /// The job's time at the last step, in seconds.
+    pub last_at: f64,
     /// The steps of the whole job, if it tells.
     pub total: Option<f64>,
 }
@@ -133,6 +135,7 @@ impl Steps {
             window,
             readings: steady.len(),
             done: last.1,
+            last_at: last.0,
             total,
         })
     }

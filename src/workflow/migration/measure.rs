@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::compare::events::{self, EventReader};
 use crate::compare::{Metric, Reader, Readings, Sample};
 use crate::compare::{MetricArgs, choose_metrics};
+use crate::diagnose::{self, Diagnosis};
 use crate::ledger::report::Report;
 use crate::ledger::{Attempt, Run, State};
 use crate::protocol::log::{Decoder, Log, Stream};
@@ -22,7 +23,12 @@ use crate::util::{Failure, OrFail, Result, lines, text};
 /// Event files are looked for among this many files of a folder.
 const MOST_FILES_SEARCHED: usize = 100_000;
 
-fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> Result<Readings> {
+/// `also` gets the bytes of a text file too.
+fn read_file<'a>(
+    path: &Path,
+    metrics: impl IntoIterator<Item = &'a Metric>,
+    mut also: impl FnMut(&[u8]),
+) -> Result<Readings> {
     let what = format!("could not read {}", path.display());
     let next = "name a log, a CSV or JSON-lines file, or TensorBoard's event files";
     if path.is_dir() {
@@ -46,7 +52,11 @@ fn read_file<'a>(path: &Path, metrics: impl IntoIterator<Item = &'a Metric>) -> 
         return Ok(reader.finish());
     }
     let mut reader = Reader::new(metrics)?;
-    lines::stream(source, |data| reader.feed(data)).or_fail(&what, next)?;
+    let feed = |data: &[u8]| {
+        reader.feed(data);
+        also(data);
+    };
+    lines::stream(source, feed).or_fail(&what, next)?;
     reader.finish().or_fail(&what, "correct that row")
 }
 
@@ -72,6 +82,15 @@ fn read_run(run: &Run, attempt: &Attempt, client: &Client, metrics: &[Metric]) -
 
 fn log_of(client: &Client, run: &Run, attempt: &Attempt) -> Log {
     Log::open(&client.home.run_dir(&run.id).join(format!("log-{}", attempt.number)))
+}
+
+/// The error that the job's output ends in. A job can exit with code 0 after one, as through `| tee`.
+pub fn last_error(client: &Client, run: &Run, attempt: &Attempt) -> Option<Diagnosis> {
+    let mut errors = diagnose::Reader::new(&client.catalog.failures).ok()?;
+    let mut decoder = Decoder::default();
+    decoder.offset = attempt.job_log_from;
+    decoder.catch_up(&log_of(client, run, attempt), |_, data| errors.feed(data));
+    errors.last_error()
 }
 
 /// The last value of each metric that a run has reported so far. `None` if its log is larger than `most_bytes`.
@@ -142,7 +161,7 @@ fn read_events<'a>(
 pub fn samples(client: &Client, sources: &[String], metrics: &[Metric]) -> Result<Vec<Sample>> {
     let read = |source: &String| {
         if Path::new(source).exists() {
-            return file(Path::new(source), metrics);
+            return file(Path::new(source), client, metrics);
         }
         let neither = |failure: Failure| Failure {
             message: format!("there is no file {}, and {}", text::excerpt(source), failure.message),
@@ -162,8 +181,10 @@ pub fn samples(client: &Client, sources: &[String], metrics: &[Metric]) -> Resul
     Ok(samples)
 }
 
-fn file(path: &Path, metrics: &[Metric]) -> Result<Sample> {
-    let readings = read_file(path, metrics)?;
+fn file(path: &Path, client: &Client, metrics: &[Metric]) -> Result<Sample> {
+    let mut errors = diagnose::Reader::new(&client.catalog.failures)?;
+    let mut readings = read_file(path, metrics, |data| errors.feed(data))?;
+    readings.last_error = errors.last_error().map(|found| (found.cause, found.line));
     let is_marked = path
         .canonicalize()
         .is_ok_and(|path| path.ancestors().any(|folder| folder.join(SIMULATED_FILE).exists()));
@@ -259,7 +280,7 @@ fn add_outputs(
     for name in metrics.iter().filter_map(|metric| metric.file.as_ref()).collect::<BTreeSet<_>>() {
         let wanted = metrics.iter().filter(|metric| metric.file.as_ref() == Some(name));
         let found = match find_output(client, run, attempt, &place_of(name))? {
-            Some(path) if !path.is_dir() => read_file(&path, wanted)?,
+            Some(path) if !path.is_dir() => read_file(&path, wanted, |_| {})?,
             _ => read_event_outputs(client, run, attempt, Some(&place_of(name)), wanted)?,
         };
         readings.files.insert(name.clone(), found);
@@ -285,6 +306,7 @@ pub fn run(run: &Run, client: &Client, metrics: &[Metric]) -> Result<Sample> {
         ));
     };
     let mut readings = read_run(run, attempt, client, metrics)?;
+    readings.last_error = last_error(client, run, attempt).map(|found| (found.cause, found.line));
     // A job that resumed from a checkpoint did only part of its work on the last pod.
     let is_whole = run.attempts.iter().filter(|attempt| attempt.has_started_job()).count() == 1;
     readings.set_seconds(attempt.end.filter(|_| is_whole).map(|end| end.took.as_secs_f64()));

@@ -132,6 +132,9 @@ pub fn payback(validation: &Validation) -> String {
             "{spent} At {runs} runs a year the move{condition} would save {yearly} a year, and pay that back after {}.",
             text::plural(after as usize, "run")
         ),
+        None if yearly == Usd::ZERO => {
+            format!("{spent} The move would save too little to count, so it never pays back.")
+        }
         None => format!(
             "{spent} At {runs} runs a year the move would cost {} more a year, so it never pays back.",
             Usd(-yearly.0)
