@@ -64,6 +64,8 @@ type DbResult<T> = Result<T, Box<dyn std::error::Error>>;
 /// An open connection to the ledger.
 pub struct Ledger {
     connection: Mutex<Connection>,
+    /// A record and its parsed form. Processes poll their run's record, which seldom changes.
+    last_read: Mutex<Option<(Vec<u8>, Run)>>,
     path: PathBuf,
 }
 
@@ -78,13 +80,18 @@ impl Ledger {
             create_private_dir(&home.data)?;
             migrate(Connection::open(&path)?)
         };
-        Ok(Self { connection: Mutex::new(open().map_err(|error| unusable(&path, &*error))?), path })
+        Ok(Self {
+            connection: Mutex::new(open().map_err(|error| unusable(&path, &*error))?),
+            last_read: Mutex::default(),
+            path,
+        })
     }
 
     #[cfg(test)]
     pub fn in_memory() -> Self {
         Self {
             connection: Mutex::new(migrate(Connection::open_in_memory().unwrap()).unwrap()),
+            last_read: Mutex::default(),
             path: PathBuf::new(),
         }
     }
@@ -143,7 +150,20 @@ impl Ledger {
     }
 
     pub fn get(&self, id: &str) -> Result<Run> {
-        self.with(|connection| read(connection, id))
+        self.with(|connection| {
+            let mut statement =
+                connection.prepare_cached("SELECT record FROM runs WHERE id = ?1")?;
+            let record: Vec<u8> = statement
+                .query_row([id], |row| Ok(row.get_ref(0)?.as_bytes().unwrap_or_default().into()))?;
+            let mut last = lock(&self.last_read);
+            match last.as_ref().filter(|(text, run)| *text == record && run.id == id) {
+                Some((_, run)) => Ok(run.clone()),
+                None => {
+                    let run = damage::parse(id, &record)?;
+                    Ok(last.insert((record, run)).1.clone())
+                }
+            }
+        })
     }
 
     /// Changes several runs as one step, which is on disk when this returns.

@@ -42,7 +42,7 @@ fn on_a_full_disk_the_pod_is_kept_and_a_pull_elsewhere_ends_it() {
     std::fs::create_dir(&home).unwrap();
     std::os::unix::fs::symlink(world.home().join("cache"), format!("{home}/cache")).unwrap();
     world.set("GPUDEPLOY_HOME", home);
-    let job = "head -c 20M /dev/zero >model; echo 1 >small";
+    let job = "head -c 20M /dev/urandom >model; echo 1 >small";
     let args = [
         "--json",
         "--gpu-type",
