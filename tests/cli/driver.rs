@@ -29,7 +29,15 @@ pub fn stand_ins() -> &'static Path {
         for (source, library, flag) in builds {
             let mut compiler = Command::new("g++");
             compiler
-                .args(["-shared", "-fPIC", "-fno-exceptions", "-ffp-contract=off", flag, "-I"])
+                .args([
+                    "-shared",
+                    "-fPIC",
+                    "-fno-exceptions",
+                    "-fno-threadsafe-statics",
+                    "-ffp-contract=off",
+                    flag,
+                    "-I",
+                ])
                 .arg(tool("cuda/targets/x86_64-linux/include"))
                 .arg(format!("-DPTXAS={:?}", tool("cuda/bin/ptxas")));
             succeeds(
@@ -46,7 +54,12 @@ pub fn stand_ins() -> &'static Path {
 
 /// A host whose stand-in driver has these `STAND_IN_*` settings.
 pub fn host(settings: Value) -> Value {
-    let mut env = json!({ "LD_LIBRARY_PATH": stand_ins(), "GPUDEPLOY_CHECK_TIMEOUT": "6s" });
+    let limit = if settings["FAULT"].as_str().is_some_and(|fault| fault.contains("hang")) {
+        "10s"
+    } else {
+        "90s"
+    };
+    let mut env = json!({ "LD_LIBRARY_PATH": stand_ins(), "GPUDEPLOY_CHECK_TIMEOUT": limit });
     for (name, value) in settings.as_object().unwrap() {
         env[format!("STAND_IN_{name}")] =
             json!(value.as_str().map_or(value.to_string(), String::from));

@@ -159,7 +159,8 @@ fn broken_peer_copies_stop_only_a_job_that_would_use_them() {
         assert_eq!(smoke(&ran)["measurements"]["peers"][0]["path"], "through-host");
     });
     let world = workstation(json!({ "GPUS": 2, "FAULT": "no-peer-access" }));
-    world.run(&["doctor"]).exits(0).says("cuCtxEnablePeerAccess failed").says("through the host");
+    let ran = world.run(&["doctor"]).exits(0).says("cuCtxEnablePeerAccess failed");
+    assert!(ran.stdout.contains("through the host"), "{ran:?}");
 
     // The host that was refused is good enough once the job follows the advice.
     let broken = host(json!({ "GPUS": 2, "FAULT": "peer-loses-data" }));
@@ -244,7 +245,7 @@ fn the_host_is_not_blamed_for_the_job_nor_the_hardware_for_the_software() {
         "--env",
         "CUDA_DISABLE_PTX_JIT=1",
         "--binary",
-        &fixture("cuda12.9-sm89-sass-only"),
+        &fixture("cuda12.9-sm80-sm90-ptx90.fatbin"),
         "--force",
     ];
     world.job("test $CUDA_DISABLE_PTX_JIT = 1", &flags).exits(0).says("1 module loaded");

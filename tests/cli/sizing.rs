@@ -15,7 +15,7 @@ fn tune_gives_the_laptop_example_and_follows_the_cgroup() {
     for (name, value) in [
         ("NAME", "NVIDIA GeForce RTX 3050 Laptop GPU"),
         ("ARCH", "86"),
-        ("TOTAL_MIB", "4095"),
+        ("MIB", "4095"),
         ("SMS", "16"),
         ("CUDA", "12010"),
     ] {

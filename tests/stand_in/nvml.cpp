@@ -82,10 +82,10 @@ nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t, unsigned lo
   return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t, nvmlMemoryErrorType_t kind, nvmlEccCounterType_t span, unsigned long long *errors) {
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t kind, nvmlEccCounterType_t span, unsigned long long *errors) {
   COUNTER;
-  static thread_local int readings;
-  *errors = kind == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && span == NVML_VOLATILE_ECC ? fault("ecc") + fault("ecc-under-load") * readings++ : 7;
+  static thread_local int readings[32];
+  *errors = kind == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && span == NVML_VOLATILE_ECC ? fault("ecc") + fault("ecc-under-load") * readings[(size_t)device % 32]++ : 7;
   return NVML_SUCCESS;
 }
 

@@ -126,6 +126,7 @@ impl<'a> PodSetup<'a> {
         if status.simulated && !handle.run().is_rehearsal {
             handle
                 .note("this pod is SIMULATED: nothing in this run is evidence about real hardware");
+            handle.write_record_to_store().await;
         }
         step.done(format!(
             "the agent is up{}, and has set the deadline",
