@@ -167,9 +167,9 @@ fn speed_warns_past_one_limit_and_replaces_a_rented_pod_past_the_other_twice() {
         ("hot", |_, s| _ = clock(s, 2000.0, Some(0x20)), "slow-gpu"),
         ("60% of the power", |h, _| h.gpus[1].counters.power_limit = Some((210, 350)), "warn"),
         ("less power", |h, _| h.gpus[1].counters.power_limit = Some((209, 350)), "slow-gpu"),
-        ("51% of the bandwidth", |_, s| s.gpus[1].bandwidth = Some(415.0), "pass"),
-        ("36%", |_, s| s.gpus[1].bandwidth = Some(292.0), "warn"),
-        ("34%", |_, s| s.gpus[1].bandwidth = Some(276.0), "slow-memory"),
+        ("51% of the bandwidth", |_, s| s.gpus[1].bandwidth = Some(441.0), "pass"),
+        ("36%", |_, s| s.gpus[1].bandwidth = Some(311.0), "warn"),
+        ("34%", |_, s| s.gpus[1].bandwidth = Some(294.0), "slow-memory"),
         (
             "a slice",
             |h, s| (h.gpus[1].memory_mib, s.gpus[1].bandwidth) = (6000, Some(100.0)),

@@ -25,7 +25,7 @@ static TAGGED: LazyLock<Regex> = LazyLock::new(|| {
 /// Tags of loggers and launchers.
 const NOT_GROUPS: &str =
     "info debug warn warning rank gpu node worker process main master epoch ep step iter";
-/// `Validation results` or `***** eval metrics *****`, above indented values.
+/// `Validation results` or `***** eval metrics *****`, above lines of one value each.
 static HEADING: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?i-u)^[ *=#-]*([a-z]+) (?:results|metrics|scores)[ *=#:-]*$").unwrap()
 });
@@ -59,12 +59,11 @@ pub fn assign(group: &str, fields: &mut [Field], vocabulary: &Vocabulary) {
 impl Groups {
     pub fn apply(&mut self, line: &str, fields: &mut [Field], vocabulary: &Vocabulary) {
         if fields.is_empty() {
-            if let Some(heading) = HEADING.captures(line) {
-                self.section = names::held_out_stage(&heading[1]);
-            }
+            self.section =
+                HEADING.captures(line).and_then(|heading| names::held_out_stage(&heading[1]));
             return;
         }
-        self.section = self.section.filter(|_| line.starts_with([' ', '\t']));
+        self.section = self.section.filter(|_| fields.len() == 1);
         if let Some(section) = self.section {
             let is_bare = |field: &&mut Field| {
                 field.stage.is_empty() && !vocabulary.meaning(&field.name).has_stage

@@ -167,7 +167,7 @@ fn a_plain_build_runs_its_job_in_a_root_with_glibc_2_28_and_no_ca_files() {
     }
     // The stand-in driver is loaded too, by the loader that the agent brought.
     let mounts = json!({ "/lib64": tool("glibc/x86_64-conda-linux-gnu/sysroot/lib64"), "/driver": crate::driver::stand_ins() });
-    let host = json!({ "root": root, "mounts": mounts, "uses_driver": true, "env": { "PATH": "/bin", "LD_LIBRARY_PATH": "/driver" } });
+    let host = json!({ "root": root, "mounts": mounts, "uses_driver": true, "env": { "PATH": "/bin", "LD_LIBRARY_PATH": "/driver", "STAND_IN_NO_PTXAS": "1" } });
     let world = world.with_runpod(json!({ "sandbox": true, "hosts": [host] }));
     let ran = world.job("/lib64/libc.so.6; ls /etc || echo no /etc; ../gpudeploy --version; echo path=$LD_LIBRARY_PATH", &[]).exits(0);
     let ran = ran

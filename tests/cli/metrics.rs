@@ -138,6 +138,9 @@ fn a_log_that_ends_in_an_error_never_passes_and_one_that_went_on_does() {
         "Traceback (most recent call last):\n  File \"t.py\", line 3, in <module>\nMemoryError\n";
     let healthy = "epoch 1 loss 0.6\nepoch 2 loss 0.5\n";
     let ran = compare_logs(healthy, &format!("{healthy}{crash}"), &["--json"]);
-    assert_eq!(ran.says("new.log ends in an error").json()["verdict"], "inconclusive");
+    assert!(
+        ran.json()["verdict"] == "inconclusive" && ran.stdout.contains("new.log ends in an error"),
+        "{ran:?}"
+    );
     compare_logs(healthy, &format!("ConnectionError: retrying\n{healthy}"), &[]).exits(0);
 }

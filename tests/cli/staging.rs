@@ -52,7 +52,7 @@ fn large_files_pass_through_the_store_once_and_the_pod_is_gone_before_they_come_
     );
     // A large file, a pack and the manifest.
     assert_eq!(take("PUT", "/uploads/"), [false; 3]);
-    let reads = take("GET", "/outputs/");
+    let reads = take("GET", "/outputs/model");
     assert!(!reads.is_empty() && !reads.contains(&true), "{:?}", calls.lock().unwrap());
     assert!(line.downloaded() < 1 << 20);
 

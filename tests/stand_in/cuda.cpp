@@ -103,6 +103,7 @@ CUresult cuCtxSynchronize() { NEEDS_CONTEXT; if (strikes("hang-in-kernel")) hang
 
 // PTXAS is the path of NVIDIA's assembler, which judges PTX as a real driver would.
 static bool assembles(const char *ptx) {
+  if (number("NO_PTXAS", 0)) return true;  // a bare root cannot run it
   char path[] = "/tmp/stand-in-XXXXXX", command[4096];
   FILE *file = fdopen(mkstemp(path), "w");
   fputs(ptx, file);

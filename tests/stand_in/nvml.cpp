@@ -42,7 +42,8 @@ nvmlReturn_t nvmlDeviceGetNumGpuCores(nvmlDevice_t, unsigned *cores) { *cores = 
 nvmlReturn_t nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = number("CUDA", 13000); return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t, unsigned *celsius) { COUNTER; *celsius = 32 + busy(device) * 2 / 5; return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *milliwatts) { COUNTER; *milliwatts = 1000 * number("DRAW", 35 + busy(device) * 3); return NVML_SUCCESS; }
-nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t clock, unsigned *mhz) { COUNTER; *mhz = clock == NVML_CLOCK_MEM ? 9001 : busy(device) ? number("MHZ", 2520) : 210; return NVML_SUCCESS; }
+static int clock_readings;  // the clock is read only under load
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t clock, unsigned *mhz) { COUNTER; clock_readings++; *mhz = clock == NVML_CLOCK_MEM ? 9001 : busy(device) ? number("MHZ", 2520) : 210; return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t, nvmlClockType_t, unsigned *mhz) { *mhz = 2520; return NVML_SUCCESS; }
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) { COUNTER; rates->gpu = busy(device); return NVML_SUCCESS; }
 
@@ -82,10 +83,9 @@ nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t, unsigned lo
   return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t device, nvmlMemoryErrorType_t kind, nvmlEccCounterType_t span, unsigned long long *errors) {
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(nvmlDevice_t, nvmlMemoryErrorType_t kind, nvmlEccCounterType_t span, unsigned long long *errors) {
   COUNTER;
-  static thread_local int readings[32];
-  *errors = kind == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && span == NVML_VOLATILE_ECC ? fault("ecc") + fault("ecc-under-load") * readings[(size_t)device % 32]++ : 7;
+  *errors = kind == NVML_MEMORY_ERROR_TYPE_UNCORRECTED && span == NVML_VOLATILE_ECC ? fault("ecc") + fault("ecc-under-load") * clock_readings : 7;
   return NVML_SUCCESS;
 }
 
