@@ -130,7 +130,7 @@ class Bench:
         """Returns the seconds that the pod was billed, and those of each stage."""
         shutil.rmtree(self.scratch / "out", ignore_errors=True)
         command = [str(GPUDEPLOY), "--gpu-type", "L40S", "--into", "out", "-v", *flags]
-        done = subprocess.run(command, env=env, cwd=self.scratch, capture_output=True, text=True)
+        done = subprocess.run(command, check=False, env=env, cwd=self.scratch, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr[-3000:])
         stages = [line for line in done.stderr.splitlines() if " stage " in line and "seconds=" in line]

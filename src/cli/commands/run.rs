@@ -123,7 +123,7 @@ async fn announce(context: &Context, draft: &Draft, detach: bool) -> Result<()> 
         && run.job.mount.is_none()
     {
         context.note(match on_pod.is_dev {
-            true => "no --output is named, so files that you make on the pod end with it; `gpudeploy pull` fetches them before that",
+            true => "no --output is named, so only small files that you write on the pod are saved; `gpudeploy pull` fetches any others",
             false => "no --output is named, so only the log is downloaded",
         });
     }

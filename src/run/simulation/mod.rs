@@ -138,7 +138,13 @@ fn some_schedules_leak_nothing_and_lose_nothing() {
 }
 
 #[test]
-#[ignore = "takes minutes; .ci/run runs it"]
+#[ignore = "takes a minute or two; .ci/run runs it"]
+fn two_thousand_schedules_leak_nothing_and_lose_nothing() {
+    simulate_seeds(300..2000);
+}
+
+#[test]
+#[ignore = "takes too long for CI; run it after a change to how pods end or results are saved"]
 fn ten_thousand_schedules_leak_nothing_and_lose_nothing() {
     let gaps = simulate_seeds(0..10_000);
     let with_stop_time =

@@ -94,7 +94,7 @@ set -- "$dir/gpudeploy"
 if ! why=$("$@" --version 2>&1); then
   [ -n "$GPUDEPLOY_LIBC_SIZE" ] || fatal "$why"
   GPUDEPLOY_AGENT_SHA256=$GPUDEPLOY_LIBC_SHA256
-  GPUDEPLOY_AGENT_SIZE=$GPUDEPLOY_LIBC_SIZE
+  export GPUDEPLOY_AGENT_SIZE="$GPUDEPLOY_LIBC_SIZE"
   true >wants-libc
   receive
   export GPUDEPLOY_OWN_LIBC="$dir"
