@@ -31,7 +31,7 @@ impl Buffer {
         self.bytes <= bytes
     }
 
-    fn next(&self) -> u64 {
+    pub fn next(&self) -> u64 {
         self.first + self.chunks.len() as u64
     }
 

@@ -192,14 +192,18 @@ impl Stream {
         }
     }
 
+    async fn until_news(&self, chunks: u64, wait: Duration) {
+        let mut changes = self.output.buffer.subscribe();
+        let _ =
+            timeout(wait, async { drop(changes.wait_for(|buffer| buffer.has_news(chunks)).await) })
+                .await;
+    }
+
     /// Waits for output after the first `received` chunks, which are then forgotten.
     async fn read(&self, received: u64, most: u64, wait: Duration) -> (StreamReply, Bytes) {
         let buffer = &self.output.buffer;
         buffer.send_if_modified(|buffer| buffer.forget_before(received));
-        let _ = timeout(wait, async {
-            drop(buffer.subscribe().wait_for(|buffer| buffer.has_news(received)).await)
-        })
-        .await;
+        self.until_news(received, wait).await;
         let mut reply = Default::default();
         buffer.send_if_modified(|buffer| {
             reply = buffer.read(received, most);
@@ -277,6 +281,8 @@ impl Agent {
                     self.mark_busy();
                 }
                 let is_small = payload.len() <= KEYSTROKES;
+                // With fast typing, the echo of the key before is still unconfirmed, and must not count as this one's.
+                let echo = stream.output.buffer.borrow().next();
                 let _ = timeout(
                     secs(if is_small { 2 } else { 15 }),
                     stream.write(offset, payload, is_last),
@@ -286,7 +292,10 @@ impl Agent {
                     && stream.terminal.is_some()
                     && stream.output.buffer.borrow().is_within(LONGEST_ECHO)
                 {
-                    true => stream.read(received, LONGEST_ECHO, ECHO).await,
+                    true => {
+                        stream.until_news(echo, ECHO).await;
+                        stream.read(received, LONGEST_ECHO, Duration::ZERO).await
+                    }
                     false => Default::default(),
                 }
             }
