@@ -172,7 +172,10 @@ fn speed_warns_past_one_limit_and_replaces_a_rented_pod_past_the_other_twice() {
         ("34%", |_, s| s.gpus[1].bandwidth = Some(294.0), "slow-memory"),
         (
             "a slice",
-            |h, s| (h.gpus[1].memory_mib, s.gpus[1].bandwidth) = (6000, Some(100.0)),
+            |h, s| {
+                h.gpus[1].name = "NVIDIA A30".into();
+                (h.gpus[1].memory_mib, s.gpus[1].bandwidth) = (6000, Some(150.0));
+            },
             "pass",
         ),
         ("PCIe at its limit", |_, s| s.gpus[1].figures.pcie_from_gpu_gb_s = Some(2.85), "pass"),

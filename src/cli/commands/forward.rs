@@ -46,7 +46,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             run.id,
             simulated_mark(run.simulated)
         ));
-        forwarded.push(json!({ "port": port, "local": address.port() }));
+        forwarded.push(json!({ "port": port, "local_port": address.port() }));
     }
     context.say("Ctrl-C stops the forwarding, and leaves the pod running.");
     let failure = tokio::select! {
