@@ -7,7 +7,7 @@ from .stages import FRAMEWORKS
 
 PASSED = {"host": "passed", "smoke": "passed", "program": "skipped"}
 # Warnings about the machine around the GPU, which may well be true.
-ABOUT_MACHINE = ("the job may use", "the disk", "/dev/shm")
+ABOUT_MACHINE = ("a job gets only", "the disk", "/dev/shm")
 FIGURES = ["memory_gb_s", "read_gb_s", "copy_gb_s", "billion_answers_per_s", "clock_mhz"]
 
 

@@ -32,6 +32,8 @@ pub struct SweepScheduler<'a> {
     pub forecast: Cell<Option<(Usd, Duration)>>,
     /// The index of each combination that is still to start, and how often it has failed to start.
     queue: RefCell<VecDeque<(usize, u32)>>,
+    /// The runs that were running when the queue was made. Each must be recorded, even if it has ended since.
+    resumed: RefCell<Vec<Run>>,
     pace: Cell<Pace>,
     /// The number of combinations that are over.
     finished: Cell<usize>,
@@ -62,6 +64,7 @@ impl<'a> SweepScheduler<'a> {
             interrupts: watch::Sender::default(),
             forecast: Cell::default(),
             queue: RefCell::default(),
+            resumed: RefCell::default(),
             pace: Cell::default(),
             finished: Cell::default(),
             stop_reason: RefCell::default(),
@@ -80,6 +83,9 @@ impl<'a> SweepScheduler<'a> {
         }
         let waiting = (0..total).filter(|index| !is_taken[*index]);
         scheduler.queue.replace(waiting.map(|index| (index, 0)).collect());
+        scheduler
+            .resumed
+            .replace(runs.iter().filter(|run| run.state == State::Running).cloned().collect());
         if !runs.is_empty() {
             client.say(&format!(
                 "Resuming sweep {}: {} of {total} combinations have finished.",
@@ -154,8 +160,12 @@ impl<'a> SweepScheduler<'a> {
             Ok(runs) => runs,
             Err(failure) => return Some(failure),
         };
+        let resumed = self.resumed.take();
+        let with_spare_pods = runs
+            .iter()
+            .filter(|run| run.is_open() && resumed.iter().all(|other| other.id != run.id));
         let mut workers: Vec<Option<Run>> =
-            runs.iter().filter(|run| run.is_open()).cloned().map(Some).collect();
+            with_spare_pods.chain(&resumed).cloned().map(Some).collect();
         // One combination, the canary, runs alone first. A broken job then costs only one pod.
         if !runs.iter().any(|run| run.state == State::Succeeded) {
             let mut canary = workers.pop().flatten();
