@@ -128,10 +128,8 @@ impl<'a> PodSetup<'a> {
                 .note("this pod is SIMULATED: nothing in this run is evidence about real hardware");
             handle.write_record_to_store().await;
         }
-        step.done(format!(
-            "the agent is up{}, and has set the deadline",
-            self.whereabouts(status.node)
-        ));
+        let place = self.whereabouts(status.node);
+        step.done(format!("the agent is up{place}, and has set the deadline"));
         Ok(())
     }
 
