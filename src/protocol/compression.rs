@@ -22,12 +22,22 @@ const SAMPLE_BYTES: usize = 4 << 10;
 /// The time of a smaller call is mostly its round trip.
 const SMALLEST_TIMED: usize = 64 << 10;
 const FIRST_LEVEL: i32 = 7;
+const FIRST_REPLY_LEVEL: i32 = 3;
 
 /// A slower link leaves more time to compress. The rate is that of one of several parallel calls.
 fn level_for(bytes_per_second: f64) -> i32 {
     match bytes_per_second {
         ..0.6e6 => 11,
         ..6e6 => FIRST_LEVEL,
+        _ => 1,
+    }
+}
+
+/// The time of a reply includes its compression, so a high level would make the link seem slower still.
+fn reply_level_for(bytes_per_second: f64) -> i32 {
+    match bytes_per_second {
+        ..0.1e6 => FIRST_LEVEL,
+        ..6e6 => FIRST_REPLY_LEVEL,
         _ => 1,
     }
 }
@@ -99,7 +109,7 @@ impl Compressing {
         Self {
             http,
             is_accepted: AtomicBool::new(false),
-            levels: [FIRST_LEVEL; 2].map(AtomicI32::new),
+            levels: [FIRST_LEVEL, FIRST_REPLY_LEVEL].map(AtomicI32::new),
             sent: AtomicU64::new(0),
         }
     }
@@ -118,13 +128,12 @@ impl Http for Compressing {
         let (head, mut body) =
             self.http.send(Request::from_parts(head, body), limit).await?.into_parts();
         self.sent.fetch_add(sent as u64, Ordering::Relaxed);
-        for (level, bytes) in self.levels.iter().zip([sent, body.len()]) {
-            if bytes >= SMALLEST_TIMED {
-                level.store(
-                    level_for(bytes as f64 / started.elapsed().as_secs_f64()),
-                    Ordering::Relaxed,
-                );
-            }
+        let rate = |bytes: usize| {
+            (bytes >= SMALLEST_TIMED).then(|| bytes as f64 / started.elapsed().as_secs_f64())
+        };
+        let next = [rate(sent).map(level_for), rate(body.len()).map(reply_level_for)];
+        for (level, next) in self.levels.iter().zip(next) {
+            next.into_iter().for_each(|next| level.store(next, Ordering::Relaxed));
         }
         self.is_accepted.fetch_or(head.headers.contains_key(ACCEPT_HEADER), Ordering::Relaxed);
         unpack(&head.headers, &mut body).await;
