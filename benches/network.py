@@ -25,6 +25,8 @@ from typing import Any
 GPUDEPLOY, WEED = Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve()
 ROUND_TRIP, UP, DOWN = 0.150, 10e6 / 8, 100e6 / 8
 S3_PORT, SSH_PORT, KEY = 8333, 2222, "benchmark-key"
+# A shell line that sets `pid` to the agent, which is an ancestor of the job.
+FIND_AGENT = "pid=$PPID; while grep -qx sh /proc/$pid/comm; do pid=$(cut -d' ' -f4 /proc/$pid/stat); done"
 
 
 class HomeLink:
@@ -293,7 +295,7 @@ def inputs(bench: Bench) -> None:
             "--input",
             f"in=s3://bench/{name}",
             "--command",
-            f"grep VmHWM /proc/$PPID/status >{bench.scratch}/peak",
+            f"{FIND_AGENT}; grep VmHWM /proc/$pid/status >{bench.scratch}/peak",
         )[1]
         return stages["inputs"], int((bench.scratch / "peak").read_text().split()[1]) / 1024
 
