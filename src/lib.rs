@@ -1,4 +1,4 @@
-//! gpudeploy runs a CUDA program on the cheapest Runpod GPU that it works on, and never leaves a pod billing.
+//! gpudeploy runs a CUDA program on the cheapest cloud GPU that it works on, and never leaves a pod billing.
 //!
 //! The product is the command line. This library exists for the two binaries, and exports nothing else.
 

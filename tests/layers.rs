@@ -25,7 +25,7 @@ const MAY_PRINT: [&str; 8] = [
     "cli/",
     "agent/",
     "provider/self_hosted/relay.rs",
-    "provider/runpod/simulator/",
+    "provider/rehearsal/process.rs",
     "run/simulation/",
     "replay.rs",
     // These only hand our streams to a child, or keep them from one.
@@ -80,7 +80,7 @@ fn modules_import_only_from_their_own_layer_or_a_lower_one() {
 
 #[test]
 fn only_the_registry_names_a_providers_folder() {
-    forbid(r"(?:provider::|super::|&)(runpod|ssh|slurm)::", |file, found| {
+    forbid(r"(?:provider::|super::|&)(runpod|vast|ssh|slurm)::", |file, found| {
         // `cluster` has a parser of its own called `slurm`.
         !file.starts_with("provider/") && !found[0].starts_with("provider")
             || file == "provider/registry.rs"
@@ -90,7 +90,7 @@ fn only_the_registry_names_a_providers_folder() {
 
 #[test]
 fn no_code_outside_a_providers_folder_has_a_providers_name_to_branch_on() {
-    forbid(r#""(runpod|local|slurm|ssh://)""#, |file, found| {
+    forbid(r#""(runpod|vast|local|slurm|ssh://)""#, |file, found| {
         let folder = if matches!(&found[1], "local" | "ssh://") { "ssh" } else { &found[1] };
         file.starts_with(&format!("provider/{folder}/"))
     });

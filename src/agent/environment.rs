@@ -17,7 +17,7 @@ pub type Environment = BTreeMap<OsString, OsString>;
 
 /// The variables in which a cloud gives a pod an API key. A job does not inherit them, and their values are masked
 /// in its output. Add each new cloud's variable here: a test in `provider/registry.rs` checks that none is missing.
-pub const CLOUD_KEY_VARIABLES: &[&str] = &["RUNPOD_API_KEY"];
+pub const CLOUD_KEY_VARIABLES: &[&str] = &["RUNPOD_API_KEY", "VAST_API_KEY", "CONTAINER_API_KEY"];
 
 pub const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const NVIDIA_ENTRYPOINT: &str = "/opt/nvidia/nvidia_entrypoint.sh";

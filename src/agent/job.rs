@@ -132,7 +132,11 @@ impl Agent {
                 self.machine.stop_programs(job, grace()).await;
             }
         };
-        let stopped = tokio::join!(stop_process(process, grace()), stop_programs).0;
+        let stopped = tokio::select! {
+            biased;
+            stopped = async { tokio::join!(stop_process(process, grace()), stop_programs).0 } => stopped,
+            () = self.until_time(|memory| memory.meter.cuts.kill_at) => stop_process(process, Duration::ZERO).await,
+        };
         (
             stopped.0,
             checkpoint::judge_after_stop(&*folder, &names, now_ns(), &before, stopped).await,

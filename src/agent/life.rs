@@ -14,6 +14,7 @@ use super::saving::SavePlan;
 use super::slow_calls::SlowCalls;
 use super::state::State;
 use super::streams::Streams;
+use super::traffic::Meter;
 use super::tunnel::Tunnels;
 use crate::monitor::Watch;
 use crate::protocol::Saving;
@@ -57,6 +58,7 @@ pub(super) struct Memory {
     /// When the job was last known to be doing something.
     pub busy_at: Time,
     pub plan: SavePlan,
+    pub meter: Meter,
     /// The container has been told to stop.
     pub is_shutting_down: bool,
 }
@@ -115,6 +117,7 @@ impl Agent {
             watch: Watch::default(),
             busy_at: Time(0),
             plan: SavePlan::default(),
+            meter: Meter::default(),
             is_shutting_down: false,
         };
         let memory = Mutex::new(memory);
@@ -137,6 +140,7 @@ impl Agent {
             tokio::join!(
                 running.terminate_when_due(),
                 running.try_own_key(),
+                running.meter_traffic(),
                 running.work(queue),
                 running.warn_terminals()
             );
@@ -196,7 +200,8 @@ impl Agent {
         let _ = tokio::time::timeout(secs(3), self.until(|memory| memory.own_key_works)).await;
         for tries in 0_u64.. {
             self.until_time(|memory| {
-                memory.state.terminates_at(self.boot_deadline, memory.last_contact)
+                let due = memory.state.terminates_at(self.boot_deadline, memory.last_contact);
+                due.min(memory.meter.cuts.deadline)
             })
             .await;
             tracing::info!("the pod's time is up, so terminating it");

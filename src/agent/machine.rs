@@ -9,6 +9,7 @@ use futures_util::stream::BoxStream;
 use serde_json::Value;
 
 use super::state::State;
+use crate::catalog::Traffic;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
 use crate::protocol::{Check, Fetch, Job, Secrets, SetupRecord, TerminateMethod, Tuning};
@@ -73,6 +74,8 @@ pub trait Machine: Send + Sync {
     ) -> io::Result<tokio::process::Command> {
         Err(io::ErrorKind::Unsupported.into())
     }
+    /// The container's traffic so far. `None` where it is not billed.
+    fn traffic(&self) -> Option<Traffic>;
     /// The CPU time that the run's processes have used since the last call.
     fn cpu_time(&self, job: &Job) -> Duration;
     /// Sends SIGTERM to the programs that a dev pod's user has started, and waits for them for at most `grace`.

@@ -45,6 +45,8 @@ mod state;
 mod streams;
 #[cfg(unix)]
 mod system;
+#[cfg(unix)]
+mod traffic;
 mod tunnel;
 
 #[cfg(test)]

@@ -64,7 +64,7 @@ mod tests {
     fn the_stop_moves_only_for_files_that_it_saves_and_never_without_notice() {
         let at = Time::from_secs;
         let limits =
-            Limits { stop_at: at(3360), grace: secs(120), deadline: at(3570), held: false };
+            Limits { stop_at: at(3360), grace: secs(120), deadline: at(3570), ..Limits::default() };
         let plan = |megabytes: &[u64], now| {
             let sizes: Vec<u64> = megabytes.iter().map(|size| size * 1_000_000).collect();
             let found = estimate(&sizes, 13e6, longest(limits, Duration::ZERO, at(0), at(now)));

@@ -30,11 +30,14 @@ pub struct SavePlan {
     pub wants_pace: bool,
     pub pace: Pace,
     pub reserved: Duration,
+    /// The size of the outputs that are not saved yet.
+    pub bytes: u64,
 }
 
 impl Memory {
     pub(super) fn stop_at(&self) -> Time {
-        save_plan::stop_at(self.state.limits.unwrap_or_default(), self.plan.reserved)
+        let by_time = save_plan::stop_at(self.state.limits.unwrap_or_default(), self.plan.reserved);
+        by_time.min(self.meter.cuts.stop_at)
     }
 }
 
@@ -83,6 +86,7 @@ impl Agent {
             sleep((left / 30).clamp(Duration::from_millis(500), secs(60))).await;
             let limits = self.state().limits.unwrap_or_default();
             let sizes = self.sizes_to_save(job).await;
+            lock(&self.memory).plan.bytes = sizes.iter().sum();
             if !save_plan::needs_rate(&sizes, limits) {
                 self.withdraw_warning(&mut warned);
                 lock(&self.memory).plan.reserved = Duration::ZERO;
@@ -198,7 +202,7 @@ impl Agent {
             .await;
         let time_is_up = self.until_time(|memory| {
             let limits = memory.state.limits.unwrap_or_default();
-            limits.deadline - LAST_MOMENT.min(limits.grace / 4)
+            limits.deadline.min(memory.meter.cuts.deadline) - LAST_MOMENT.min(limits.grace / 4)
         });
         let log = lock(&self.memory).log.clone();
         Save { attempt: job.attempt, end, outputs, from: &*from, log: &log, store: &*store }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 
 use super::job::stop_process;
 use super::life::{Agent, Exec, Memory, Task};
@@ -44,8 +45,8 @@ fn reply(status: u16, checksum: &str, body: impl Into<Bytes>) -> net::Response {
 }
 
 impl Agent {
-    pub async fn listen(self: Arc<Self>, listener: TcpListener) {
-        server::serve(listener, move |request: http::Request<Body>| {
+    pub async fn listen(self: Arc<Self>, listener: TcpListener, tls: Option<TlsAcceptor>) {
+        server::serve(listener, tls, move |request: http::Request<Body>| {
             let agent = self.clone();
             async move {
                 // Checked before the body is read, so that a stranger cannot fill our memory.
@@ -202,7 +203,12 @@ impl Agent {
             self.clock.correct(now, ARM_LIMIT);
         }
         // The bootstrap's timer reads the deadline from the disk, so the write must succeed.
-        let _ = self.change(|memory| memory.state.limits = Some(limits));
+        let _ = self.change(|memory| {
+            let old = memory.state.limits.replace(limits);
+            if old.and_then(|old| old.traffic) != limits.traffic {
+                memory.meter.start_over();
+            }
+        });
         self.machine
             .remember_deadline(&lock(&self.memory).state)
             .map_err(|error| format!("the deadline could not be written: {error}"))?;
@@ -273,6 +279,7 @@ impl Agent {
             findings: memory.watch.findings.clone(),
             debug: debug_from.map(debug_log::lines_from),
             wants_pace: memory.plan.wants_pace,
+            traffic: memory.meter.reading,
         };
         Ok(protocol::encode(
             &status,
@@ -305,8 +312,13 @@ impl Agent {
                 memory.watch = Default::default();
                 memory.plan = Default::default();
                 let saving = if job.store.is_some() { Saving::Pending } else { Saving::Nowhere };
-                memory.state =
-                    State { limits: memory.state.limits, spec: job, saving, ..State::default() };
+                memory.state = State {
+                    limits: memory.state.limits,
+                    traffic: memory.state.traffic,
+                    spec: job,
+                    saving,
+                    ..State::default()
+                };
             }
         });
         answer(&())

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Traffic;
 use crate::protocol::{Ending, Job, Limits, Progress, Saving};
 use crate::util::Time;
 
@@ -29,6 +30,8 @@ pub struct State {
     pub job_started_ns: i64,
     /// A dev pod has ended with none of its outputs written, so nobody needs to come for them.
     pub has_nothing_to_save: bool,
+    /// A restart resets the system's own count.
+    pub traffic: Traffic,
 }
 
 impl State {

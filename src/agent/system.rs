@@ -20,14 +20,18 @@ use super::inputs::{Inputs, fetch_uploads};
 use super::machine::{FetchResult, Machine, Process, Reach};
 use super::process_terminator::MARK_VARIABLE;
 use super::state::State;
+use super::traffic;
 use super::{libraries, nodes, probe, python, resources, setup_record, smoke};
+use crate::catalog::Traffic;
 use crate::checks::observed::{Host, Probed, Program};
 use crate::checks::setup::may_bring_libraries;
 use crate::cuda::{VISIBLE_GPUS, build_variables};
 use crate::device::SIMULATED_GPU;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
-use crate::protocol::{Check, Fetch, Job, Secrets, SetupRecord, StoreKind, Tuning};
+use crate::protocol::{
+    Check, Fetch, Job, Secrets, SetupRecord, StoreKind, TRAFFIC_FILE_VARIABLE, Tuning,
+};
 use crate::size::tune;
 use crate::transfer::store::Store;
 use crate::transfer::{
@@ -403,6 +407,11 @@ impl Machine for System {
         let mut command = group::command(argv, Reach::Group);
         self.prepare(&mut command, job, secrets);
         Ok(command)
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        let file = env_var(TRAFFIC_FILE_VARIABLE).filter(|_| self.mark.is_none())?;
+        Some(traffic::parse_counters(&std::fs::read_to_string(file).unwrap_or_default()))
     }
 
     fn cpu_time(&self, job: &Job) -> Duration {

@@ -49,6 +49,8 @@ pub struct Images {
     glibc_libraries: Vec<String>,
     standard_loaders: Vec<String>,
     layers: BTreeMap<String, Vec<String>>,
+    /// The gigabytes that a layer adds to a pull, by the start of its name.
+    pull_gb: BTreeMap<String, f64>,
     unlisted: BTreeMap<String, Vec<String>>,
     on_every_system: SymbolVersions,
     systems: Vec<System>,
@@ -58,6 +60,18 @@ impl Images {
     /// Finds an image by name. A digest (`@sha256:…`) after the name is ignored.
     pub fn find(&self, name: &str) -> Option<&Image> {
         self.images.iter().find(|image| Some(&*image.name) == name.split('@').next())
+    }
+
+    /// A high estimate of the bytes that a pull of this image downloads.
+    pub fn pull_bytes(&self, name: &str) -> u64 {
+        let of_layer = |layer: &str| {
+            self.pull_gb
+                .iter()
+                .find(|(start, _)| layer.starts_with(*start))
+                .map_or(0.0, |(_, gb)| *gb)
+        };
+        let of_image = |image: &Image| image.layers.iter().map(|layer| of_layer(layer)).sum();
+        (self.find(name).map_or_else(|| of_layer("unknown"), of_image) * 1e9) as u64
     }
 
     /// The image's libraries, by soname, and its programs.

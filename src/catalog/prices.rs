@@ -4,13 +4,15 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::HostTerms;
 use crate::cuda::Version;
 use crate::util::Usd;
 
-/// Runpod's two kinds of host: data centres (secure) and independent owners (community).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// The two kinds of host: data centres (secure) and independent owners (community).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Cloud {
+    #[default]
     Secure,
     Community,
 }
@@ -21,9 +23,13 @@ impl fmt::Display for Cloud {
     }
 }
 
-/// One GPU type in one cloud, at a price that can really be rented.
-#[derive(Clone, Debug, PartialEq)]
+/// One GPU type in one cloud, or one host of a market, at a price that can really be rented.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offer {
+    /// Who rents it, as `--on` names them. `Providers` fills it in.
+    pub provider: String,
+    pub terms: Option<HostTerms>,
+    /// A name of the GPU that the catalog can look up.
     pub id: String,
     pub cloud: Cloud,
     pub usd_per_gpu_hour: Usd,
@@ -87,6 +93,7 @@ impl Prices {
                         host_cuda: listing.host_cuda.iter().map(|cuda| (*cuda, true)).collect(),
                         data_centers: None,
                         date: Some(price.date.clone().unwrap_or_else(|| self.date.clone())),
+                        ..Offer::default()
                     }
                 }));
             }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::ui::signals;
 use crate::job::job_file::JOB_FILE;
 use crate::ledger::Run;
+use crate::provider::Site;
 use crate::run::launch::LaunchOptions;
 use crate::run::rehearsal::RehearsalImage;
 use crate::util::{Cause, Exit, Failure, Result, text};
@@ -32,6 +33,12 @@ fn parse_image(word: &str) -> Result<String, String> {
         Ok(_) if !word.starts_with('-') => Ok(word.into()),
         _ => Err("that is not an image's name, such as ubuntu:24.04".into()),
     }
+}
+
+/// For an `--on` that takes only a cloud.
+pub fn parse_cloud(word: &str) -> Result<Site, String> {
+    let cloud = word.parse::<Site>().ok().filter(|site| site.capabilities().is_rented);
+    cloud.ok_or_else(|| format!("name one cloud: {}", text::join(Site::clouds(), " or ")))
 }
 
 /// The flags that choose between renting and rehearsing.

@@ -31,7 +31,7 @@ pub use context::Context;
 use ui::help;
 use ui::output::Output;
 
-/// Run a CUDA program on the cheapest Runpod GPU that it works on, and never leave a pod billing
+/// Run a CUDA program on the cheapest cloud GPU that it works on, and never leave a pod billing
 #[derive(Parser)]
 #[command(name = "gpudeploy", version, max_term_width = 80)]
 struct Cli {
@@ -118,9 +118,9 @@ enum Command {
     Down(down::Args),
     /// Terminate overdue gpudeploy pods, from any machine
     Gc(gc::Args),
-    /// Show what was spent, next to Runpod's own bill
+    /// Show what was spent, next to each cloud's own bill
     Cost(cost::Args),
-    /// Test gpudeploy on your Runpod account, for a few cents
+    /// Test gpudeploy on your Runpod or Vast.ai account, for a few cents
     Selftest(selftest::Args),
     /// Write a file for a bug report, with a run's record and debug log
     BugReport(bug_report::Args),

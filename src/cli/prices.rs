@@ -2,7 +2,9 @@
 
 use super::Context;
 use crate::catalog::{Cloud, Gpu, Offer};
-use crate::provider::Target;
+use crate::provider::{Sites, Target};
+use crate::resolve::PodRequirements;
+use crate::run::planning::Offers;
 use crate::util::{Failure, Result};
 
 impl Context {
@@ -27,9 +29,28 @@ impl Context {
 
     /// Lists each GPU that can be rented once, cheapest first. A secure cloud offer is preferred to a community one.
     pub async fn prices(&self, offline: bool) -> Result<Vec<(Gpu, Offer)>> {
-        let (mut offers, _) =
-            self.offers(&Target::default(), &[Cloud::Secure, Cloud::Community], 1, offline).await?;
-        offers.sort_by_key(|offer| (offer.cloud, offer.usd_per_gpu_hour));
+        Ok(self.prices_on(Sites::default(), offline).await?.0)
+    }
+
+    /// The same on these clouds, with the date of the prices unless they are live.
+    pub async fn prices_on(
+        &self,
+        sites: Sites,
+        offline: bool,
+    ) -> Result<(Vec<(Gpu, Offer)>, Option<String>)> {
+        let target = Target { others: sites.others, ..Target::new(sites.first) };
+        let wanted = PodRequirements {
+            clouds: vec![Cloud::Secure, Cloud::Community],
+            count: 1,
+            lists_every_gpu: true,
+            ..PodRequirements::default()
+        };
+        let Offers { all: mut offers, date, .. } =
+            self.offers(&target, &wanted, &[], offline).await?;
+        let is_of_several = !target.others.is_empty();
+        offers.sort_by_key(|offer| {
+            (is_of_several && !offer.in_stock, offer.cloud, offer.usd_per_gpu_hour)
+        });
         let mut seen = std::collections::HashSet::new();
         let named = offers
             .into_iter()
@@ -37,6 +58,6 @@ impl Context {
         let mut priced: Vec<(Gpu, Offer)> =
             named.filter(|(gpu, _)| seen.insert(gpu.name.clone())).collect();
         priced.sort_by_key(|(_, offer)| offer.usd_per_gpu_hour);
-        Ok(priced)
+        Ok((priced, date))
     }
 }

@@ -68,8 +68,10 @@ pub trait Gpus: Sync {
 pub fn open() -> Probed<Box<dyn Gpus>> {
     match env_var(SIMULATED_GPU) {
         Some(model) => {
-            let count =
-                env_var("RUNPOD_GPU_COUNT").and_then(|count| count.parse().ok()).unwrap_or(1);
+            let count = env_var("RUNPOD_GPU_COUNT")
+                .or(env_var("GPU_COUNT"))
+                .and_then(|count| count.parse().ok())
+                .unwrap_or(1);
             Ok(Box::new(simulated::Simulated::new(&model, count)?))
         }
         None => Ok(Box::new(cuda::Cuda::open()?)),

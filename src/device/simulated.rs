@@ -55,8 +55,10 @@ impl Simulated {
         // Unless the simulator says otherwise, the host is as new as was ordered.
         let cuda = version("GPUDEPLOY_SIMULATED_CUDA")
             .or(version("GPUDEPLOY_MIN_CUDA").max(Some(DEFAULT_CUDA)));
-        let machine =
-            env_var("RUNPOD_POD_HOSTNAME").or(env_var("RUNPOD_POD_ID")).unwrap_or_default();
+        let machine = env_var("RUNPOD_POD_HOSTNAME")
+            .or(env_var("RUNPOD_POD_ID"))
+            .or(env_var("CONTAINER_ID"))
+            .unwrap_or_default();
         Ok(Self { host: observe_model(model, count, cuda, &machine)?, memory: Mutex::default() })
     }
 

@@ -17,6 +17,7 @@ pub mod install;
 pub mod job_file;
 pub mod libraries;
 mod lints;
+mod pod_options;
 mod pod_requirements;
 pub mod prepare;
 pub mod profile;
@@ -42,8 +43,8 @@ pub use self::pod_requirements::DEFAULT_VRAM_GB;
 use crate::catalog::sizing::Profile;
 use crate::cuda::Binary;
 use crate::protocol;
-use crate::provider::{Capabilities, Mount, Target};
-use crate::resolve::PodRequirements;
+use crate::provider::{Capabilities, Mount, Site, Target};
+use crate::resolve::{Candidate, PodRequirements};
 use crate::transfer::Digest;
 use crate::util::Usd;
 
@@ -66,10 +67,14 @@ pub struct Job {
     /// The names of the secret variables. Their values stay in the environment.
     pub secrets: Vec<String>,
     pub disk_gb: u32,
+    /// The disk's price, unless a candidate has its own.
     pub disk_usd_per_hour: Usd,
     pub mount: Option<Mount>,
     /// The provider's id of the login for a private image.
     pub registry: Option<String>,
+    /// The same for each of the other clouds, by its name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub other_registries: BTreeMap<String, String>,
     /// The bucket that results are saved in, as `s3://BUCKET/PREFIX`.
     pub bucket: Option<String>,
     pub boot_timeout: Duration,
@@ -116,9 +121,38 @@ impl Job {
         self.bucket.is_some() && !self.direct && self.capabilities().is_rented
     }
 
-    /// The capabilities of the provider that it runs on.
+    /// The capabilities of the provider that it runs on, or of the first of its clouds.
     pub fn capabilities(&self) -> Capabilities {
         self.target.site.capabilities()
+    }
+
+    pub fn registry_at(&self, site: &Site) -> Option<&str> {
+        match *site == self.target.site {
+            true => self.registry.as_deref(),
+            false => self.other_registries.get(&site.to_string()).map(String::as_str),
+        }
+    }
+
+    pub fn disk_rate(&self, pod: &Candidate) -> Usd {
+        pod.disk_usd_per_hour.unwrap_or(self.disk_usd_per_hour)
+    }
+
+    /// The hourly price of the job on this pod, with the disk.
+    pub fn rate(&self, pod: &Candidate) -> Usd {
+        pod.usd_per_hour + self.disk_rate(pod)
+    }
+
+    /// What its pods get that their hosts must not read.
+    pub fn credentials(&self) -> Vec<&'static str> {
+        let has_input_keys =
+            self.on_pod.inputs.iter().any(|input| input.needs_key || input.has_secret);
+        let kinds = [
+            (!self.secrets.is_empty(), "its secrets"),
+            (self.bucket.is_some(), "the store's credentials"),
+            (has_input_keys, "the inputs' credentials"),
+            (self.private.notify.is_some(), "the address of --notify"),
+        ];
+        kinds.into_iter().filter(|(has_it, _)| *has_it).map(|(_, kind)| kind).collect()
     }
 
     pub fn upload_names(&self) -> Vec<String> {

@@ -20,6 +20,7 @@ pub fn from_settings(settings: &Settings, catalog: &Catalog) -> Result<PodRequir
         max_price: settings.gpu.max_price.as_ref().map(|price| price.0),
         clouds,
         pick: settings.gpu.pick,
+        spot: settings.spot,
         workload: settings
             .workload
             .as_deref()

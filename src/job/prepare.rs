@@ -8,13 +8,14 @@ use super::addresses::{self, PrivateUrls};
 use super::command::fill;
 use super::environment::{Environment, JobParts, install_settings};
 use super::job_file::read_job_file;
+use super::pod_options::{caps_of, duration, job_with_pod_options, parse_volume, target_of};
 use super::profile::{self, PROFILE_VARIABLE};
 use super::programs::UploadPlan;
 use super::settings::Settings;
 use super::settings_checks::{check_is_used, check_outputs, check_time_for_gate, check_variable};
 use super::{Caps, Job, gitignored, lints, pod_requirements};
-use crate::catalog::Catalog;
 use crate::catalog::sizing::Profile;
+use crate::catalog::{Catalog, Traffic};
 use crate::checks::gate::GateOrder;
 use crate::checks::setup::may_bring_python;
 use crate::compare::Rule;
@@ -22,17 +23,19 @@ use crate::cuda::Binary;
 use crate::cuda::VISIBLE_GPUS;
 use crate::protocol;
 use crate::provider::{Mount, Target};
-use crate::resolve::PodRequirements;
+use crate::resolve::{ExpectedUse, PodRequirements};
 use crate::transfer::{Bucket, Listing, files};
 use crate::util::debug_log;
 use crate::util::time::{LONGEST, secs};
-use crate::util::typed::Span;
 use crate::util::{Failure, OrFail, Result, Usd, env_var};
 
-const VOLUME_PATH: &str = "/runpod-volume";
 /// On the volume.
 const CACHE_FOLDER: &str = "gpudeploy/cache";
 const DEFAULT_DISK_GB: u32 = 40;
+/// What the ranking of pods assumes of a job where it knows no better.
+const USUAL_TIME: Duration = secs(3600);
+const USUAL_PACKAGE_BYTES: u64 = 3_000_000_000;
+const USUAL_OUTPUT_BYTES: u64 = 1_000_000_000;
 /// A server never exits, and is easily forgotten.
 const SERVER_IDLE_LIMIT: Duration = secs(1800);
 
@@ -158,7 +161,7 @@ impl Outline {
         check_outputs(&on_pod)?;
         check_time_for_gate(&on_pod, duration(&settings.budget.max_time))?;
         for name in on_pod.env.keys().chain(&settings.secrets) {
-            check_variable(name)?;
+            check_variable(name, &self.target)?;
         }
         let has_command = on_pod.command.is_some() || on_pod.trial.is_some();
         let mut prepared = Prepared {
@@ -217,7 +220,27 @@ impl Prepared {
         let is_rented = self.job.capabilities().is_rented;
         self.job.disk_usd_per_hour =
             if is_rented { catalog.prices.disk_rate(disk_gb) } else { Usd::ZERO };
+        self.job.wanted.expected = self.expected_use();
         Ok(())
+    }
+
+    fn expected_use(&self) -> ExpectedUse {
+        let on_pod = &self.job.on_pod;
+        let inputs: u64 = on_pod.inputs.iter().map(|input| input.bytes).sum();
+        let installs = on_pod.installs_python() || on_pod.install.brings_cuda_libraries;
+        let own_cap = duration(&self.settings.budget.max_time);
+        ExpectedUse {
+            disk_gb: self.job.disk_gb,
+            time: own_cap
+                .unwrap_or(self.caps.max_time.map_or(USUAL_TIME, |cap| cap.min(USUAL_TIME))),
+            known_traffic: Traffic::inward(self.upload_size.1 + inputs),
+            guessed_traffic: Traffic {
+                bytes_in: if installs { USUAL_PACKAGE_BYTES } else { 0 },
+                bytes_out: if on_pod.output_names().is_empty() { 0 } else { USUAL_OUTPUT_BYTES },
+            },
+            max_time: self.caps.max_time,
+            max_cost: self.caps.max_cost,
+        }
     }
 }
 
@@ -342,10 +365,6 @@ fn add_command(
     upload_plan.add_command(&fill(template, params, true), base)
 }
 
-fn duration(setting: &Option<Span>) -> Option<Duration> {
-    setting.as_ref().map(|span| span.0)
-}
-
 /// The part of the agent's instructions that comes from the settings alone, with no file read.
 fn agent_options(
     settings: &Settings,
@@ -402,42 +421,6 @@ fn gate_order(
     GateOrder { peers: order.peers.filter(|_| has_several), ..order }
 }
 
-/// A job that says only how its pods are created and where its results are stored.
-fn job_with_pod_options(settings: &Settings, target: Target, mount: Option<Mount>) -> Job {
-    let capabilities = target.site.capabilities();
-    let attempts = if capabilities.has_many_hosts {
-        settings.attempts.as_ref().map_or(3, |attempts| attempts.0)
-    } else {
-        // One machine has no other host to try.
-        1
-    };
-    Job {
-        local_port: settings.port.as_ref().map(|ports| ports.local()),
-        direct: settings.direct,
-        mount: mount.filter(|_| capabilities.is_rented),
-        boot_timeout: duration(&settings.boot_timeout).unwrap_or(secs(900)),
-        attempts,
-        wait_for_stock: duration(&settings.wait),
-        secrets: settings.secrets.clone(),
-        bucket: settings.store.clone(),
-        no_stop_time: settings.no_stop_time,
-        target,
-        ..Job::default()
-    }
-}
-
-fn caps_of(settings: &Settings, target: &Target, has_command: bool) -> Caps {
-    let is_free = !target.site.capabilities().is_rented && target.usd_per_hour == Usd::ZERO;
-    let max_cost = settings.budget.max_cost.as_ref().map(|cap| cap.0).filter(|_| !is_free);
-    let default_time =
-        if has_command { max_cost.is_none().then_some(secs(12 * 3600)) } else { Some(secs(600)) };
-    Caps {
-        max_cost,
-        max_time: duration(&settings.budget.max_time).or(default_time),
-        save_time: duration(&settings.budget.save_time).unwrap_or(secs(240)),
-    }
-}
-
 /// The profile is named by the setting, or else by the job's variable, or else by this process's variable.
 pub(super) fn find_profile(
     settings: &Settings,
@@ -451,47 +434,4 @@ pub(super) fn find_profile(
         .or(on_pod.env.get(PROFILE_VARIABLE).cloned())
         .or_else(|| env_var(PROFILE_VARIABLE));
     profile::find(name.as_deref(), folder, catalog)
-}
-
-fn target_of(settings: &Settings) -> Result<Target> {
-    let site = settings.site();
-    let capabilities = site.capabilities();
-    let nodes = settings.nodes.as_ref().map_or(1, |nodes| nodes.0);
-    if nodes > 1 && !capabilities.can_span_nodes {
-        return Err(Failure::input(
-            "only Slurm runs a job on several nodes",
-            "add --on slurm, or use --nodes 1",
-        ));
-    }
-    if settings.force_cpu && capabilities.is_rented {
-        return Err(Failure::input(
-            "--force-cpu would pay for a GPU and not use it",
-            "add --on local, ssh://HOST or slurm",
-        ));
-    }
-    if capabilities.is_rented {
-        return Ok(Target::new(site));
-    }
-    let longest_wait = settings.wait.as_ref().map_or(secs(24 * 3600), |wait| wait.0);
-    Ok(Target {
-        queue_time: if capabilities.has_queue { longest_wait } else { Duration::ZERO },
-        usd_per_hour: settings.price.as_ref().map_or(Usd::ZERO, |price| price.0),
-        force_cpu: settings.force_cpu,
-        partition: settings.partition.clone(),
-        sbatch: settings.sbatch.clone(),
-        site,
-        nodes,
-    })
-}
-
-fn parse_volume(text: &str) -> Result<Mount> {
-    let (volume, path) = text.trim().split_once(':').unwrap_or((text.trim(), VOLUME_PATH));
-    let path = path.trim_end_matches('/');
-    if volume.is_empty() || !path.starts_with('/') {
-        return Err(Failure::input(
-            format!("`{text}` is not a volume"),
-            "write it as ID, or as ID:/absolute/path",
-        ));
-    }
-    Ok(Mount { volume: volume.into(), path: path.into() })
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::checks::gate::Level;
 use crate::compare::Rule;
 use crate::cuda::Version;
-use crate::provider::Site;
+use crate::provider::{Site, Sites};
 use crate::resolve::Pick;
 use crate::util::typed::{Count, Gigabytes, Money, Span, Word, typed, written_as};
 
@@ -24,7 +24,7 @@ typed! {
         version.ok_or(format!("`{text}` is not a Python version from 3.7 on; write it like 3.11, and in a job file in quotes"))
     };
     HealthLevel(Level) = |text: &str| Level::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not quick or deep"));
-    Where(Site) = str::parse::<Site>;
+    Where(Sites) = str::parse::<Sites>;
     Clouds(CloudChoice) = |text: &str| CloudChoice::from_str(text.trim(), true).map_err(|_| format!("`{text}` is not secure, community or any"));
 }
 
@@ -204,16 +204,22 @@ pub struct Settings {
 
     #[command(flatten)]
     pub gpu: GpuSettings,
-    /// The cloud to rent in: secure, community or any [default: secure]
+    /// Where the job runs: runpod, vast, runpod,vast for the cheaper of both, local, ssh://HOST or slurm [default: runpod]
+    #[arg(long, value_name = "WHERE", help_heading = "Pod")]
+    pub on: Option<Where>,
+    /// On Vast.ai, also bid for GPUs that can be taken away. The job then resumes from its --checkpoint on another
+    #[arg(long, help_heading = "Pod")]
+    pub spot: bool,
+    /// The hosts to rent from: secure (data centres), community (independent owners) or any [default: secure]
     #[arg(long, value_name = "WHICH", help_heading = "Pod")]
     pub cloud: Option<Clouds>,
-    /// Rent only in this data centre
+    /// Rent only in this data centre, or on Vast.ai in this country, such as DE
     #[arg(long, value_name = "ID", help_heading = "Pod")]
     pub data_center: Option<String>,
     /// The container image [default: one that has the program's libraries]
     #[arg(long, value_name = "REF", help_heading = "Pod")]
     pub image: Option<String>,
-    /// For a private image: the name or id of a registry login stored in Runpod
+    /// For a private image: the name or id of a registry login stored in Runpod, or for Vast.ai a variable that holds USER:TOKEN
     #[arg(long, value_name = "NAME", help_heading = "Pod")]
     pub registry_auth: Option<String>,
     /// The size of the pod's disk, in GB [default: 40, or more for large uploads]
@@ -222,7 +228,7 @@ pub struct Settings {
     /// How long a pod may take to start [default: 15m]
     #[arg(long, value_name = "DURATION", help_heading = "Pod")]
     pub boot_timeout: Option<Span>,
-    /// How many pods to try before giving up [default: 3]
+    /// How many pods to try before giving up [default: 3, or 8 with Vast.ai]
     #[arg(long, value_name = "N", help_heading = "Pod")]
     pub attempts: Option<Count>,
     /// How thoroughly the GPUs are tested before the job: quick takes about 10s, and deep about 3m [default: quick]
@@ -232,9 +238,6 @@ pub struct Settings {
     #[arg(long, value_name = "DURATION", num_args = 0..=1, default_missing_value = "1h", help_heading = "Pod")]
     pub wait: Option<Span>,
 
-    /// Where the job runs: runpod, local, ssh://HOST or slurm [default: runpod]
-    #[arg(long, value_name = "WHERE", help_heading = "Your own machines")]
-    pub on: Option<Where>,
     /// Run without a GPU, and skip the GPU stages
     #[arg(long, help_heading = "Your own machines")]
     pub force_cpu: bool,
@@ -311,7 +314,7 @@ pub struct GpuSettings {
     expecting = "a table such as { max_cost = 12, max_time = \"8h\" }"
 )]
 pub struct BudgetSettings {
-    /// The most that the whole run may cost, including failed pods and disk
+    /// The most that the whole run may cost, including failed pods, disk and traffic
     #[arg(long, value_name = "USD", help_heading = "Budget")]
     pub max_cost: Option<Money>,
     /// The longest that the run may take, counted from the request for its first pod [default with neither cap: 12h, or 10m with no command]
@@ -329,7 +332,12 @@ pub struct BudgetSettings {
 }
 
 impl Settings {
+    /// The first of the sites. Where there are several, all are clouds.
     pub fn site(&self) -> Site {
+        self.sites().first
+    }
+
+    pub fn sites(&self) -> Sites {
         self.on.clone().map(|on| on.0).unwrap_or_default()
     }
 
@@ -375,6 +383,7 @@ impl Settings {
             health: self.health.or(file.health),
             wait: self.wait.or(file.wait),
             on: self.on.or(file.on),
+            spot: self.spot || file.spot,
             force_cpu: self.force_cpu || file.force_cpu,
             price: self.price.or(file.price),
             nodes: self.nodes.or(file.nodes),

@@ -8,7 +8,7 @@ use super::command::fill;
 use super::settings::Settings;
 use crate::checks::gate::Level;
 use crate::protocol;
-use crate::provider::Site;
+use crate::provider::{Site, Target};
 use crate::transfer::place_of;
 use crate::util::{Failure, Result};
 
@@ -71,8 +71,11 @@ pub fn check_time_for_gate(job: &protocol::Job, max_time: Option<Duration>) -> R
     Ok(())
 }
 
-pub fn check_variable(name: &str) -> Result<()> {
-    if Site::key_variables().any(|key| key == name) || name.starts_with("GPUDEPLOY_") {
+pub fn check_variable(name: &str, target: &Target) -> Result<()> {
+    // Another cloud's key may be what the job works with.
+    let default = Site::default();
+    let mut clouds = target.sites().chain([&default]).filter_map(Site::cloud);
+    if clouds.any(|cloud| cloud.key_variable == name) || name.starts_with("GPUDEPLOY_") {
         return Err(Failure::input(
             format!("{name} cannot be given to a job"),
             "leave it out; the account key never goes to the pod",

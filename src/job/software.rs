@@ -40,7 +40,7 @@ fn image_failure(name: &str, error: &RegistryError) -> Failure {
         RegistryError::Denied => (
             Exit::BadInput,
             Cause::ImagePullFailed,
-            "check its name; for a private one, run `docker login`, and give Runpod a login with --registry-auth",
+            "check its name; for a private one, run `docker login`, and give the cloud a login with --registry-auth",
         ),
         RegistryError::Unreachable(_) => {
             (Exit::Provider, Cause::RegistryUnreachable, "check the network, and try again")
@@ -55,13 +55,13 @@ fn image_failure(name: &str, error: &RegistryError) -> Failure {
 }
 
 impl SeenImage {
-    /// The reason why Runpod could not start this image, if there is one.
+    /// The reason why a cloud could not start this image, if there is one.
     fn refusal(&self, has_login: bool) -> Option<Failure> {
         let name = &self.facts.name;
         let found = self.found.as_ref()?;
         if found.platform != PLATFORM {
             let message = format!(
-                "the image {name} is only for {}, and Runpod's hosts are {PLATFORM}",
+                "the image {name} is only for {}, and rented hosts are {PLATFORM}",
                 found.platforms.join(", ")
             );
             let next = format!("build it with `docker build --platform {PLATFORM}`");
@@ -73,11 +73,11 @@ impl SeenImage {
             ));
         }
         (found.is_private && !has_login).then(|| {
-            let next = "store a login in Runpod's settings, and name it with --registry-auth";
+            let next = "name a login with --registry-auth: one that is stored in Runpod's settings, or for Vast.ai a variable that holds USER:TOKEN";
             Failure::new(
                 Exit::BadInput,
                 Cause::ImagePullFailed,
-                format!("the image {name} is private, and Runpod has no login for it"),
+                format!("the image {name} is private, and the cloud has no login for it"),
                 next,
             )
         })
@@ -102,7 +102,8 @@ impl Survey<'_> {
         let runs_image = site.capabilities().runs_image;
         let wanted = &mut prepared.job.wanted;
         let has_login = prepared.registry_auth.is_some();
-        let needs_asking = !has_login && !self.offline && runs_image;
+        let needs_asking =
+            !has_login && !self.offline && runs_image && prepared.job.target.others.is_empty();
         let is_delegated = match wanted.image.as_ref().filter(|_| needs_asking) {
             Some(image) => site.backend.may_pull_without_login(&image.name, self.warn).await,
             None => false,
@@ -156,6 +157,7 @@ impl Survey<'_> {
             Err(error) => return Err(image_failure(name, &error)),
         };
         seen.facts = seen.facts.with_config(&found.env, &found.history);
+        seen.facts.pull_bytes = Some(found.size_bytes);
         if self.deep {
             let progress =
                 |number| (self.note)(&format!("reading layer {number} of {}", found.layers.len()));

@@ -26,7 +26,9 @@ pub fn advise(
     let count = idle.map_or(pod.candidate.count, |idle| (idle.gpu_count - idle.gpus.len()) as u32);
     advice.extend(idle.map(|idle| format!("{}: --gpu-count {count} would do", idle.message)));
     let usage = pod.usage.as_ref().filter(|usage| {
+        // The built-in prices say nothing of a market.
         run.job.capabilities().is_rented
+            && pod.candidate.host.is_none()
             && usage.samples >= LEAST_SAMPLES
             && usage.mean_utilization_pct > Some(0.0)
     });

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Traffic;
 use crate::checks::Stage;
 use crate::monitor::{Finding, Usage};
-use crate::protocol::{End, Limits};
-use crate::provider::Pod;
+use crate::protocol::{End, Limits, Metered};
+use crate::provider::{Address, Pod};
 use crate::resolve::{Candidate, Compatibility};
 use crate::transfer::Entry;
 use crate::util::time::secs;
@@ -136,6 +137,17 @@ pub struct Attempt {
     /// The version of each Python package that the job could import.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub packages: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<Address>,
+    /// On a market: the last reading of the pod's traffic, and when it was taken.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metered: Option<(Metered, Time)>,
+    /// The part of that traffic which belongs to earlier runs on this pod.
+    #[serde(default)]
+    pub paid_traffic: Traffic,
+    /// For a pod that was lost during its job: when the checkpoint that was saved from it was written.
+    #[serde(default)]
+    pub checkpointed_at: Option<Time>,
 }
 
 /// A pod's price has changed, so that its `rate` holds only from `since`.
@@ -180,6 +192,10 @@ impl Attempt {
             is_taken_over: false,
             files_left_by: None,
             packages: BTreeMap::new(),
+            address: None,
+            metered: None,
+            paid_traffic: Traffic::default(),
+            checkpointed_at: None,
             usage: None,
             findings: Vec::new(),
             program_digest: None,
@@ -227,7 +243,7 @@ impl Attempt {
         let Limits { stop_at, deadline, .. } = self.limits;
         let earliest_cap = deadline.min(now + deadline.since(stop_at));
         self.price_change =
-            Some(PriceChange { since, cost_before: self.cost(since), earliest_cap });
+            Some(PriceChange { since, cost_before: self.rent(since), earliest_cap });
         self.rate = rate;
     }
 
@@ -280,6 +296,8 @@ impl Attempt {
             data_center: self.data_center.clone(),
             node: self.node.clone(),
             stop_time: self.stop_time,
+            address: self.address.clone(),
+            paid_traffic: self.metered.map_or(self.paid_traffic, |(reading, _)| reading.total),
             ..Self::new(1, self.candidate.clone(), self.rate, self.port, now)
         }
     }
@@ -364,7 +382,8 @@ impl Attempt {
             .map_or(Duration::ZERO, |_| self.closed_at.unwrap_or(now).since(self.billed_from()))
     }
 
-    pub fn cost(&self, now: Time) -> Usd {
+    /// The price of its time.
+    pub(super) fn rent(&self, now: Time) -> Usd {
         match self.price_change {
             Some(PriceChange { since, cost_before, .. }) => {
                 cost_before + self.rate.over(self.closed_at.unwrap_or(now).since(since))
@@ -382,18 +401,12 @@ pub mod tests {
         Candidate {
             gpu: gpu.into(),
             provider_id: gpu.into(),
-            cloud: crate::catalog::Cloud::Secure,
             count: 1,
             vram_gb: 24,
             usd_per_hour: Usd(1),
-            price_date: None,
-            min_cuda: None,
             verdict: crate::resolve::Outcome::Runs,
-            reason: String::new(),
-            image: String::new(),
-            measured_seconds: None,
-            cost_per_run_usd: None,
             data_centers: data_centers.iter().map(|center| center.to_string()).collect(),
+            ..Candidate::default()
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::{Attempt, Caps, PodState, Run};
-use crate::protocol::Limits;
+use crate::protocol::{Limits, TrafficBudget};
 use crate::util::time::{LONGEST, secs, show_duration};
 use crate::util::{Cause, Exit, Failure, Time, Usd};
 
@@ -14,17 +14,20 @@ const USUAL_STOP_TIME_GAP: Duration = secs(120);
 
 /// What a pod has cost, or can still cost if nothing on this machine terminates it early.
 fn committed(attempt: &Attempt, now: Time) -> Usd {
-    match attempt.state() {
+    let cost = match attempt.state() {
         PodState::Closed => attempt.cost(now),
         PodState::Unconfirmed => attempt.rate.over(attempt.boot_deadline.since(attempt.started_at)),
         _ => attempt.cost(attempt.due().max(now)),
-    }
+    };
+    cost + attempt.reserve()
 }
 
 /// When this pod has spent what the other pods, at the cost that `cost_of` gives them, leave of the cap.
+///
+/// Its own traffic is left out. The agent counts that, and brings the limits forward by itself.
 fn cost_cap_given(run: &Run, attempt: &Attempt, cost_of: impl Fn(&Attempt) -> Usd) -> Option<Time> {
     let others = run.attempts.iter().filter(|other| other.number != attempt.number);
-    let left = run.caps.max_cost? - others.map(cost_of).sum();
+    let left = run.caps.max_cost? - others.map(cost_of).sum() - attempt.fixed_cost();
     Some(match attempt.price_change {
         Some(change) => change
             .earliest_cap
@@ -57,8 +60,8 @@ fn time_cap_at(run: &Run, attempt: &Attempt) -> Time {
 /// Some time is reserved before the cap. Half of it is for the job after SIGTERM, three eighths for
 /// saving outputs, and one eighth for a provider that is slow to terminate.
 pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
-    let cap_at =
-        cost_cap_at(run, attempt, now).into_iter().fold(time_cap_at(run, attempt), Time::min);
+    let cost_cap = cost_cap_at(run, attempt, now);
+    let cap_at = cost_cap.into_iter().fold(time_cap_at(run, attempt), Time::min);
     let inherited = run.series.as_ref().and_then(|series| series.inherited);
     if let Some(inherited) =
         inherited.filter(|inherited| inherited.deadline <= cap_at && attempt.kept_until.is_none())
@@ -75,6 +78,14 @@ pub fn limits(run: &Run, attempt: &Attempt, now: Time) -> Limits {
         grace: Duration::from_millis(reserve.as_millis() as u64 / 2),
         deadline: attempt.kept_until.map_or(deadline, |kept| kept.min(deadline)),
         held: attempt.kept_until.is_some(),
+        traffic: attempt.candidate.host.as_ref().zip(cost_cap).map(|(host, cap_at)| {
+            TrafficBudget {
+                price: host.traffic,
+                paid: attempt.paid_traffic,
+                usd_per_hour: attempt.rate,
+                cap_at,
+            }
+        }),
     }
 }
 
@@ -104,11 +115,25 @@ pub fn is_good_stop_time(stop_time: Time, needed_until: Time) -> bool {
     STOP_TIME_GAP.contains(&stop_time.since(needed_until))
 }
 
+/// The words that explain why a cost cap came sooner than the hourly price suggests.
+fn share_of_traffic(run: &Run) -> String {
+    let sum = |cost: fn(&Attempt) -> Usd| {
+        Some(run.attempts.iter().map(cost).sum::<Usd>()).filter(|sum| *sum > Usd::ZERO)
+    };
+    let seen = sum(Attempt::traffic_cost).map(|cost| format!(", with {cost} for traffic"));
+    let unseen = sum(Attempt::unseen_traffic_cost).map(|cost| {
+        format!(", and up to {cost} for traffic that could not be read from a lost pod")
+    });
+    seen.into_iter().chain(unseen).collect()
+}
+
 /// The failure of a run that reached a cap. It names the cap that comes first.
 pub fn capped(run: &Run, attempt: &Attempt, now: Time) -> Failure {
     let (cause, cap) = match (run.caps.max_cost, cost_cap_at(run, attempt, now)) {
-        (Some(cap), Some(at)) if at <= time_cap_at(run, attempt) => {
-            (Cause::MaxCost, cap.to_string())
+        (Some(cap), Some(at))
+            if at <= time_cap_at(run, attempt) || attempt.has_reached_cap_by_traffic() =>
+        {
+            (Cause::MaxCost, format!("{cap}{}", share_of_traffic(run)))
         }
         _ => (Cause::MaxTime, show_duration(run.caps.max_time.unwrap_or(LONGEST))),
     };

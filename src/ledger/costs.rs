@@ -30,6 +30,8 @@ pub struct Row {
     pub boot_usd: Usd,
     /// Spent on pods that were abandoned before their job began.
     pub bad_hosts_usd: Usd,
+    /// The part of the cost that is network traffic, on a cloud that bills for it.
+    pub traffic_usd: Usd,
     /// The amount on the provider's own bill, once the provider reports it.
     pub billed_usd: Option<Usd>,
 }
@@ -49,6 +51,7 @@ impl Row {
         self.cost_usd = self.cost_usd + other.cost_usd;
         self.boot_usd = self.boot_usd + other.boot_usd;
         self.bad_hosts_usd = self.bad_hosts_usd + other.bad_hosts_usd;
+        self.traffic_usd = self.traffic_usd + other.traffic_usd;
         self.billed_usd =
             [self.billed_usd, other.billed_usd].into_iter().flatten().reduce(|a, b| a + b);
     }
@@ -68,7 +71,8 @@ fn days(attempt: &Attempt, now: Time) -> Vec<(Time, Row)> {
     });
     let part = |from: Time| {
         let to = end.min(Time((from.0 / DAY_MS + 1) * DAY_MS));
-        let cost_usd = attempt.rate.over(to.since(from));
+        let on_last_day = |cost: Usd| if to == end { cost } else { Usd::ZERO };
+        let cost_usd = attempt.rate.over(to.since(from)) + on_last_day(attempt.charges());
         let boot_usd =
             if is_bad { Usd::ZERO } else { attempt.rate.over(to.min(booted).since(from)) };
         let bad_hosts_usd = if is_bad { cost_usd } else { Usd::ZERO };
@@ -79,6 +83,7 @@ fn days(attempt: &Attempt, now: Time) -> Vec<(Time, Row)> {
                 cost_usd,
                 boot_usd,
                 bad_hosts_usd,
+                traffic_usd: on_last_day(attempt.traffic_cost()),
                 ..Row::default()
             },
         )

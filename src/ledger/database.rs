@@ -31,6 +31,8 @@ const MIGRATIONS: [&str; 1] = ["
 pub enum Evidence<'a> {
     /// A GPU that failed, by its UUID. The finding is the cause of the failure.
     BadGpu(&'a str),
+    /// A market's machine that failed, by its id. The finding is the cause of the failure.
+    BadHost(&'a str),
     /// An account, by its key's fingerprint. The finding is whether a pod's own key could terminate the pod.
     PodKey(&'a str),
     /// An account, by its key's fingerprint. The finding is whether a pod's stop time moved without a restart.
@@ -50,6 +52,7 @@ impl Evidence<'_> {
     fn subject(self) -> String {
         match self {
             Self::BadGpu(uuid) => format!("bad-gpu {uuid}"),
+            Self::BadHost(machine) => format!("bad-host {machine}"),
             Self::PodKey(fingerprint) => format!("pod-key {fingerprint}"),
             Self::StopTime(fingerprint) => format!("stop-time {fingerprint}"),
             Self::Speeds(model) => format!("speeds {model}"),
@@ -279,6 +282,19 @@ impl Ledger {
                 .execute("INSERT OR REPLACE INTO evidence VALUES (?1, ?2, ?3, ?4)", values)
                 .map(drop)?)
         })
+    }
+
+    /// The machines of a market that have failed since then, newest first.
+    pub fn bad_hosts(&self, api: &str, since: Time) -> Vec<String> {
+        let query = "SELECT substr(subject, length(?2) + 1) FROM evidence WHERE api = ?1 AND instr(subject, ?2) = 1 AND at >= ?3 ORDER BY at DESC";
+        let values = params![api, Evidence::BadHost("").subject(), since.0];
+        self.with(|connection| {
+            Ok(connection
+                .prepare(query)?
+                .query_map(values, |row| row.get(0))?
+                .collect::<Result<_, _>>()?)
+        })
+        .unwrap_or_default()
     }
 
     pub fn upload_rate(&self, api: &str) -> Option<f64> {

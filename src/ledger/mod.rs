@@ -3,12 +3,14 @@
 pub mod advice;
 mod attempt;
 pub mod budget;
+mod charges;
 mod choice;
 pub mod costs;
 mod database;
 mod record;
 pub mod report;
 mod speeds;
+mod spot;
 pub mod validation;
 
 pub use crate::job::Caps;
@@ -17,4 +19,4 @@ pub use attempt::tests::candidate;
 pub use attempt::{Attempt, KeepReason, PodState};
 pub use choice::Choice;
 pub use database::{Evidence, Ledger};
-pub use record::{PodEvent, Run, Series, State};
+pub use record::{PodEvent, Run, Series, State, StoredAccount};

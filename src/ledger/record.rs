@@ -9,7 +9,7 @@ use super::{Attempt, Caps, KeepReason, PodState};
 use crate::job::Job;
 use crate::monitor::Finding;
 use crate::protocol::{Ending, Limits};
-use crate::provider::{Endpoint, PodName};
+use crate::provider::{Endpoint, PodName, Site};
 use crate::transfer::{Digest, Unsaved};
 use crate::util::{Failure, FaultOf, Time, Usd};
 
@@ -34,6 +34,9 @@ pub struct Run {
     pub created_at: Time,
     pub endpoint: Endpoint,
     pub key_fingerprint: String,
+    /// The same two for each of the job's other clouds, by its name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub other_accounts: BTreeMap<String, StoredAccount>,
     /// The run was started with `--rehearse`, and has its own simulator.
     pub is_rehearsal: bool,
     /// The folder that stands in for the volume in a rehearsal.
@@ -77,6 +80,13 @@ pub struct Run {
     pub rerun_of: Option<String>,
 }
 
+/// The account that a run uses at one provider.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredAccount {
+    pub endpoint: Endpoint,
+    pub key_fingerprint: String,
+}
+
 /// One step in the replacement of a pod.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PodEvent {
@@ -112,6 +122,27 @@ pub struct Series {
 }
 
 impl Run {
+    pub fn account_at(&self, site: &Site) -> StoredAccount {
+        self.other_accounts.get(&site.to_string()).cloned().unwrap_or_else(|| StoredAccount {
+            endpoint: self.endpoint.clone(),
+            key_fingerprint: self.key_fingerprint.clone(),
+        })
+    }
+
+    /// Where an attempt's pod is.
+    pub fn site_of(&self, number: u32) -> &Site {
+        self.job.target.site_of(&self.attempt(number).candidate)
+    }
+
+    pub fn account_of(&self, number: u32) -> StoredAccount {
+        self.account_at(self.site_of(number))
+    }
+
+    /// The hourly price of an attempt's GPUs, without the disk.
+    pub fn gpu_rate(&self, attempt: &Attempt) -> Usd {
+        attempt.rate - self.job.disk_rate(&attempt.candidate)
+    }
+
     pub fn is_collected(&self) -> bool {
         self.attempts.iter().any(|attempt| attempt.collected)
     }
@@ -157,9 +188,7 @@ impl Run {
     pub fn priced(&self, number: u32, findings: &[Finding]) -> Vec<Finding> {
         findings
             .iter()
-            .map(|finding| {
-                finding.priced(Some(self.attempt(number).rate - self.job.disk_usd_per_hour))
-            })
+            .map(|finding| finding.priced(Some(self.gpu_rate(self.attempt(number)))))
             .collect()
     }
 
@@ -192,12 +221,15 @@ impl Run {
     pub fn most_spent(&self, now: Time) -> Usd {
         let most = |attempt: &Attempt| match (attempt.is_open(), attempt.kept_for_next_run_until) {
             (true, None) => {
-                let end = attempt.limits.deadline.max(now);
-                attempt.rate.over(end.since(attempt.started_at)).max(attempt.cost(end))
+                // Traffic may use up the cost cap, whatever the deadline.
+                let cost_cap = attempt.limits.traffic.map(|budget| budget.cap_at);
+                let end = cost_cap.unwrap_or(attempt.limits.deadline).max(now);
+                attempt.rate.over(end.since(attempt.started_at)).max(attempt.rent(end))
+                    + attempt.pull_cost()
             }
             _ => attempt.cost(now),
         };
-        self.attempts.iter().map(most).sum()
+        self.attempts.iter().map(|attempt| most(attempt) + attempt.reserve()).sum()
     }
 
     pub fn usd_per_hour(&self) -> Usd {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::spot::SpotSaving;
 use super::{Attempt, PodState, Run, State};
 use crate::checks::{Stage, StageName};
 use crate::monitor::{Finding, Usage};
@@ -45,6 +46,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// Creates that got no answer and could still turn into a pod.
     pub unconfirmed_creates: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spot: Option<SpotSaving>,
     #[serde(flatten)]
     pub what_ran: WhatRan,
     /// The last value of each metric. They are read from the log, so not every report has them.
@@ -105,6 +108,7 @@ impl WhatRan {
 #[derive(Serialize)]
 pub struct PodReport {
     id: String,
+    provider: String,
     terminated: bool,
     gpu: String,
     count: u32,
@@ -113,6 +117,10 @@ pub struct PodReport {
     usd_per_hour: Usd,
     seconds: f64,
     cost_usd: Usd,
+    /// On a market: the host's id, whether the price is a bid, and the part of the cost that is traffic.
+    machine: Option<String>,
+    spot: bool,
+    traffic_usd: Usd,
     fault: Option<Cause>,
     reused_by: Option<String>,
     stages: Vec<Stage>,
@@ -127,9 +135,13 @@ pub struct EventReport {
 
 impl PodReport {
     /// `None` for an attempt that has no pod.
-    fn new(attempt: &Attempt, now: Time) -> Option<Self> {
+    fn new(run: &Run, attempt: &Attempt, now: Time) -> Option<Self> {
         Some(Self {
             id: attempt.pod.clone()?,
+            provider: run.job.target.site_of(&attempt.candidate).to_string(),
+            machine: attempt.candidate.machine().map(String::from),
+            spot: attempt.candidate.is_bid(),
+            traffic_usd: attempt.traffic_cost(),
             terminated: !attempt.is_open() && attempt.reused_by.is_none(),
             gpu: attempt.candidate.gpu.clone(),
             count: attempt.candidate.count,
@@ -190,12 +202,17 @@ impl Run {
             usage: last.and_then(|attempt| attempt.usage.clone()),
             findings: last.map(|attempt| attempt.findings.clone()).unwrap_or_default(),
             stages: STAGES.map(stage).into(),
-            pods: self.attempts.iter().filter_map(|attempt| PodReport::new(attempt, now)).collect(),
+            pods: self
+                .attempts
+                .iter()
+                .filter_map(|attempt| PodReport::new(self, attempt, now))
+                .collect(),
             unconfirmed_creates: self
                 .attempts
                 .iter()
                 .filter(|attempt| attempt.state() == PodState::Unconfirmed)
                 .count(),
+            spot: self.spot_saving(now),
             what_ran: WhatRan::of(self),
             metrics: None,
             error,

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::compression::Compressing;
 use super::log::{CHUNK, Decoder, LARGEST_CHUNK, Stream};
 use super::stream::{KEYSTROKES, StreamOp};
-use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Request, Status};
+use super::{ARM_LIMIT, Check, DecodeError, LONG_POLL, Limits, Metered, Request, Status};
 use crate::transfer::{
     Digest, Entry, Folder, Listing, Piece, Replaced, Replacement, TransferError, TransferResult,
     Tree, Twin, retry_transfer,
@@ -68,6 +68,8 @@ pub struct Link {
     debug_from: Mutex<Option<u64>>,
     /// How much of the log to ask for at once. It grows while the link keeps up.
     log_chunk: Mutex<u64>,
+    /// The last reading of the pod's traffic, and when it came.
+    metered: Mutex<Option<(Metered, Time)>>,
 }
 
 impl Link {
@@ -77,6 +79,7 @@ impl Link {
             http: Compressing::new(http),
             receiver_wants: AtomicUsize::default(),
             log_chunk: Mutex::new(CHUNK),
+            metered: Mutex::default(),
             url,
             token: token.into(),
             failing_since: Mutex::default(),
@@ -99,6 +102,10 @@ impl Link {
     /// Whether the receiver has answered since the agent last did.
     pub fn has_lost_agent(&self) -> bool {
         self.receiver_answered.load(Ordering::Relaxed)
+    }
+
+    pub fn metered(&self) -> Option<(Metered, Time)> {
+        *lock(&self.metered)
     }
 
     pub fn sent_bytes(&self) -> u64 {
@@ -259,6 +266,9 @@ impl Link {
         if log.len() as u64 >= CHUNK {
             let next = if started.elapsed() < secs(1) { log.len() * 4 } else { log.len() / 2 };
             *lock(&self.log_chunk) = (next as u64).clamp(CHUNK, LARGEST_CHUNK);
+        }
+        if let Some(reading) = status.traffic {
+            *lock(&self.metered) = Some((reading, self.clock.now()));
         }
         if let Some((lines, next)) = status.debug.take() {
             for line in lines {

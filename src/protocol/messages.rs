@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::stream::StreamOp;
 use super::{Job, Secrets};
+use crate::catalog::{Traffic, TrafficPrice};
 use crate::transfer::{Digest, Entry, Piece, Replacement, Twin};
-use crate::util::Time;
+use crate::util::{Time, Usd};
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 6, 0);
+pub const VERSION: Version = Version::new(1, 7, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -24,6 +25,11 @@ pub const BOOT_DEADLINE_VARIABLE: &str = "GPUDEPLOY_BOOT_DEADLINE";
 pub const PRIVATE_URLS_VARIABLE: &str = "GPUDEPLOY_PRIVATE_URLS";
 /// The port that a rented pod's agent listens on.
 pub const PORT_VARIABLE: &str = "GPUDEPLOY_PORT";
+/// If this is set, the agent speaks TLS, and prints its certificate's fingerprint after [`FINGERPRINT_PREFIX`].
+pub const TLS_VARIABLE: &str = "GPUDEPLOY_TLS";
+pub const FINGERPRINT_PREFIX: &str = "gpudeploy: certificate: ";
+/// On a pod whose traffic is billed: the file that counts it, in the format of `/proc/net/dev`.
+pub const TRAFFIC_FILE_VARIABLE: &str = "GPUDEPLOY_TRAFFIC_FILE";
 /// The header on every reply of the agent, with its protocol version. A reply without it is not the agent's.
 pub const AGENT_HEADER: &str = "x-gpudeploy-agent";
 /// The header on every reply of the bootstrap's receiver, with the size of the archive that it waits for.
@@ -240,4 +246,18 @@ pub struct Limits {
     pub deadline: Time,
     /// Keep the pod until the deadline, even with no job and no client.
     pub held: bool,
+    /// For a cost cap on a pod whose traffic is billed. That traffic brings the times above forward.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<TrafficBudget>,
+}
+
+/// What the agent needs to turn its pod's traffic into time.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrafficBudget {
+    pub price: TrafficPrice,
+    /// The traffic that earlier runs on this pod have paid for.
+    pub paid: Traffic,
+    pub usd_per_hour: Usd,
+    /// When the cost cap would be reached with no more traffic than that.
+    pub cap_at: Time,
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::Traffic;
 use crate::monitor::{Finding, Usage};
 use crate::transfer::checkpoint::Wholeness;
 use crate::util::Time;
@@ -35,6 +36,18 @@ pub struct Status {
     /// The outputs are so large that the agent needs to know the link's rate.
     #[serde(default)]
     pub wants_pace: bool,
+    /// `None` on a pod whose traffic is not billed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Metered>,
+}
+
+/// A reading of a pod's traffic.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metered {
+    /// Since the pod was created.
+    pub total: Traffic,
+    /// With it, the cost cap leaves only enough to stop the job and save its outputs.
+    pub has_reached_cap: bool,
 }
 
 /// The state of the job or of the trial.

@@ -10,7 +10,7 @@ use secrecy::SecretString;
 use super::rehearsal::Simulator;
 use super::{Account, Endpoint, Mount, OnMessage, Provider, ProviderError, Site, Target};
 use crate::agent::SelfTerminator;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Offer};
 use crate::cluster::NodeGpus;
 use crate::cuda::Binary;
 use crate::resolve::PodRequirements;
@@ -36,6 +36,10 @@ pub struct CloudInfo {
     pub url_variable: &'static str,
     /// The variable that holds the account's key. It is never passed to a job.
     pub key_variable: &'static str,
+    /// It refuses to rent a pod unless the account has credit for an hour of it.
+    pub needs_hour_of_credit: bool,
+    /// How long it may take to show that a pod has terminated itself.
+    pub self_termination_time: Duration,
 }
 
 /// The ways in which providers differ. Code outside a provider's folder decides by these, and never by a name.
@@ -45,6 +49,10 @@ pub struct Capabilities {
     pub is_rented: bool,
     /// The provider itself can stop a pod at a set time.
     pub has_stop_time: bool,
+    /// Each offer is one host, which sets its own prices, bills traffic, and takes bids.
+    pub is_market: bool,
+    /// A pod can mount a network volume.
+    pub has_volumes: bool,
     /// Jobs run in a container image. Otherwise they run on the machine itself.
     pub runs_image: bool,
     /// The provider picks a host that has the GPUs, and a bad host can be replaced by another.
@@ -68,6 +76,8 @@ impl Capabilities {
     pub const NONE: Self = Self {
         is_rented: false,
         has_stop_time: false,
+        is_market: false,
+        has_volumes: false,
         runs_image: false,
         has_many_hosts: false,
         can_exclude_host: false,
@@ -84,6 +94,8 @@ pub struct Connection<'a> {
     pub target: &'a Target,
     pub account: Account,
     pub home: &'a Home,
+    /// For a cloud. All the clouds of a run correct the same clock.
+    pub clock: Clock,
     /// The account is on the provider's simulator, on loopback.
     pub is_rehearsal: bool,
     /// A file through which several processes share the provider's rate limit.
@@ -111,6 +123,11 @@ pub trait Backend: Sync {
     /// The account's key, or `None` if the user has not set one. A provider without keys returns an empty one.
     fn find_key(&self) -> Result<Option<SecretString>> {
         Ok(Some(SecretString::default()))
+    }
+
+    /// For a cloud: the built-in prices and their date, for when it cannot be asked.
+    fn price_list(&self, _wanted: &PodRequirements, _catalog: &Catalog) -> (Vec<Offer>, String) {
+        Default::default()
     }
 
     /// Called by the agent on a rented pod. Returns the code with which it terminates that pod.

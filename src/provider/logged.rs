@@ -7,10 +7,10 @@ use async_trait::async_trait;
 use tokio::time::Instant;
 
 use super::{
-    Billing, BootFailure, CreateError, OnMessage, Pod, PodName, PodSpec, Provider, ProviderError,
-    Registries, SelfTest, Volumes,
+    Address, Billing, BootFailure, CreateError, OnMessage, Pod, PodName, PodSpec, Provider,
+    ProviderError, Registries, SelfTest, Volumes,
 };
-use crate::catalog::{Catalog, Cloud, Offer};
+use crate::catalog::{Catalog, Offer};
 use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
@@ -61,8 +61,13 @@ impl Provider for Logged {
         self.inner.key_fingerprint()
     }
 
-    async fn offers(&self, clouds: &[Cloud], count: u32) -> Result<Vec<Offer>, ProviderError> {
-        self.log("offers", self.inner.offers(clouds, count), |offers| {
+    async fn offers(
+        &self,
+        wanted: &PodRequirements,
+        program: &[Binary],
+        catalog: &Catalog,
+    ) -> Result<Vec<Offer>, ProviderError> {
+        self.log("offers", self.inner.offers(wanted, program, catalog), |offers| {
             format!("{} found", offers.len())
         })
         .await
@@ -84,6 +89,7 @@ impl Provider for Logged {
         let order = spec.candidate;
         tracing::info!(
             image = order.image,
+            machine = order.machine(),
             data_centers = ?spec.data_centers,
             excluded = ?spec.excluded,
             "{} create {}: asking for {} x {}", self.site, spec.name, order.count, order.gpu
@@ -124,8 +130,12 @@ impl Provider for Logged {
         self.inner.ever_started(id).await
     }
 
-    fn link(&self, id: &str, port: u16, token: &str) -> Arc<Link> {
-        self.inner.link(id, port, token)
+    fn link(&self, id: &str, port: u16, token: &str, address: Option<&Address>) -> Arc<Link> {
+        self.inner.link(id, port, token, address)
+    }
+
+    fn address(&self, id: &str) -> Option<Address> {
+        self.inner.address(id)
     }
 
     async fn boot(

@@ -5,11 +5,13 @@
 
 mod account;
 mod backend;
+mod bootstrap;
 mod error;
 pub mod kubectl;
 mod logged;
 mod name;
 mod pod;
+mod providers;
 mod registry;
 pub mod rehearsal;
 pub mod self_hosted;
@@ -19,6 +21,7 @@ mod site;
 mod runpod;
 mod slurm;
 mod ssh;
+mod vast;
 
 use std::sync::Arc;
 
@@ -26,20 +29,22 @@ use async_trait::async_trait;
 
 pub use account::{Account, Endpoint};
 pub use backend::{Backend, Capabilities, CloudInfo, Cluster, Connection, Info};
+pub use bootstrap::EXIT_ONCE;
 pub use error::{BootFailure, CreateError, ErrorKind, ProviderError, Refusal};
 pub use name::PodName;
-pub use pod::{Mount, Pod, PodSpec};
+pub use pod::{Address, Mount, Pod, PodSpec};
+pub use providers::{Member, Providers};
 pub use registry::self_terminator;
 #[cfg(test)]
 pub use registry::simulated;
-pub use services::{Billing, Charge, Registries, SelfTest, Volumes};
-pub use site::{Site, Target};
+pub use services::{Billing, Charge, ExecTest, Question, Registries, SelfTest, Volumes};
+pub use site::{Site, Sites, Target};
 
-use crate::catalog::{Catalog, Cloud, Offer};
+use crate::catalog::{Catalog, Offer};
 use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
-use crate::resolve::{self, Plan, PodRequirements};
+use crate::resolve::{Plan, PodRequirements};
 use crate::util::{Clock, Failure, Time};
 
 /// A callback for one line of progress or one warning.
@@ -56,20 +61,24 @@ pub trait Provider: Send + Sync {
         String::new()
     }
 
-    /// The GPUs that are for rent now. Empty on the user's own machines.
-    async fn offers(&self, _clouds: &[Cloud], _count: u32) -> Result<Vec<Offer>, ProviderError> {
+    /// For a cloud: what is for rent now. It may leave out what cannot suit the job.
+    async fn offers(
+        &self,
+        _wanted: &PodRequirements,
+        _program: &[Binary],
+        _catalog: &Catalog,
+    ) -> Result<Vec<Offer>, ProviderError> {
         Ok(Vec::new())
     }
 
-    /// The pods to try for this program, best first.
+    /// For the user's own machines: the pods to try for this program, best first.
     async fn plan(
         &self,
-        wanted: &PodRequirements,
-        program: &[Binary],
-        catalog: &Catalog,
+        _wanted: &PodRequirements,
+        _program: &[Binary],
+        _catalog: &Catalog,
     ) -> Result<Plan, ProviderError> {
-        let offers = self.offers(&wanted.clouds, wanted.count).await?;
-        Ok(resolve::plan(wanted, program, &offers, catalog))
+        Ok(Plan::default())
     }
 
     /// Creates a pod. A request that may have taken effect must never be sent again: it could rent a second pod.
@@ -103,7 +112,12 @@ pub trait Provider: Send + Sync {
     }
 
     /// The link to a pod's agent. Nothing is sent yet.
-    fn link(&self, id: &str, port: u16, token: &str) -> Arc<Link>;
+    fn link(&self, id: &str, port: u16, token: &str, address: Option<&Address>) -> Arc<Link>;
+
+    /// What `boot` found out that a later `link` needs. `None` where the pod's id is enough.
+    fn address(&self, _id: &str) -> Option<Address> {
+        None
+    }
 
     /// Delivers the agent if `create` did not, and returns once it answers. The caller sets the time limit.
     async fn boot(

@@ -14,6 +14,15 @@ pub struct Mount {
     pub path: String,
 }
 
+/// Where a pod's agent listens, and how to know that it is that agent. Stored with the attempt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    /// `HOST:PORT`. It may have changed since.
+    pub socket: String,
+    /// The SHA-256 of the agent's certificate.
+    pub fingerprint: String,
+}
+
 /// The order for one pod.
 pub struct PodSpec<'a> {
     pub name: &'a PodName,
@@ -46,7 +55,7 @@ pub struct PodSpec<'a> {
 pub struct Pod {
     pub id: String,
     pub name: String,
-    /// The pod is stopped or permanently broken. Its disk is gone, and it only waits to be terminated.
+    /// The pod is stopped or permanently broken. It only waits to be terminated.
     pub is_stopped: bool,
     /// Whether the provider reports a live container.
     pub has_container: bool,

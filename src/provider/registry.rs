@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Backend, Site, runpod, slurm, ssh};
+use super::{Backend, Site, runpod, slurm, ssh, vast};
 use crate::agent::SelfTerminator;
 use crate::util::{Clock, Failure, Result};
 
@@ -21,7 +21,7 @@ macro_rules! providers {
     };
 }
 
-providers![&runpod::Runpod, &ssh::Local, &ssh::Remote, &slurm::Slurm];
+providers![&runpod::Runpod, &vast::Vast, &ssh::Local, &ssh::Remote, &slurm::Slurm];
 
 impl Site {
     /// The site that `export slurm` writes a script for.
@@ -30,12 +30,16 @@ impl Site {
     }
 }
 
-/// The provider that the in-memory simulation of whole runs uses.
+/// The providers that the in-memory simulation of whole runs uses.
 #[cfg(test)]
 pub mod simulated {
-    pub use super::runpod::bootstrap::DEADLINE_VARIABLE;
-    pub use super::runpod::simulator::{Cloud, Effect, Hosts, PodKey, Scenario, SimPod, StopTime};
+    pub use super::runpod::simulator::{Cloud as RunpodCloud, PodKey, Scenario, StopTime};
     pub use super::runpod::{RunpodProvider, RunpodTerminator};
+    pub use super::vast::simulator::{
+        Cloud as VastCloud, Quirk, Scenario as VastScenario, SimOffer,
+    };
+    pub use super::vast::{VastProvider, VastTerminator};
+    pub use crate::provider::bootstrap::DEADLINE_VARIABLE;
 }
 
 #[cfg(test)]

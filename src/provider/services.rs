@@ -42,13 +42,45 @@ pub trait SelfTest: Send + Sync {
     fn create_size(&self) -> usize;
     /// Sends a create of this size for a GPU that does not exist. `Ok` if it is refused for anything but its size.
     async fn try_create(&self, name: &PodName, bytes: usize) -> Result<(), ProviderError>;
-    /// The size in bytes of one part of the agent, when it is sent through the provider's exec call.
-    fn exec_part_size(&self) -> usize;
-    /// Sends one such part, and checks that it arrives intact.
-    async fn try_exec(&self, id: &str, part: &[u8]) -> Result<(), ProviderError>;
+    /// Create sizes to try above that, around the limits that the provider has documented.
+    fn larger_create_sizes(&self) -> &'static [usize];
+
     async fn has_log(&self, id: &str) -> Result<bool, ProviderError>;
+
+    /// `None` for a provider that has no exec call.
+    fn exec(&self) -> Option<&dyn ExecTest> {
+        None
+    }
+
+    /// The answer to a question about this running pod. `None` if the question is not one for this provider.
+    async fn observe(
+        &self,
+        _question: Question,
+        _id: &str,
+    ) -> Option<Result<String, ProviderError>> {
+        None
+    }
+}
+
+/// Things that a market does not document, and that gpudeploy is built not to depend on.
+#[derive(Clone, Copy, Debug)]
+pub enum Question {
+    VariableSize,
+    NewPodVisible,
+    LogDelay,
+    PullBilled,
+    ScheduledDelete,
+}
+
+/// The provider's exec call, which is a second way for the agent to reach a pod.
+#[async_trait]
+pub trait ExecTest: Send + Sync {
+    /// The size in bytes of one part of the agent.
+    fn part_size(&self) -> usize;
+
+    /// Sends one such part, and checks that it arrives intact.
+    async fn try_part(&self, id: &str, part: &[u8]) -> Result<(), ProviderError>;
+
     /// A script that exits 0 on a pod whose agent came through the receiver, and not through exec.
     fn came_by_receiver_script(&self) -> &'static str;
-    /// A script that makes the container exit. When it is run again on the same disk, it exits 0.
-    fn exit_once_script(&self) -> &'static str;
 }

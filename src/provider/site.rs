@@ -5,17 +5,17 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::logged::Logged;
 use super::registry::PROVIDERS;
 use super::{Account, Backend, Capabilities, CloudInfo, Connection, Endpoint, Provider};
-use crate::catalog::Cloud;
-use crate::resolve::{Candidate, Outcome, Plan};
+use crate::catalog::{Catalog, Offer};
+use crate::resolve::{Candidate, Plan, PodRequirements};
 use crate::util::{Cause, Exit, Failure, Result, Usd, debug_log, serde_as_text, text};
 
-/// A value of `--on`: a provider and, for SSH, the host.
+/// One place that `--on` names: a provider and, for SSH, the host.
 #[derive(Clone)]
 pub struct Site {
     pub backend: &'static dyn Backend,
@@ -48,6 +48,16 @@ impl Site {
 
     pub fn cloud(&self) -> Option<&'static CloudInfo> {
         self.backend.info().cloud.as_ref()
+    }
+
+    /// Its built-in prices, and their date.
+    pub fn price_list(&self, wanted: &PodRequirements, catalog: &Catalog) -> (Vec<Offer>, String) {
+        let (offers, date) = self.backend.price_list(wanted, catalog);
+        (self.claim(offers), date)
+    }
+
+    pub(super) fn claim(&self, offers: Vec<Offer>) -> Vec<Offer> {
+        offers.into_iter().map(|offer| Offer { provider: self.to_string(), ..offer }).collect()
     }
 
     /// Its name in messages.
@@ -130,10 +140,57 @@ impl fmt::Debug for Site {
 
 serde_as_text!(Site);
 
+/// All of `--on`: one site, or several clouds in the registry's order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sites {
+    pub first: Site,
+    pub others: Vec<Site>,
+}
+
+impl Sites {
+    pub fn iter(&self) -> impl Iterator<Item = &Site> + Clone {
+        [&self.first].into_iter().chain(&self.others)
+    }
+}
+
+impl From<Site> for Sites {
+    fn from(first: Site) -> Self {
+        Self { first, others: Vec::new() }
+    }
+}
+
+impl FromStr for Sites {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.contains(',') {
+            return text.parse::<Site>().map(Self::from);
+        }
+        let named: Vec<Site> = text.split(',').map(str::parse).collect::<Result<_, _>>()?;
+        if let Some(own) = named.iter().find(|site| !site.capabilities().is_rented) {
+            let clouds = text::join(Site::clouds(), ",");
+            return Err(format!(
+                "{own} must be named alone; only clouds go together, as in {clouds}"
+            ));
+        }
+        let mut clouds = Site::clouds().filter(|cloud| named.contains(cloud));
+        Ok(Self { first: clouds.next().unwrap_or_default(), others: clouds.collect() })
+    }
+}
+
+impl fmt::Display for Sites {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text::join(self.iter(), ","))
+    }
+}
+
 /// A site, with the job's settings for the user's own machines. Stored with each run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Target {
     pub site: Site,
+    /// More clouds that a pod may be rented on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<Site>,
     /// The user's own estimate of what an hour of the job costs there.
     pub usd_per_hour: Usd,
     pub force_cpu: bool,
@@ -150,6 +207,7 @@ impl Target {
     pub fn new(site: Site) -> Self {
         Self {
             site,
+            others: Vec::new(),
             usd_per_hour: Usd::ZERO,
             force_cpu: false,
             nodes: 1,
@@ -160,7 +218,29 @@ impl Target {
     }
 
     pub fn is_default(&self) -> bool {
-        self.site == Site::default()
+        self.site == Site::default() && self.others.is_empty()
+    }
+
+    pub fn sites(&self) -> impl Iterator<Item = &Site> + Clone {
+        [&self.site].into_iter().chain(&self.others)
+    }
+
+    /// Where this candidate is.
+    pub fn site_of(&self, candidate: &Candidate) -> &Site {
+        self.sites().find(|site| site.address == candidate.provider).unwrap_or(&self.site)
+    }
+
+    pub fn market(&self) -> Option<&Site> {
+        self.sites().find(|site| site.capabilities().is_market)
+    }
+
+    /// The keys that must never reach one of its pods. A market's host is a stranger, so there that is every cloud's.
+    pub fn guarded_keys(&self) -> Vec<SecretString> {
+        let is_guarded = |cloud: &Site| self.market().is_some() || *cloud == self.site;
+        Site::clouds()
+            .filter(is_guarded)
+            .filter_map(|cloud| cloud.backend.find_key().ok()?)
+            .collect()
     }
 
     /// For `#[serde(with)]`: the ledger stores the default provider as `null`.
@@ -179,18 +259,11 @@ impl Target {
         Candidate {
             gpu: gpu.into(),
             provider_id: self.site.to_string(),
-            cloud: Cloud::Secure,
+            provider: self.site.to_string(),
             count,
-            vram_gb: 0,
             usd_per_hour: self.usd_per_hour,
-            price_date: None,
-            min_cuda: None,
-            verdict: Outcome::Unknown,
             reason: "it is checked on that machine before the job starts".into(),
-            image: String::new(),
-            data_centers: Vec::new(),
-            measured_seconds: None,
-            cost_per_run_usd: None,
+            ..Candidate::default()
         }
     }
 

@@ -17,6 +17,9 @@ pub struct ImageFacts {
     pub cuda: Option<Version>,
     pub python: Option<Version>,
     pub torch: Option<Package>,
+    /// The bytes that a pull downloads, if the registry was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pull_bytes: Option<u64>,
 }
 
 fn capture(pattern: &str, text: &str) -> Option<Vec<String>> {
@@ -39,7 +42,7 @@ impl ImageFacts {
             name: name.to_owned(),
             cuda,
             python: version(r"[:_-]py(?:thon)?-?(3)\.?([0-9]{1,2})"),
-            torch: None,
+            ..Self::default()
         };
         facts.with_torch(torch.as_deref(), cuda)
     }

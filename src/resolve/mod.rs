@@ -2,6 +2,7 @@
 
 mod binary;
 pub mod builds;
+mod candidate;
 mod compatibility;
 mod device;
 mod fit;
@@ -19,10 +20,11 @@ mod tests;
 mod verdict;
 
 pub use builds::{Package, judge_and_advise};
+pub use candidate::{Candidate, ExpectedUse};
 pub use compatibility::Compatibility;
 pub use device::{Device, Host};
 pub use image::{Needs, glibc_advice, has_library};
 pub use image_facts::ImageFacts;
 pub use pick::{Measured, Pick};
-pub use plan::{Candidate, Plan, PodRequirements, Rejected, plan};
+pub use plan::{Plan, PodRequirements, Rejected, plan};
 pub use verdict::{Outcome, Verdict, judge};

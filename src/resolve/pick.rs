@@ -1,10 +1,11 @@
-//! Orders candidates by the job's measured time or cost, if there are measurements.
+//! Orders candidates by what the job would cost on them, or by its measured time.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Candidate;
+use super::{Candidate, PodRequirements};
 use crate::util::Usd;
 
 /// What candidates are ordered by: the value of `--pick`.
@@ -32,26 +33,32 @@ pub struct Measured {
 }
 
 /// Sorts candidates that are already in order of price. Returns notes for the user about the new order.
-pub(super) fn order(
-    candidates: &mut [Candidate],
-    pick: Option<Pick>,
-    measured: &Measured,
-) -> Vec<String> {
+pub(super) fn order(candidates: &mut [Candidate], wanted: &PodRequirements) -> Vec<String> {
+    let PodRequirements { pick, measured, expected, .. } = wanted;
     for candidate in candidates.iter_mut() {
         candidate.measured_seconds = measured.seconds.get(&candidate.gpu).copied();
         candidate.cost_per_run_usd = candidate
             .measured_seconds
             .map(|seconds| Usd::from_dollars(candidate.usd_per_hour.dollars() * seconds / 3600.0));
+        let time = candidate
+            .measured_seconds
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        candidate.expected_cost_usd =
+            Some(candidate.expected_cost(time.unwrap_or(expected.time), expected));
     }
     let figure = |candidate: &Candidate| match pick.unwrap_or(Pick::Cost) {
-        Pick::Cost => candidate.cost_per_run_usd.map(|cost| cost.0),
+        Pick::Cost => {
+            candidate.measured_seconds.and(candidate.expected_cost_usd).map(|cost| cost.0)
+        }
         Pick::Speed => candidate.measured_seconds.map(|seconds| (seconds * 1000.0) as i64),
         Pick::Price => None,
     };
     let has_failed = |candidate: &Candidate| measured.failed.contains(&candidate.gpu);
+    if *pick != Some(Pick::Price) {
+        candidates.sort_by_key(|candidate| candidate.expected_cost(expected.time, expected));
+    }
     candidates
         .sort_by_key(|candidate| (has_failed(candidate), figure(candidate).unwrap_or(i64::MAX)));
-
     let has_figures = candidates.iter().any(|candidate| candidate.measured_seconds.is_some());
     let mut notes = if has_figures { measured.notes.clone() } else { Vec::new() };
     if !has_figures && pick.is_some_and(|pick| pick != Pick::Price) {

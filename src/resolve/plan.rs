@@ -1,14 +1,15 @@
 //! Turns offers into the pods to try, cheapest first, and keeps the reason for each one left out.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::planner::{Planner, Rejection};
-use super::{ImageFacts, Measured, Needs, Outcome, Pick};
+use super::{Candidate, ExpectedUse, ImageFacts, Measured, Needs, Outcome, Pick};
 use crate::catalog::sizing::Workload;
 use crate::catalog::{Catalog, Cloud, Gpu, Offer};
-use crate::cuda::{Binary, Version};
+use crate::cuda::Binary;
 use crate::size::matrix::{self, Status};
 use crate::util::{Cause, Exit, Failure, Usd, text};
 
@@ -34,34 +35,19 @@ pub struct PodRequirements {
     pub pick: Option<Pick>,
     pub measured: Measured,
     pub workload: Option<Workload>,
-}
-
-/// A pod that could be rented: an offer that suits the job, and the image to use.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Candidate {
-    pub gpu: String,
-    pub provider_id: String,
-    pub cloud: Cloud,
-    pub count: u32,
-    pub vram_gb: u32,
-    /// The price of all its GPUs, without the disk.
-    pub usd_per_hour: Usd,
-    pub price_date: Option<String>,
-    pub min_cuda: Option<Version>,
-    pub verdict: Outcome,
-    pub reason: String,
-    pub image: String,
-    /// The data centres that have stock. Empty if that is not known.
-    pub data_centers: Vec<String>,
-    /// The job's run time on this GPU, from a validation. `None` if it was not measured.
-    #[serde(default)]
-    pub measured_seconds: Option<f64>,
-    #[serde(default)]
-    pub cost_per_run_usd: Option<Usd>,
+    /// Bids are allowed too.
+    pub spot: bool,
+    pub expected: ExpectedUse,
+    /// The machines that have failed, by provider. They are read from the ledger for each plan.
+    #[serde(skip)]
+    pub bad_hosts: BTreeMap<String, Vec<String>>,
+    /// Every GPU model is of interest, and not only the cheapest offers.
+    #[serde(skip)]
+    pub lists_every_gpu: bool,
 }
 
 /// A GPU that is left out of a plan, with the reason and the fix.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rejected {
     pub gpu: String,
     pub cloud: Option<Cloud>,
@@ -89,6 +75,12 @@ impl Plan {
         in_stock.chain(self.highest_price_out_of_stock).max()
     }
 
+    /// As [`Self::highest_price`], with the disk. `disk` is its usual price.
+    pub fn highest_rate(&self, disk: Usd) -> Usd {
+        let in_stock = self.candidates.iter().map(Candidate::rate);
+        in_stock.fold(self.highest_price().unwrap_or_default() + disk, Usd::max)
+    }
+
     pub fn is_out_of_stock(&self) -> bool {
         self.rejected.iter().any(|rejected| rejected.cause == Cause::OutOfStock)
     }
@@ -106,7 +98,7 @@ impl Plan {
     pub fn refusal_without_plan_hint(&self) -> Failure {
         let distance = |rejected: &&Rejected| match rejected.cause {
             Cause::OutOfStock => 0,
-            Cause::OverMaxPrice | Cause::NotValidated => 1,
+            Cause::OverMaxPrice | Cause::MaxCost | Cause::NotValidated => 1,
             Cause::TooLittleMemory | Cause::TooFewGpus => 3,
             Cause::NotOffered | Cause::NotCuda | Cause::UnknownGpu => 4,
             _ => 2,
@@ -121,7 +113,7 @@ impl Plan {
             None => Failure::new(
                 Exit::NothingToRent,
                 Cause::OutOfStock,
-                "Runpod offers no GPU at all",
+                "no GPU at all is for rent",
                 "try again later",
             ),
         }
@@ -155,19 +147,22 @@ pub fn plan(
                             Some(offer.usd_per_gpu_hour * wanted.count);
                     }
                     let gpu = gpu.as_ref().map_or(&offer.id, |gpu| &gpu.name).clone();
-                    plan.rejected.push(Rejected {
-                        gpu,
-                        cloud: Some(offer.cloud),
-                        cause,
-                        reason,
-                        fix,
-                    });
+                    let rejected = Rejected { gpu, cloud: Some(offer.cloud), cause, reason, fix };
+                    // A market has many offers of one GPU.
+                    let is_alike = |other: &Rejected| {
+                        (&other.gpu, other.cloud, &other.cause)
+                            == (&rejected.gpu, rejected.cloud, &rejected.cause)
+                    };
+                    if offer.terms.is_none() || !plan.rejected.iter().any(is_alike) {
+                        plan.rejected.push(rejected);
+                    }
                 }
             }
         }
     }
     plan.rejected.extend(wanted.gpus.iter().filter_map(|name| not_offered(name, wanted, &offers)));
-    plan.notes.extend(super::pick::order(&mut plan.candidates, wanted.pick, &wanted.measured));
+    super::candidate::add_on_demand_prices(&mut plan.candidates);
+    plan.notes.extend(super::pick::order(&mut plan.candidates, wanted));
     // A GPU that only --force allows is tried after every one that should work.
     plan.candidates.sort_by_key(|candidate| candidate.verdict.max(Outcome::Unknown));
     note_missing_libraries(&mut plan, &needs, catalog);
@@ -202,10 +197,10 @@ fn not_offered(name: &str, wanted: &PodRequirements, offers: &[OfferedGpu]) -> O
     }
     let fix = match clouds.first() {
         Some(cloud) => format!("use --cloud {cloud}"),
-        None => "`gpudeploy gpus --on runpod` lists what it rents".into(),
+        None => "`gpudeploy gpus --on runpod` lists what Runpod rents, and `--on vast` what Vast.ai does".into(),
     };
     let allowed = text::join(&wanted.clouds, " or ");
-    let reason = format!("Runpod does not rent {name} in its {allowed} cloud");
+    let reason = format!("{name} is not for rent in the {allowed} cloud");
     Some(Rejected { gpu: name.into(), cloud: None, cause: Cause::NotOffered, reason, fix })
 }
 

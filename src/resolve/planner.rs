@@ -4,10 +4,10 @@ use super::image::{Choice, OLDEST_USUAL_HOST, glibc_advice};
 use super::{
     Candidate, Device, Host, ImageFacts, Needs, Outcome, PodRequirements, Verdict, judge_and_advise,
 };
-use crate::catalog::{Catalog, Gpu, Image, Offer};
+use crate::catalog::{Catalog, Gpu, Image, Offer, Traffic};
 use crate::cuda::{Binary, Driver, Version};
 use crate::size::matrix::{self, Status};
-use crate::util::Cause;
+use crate::util::{Cause, Usd};
 
 /// Why an offer is not a candidate, and what the user can do about it.
 #[derive(Clone)]
@@ -74,6 +74,18 @@ fn image_choices<'a>(
     }
 }
 
+/// An offer that names its driver is never tried with one that is too old, even with `--force`.
+fn check_driver(offer: &Offer, gpu: &str, needed: Option<Driver>) -> Result<(), Rejection> {
+    match offer.terms.as_ref().and_then(|terms| terms.driver).zip(needed) {
+        Some((driver, needed)) if driver < needed => Err(Rejection::new(
+            Cause::DriverTooOld,
+            format!("a host with {gpu} has driver {driver}, and the program needs {needed}"),
+            "add --wait, allow more GPU types, or build with an older CUDA",
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// The image to try with `--force` when none is suitable.
 fn fallback_image<'a>(wanted: &PodRequirements, catalog: &'a Catalog) -> Option<&'a Image> {
     let images =
@@ -126,6 +138,7 @@ impl<'a> Planner<'a> {
         self.check_memory(gpu)?;
         self.check_count_and_price(offer, &gpu.name)?;
         self.check_validated(&gpu.name)?;
+        check_driver(offer, &gpu.name, verdict.min_driver)?;
 
         let driver_cuda = verdict.min_driver.and_then(|driver| toolkits.cuda_needed_for(driver));
         let workload_cuda = self.wanted.workload.as_ref().map(|_| self.catalog.workloads.min_cuda);
@@ -134,22 +147,49 @@ impl<'a> Planner<'a> {
         let (image, min_cuda) =
             self.pick_image(offer, gpu, driver_cuda.max(workload_cuda), newest_cuda)?;
         let data_centers = self.data_centers_with_stock(offer, &gpu.name)?;
-        Ok(Candidate {
-            gpu: gpu.name.clone(),
-            provider_id: offer.id.clone(),
-            cloud: offer.cloud,
-            count: self.wanted.count,
-            vram_gb: gpu.vram_gb,
-            usd_per_hour: offer.usd_per_gpu_hour * self.wanted.count,
-            price_date: offer.date.clone(),
-            min_cuda,
-            verdict: verdict.outcome,
-            reason: verdict.reason,
-            image,
-            data_centers,
-            measured_seconds: None,
-            cost_per_run_usd: None,
-        })
+        self.with_prices(
+            offer,
+            Candidate {
+                provider: offer.provider.clone(),
+                min_driver: verdict.min_driver,
+                gpu: gpu.name.clone(),
+                provider_id: offer.id.clone(),
+                cloud: offer.cloud,
+                count: self.wanted.count,
+                vram_gb: gpu.vram_gb,
+                usd_per_hour: offer.usd_per_gpu_hour * self.wanted.count,
+                price_date: offer.date.clone(),
+                min_cuda,
+                verdict: verdict.outcome,
+                reason: verdict.reason,
+                image,
+                data_centers,
+                ..Candidate::default()
+            },
+        )
+    }
+
+    /// Adds what is billed besides the GPUs, and refuses a host on which that alone would use up the cost cap.
+    fn with_prices(&self, offer: &Offer, mut pod: Candidate) -> Result<Candidate, Rejection> {
+        let expected = &self.wanted.expected;
+        let usual_disk = self.catalog.prices.disk_rate(expected.disk_gb);
+        pod.host.clone_from(&offer.terms);
+        pod.disk_usd_per_hour =
+            Some(offer.terms.as_ref().map_or(usual_disk, |terms| terms.disk_usd_per_hour));
+        let known_size = self.wanted.image.as_ref().and_then(|image| image.pull_bytes);
+        let pull = known_size.unwrap_or_else(|| self.catalog.images.pull_bytes(&pod.image));
+        pod.pull_usd = pod.traffic_cost(Traffic::inward(pull));
+        let before_job = pod.fixed_cost(pod.rate()) + pod.traffic_cost(expected.known_traffic);
+        match expected.max_cost.filter(|cap| before_job > Usd::ZERO && before_job >= *cap) {
+            Some(cap) => {
+                let reason = format!(
+                    "on {}, the image's pull, the job's files and the minutes billed after the pod's end may cost {before_job}, which leaves nothing of the cap of {cap}",
+                    pod.gpu
+                );
+                Err(Rejection::new(Cause::MaxCost, reason, "raise --max-cost"))
+            }
+            None => Ok(pod),
+        }
     }
 
     fn check_program(&self, device: &Device) -> Result<Verdict, Rejection> {
@@ -293,7 +333,9 @@ impl<'a> Planner<'a> {
             (None, Some(_), _) => Err(Rejection::out_of_stock(format!(
                 "every {gpu} host with CUDA {least} or later is taken"
             ))),
-            (None, None, Some(image)) if self.wanted.force => Ok((image.name.clone(), None)),
+            (None, None, Some(image)) if self.wanted.force && offer.terms.is_none() => {
+                Ok((image.name.clone(), None))
+            }
             _ => {
                 let best = offer
                     .host_cuda

@@ -13,10 +13,11 @@ use crate::cuda::{Binary, Driver, Format, Version, library_stem};
 use crate::util::{Cause, text};
 
 /// Whether a program runs, from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
     Runs,
+    #[default]
     Unknown,
     /// Some of its GPU code does not load.
     Partly,

@@ -112,7 +112,11 @@ pub fn write(client: &Client, subject: &Subject, with_failed_start: bool) -> Str
 
 fn summary(run: &Run) -> String {
     let mut lines = vec![run.summary(Clock::system().now())];
-    lines.push(format!("started: {}, on {}", run.created_at, run.job.target.site));
+    lines.push(format!(
+        "started: {}, on {}",
+        run.created_at,
+        text::join(run.job.target.sites(), ",")
+    ));
     lines.extend(run.job.on_pod.command.iter().map(|command| format!("command: {command}")));
     lines.extend(run.outcome().map(|failure| format!("failure ({}): {failure}", failure.cause)));
     lines.extend(run.events.iter().map(|event| format!("{}: {}", event.at, event.message)));

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+
 use super::teardown::gc;
 use super::{Event, Reporter, Role, RunHandle, Workspace, supervise};
 use crate::catalog::Catalog;
@@ -11,9 +13,9 @@ use crate::inspect;
 use crate::job::libraries;
 use crate::job::software::Survey;
 use crate::ledger::{Attempt, Ledger, Run, State};
-use crate::provider::{Account, Connection, Pod, Provider, Site, Target};
+use crate::provider::{Account, Connection, Member, Pod, Provider, Providers, Site, Target};
 use crate::util::time::secs;
-use crate::util::{Failure, Home, Result};
+use crate::util::{Clock, Failure, Home, Result};
 
 /// The starting point of every command and workflow. It prints nothing itself: messages go to `reporter`.
 #[derive(Clone)]
@@ -29,8 +31,8 @@ pub struct Client {
 pub struct Opened {
     pub handle: RunHandle,
     pub workspace: Arc<Workspace>,
-    /// False if the run's provider needs a key and this shell has none for it.
-    pub has_key: bool,
+    /// The run's cloud, if this shell has no key for it.
+    lacks_key_of: Option<Site>,
 }
 
 impl Client {
@@ -76,46 +78,38 @@ impl Client {
         Workspace::open(&self.home, run, self.catalog.clone())
     }
 
+    /// Connects to each of these sites of the target, with its account.
     pub fn connect(
         &self,
         target: &Target,
-        account: Account,
+        accounts: Vec<(Site, Account)>,
         is_rehearsal: bool,
-    ) -> Result<Arc<dyn Provider>> {
-        let shared_rate_limit = self.shared_rate_limit.as_deref();
-        target.site.connect(Connection {
-            target,
-            account,
-            home: &self.home,
-            is_rehearsal,
-            shared_rate_limit,
-        })
+    ) -> Result<Providers> {
+        let clock = Clock::system();
+        let connect = |(site, account): (Site, Account)| {
+            let endpoint = account.endpoint.clone();
+            let provider = site.connect(Connection {
+                target,
+                account,
+                home: &self.home,
+                clock: clock.clone(),
+                is_rehearsal,
+                shared_rate_limit: self.shared_rate_limit.as_deref(),
+            })?;
+            Ok(Member { site, endpoint, provider })
+        };
+        accounts.into_iter().map(connect).collect::<Result<_>>().map(Providers::new)
     }
 
-    /// Connects to each cloud that the user has a key for.
-    pub fn clouds(&self) -> Result<Vec<(Site, Arc<dyn Provider>)>> {
-        let mut connected = Vec::new();
-        for site in Site::clouds() {
-            if let Some(account) = site.find_account()? {
-                let provider = self.connect(&Target::new(site.clone()), account, false)?;
-                connected.push((site, provider));
-            }
-        }
-        Ok(connected)
+    /// Warns of our overdue pods on each of these accounts. A cloud that is slow to list them holds nothing up for long.
+    pub async fn check_accounts(&self, providers: &Providers) {
+        let check = |member| tokio::time::timeout(secs(5), self.warn_of_overdue_pods(member));
+        join_all(providers.members().iter().map(|member| check(&*member.provider))).await;
     }
 
-    /// Like [`Self::clouds`], but fails if there is no key at all.
-    pub fn require_clouds(&self) -> Result<Vec<(Site, Arc<dyn Provider>)>> {
-        let clouds = self.clouds()?;
-        if clouds.is_empty() {
-            Site::default().require_account()?;
-        }
-        Ok(clouds)
-    }
-
-    /// Warns of our overdue pods on this account. Returns all its pods, if they could be listed.
-    pub async fn warn_of_overdue_pods(&self, provider: &dyn Provider) -> Option<Vec<Pod>> {
-        let pods = provider.list().await.ok()?;
+    /// Warns of our overdue pods on this account. Returns all its pods.
+    pub async fn warn_of_overdue_pods(&self, provider: &dyn Provider) -> Result<Vec<Pod>> {
+        let pods = provider.list().await?;
         for (pod, overdue) in gc::overdue_pods(provider, &pods).await {
             let rate =
                 pod.usd_per_hour.map(|rate| format!(", billing {rate}/h")).unwrap_or_default();
@@ -125,7 +119,7 @@ impl Client {
                 overdue.words()
             ));
         }
-        Some(pods)
+        Ok(pods)
     }
 
     /// Opens a run by its id, a unique prefix, its name or `last`.
@@ -138,10 +132,8 @@ impl Client {
     pub async fn find_and_check_account(&self, wanted: &str) -> Result<Opened> {
         let opened = self.find(wanted)?;
         let run = opened.handle.run();
-        if opened.has_key && run.is_open() && run.job.capabilities().is_rented {
-            let _ =
-                tokio::time::timeout(secs(5), self.warn_of_overdue_pods(&*opened.handle.provider))
-                    .await;
+        if opened.has_key() && run.is_open() && run.job.capabilities().is_rented {
+            self.check_accounts(&opened.handle.providers).await;
         }
         Ok(opened)
     }
@@ -158,53 +150,70 @@ impl Client {
     /// Opens a run. This works without a key as far as it can: logs and outputs need none.
     pub fn open(&self, run: Run, ledger: Arc<Ledger>) -> Result<Opened> {
         let workspace = Arc::new(self.workspace(&run));
-        let key = if run.is_rehearsal {
-            Some(workspace.simulator_key().into())
-        } else {
-            // Never send the key to an address that only the ledger names, and this shell does not.
-            let account = run.job.target.site.find_account()?;
-            account
-                .filter(|account| account.endpoint.api == run.endpoint.api)
-                .map(|account| account.key)
-        };
-        let has_key = key.is_some();
-        let account = Account { endpoint: run.endpoint.clone(), key: key.unwrap_or_default() };
-        let provider = self.connect(&run.job.target, account, run.is_rehearsal)?;
+        let mut accounts = Vec::new();
+        let mut keyless = Vec::new();
+        for site in run.job.target.sites() {
+            let endpoint = run.account_at(site).endpoint;
+            let key = if run.is_rehearsal {
+                Some(workspace.simulator_key().into())
+            } else {
+                // Never send the key to an address that only the ledger names, and this shell does not.
+                let account =
+                    site.find_account()?.filter(|account| account.endpoint.api == endpoint.api);
+                account.map(|account| account.key)
+            };
+            keyless.extend(key.is_none().then(|| site.clone()));
+            accounts.push((site.clone(), Account { endpoint, key: key.unwrap_or_default() }));
+        }
+        let providers = self.connect(&run.job.target, accounts, run.is_rehearsal)?;
         workspace.keep_debug_log();
-        if has_key && run.is_open() && provider.key_fingerprint() != run.key_fingerprint {
+        let has_other_key = |Member { site, provider, .. }: &Member| {
+            !keyless.contains(site)
+                && provider.key_fingerprint() != run.account_at(site).key_fingerprint
+        };
+        if run.is_open() && providers.members().iter().any(has_other_key) {
             self.warn(&format!("run {} was started with another key; if that was another account, its pod cannot be seen from here", run.id));
+        }
+        // One cloud's key is enough while the run has no pod on another.
+        if keyless.len() < providers.members().len() {
+            keyless.retain(|site| {
+                run.attempts
+                    .iter()
+                    .any(|attempt| attempt.is_open() && run.site_of(attempt.number) == site)
+            });
         }
         let handle = RunHandle::new(
             run,
-            provider,
+            providers.into(),
             ledger,
             self.catalog.clone(),
             workspace.clone(),
             self.reporter.clone(),
         );
-        Ok(Opened { handle, workspace, has_key })
+        Ok(Opened { handle, workspace, lacks_key_of: keyless.into_iter().next() })
     }
 }
 
 impl Opened {
+    pub fn has_key(&self) -> bool {
+        self.lacks_key_of.is_none()
+    }
+
     pub fn require_key(&self) -> Result<()> {
-        let run = self.handle.run();
-        let site = &run.job.target.site;
+        let Some(site) = &self.lacks_key_of else { return Ok(()) };
+        let api = self.handle.run().account_at(site).endpoint.api;
         match site.cloud() {
-            _ if self.has_key => Ok(()),
-            Some(cloud) if site.backend.endpoint(site)?.api != run.endpoint.api => {
-                Err(Failure::input(
-                    format!("the run was started against {}", run.endpoint.api),
-                    format!("set {} to that", cloud.url_variable),
-                ))
-            }
+            Some(cloud) if site.backend.endpoint(site)?.api != api => Err(Failure::input(
+                format!("the run was started against {api}"),
+                format!("set {} to that", cloud.url_variable),
+            )),
             _ => site.require_account().map(drop),
         }
     }
 
     /// Starts a new guardian if the run has lost its own, as after a restart of this machine.
     pub fn restart_guardian(&self) {
-        if self.has_key && self.handle.run().is_open() {
+        if self.has_key() && self.handle.run().is_open() {
             let _ = self.workspace.spawn_guardian(false);
         }
     }

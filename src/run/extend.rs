@@ -97,7 +97,7 @@ async fn extend_pod(handle: &RunHandle, run: &Run, caps: Caps, pod: &ConnectedPo
                 false => {
                     handle
                         .move_stop_time(
-                            &pod.id,
+                            (&attempt.candidate, &pod.id),
                             current,
                             budget::needed_until(&extended, &attempt, now),
                         )
@@ -106,7 +106,7 @@ async fn extend_pod(handle: &RunHandle, run: &Run, caps: Caps, pod: &ConnectedPo
             });
     }
     let name = run.pod_name(attempt.number, limits.deadline);
-    handle.provider.set_deadline(&pod.id, &name).await?;
+    handle.provider(pod.number).set_deadline(&pod.id, &name).await?;
     handle.commit(|run| {
         run.caps = caps;
         let stored = run.attempt_mut(attempt.number);

@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
 use super::outputs::RUNS_FOLDER;
-use super::planning::pin_to_volume;
+use super::planning::{accounts_of, avoiding_bad_hosts, pin_to_volume};
 use super::rehearsal::{self, Container, RehearsalImage};
 use super::{
     Client, Interrupts, Local, Role, RunHandle, Workspace, inputs, preflight, reuse, storage,
@@ -16,10 +17,10 @@ use super::{
 use crate::cuda::Binary;
 use crate::job::Job;
 use crate::job::prepare::Prepared;
-use crate::ledger::{Attempt, Ledger, Run, Series};
+use crate::ledger::{Attempt, Ledger, Run, Series, StoredAccount};
 use crate::protocol::StoreKind;
 use crate::provider::rehearsal::Rehearsal;
-use crate::provider::{Account, PodName, Provider};
+use crate::provider::{Account, Member, PodName, Providers, Site};
 use crate::resolve::Plan;
 use crate::util::os::IS_LIKE_A_POD;
 use crate::util::{Cause, Failure, OrFail, Result, Usd, random_hex};
@@ -48,11 +49,11 @@ pub struct Draft {
     pub run: Run,
     pub plan: Plan,
     pub ledger: Arc<Ledger>,
-    provider: Arc<dyn Provider>,
+    providers: Providers,
     key: SecretString,
     binaries: Vec<Binary>,
     kept: Option<(Run, Attempt)>,
-    simulator: Option<Rehearsal>,
+    simulators: Vec<Rehearsal>,
 }
 
 /// A recorded run, which this process has the right to supervise.
@@ -61,14 +62,15 @@ pub struct Launched {
     /// `None` if a new plan is needed.
     plan: Result<Option<Plan>>,
     _lock: std::fs::File,
-    _simulator: Option<Rehearsal>,
+    _simulators: Vec<Rehearsal>,
 }
 
-/// The account that a run's pods come from: a real one, or one on a simulator.
+/// The accounts that a run's pods come from: real ones, or ones on simulators.
 struct ProviderConnection {
-    provider: Arc<dyn Provider>,
-    account: Account,
-    simulator: Option<Rehearsal>,
+    providers: Providers,
+    /// The key of the first account. A rehearsal has one key for all its simulators.
+    key: SecretString,
+    simulators: Vec<Rehearsal>,
     rehearsal_volume: Option<PathBuf>,
     /// For a new pod of a rehearsal in a container.
     container: Option<Container>,
@@ -89,10 +91,10 @@ impl LaunchOptions {
         if !previous.is_later {
             ledger.check()?;
         }
-        let ProviderConnection { provider, account, simulator, rehearsal_volume, container } =
+        let ProviderConnection { providers, key, simulators, rehearsal_volume, container } =
             self.connect(client, &id, &prepared, &previous).await?;
-        let (mut plan, balance) =
-            self.ask_provider(client, &*provider, &mut prepared, &previous).await?;
+        let (mut plan, balances) =
+            self.ask_providers(client, &providers, &mut prepared, &previous).await?;
         let PreviousRun { kept, series, is_later } = previous;
         if let Some((old, pod)) = &kept {
             reuse::check_fit(old, pod, &prepared.job)?;
@@ -108,18 +110,14 @@ impl LaunchOptions {
         let mut run = Run {
             is_rehearsal: self.rehearse,
             simulated: self.rehearse,
-            endpoint: account.endpoint,
             rehearsal_volume,
             rehearsal_image: kept.as_ref().and_then(|(old, _)| old.rehearsal_image.clone()),
             series,
-            ..new_run(client, id, prepared, &*provider)?
+            ..new_run(client, id, prepared, &providers)?
         };
-        let key = account.key;
         let workspace = client.workspace(&run);
         workspace.mask_secrets();
-        let warnings =
-            preflight::check(&run, &workspace, key.expose_secret(), &plan.candidates, balance)
-                .await?;
+        let warnings = preflight::check(&run, &workspace, &plan.candidates, &balances).await?;
         // After the search for the account's key, which must not be copied.
         uploads::freeze(client, &mut run.job)?;
         uploads::of_job(&client.home, &run.job)?;
@@ -131,7 +129,7 @@ impl LaunchOptions {
         if let Some(container) = container {
             run.rehearsal_image = Some(container.prepare_image(client, &plan, is_later).await?);
         }
-        Ok(Draft { run, plan, ledger, provider, key, binaries, kept, simulator })
+        Ok(Draft { run, plan, ledger, providers, key, binaries, kept, simulators })
     }
 
     fn check_this_machine(&self, job: &Job) -> Result<()> {
@@ -159,19 +157,24 @@ impl LaunchOptions {
         let old = previous.kept.as_ref().map(|(old, _)| old);
         let mut rehearsal_volume = old.and_then(|old| old.rehearsal_volume.clone());
         let mut container = None;
-        let mut simulator = None;
-        let account = match old {
-            _ if !self.rehearse => job.target.site.require_account()?,
-            Some(old) => Account {
-                endpoint: old.endpoint.clone(),
-                key: client.workspace(old).simulator_key().into(),
-            },
+        let mut simulators = Vec::new();
+        let sites = job.target.sites().cloned();
+        let accounts: Vec<(Site, Account)> = match old {
+            _ if !self.rehearse => accounts_of(&job.target)?,
+            Some(old) => {
+                let key: SecretString = client.workspace(old).simulator_key().into();
+                let account = |site: &Site| Account {
+                    endpoint: old.account_at(site).endpoint,
+                    key: key.clone(),
+                };
+                sites.map(|site| (site.clone(), account(&site))).collect()
+            }
             None => {
                 let stand_in =
                     |_| rehearsal::stand_in_volume(client, id, self.rehearse_volume.clone());
                 rehearsal_volume = job.mount.as_ref().map(stand_in).transpose()?;
                 container = self.image.container().await?;
-                let started = rehearsal::start(
+                simulators = rehearsal::start(
                     client,
                     id,
                     job,
@@ -179,56 +182,75 @@ impl LaunchOptions {
                     container.as_ref(),
                     previous.is_later,
                 )?;
-                simulator.insert(started).account.clone()
+                sites.zip(simulators.iter().map(|simulator| simulator.account.clone())).collect()
             }
         };
-        let provider = client.connect(&job.target, account.clone(), self.rehearse)?;
-        Ok(ProviderConnection { provider, account, simulator, rehearsal_volume, container })
+        let key = accounts[0].1.key.clone();
+        let providers = client.connect(&job.target, accounts, self.rehearse)?;
+        Ok(ProviderConnection { providers, key, simulators, rehearsal_volume, container })
     }
 
-    /// Returns the plan and the account's credit. The plan is empty for a run of a series that takes over a rented pod.
-    async fn ask_provider(
+    /// Returns the plan, and the credit of each account that shows it. The plan is empty for a run of a series that
+    /// takes over a rented pod.
+    async fn ask_providers(
         &self,
         client: &Client,
-        provider: &dyn Provider,
+        providers: &Providers,
         prepared: &mut Prepared,
         previous: &PreviousRun,
-    ) -> Result<(Plan, Option<Usd>)> {
+    ) -> Result<(Plan, Vec<(Site, Usd)>)> {
         let job = &mut prepared.job;
-        if !job.capabilities().is_rented {
-            return Ok((
-                provider.plan(&job.wanted, &prepared.binaries, &client.catalog).await?,
-                None,
-            ));
-        }
+        let is_rented = job.capabilities().is_rented;
         // The earlier run has already asked the provider all of this, and the series shares one rate limit.
-        if let Some((old, _)) = previous.kept.as_ref().filter(|_| previous.series.is_some()) {
+        if let Some((old, _)) =
+            previous.kept.as_ref().filter(|_| is_rented && previous.series.is_some())
+        {
             job.wanted.data_center.clone_from(&old.job.wanted.data_center);
             job.registry.clone_from(&old.job.registry);
+            job.other_registries.clone_from(&old.job.other_registries);
             if let Some(offset) = old.clock_offset_ms {
-                provider.clock().trust(offset);
+                providers.clock().trust(offset);
             }
-            return Ok((Plan::default(), None));
+            return Ok(Default::default());
         }
-        pin_to_volume(job, provider).await?;
-        if let Some((login, registries)) =
-            prepared.registry_auth.as_ref().zip(provider.registries()).filter(|_| !self.rehearse)
-        {
-            job.registry = Some(registries.find_login(login).await?);
+        pin_to_volume(job, providers.first()).await?;
+        if let Some(login) = prepared.registry_auth.as_ref().filter(|_| !self.rehearse) {
+            find_logins(job, login, providers).await?;
         }
-        let check_account = async {
-            if previous.is_later {
-                return None;
+        let check_accounts = async {
+            if previous.is_later || !is_rented {
+                return Vec::new();
             }
-            let balance = async { provider.billing()?.balance().await };
-            tokio::join!(balance, client.warn_of_overdue_pods(provider)).0
+            let balance = async |Member { site, provider, .. }: &Member| {
+                Some((site.clone(), provider.billing()?.balance().await?))
+            };
+            let balances = join_all(providers.members().iter().map(balance));
+            tokio::join!(balances, client.check_accounts(providers))
+                .0
+                .into_iter()
+                .flatten()
+                .collect()
         };
-        let (plan, balance) = tokio::join!(
-            provider.plan(&job.wanted, &prepared.binaries, &client.catalog),
-            check_account
+        let wanted = avoiding_bad_hosts(&job.wanted, providers, client.ledger().ok().as_deref());
+        let warn = |message: &str| client.warn(message);
+        let (plan, balances) = tokio::join!(
+            providers.plan(&wanted, &prepared.binaries, &client.catalog, &warn),
+            check_accounts
         );
-        Ok((plan?, balance))
+        Ok((plan?, balances))
     }
+}
+
+async fn find_logins(job: &mut Job, login: &str, providers: &Providers) -> Result<()> {
+    for Member { site, provider, .. } in providers.members() {
+        let Some(registries) = provider.registries() else { continue };
+        let id = registries.find_login(login).await?;
+        match *site == job.target.site {
+            true => job.registry = Some(id),
+            false => drop(job.other_registries.insert(site.to_string(), id)),
+        }
+    }
+    Ok(())
 }
 
 impl Draft {
@@ -242,7 +264,7 @@ impl Draft {
         client: &Client,
         interrupts: &watch::Sender<Interrupts>,
     ) -> Result<Launched> {
-        let Self { run, plan, ledger, provider, key, binaries, kept, simulator } = self;
+        let Self { run, plan, ledger, providers, key, binaries, kept, simulators } = self;
         let token = kept
             .as_ref()
             .map_or_else(|| random_hex(32), |(old, _)| client.workspace(old).token().to_owned());
@@ -262,7 +284,7 @@ impl Draft {
         workspace.keep_debug_log();
         let mut handle = RunHandle::new(
             run,
-            provider,
+            providers.into(),
             ledger,
             client.catalog.clone(),
             workspace,
@@ -281,7 +303,7 @@ impl Draft {
             }
             (taken, _) => taken.map(|()| Some(plan)),
         };
-        Ok(Launched { handle, plan, _lock: lock, _simulator: simulator })
+        Ok(Launched { handle, plan, _lock: lock, _simulators: simulators })
     }
 }
 
@@ -295,12 +317,7 @@ impl Launched {
     }
 }
 
-fn new_run(
-    client: &Client,
-    id: String,
-    prepared: Prepared,
-    provider: &dyn Provider,
-) -> Result<Run> {
+fn new_run(client: &Client, id: String, prepared: Prepared, providers: &Providers) -> Result<Run> {
     let Prepared { name, mut job, caps, into, .. } = prepared;
     job.on_pod.store = match (&job.bucket, &job.mount) {
         _ if job.on_pod.command.is_none() => None,
@@ -318,6 +335,13 @@ fn new_run(
         (None, None) => None,
     };
     let outputs_dir = into.unwrap_or_else(|| PathBuf::from(RUNS_FOLDER).join(&id));
+    let stored = |member: &Member| StoredAccount {
+        endpoint: member.endpoint.clone(),
+        key_fingerprint: member.provider.key_fingerprint(),
+    };
+    let StoredAccount { endpoint, key_fingerprint } = stored(&providers.members()[0]);
+    let others =
+        providers.members()[1..].iter().map(|member| (member.site.to_string(), stored(member)));
     Ok(Run {
         outputs_dir: std::path::absolute(outputs_dir).or_fail("--into", "name a folder")?,
         store_expires: job
@@ -326,9 +350,11 @@ fn new_run(
             .map(|url| storage::bucket(url, &id))
             .transpose()?
             .and_then(|(_, expiry)| expiry),
-        created_at: provider.clock().now(),
-        clock_offset_ms: provider.clock().is_checked().then(|| provider.clock().offset_ms()),
-        key_fingerprint: provider.key_fingerprint(),
+        created_at: providers.clock().now(),
+        clock_offset_ms: providers.clock().is_checked().then(|| providers.clock().offset_ms()),
+        endpoint,
+        key_fingerprint,
+        other_accounts: others.collect(),
         id,
         name,
         job,

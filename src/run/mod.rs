@@ -2,6 +2,7 @@
 
 pub mod bug_report;
 mod client;
+mod clouds;
 pub mod collector;
 pub mod dev;
 pub mod edits;
@@ -11,7 +12,7 @@ pub mod inputs;
 pub mod launch;
 mod notify;
 pub mod outputs;
-mod planning;
+pub mod planning;
 pub mod preflight;
 pub mod rehearsal;
 mod request;
@@ -29,6 +30,7 @@ pub mod viewer;
 mod workspace;
 
 pub use client::{Client, Opened};
+pub use clouds::CloudAccount;
 pub use handle::{ConnectedPod, Event, Interrupts, Local, Reporter, RunHandle};
 pub use notify::SeriesEnd;
 pub use request::JobRequest;

@@ -1,61 +1,107 @@
 //! Finds the pods that a job could run on, without renting any.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use super::Client;
-use crate::catalog::{Cloud, Offer};
+use crate::catalog::Offer;
+use crate::cuda::Binary;
 use crate::job::Job;
 use crate::job::prepare::Prepared;
-use crate::provider::{ErrorKind, Provider, Target};
-use crate::resolve::{self, Plan};
+use crate::ledger::Ledger;
+use crate::provider::{Account, ErrorKind, Provider, Providers, Site, Target};
+use crate::resolve::{self, Plan, PodRequirements};
+use crate::util::time::secs;
 use crate::util::{Failure, Result};
 
+/// How long a market's machine is avoided after it has failed.
+const BAD_HOST_BAN: Duration = secs(30 * 86_400);
+
+/// What the clouds of a target have for rent.
+pub struct Offers {
+    pub all: Vec<Offer>,
+    /// The date of the built-in prices among them. `None` if all are live.
+    pub date: Option<String>,
+    /// The clouds that were asked, if any answered.
+    live: Option<Providers>,
+}
+
 impl Client {
-    /// Returns a cloud's live offers and the connection to it. Without a key or an answer, returns the price snapshot.
+    /// Returns live offers. For a cloud with no key, or if no cloud answers, it returns the built-in prices.
     pub async fn offers(
         &self,
         target: &Target,
-        clouds: &[Cloud],
-        count: u32,
+        wanted: &PodRequirements,
+        program: &[Binary],
         offline: bool,
-    ) -> Result<(Vec<Offer>, Option<Arc<dyn Provider>>)> {
-        if let Some(account) = if offline { None } else { target.site.find_account()? } {
-            let provider = self.connect(target, account, false)?;
-            match tokio::join!(
-                provider.offers(clouds, count),
-                self.warn_of_overdue_pods(&*provider)
-            )
-            .0
-            {
-                Ok(offers) => return Ok((offers, Some(provider))),
+    ) -> Result<Offers> {
+        let mut accounts = Vec::new();
+        for site in target.sites().filter(|_| !offline) {
+            accounts.extend(site.find_account()?.map(|account| (site.clone(), account)));
+        }
+        let mut offers = Offers { all: Vec::new(), date: None, live: None };
+        if !accounts.is_empty() {
+            let providers = self.connect(target, accounts, false)?;
+            let ledger = Ledger::exists(&self.home).then(|| self.ledger().ok()).flatten();
+            let wanted = avoiding_bad_hosts(wanted, &providers, ledger.as_deref());
+            let warn = |message: &str| self.warn(message);
+            let asking = providers.offers(&wanted, program, &self.catalog, &warn);
+            match tokio::join!(asking, self.check_accounts(&providers)).0 {
+                Ok(found) => (offers.all, offers.live) = (found, Some(providers)),
                 Err(error) if error.kind == ErrorKind::BadKey => return Err(error.into()),
-                Err(error) => self
-                    .warn(&format!("{error}; showing the prices of {}", self.catalog.prices.date)),
+                Err(error) => {
+                    let date = target.site.price_list(&wanted, &self.catalog).1;
+                    self.warn(&format!("{error}; showing the prices of {date}"));
+                }
             }
         }
-        Ok((self.catalog.prices.offers(), None))
+        let asked = offers.live.as_ref().map_or(&[][..], Providers::members);
+        for site in target.sites().filter(|site| asked.iter().all(|member| member.site != **site)) {
+            let (listed, date) = site.price_list(wanted, &self.catalog);
+            offers.all.extend(listed);
+            offers.date.get_or_insert(date);
+        }
+        Ok(offers)
     }
 
-    /// Returns the job's plan, and whether its prices are live.
-    pub async fn plan(&self, prepared: &mut Prepared, offline: bool) -> Result<(Plan, bool)> {
-        let job = &mut prepared.job;
+    /// Returns the job's plan, and the date of its prices unless they are live.
+    pub async fn plan(
+        &self,
+        prepared: &mut Prepared,
+        offline: bool,
+    ) -> Result<(Plan, Option<String>)> {
+        let Prepared { job, binaries, .. } = prepared;
         if !job.capabilities().is_rented {
-            let provider = self.connect(&job.target, job.target.site.require_account()?, false)?;
-            return Ok((
-                provider.plan(&job.wanted, &prepared.binaries, &self.catalog).await?,
-                true,
-            ));
+            let providers = self.connect(&job.target, accounts_of(&job.target)?, false)?;
+            return Ok((providers.first().plan(&job.wanted, binaries, &self.catalog).await?, None));
         }
-        let (offers, provider) =
-            self.offers(&job.target, &job.wanted.clouds, job.wanted.count, offline).await?;
-        if let Some(provider) = &provider {
-            pin_to_volume(job, &**provider).await?;
-        }
-        Ok((
-            resolve::plan(&job.wanted, &prepared.binaries, &offers, &self.catalog),
-            provider.is_some(),
-        ))
+        let offers = self.offers(&job.target, &job.wanted, binaries, offline).await?;
+        let plan = match &offers.live {
+            Some(providers) => {
+                pin_to_volume(job, providers.first()).await?;
+                providers.rank(&job.wanted, binaries, &offers.all, &self.catalog)
+            }
+            None => resolve::plan(&job.wanted, binaries, &offers.all, &self.catalog),
+        };
+        Ok((plan, offers.date))
     }
+}
+
+/// Fails if a site of the target has no key.
+pub fn accounts_of(target: &Target) -> Result<Vec<(Site, Account)>> {
+    target.sites().map(|site| Ok((site.clone(), site.require_account()?))).collect()
+}
+
+pub fn avoiding_bad_hosts(
+    wanted: &PodRequirements,
+    providers: &Providers,
+    ledger: Option<&Ledger>,
+) -> PodRequirements {
+    let since = providers.clock().now() - BAD_HOST_BAN;
+    let markets = providers.members().iter().filter(|member| member.site.capabilities().is_market);
+    let bad_hosts = markets.filter_map(|market| {
+        Some((market.site.to_string(), ledger?.bad_hosts(&market.endpoint.api, since)))
+    });
+    PodRequirements { bad_hosts: bad_hosts.collect(), ..wanted.clone() }
 }
 
 /// A network volume ties the pod to the volume's data centre.

@@ -3,8 +3,10 @@
 use secrecy::ExposeSecret;
 
 use super::{Local, inputs};
+use crate::catalog::Cloud;
 use crate::job::{Job, programs};
 use crate::ledger::Run;
+use crate::provider::Site;
 use crate::resolve::Candidate;
 use crate::transfer::{Entry, store};
 use crate::util::redact::SHORTEST_SECRET;
@@ -16,12 +18,12 @@ const SHORTEST_SEARCHED_SECRET: usize = 8;
 const LARGEST_SEARCHED_FILE: u64 = 16 << 20;
 const MOST_SEARCHED_BYTES: u64 = 1 << 30;
 
-/// The most that the run can cost on this candidate.
+/// The most that the run can cost on this candidate. With no cost cap, a market bills traffic on top.
 pub fn most_cost(run: &Run, candidate: &Candidate) -> Usd {
-    let rate = candidate.usd_per_hour + run.job.disk_usd_per_hour;
+    let rate = run.job.rate(candidate);
     run.caps
         .max_time
-        .map(|time| rate.over(time))
+        .map(|time| rate.over(time) + candidate.fixed_cost(rate))
         .into_iter()
         .chain(run.caps.max_cost)
         .min()
@@ -32,13 +34,19 @@ pub fn most_cost(run: &Run, candidate: &Candidate) -> Usd {
 pub async fn check(
     run: &Run,
     local: &dyn Local,
-    key: &str,
     candidates: &[Candidate],
-    balance: Option<Usd>,
+    balances: &[(Site, Usd)],
 ) -> Result<Vec<String>> {
-    let mut warnings = check_secrets(run, local, key)?;
-    if let Some((balance, first)) = balance.zip(candidates.first()) {
-        warnings.extend(check_balance(run, balance, first)?);
+    let mut warnings = check_secrets(run, local)?;
+    for (site, balance) in balances {
+        let first = candidates.iter().find(|candidate| run.job.target.site_of(candidate) == site);
+        match first.map(|first| check_balance(run, *balance, first)) {
+            // The other cloud can still run the job.
+            Some(Err(failure)) if !run.job.target.others.is_empty() => {
+                warnings.push(failure.message)
+            }
+            checked => warnings.extend(checked.transpose()?.flatten()),
+        }
     }
     let has_outputs = !run.job.on_pod.output_names().is_empty();
     if has_outputs {
@@ -59,6 +67,20 @@ pub async fn check(
     }
     local.agent()?;
     Ok(warnings)
+}
+
+/// Encryption does not keep a host from reading its own containers.
+pub fn warning_of_strangers(job: &Job, has_registry_login: bool) -> Option<String> {
+    let market = job.target.market().filter(|_| job.wanted.clouds.contains(&Cloud::Community))?;
+    let mut credentials = job.credentials();
+    credentials.extend(has_registry_login.then_some("the registry's login"));
+    (!credentials.is_empty()).then(|| {
+        format!(
+            "--cloud allows {}'s community hosts, whose owners can read the job's files and {}; with --cloud secure, only data centres get them",
+            market.title(),
+            text::join(credentials, " and ")
+        )
+    })
 }
 
 /// The pod fetches its inputs once it has booted.
@@ -86,8 +108,11 @@ fn check_input_keys(run: &Run) -> Result<()> {
 
 /// Returns a warning if the credit may run out before the run's cap.
 fn check_balance(run: &Run, balance: Usd, candidate: &Candidate) -> Result<Option<String>> {
-    let provider = run.job.target.site.title();
-    if balance < candidate.usd_per_hour {
+    let site = run.job.target.site_of(candidate);
+    let provider = site.title();
+    if balance < candidate.usd_per_hour
+        && site.cloud().is_some_and(|cloud| cloud.needs_hour_of_credit)
+    {
         let message = format!(
             "the account has {balance}, and {provider} wants an hour's worth, {}, to rent {}",
             candidate.usd_per_hour, candidate.gpu
@@ -100,8 +125,9 @@ fn check_balance(run: &Run, balance: Usd, candidate: &Candidate) -> Result<Optio
         ));
     }
     let most = most_cost(run, candidate);
+    let at_zero = if site.capabilities().is_market { "stops" } else { "wipes" };
     Ok((balance < most).then(|| {
-        format!("the account has {balance}, less than the {most} that this run may cost; at zero {provider} wipes the pod")
+        format!("the account has {balance}, less than the {most} that this run may cost; at zero {provider} {at_zero} the pod")
     }))
 }
 
@@ -142,21 +168,28 @@ async fn check_bucket(
     Ok(Some(format!("{problem}, so `pull` will report an error until results are saved; {next}")))
 }
 
-fn check_secrets(run: &Run, local: &dyn Local, key: &str) -> Result<Vec<String>> {
+fn check_secrets(run: &Run, local: &dyn Local) -> Result<Vec<String>> {
     let secrets = local.secrets()?;
     let job = &run.job.on_pod;
     let install = || job.install.setup.iter().chain(&job.install.packages);
     let recorded = || job.env.values().chain(&job.command).chain(&job.trial).chain(&run.name);
-    if key.len() >= SHORTEST_SEARCHED_SECRET
-        && recorded().chain(install()).chain(secrets.env.values()).any(|text| text.contains(key))
-    {
+    let is_in_job = |key: &str| {
+        key.len() >= SHORTEST_SEARCHED_SECRET
+            && recorded()
+                .chain(install())
+                .chain(secrets.env.values())
+                .any(|text| text.contains(key))
+    };
+    // A rehearsal's pod is on this machine.
+    let keys = if run.is_rehearsal { Vec::new() } else { run.job.target.guarded_keys() };
+    if keys.iter().any(|key| is_in_job(key.expose_secret())) {
         return Err(Failure::input(
             "the job holds the account key",
             "take it out; the account key never goes to the pod",
         ));
     }
-    if run.job.upload_manifest.is_none() {
-        search_uploads(&run.job, None, key)?;
+    if run.job.upload_manifest.is_none() && !run.is_rehearsal {
+        refuse_key_in_uploads(&run.job)?;
     }
     let mut warnings = Vec::new();
     for (name, value) in &secrets.env {
@@ -187,8 +220,10 @@ pub fn refuse_key_in_uploads(job: &Job) -> Result<()> {
 
 /// `entries` are the uploads to search, if not all of them.
 pub fn refuse_key_in(job: &Job, entries: Option<&[Entry]>) -> Result<()> {
-    let account = job.target.site.find_account().ok().flatten();
-    account.map_or(Ok(()), |account| search_uploads(job, entries, account.key.expose_secret()))
+    job.target
+        .guarded_keys()
+        .iter()
+        .try_for_each(|key| search_uploads(job, entries, key.expose_secret()))
 }
 
 /// Searches the uploads for the account's key, from the smallest file up.

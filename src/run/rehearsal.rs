@@ -12,7 +12,7 @@ use crate::provider::rehearsal::{
 use crate::resolve::Plan;
 use crate::run::Client;
 use crate::util::os::create_private_dir;
-use crate::util::{Cause, Exit, Failure, OrFail, Result};
+use crate::util::{Cause, Exit, Failure, OrFail, Result, random_hex, text};
 
 /// The value of `--rehearse-image`: absent, given alone for the planned image, or the name of an image.
 #[derive(Clone, Default)]
@@ -120,13 +120,13 @@ pub fn stand_in_volume(client: &Client, run: &str, named: Option<PathBuf>) -> Re
 pub fn simulator_of(site: &Site) -> Result<&dyn Simulator> {
     site.backend.simulator().ok_or_else(|| {
         Failure::input(
-            format!("--rehearse simulates {}, and not {site}", Site::default().title()),
+            format!("--rehearse simulates a cloud, and not {site}"),
             "leave it out; --force-cpu runs without a GPU",
         )
     })
 }
 
-/// Starts the simulator, and says what is simulated unless `is_quiet`.
+/// Starts the simulator of each of the job's clouds, and says what is simulated unless `is_quiet`.
 pub fn start(
     client: &Client,
     run: &str,
@@ -134,36 +134,42 @@ pub fn start(
     volume_folder: Option<PathBuf>,
     container: Option<&Container>,
     is_quiet: bool,
-) -> Result<Rehearsal> {
-    let site = &job.target.site;
-    let simulator = simulator_of(site)?;
+) -> Result<Vec<Rehearsal>> {
     let mounted = job.mount.as_ref().zip(volume_folder);
     let needs_sandbox =
         mounted.as_ref().is_some_and(|(mount, folder)| folder != Path::new(&mount.path));
     let volume = mounted.map(|(mount, folder)| (mount.volume.clone(), folder));
     let (host, lost) =
         container.map_or_else(plain_host, |container| (container.host(), Vec::new()));
-    let scratch = client.home.cache.join("rehearsals").join(run);
-    let simulator = simulator.start(RehearsalSpec {
-        scratch,
-        data_center: job.wanted.data_center.clone(),
-        volume,
-        host,
-    })?;
-    if needs_sandbox && container.is_none() && !simulator.is_sandboxed {
+    let key = random_hex(24);
+    let start = |site: &Site| {
+        simulator_of(site)?.start(RehearsalSpec {
+            key: key.clone(),
+            gpu_count: job.wanted.count,
+            scratch: client.home.cache.join("rehearsals").join(format!("{run}-{site}")),
+            data_center: job.wanted.data_center.clone(),
+            volume: volume.clone(),
+            host: host.clone(),
+        })
+    };
+    let simulators: Vec<Rehearsal> = job.target.sites().map(start).collect::<Result<_>>()?;
+    let is_sandboxed = simulators.iter().all(|simulator| simulator.is_sandboxed);
+    if needs_sandbox && container.is_none() && !is_sandboxed {
         return Err(Failure::input(
             "a volume can be rehearsed only in a sandbox or a container",
             "install bubblewrap, use --rehearse-image, or rehearse without --volume",
         ));
     }
-    let notice =
-        &format!("SIMULATED: {} and the GPU are simulated, and nothing is billed.", site.title());
+    let notice = &format!(
+        "SIMULATED: {} and the GPU are simulated, and nothing is billed.",
+        text::join(job.target.sites().map(Site::title), ", ")
+    );
     match container {
         _ if is_quiet => {}
         Some(container) => container.announce(client, notice),
-        None => announce_plain(client, notice, simulator.is_sandboxed, &lost),
+        None => announce_plain(client, notice, is_sandboxed, &lost),
     }
-    Ok(simulator)
+    Ok(simulators)
 }
 
 /// A simulated host that has this machine's programs, and the programs that it cannot have.

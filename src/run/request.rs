@@ -22,6 +22,14 @@ pub struct JobRequest {
     pub deep: bool,
 }
 
+impl Client {
+    pub fn warn_of_strangers(&self, prepared: &Prepared) {
+        let warning =
+            preflight::warning_of_strangers(&prepared.job, prepared.registry_auth.is_some());
+        warning.iter().for_each(|warning| self.warn(warning));
+    }
+}
+
 impl JobRequest {
     pub async fn prepare(&self, client: &Client, offline: bool) -> Result<Prepared> {
         let mut prepared = self.read(client, self.settings.clone())?;
@@ -47,6 +55,7 @@ impl JobRequest {
         if !offline {
             inputs::check(client, &mut prepared).await?;
         }
+        client.warn_of_strangers(&prepared);
         client
             .survey(self.deep, offline, async |survey| survey.complete(&mut prepared).await)
             .await?;
@@ -80,6 +89,9 @@ impl JobRequest {
         }
         inputs::check(client, &mut prepared).await?;
         prepared.size_disk(&client.catalog)?;
+        if prepared.job.target != base.job.target {
+            client.warn_of_strangers(&prepared);
+        }
         prepared.job.identity = Identity::of(&prepared.job)?;
         preflight::refuse_key_in_uploads(&prepared.job)?;
         uploads::freeze(client, &mut prepared.job)?;

@@ -87,7 +87,7 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
         ),
         ("GPU count", wanted.count != old.job.wanted.count),
         ("GPU memory", is_rented && wanted.min_vram_gb > rented.vram_gb),
-        ("price", wanted.max_price.is_some_and(|most| pod.rate - old.job.disk_usd_per_hour > most)),
+        ("price", wanted.max_price.is_some_and(|most| old.gpu_rate(pod) > most)),
         (
             "image",
             is_rented
@@ -96,6 +96,11 @@ pub fn check_fit(old: &Run, pod: &Attempt, job: &Job) -> Result<()> {
                 }),
         ),
         ("image, which has no PyTorch", is_rented && lacks_pytorch),
+        (
+            "kind of host, which is not a data centre",
+            rented.host.is_some() && !wanted.clouds.contains(&rented.cloud),
+        ),
+        ("price, which is a bid", rented.is_bid() && !wanted.spot),
         ("volume", job.mount != old.job.mount),
         ("disk", job.disk_gb > old.job.disk_gb),
     ];
@@ -127,7 +132,11 @@ pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<
                 true => current,
                 false => {
                     handle
-                        .move_stop_time(pod, current, budget::needed_until(&run, &attempt, now))
+                        .move_stop_time(
+                            (&kept.candidate, pod),
+                            current,
+                            budget::needed_until(&run, &attempt, now),
+                        )
                         .await?
                 }
             });
@@ -140,7 +149,7 @@ pub async fn take_over(handle: &RunHandle, old: &Run, kept: &Attempt) -> Result<
     if let Some(pod) = &kept.pod
         && !(run.is_in_sweep() && name.deadline == kept.named_deadline)
     {
-        handle.provider.set_deadline(pod, &name).await?;
+        handle.providers.of(&kept.candidate).provider.set_deadline(pod, &name).await?;
     }
     let mut is_taken = false;
     handle.ledger.update([&old.id, &run.id], |runs| {

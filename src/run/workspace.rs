@@ -316,8 +316,8 @@ impl Local for Workspace {
             let job = &self.run.job;
             let mut secrets: Vec<String> =
                 job.secrets.iter().filter_map(|name| std::env::var(name).ok()).collect();
-            let account = job.target.site.find_account().ok().flatten();
-            secrets.extend(account.map(|account| account.key.expose_secret().to_owned()));
+            secrets
+                .extend(job.target.guarded_keys().iter().map(|key| key.expose_secret().to_owned()));
             Redactor::new(secrets.iter().map(String::as_str))
         })
     }

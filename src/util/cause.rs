@@ -70,6 +70,7 @@ named_enum! {
         NoFunds = "no-funds",
         NotFound = "not-found",
         RateLimited = "rate-limited",
+        SearchQuotaSpent = "search-quota-spent",
         RequestRejected = "request-rejected",
         ProviderFailed = "provider-failed",
         CreateUnanswered = "create-unanswered",
@@ -80,6 +81,7 @@ named_enum! {
 
         // The host, or the agent on it.
         BootTimeout = "boot-timeout",
+        Outbid = "outbid",
         HostLost = "host-lost",
         ContainerRestarted = "container-restarted",
         AgentFailed = "agent-failed",

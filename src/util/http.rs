@@ -111,6 +111,15 @@ impl Network {
             .or_fail("could not set up HTTP", "try again")
     }
 
+    /// For one server that has a certificate of its own making. Without `uses_proxy`, as [`Self::loopback`].
+    pub fn pinned(fingerprint: &str, uses_proxy: bool) -> Result<Self> {
+        let config =
+            super::tls::pinned_to(fingerprint).or_fail("could not set up TLS", "try again")?;
+        let builder = if uses_proxy { Self::builder() } else { Self::builder().no_proxy() };
+        let client = builder.https_only(true).tls_backend_preconfigured(config).build();
+        client.map(Self).or_fail("could not set up TLS", "check the proxy variables of this shell")
+    }
+
     fn builder() -> reqwest::ClientBuilder {
         reqwest::Client::builder()
             .user_agent(USER_AGENT)

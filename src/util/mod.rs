@@ -15,6 +15,7 @@ pub mod redact;
 pub mod server;
 pub mod text;
 pub mod time;
+pub mod tls;
 pub mod typed;
 
 pub use backoff::Backoff;

@@ -128,6 +128,13 @@ impl Clock {
         }
     }
 
+    /// Corrects the clock from the `Date` of a reply that took this long.
+    pub fn correct_by_reply(&self, headers: &http::HeaderMap, took: Duration) {
+        let date = super::http::header(headers, "date")
+            .and_then(|date| httpdate::parse_http_date(date).ok());
+        self.correct(date.map_or(self.now(), Into::into), took + secs(1));
+    }
+
     /// Sleeps in short steps, since timers stand still while a laptop sleeps and the clock may be corrected.
     pub async fn sleep_until(&self, moment: Time) {
         while self.now() < moment {

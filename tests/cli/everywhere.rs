@@ -1,4 +1,4 @@
-//! One suite for the lifecycle, on the simulated Runpod, also over a bad link, and on this machine, real OpenSSH and real Slurm.
+//! One suite for the lifecycle, on the simulated Runpod, also over a bad link, on the simulated Vast, and on this machine, real OpenSSH and real Slurm.
 
 use std::process::Command;
 
@@ -27,6 +27,9 @@ impl Target {
             }
             return Self { world, on: "runpod" };
         }
+        if on == "vast" {
+            return Self { world: World::offline().with_vast(json!({ "host": host })), on };
+        }
         let mut world = World::offline();
         for (name, value) in host["env"].take().as_object().unwrap() {
             world.set(name, value.as_str().unwrap());
@@ -36,6 +39,10 @@ impl Target {
             .set("GPUDEPLOY_DIR", far)
             .set("SLURM_CONF", std::env::var("SLURM_CONF").expect("run this test through .ci/run"));
         Self { world, on }
+    }
+
+    fn is_rented(&self) -> bool {
+        ["runpod", "vast"].contains(&self.on)
     }
 
     pub fn start(&self, command: &str, more: &[&str]) -> Started {
@@ -49,7 +56,7 @@ impl Target {
     /// No pod, no process that works in the test's folders, and no job in Slurm's queue.
     #[track_caller]
     pub fn assert_nothing_is_left(&self) {
-        if self.on == "runpod" {
+        if self.is_rented() {
             return self.world.assert_no_pod_is_left();
         }
         let root = self.world.home().parent().unwrap().to_owned();
@@ -164,7 +171,7 @@ fn the_cap_ends_the_job_with_everything_here_dead(on: &'static str) {
     let job = format!("trap 'touch {}; exit' TERM; sleep 600 & wait", target.world.outside("told"));
     target.job(&job, &["--detach", "--max-time", "45s"]).exits(0);
     target.world.kill_guardian();
-    if target.on == "runpod" {
+    if target.is_rented() {
         target.world.wait_until_nothing_bills();
     }
     target.assert_nothing_is_left();
@@ -240,7 +247,7 @@ fn a_dev_pod_has_a_shell_ssh_ports_and_sync(on: &'static str) {
 macro_rules! on_each_target {
     ($($test:ident),*) => {$(
         mod $test {
-            on_each_target!(@ $test: runpod "runpod", bad_link "runpod over a bad link", local "local", ssh "ssh://workstation", slurm "slurm");
+            on_each_target!(@ $test: runpod "runpod", bad_link "runpod over a bad link", vast "vast", local "local", ssh "ssh://workstation", slurm "slurm");
         }
     )*};
     (@ $test:ident: $($name:ident $on:literal),*) => {$(

@@ -1,4 +1,4 @@
-//! A scratch home, a project folder and a simulated Runpod for each test.
+//! A scratch home, a project folder and simulated clouds for each test.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_gpudeploy");
 pub const KEY: &str = "rpa_ACCOUNTKEY0123456789";
+pub const VAST_KEY: &str = "vast0account0key0123456789";
 /// Nothing listens there, so a call that should not be made fails at once.
 pub const NOWHERE: &str = "http://127.0.0.1:9";
 
@@ -160,7 +161,7 @@ impl Drop for Started {
 
 pub struct World {
     root: tempfile::TempDir,
-    simulator: Option<Child>,
+    simulators: Vec<Child>,
     pub env: Vec<(String, String)>,
 }
 
@@ -175,11 +176,12 @@ impl World {
             .for_each(|folder| fs::create_dir_all(folder).unwrap());
         // The agent is packed once for all tests.
         std::os::unix::fs::symlink(cache, home.join("cache")).unwrap();
-        let mut world = Self { root, simulator: None, env: Vec::new() };
+        let mut world = Self { root, simulators: Vec::new(), env: Vec::new() };
         for name in [
             "GPUDEPLOY_RUNPOD_URL",
             "GPUDEPLOY_RUNPOD_PROXY",
             "GPUDEPLOY_RUNPOD_S3_URL",
+            "GPUDEPLOY_VAST_URL",
             "AWS_ENDPOINT_URL",
         ] {
             world.set(name, NOWHERE);
@@ -200,11 +202,27 @@ impl World {
         Self::offline().with_runpod(scenario)
     }
 
-    pub fn with_runpod(mut self, mut scenario: Value) -> Self {
+    pub fn with_runpod(mut self, scenario: Value) -> Self {
+        let endpoint = self.start_simulator("runpod", KEY, scenario);
+        self.set("GPUDEPLOY_RUNPOD_URL", endpoint["api"].as_str().unwrap())
+            .set("RUNPOD_API_KEY", KEY);
+        self.set("GPUDEPLOY_RUNPOD_PROXY", endpoint["proxy"].as_str().unwrap());
+        self
+    }
+
+    pub fn with_vast(mut self, scenario: Value) -> Self {
+        let endpoint = self.start_simulator("vast", VAST_KEY, scenario);
+        self.set("GPUDEPLOY_VAST_URL", endpoint["api"].as_str().unwrap())
+            .set("VAST_API_KEY", VAST_KEY);
+        self
+    }
+
+    fn start_simulator(&mut self, cloud: &str, key: &str, mut scenario: Value) -> Value {
+        let scratch = self.root.path().join(if cloud == "runpod" { "pods" } else { cloud });
         (scenario["key"], scenario["journal"], scenario["scratch"]) =
-            (json!(KEY), json!(true), json!(self.root.path().join("pods")));
+            (json!(key), json!(true), json!(scratch));
         let mut child = self
-            .command(&["internal", "simulator"])
+            .command(&["internal", "simulator", cloud])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -214,21 +232,23 @@ impl World {
             &BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
         )
         .unwrap();
-        self.simulator = Some(child);
+        self.simulators.push(child);
         assert!(
             ready["is_sandboxed"] == true || scenario["sandbox"] != true,
             "bubblewrap does not work here"
         );
-        self.set("GPUDEPLOY_RUNPOD_URL", ready["endpoint"]["api"].as_str().unwrap())
-            .set("RUNPOD_API_KEY", KEY);
-        self.set("GPUDEPLOY_RUNPOD_PROXY", ready["endpoint"]["proxy"].as_str().unwrap());
-        self
+        ready["endpoint"].clone()
     }
 
     /// Another machine with the same key.
     pub fn elsewhere(&self) -> Self {
         let mut other = Self::offline();
-        other.env.extend(self.env.iter().filter(|(name, _)| name.contains("RUNPOD")).cloned());
+        other.env.extend(
+            self.env
+                .iter()
+                .filter(|(name, _)| name.contains("RUNPOD") || name.contains("VAST"))
+                .cloned(),
+        );
         other
     }
 
@@ -369,11 +389,28 @@ impl World {
             .unwrap()
     }
 
+    /// Controls the simulated Runpod, or in a world without one the simulated Vast.
     pub fn control(&self, order: Value) -> Value {
+        if self.get("GPUDEPLOY_RUNPOD_URL") == NOWHERE {
+            return self.control_vast(order);
+        }
         self.post("/control", &order).error_for_status().unwrap().json().unwrap()
     }
 
-    /// Every pod that ever was, as Runpod knows it.
+    pub fn control_vast(&self, order: Value) -> Value {
+        let request = client().post(format!("{}/control", self.get("GPUDEPLOY_VAST_URL")));
+        request
+            .bearer_auth(VAST_KEY)
+            .json(&order)
+            .send()
+            .unwrap()
+            .error_for_status()
+            .unwrap()
+            .json()
+            .unwrap()
+    }
+
+    /// Every pod that ever was, as its cloud knows it.
     pub fn pods(&self) -> Vec<Value> {
         serde_json::from_value(self.control(json!("state"))["pods"].take()).unwrap()
     }
@@ -430,7 +467,7 @@ impl World {
 impl Drop for World {
     fn drop(&mut self) {
         self.guardians().into_iter().for_each(|pid| signal(pid, Signal::KILL));
-        if let Some(mut simulator) = self.simulator.take() {
+        for mut simulator in self.simulators.drain(..) {
             signal(simulator.id(), Signal::TERM);
             let _ = simulator.wait();
         }

@@ -112,7 +112,7 @@ fn both_receivers_survive_probes_refuse_strangers_and_take_chunked_parts() {
             std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port(),
         );
         let mut command = Command::new(interpreter);
-        command.arg(repository("src/provider/runpod/bootstrap").join(script)).current_dir(&folder);
+        command.arg(repository("src/provider/bootstrap").join(script)).current_dir(&folder);
         command
             .env("GPUDEPLOY_BIND", "127.0.0.1")
             .env("GPUDEPLOY_PORT", port.to_string())

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use serde_json::json;
 
 use super::ps::warn_of_damaged_runs;
@@ -9,6 +10,7 @@ use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
 use crate::ledger::costs::{Bill, By, Row, rows};
+use crate::run::CloudAccount;
 use crate::util::text::{or_dash, simulated_mark};
 use crate::util::time::show_duration;
 use crate::util::typed::Span;
@@ -66,15 +68,18 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let totals = [total(false), total(true)]
         .into_iter()
         .filter(|total| !total.simulated || total.seconds > 0.0);
-    let header = [heading, "NAME", "TIME", "COST", "BOOT", "BAD HOSTS", "LOST", "RUNPOD'S BILL"];
+    let mut header =
+        vec![heading, "NAME", "TIME", "COST", "BOOT", "BAD HOSTS", "LOST", "CLOUD'S BILL"];
+    let rows: Vec<Row> = by(args.by).into_iter().chain(totals).collect();
+    header.extend(rows.iter().any(|row| row.traffic_usd > Usd::ZERO).then_some("TRAFFIC"));
+    let cells = rows.into_iter().map(|row| table_row(row).into_iter().take(header.len()));
     Ok(Output::new(
         json,
-        table(header, by(args.by).into_iter().chain(totals).map(table_row))
-            + "\nRunpod's bill lags by an hour or more.",
+        table(header.clone(), cells) + "\nA cloud's own bill lags by an hour or more.",
     ))
 }
 
-fn table_row(row: Row) -> [String; 8] {
+fn table_row(row: Row) -> [String; 9] {
     [
         format!("{}{}", row.key, simulated_mark(row.simulated)),
         row.name.clone().unwrap_or_default(),
@@ -84,19 +89,25 @@ fn table_row(row: Row) -> [String; 8] {
         row.bad_hosts_usd.to_string(),
         format!("{:.0}%", row.lost_pct()),
         or_dash(row.billed_usd),
+        row.traffic_usd.to_string(),
     ]
 }
 
 async fn providers_bill(context: &Context, since: Time) -> Result<Bill> {
     let mut bill = Bill::new();
-    for (site, provider) in context.clouds()? {
-        let Some(billing) = provider.billing() else { continue };
-        let (charges, _) =
-            tokio::join!(billing.charges(since), context.warn_of_overdue_pods(&*provider));
-        let charges = charges.unwrap_or_else(|error| {
-            context.warn(&format!("{}'s own bill is left out: {error}", site.title()));
-            Vec::new()
+    let ask = async |cloud: &CloudAccount| {
+        let Some(billing) = cloud.provider.billing() else { return Vec::new() };
+        let both = async {
+            Ok(tokio::join!(billing.charges(since), context.warn_of_overdue_pods(&*cloud.provider))
+                .0?)
+        };
+        let charges = cloud.ask(context, both).await.unwrap_or_else(|error| {
+            context.warn(&format!("{}'s own bill is left out: {error}", cloud.site.title()));
+            None
         });
+        charges.unwrap_or_default()
+    };
+    for charges in join_all(context.clouds()?.iter().map(ask)).await {
         for charge in charges {
             let sum = bill.entry((charge.pod, charge.day.day())).or_default();
             *sum = *sum + charge.amount;

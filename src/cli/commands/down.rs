@@ -9,7 +9,7 @@ use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::run::outputs::leave_report;
 use crate::run::teardown::stop::{stop_run, terminate_all};
-use crate::run::{Opened, edits};
+use crate::run::{CloudAccount, Opened, edits};
 use crate::util::{Failure, Result};
 use crate::workflow::sweep::control;
 
@@ -108,10 +108,14 @@ async fn terminate_remaining_pods(
         .filter_map(|opened| opened.handle.run().kept_for_outputs()?.pod.clone())
         .collect();
     let needs_no_key = !opened.is_empty() && opened.iter().all(rents_nothing);
-    let clouds = if needs_no_key { context.clouds()? } else { context.require_clouds()? };
-    for (_, provider) in clouds {
+    let clouds = if needs_no_key { context.clouds()? } else { context.require_clouds(&[])? };
+    let clear = async |cloud: &CloudAccount| {
+        let pods = cloud.ask(context, async { Ok(cloud.provider.list().await?) }).await?;
+        Ok(terminate_all(&*cloud.provider, pods.unwrap_or_default(), &kept).await)
+    };
+    for results in join_all(clouds.iter().map(clear)).await {
         // One cloud that cannot be listed must not leave the pods of another running.
-        let results = terminate_all(&*provider, &kept).await.unwrap_or_else(|failure| {
+        let results = results.unwrap_or_else(|failure| {
             progress.failures.push(failure);
             Vec::new()
         });

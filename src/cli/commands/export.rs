@@ -104,7 +104,8 @@ fn set_export_target(args: &mut Args) -> Result<u32> {
     let settings = &mut args.job.settings;
     let is_slurm = args.target == Format::Slurm;
     let nodes = settings.nodes.as_ref().or(file.nodes.as_ref()).map_or(1, |nodes| nodes.0);
-    settings.on = Some(Where(if is_slurm { Site::for_sbatch() } else { Site::default() }));
+    settings.on = Some(Where(if is_slurm { Site::for_sbatch() } else { Site::default() }.into()));
+    settings.spot = false;
     settings.nodes = Some(Count(if is_slurm { nodes } else { 1 }));
     settings.gpu.min_vram =
         settings.gpu.min_vram.take().or(file.gpu.min_vram).or(Some(Gigabytes(0)));

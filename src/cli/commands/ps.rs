@@ -1,13 +1,14 @@
 //! `ps`: lists recent runs, and what they cost.
 
+use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
 use crate::ledger::{Ledger, Run};
-use crate::provider::{Pod, PodName};
-use crate::run::Opened;
+use crate::provider::{Pod, PodName, Site};
+use crate::run::{CloudAccount, Opened};
 use crate::util::text::{or_dash, simulated_mark};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Clock, Result, Time, Usd};
@@ -27,26 +28,25 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let ledger = context.ledger()?;
     let damaged = warn_of_damaged_runs(context, &ledger, false)?;
     let clouds = context.clouds()?;
-    let mut cloud_pods = Vec::new();
-    for (site, provider) in &clouds {
-        if let Some(pods) = context.warn_of_overdue_pods(&**provider).await {
-            cloud_pods.push((site, pods));
-        }
-    }
+    let list = async |cloud: &CloudAccount| {
+        let pods = cloud.ask(context, context.warn_of_overdue_pods(&*cloud.provider)).await;
+        Some((cloud.site.clone(), pods.ok().flatten()?))
+    };
+    let cloud_pods: Vec<_> =
+        join_all(clouds.iter().map(list)).await.into_iter().flatten().collect();
     for run in ledger.runs(true)? {
         let opened = context.open(run.clone(), ledger.clone())?;
         let pods = if run.job.capabilities().is_rented {
-            let of_site = cloud_pods.iter().find(|(site, _)| **site == run.job.target.site);
+            let of_site = cloud_pods.iter().find(|(site, _)| site == current_site(&run));
             of_site.map(|(_, pods)| pods.clone())
         } else {
-            opened.handle.provider.list().await.ok()
+            opened.handle.providers.first().list().await.ok()
         };
         bring_up_to_date(context, &run, &opened, pods).await;
     }
 
-    let now = clouds
-        .first()
-        .map_or_else(|| Clock::system().now(), |(_, provider)| provider.clock().now());
+    let now =
+        clouds.first().map_or_else(|| Clock::system().now(), |cloud| cloud.provider.clock().now());
     let mut runs = ledger.runs(false)?;
     let is_recorded = |name: &PodName| runs.iter().any(|run| run.id == name.run);
     let other_pods: Vec<Pod> = cloud_pods
@@ -85,9 +85,9 @@ async fn bring_up_to_date(context: &Context, run: &Run, opened: &Opened, pods: O
         context.terminal.warn(&format!(
             "run {} is shown as last recorded, since {} could not be asked",
             run.id,
-            run.job.target.site.title()
+            current_site(run).title()
         ));
-    } else if is_unsupervised && opened.has_key {
+    } else if is_unsupervised && opened.has_key() {
         let catch_up = async {
             if has_no_pod || opened.handle.viewer().has_job_ended().await {
                 opened.handle.viewer().settled().await
@@ -95,6 +95,10 @@ async fn bring_up_to_date(context: &Context, run: &Run, opened: &Opened, pods: O
         };
         let _ = tokio::time::timeout(secs(5), catch_up).await;
     }
+}
+
+fn current_site(run: &Run) -> &Site {
+    run.last_pod().map_or(&run.job.target.site, |pod| run.site_of(pod.number))
 }
 
 fn last_activity(run: &Run) -> Time {

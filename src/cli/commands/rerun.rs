@@ -43,5 +43,6 @@ async fn repeat(context: &Context, args: &mut Args) -> Result<Output> {
         args.launch.rehearse_as(&earlier);
     }
     let prepared = rerun::prepare(context, &earlier, args.settings.clone(), args.force).await?;
+    context.warn_of_strangers(&prepared);
     start(context, prepared, &args.launch, &args.start, Some(&earlier)).await
 }

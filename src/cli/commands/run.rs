@@ -2,13 +2,15 @@
 
 use serde_json::json;
 
+use crate::catalog::TrafficPrice;
 use crate::cli::Context;
 use crate::cli::job_args::JobArgs;
 use crate::cli::launch::LaunchArgs;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
 use crate::job::prepare::Prepared;
-use crate::ledger::{Evidence, Ledger, Run, State};
+use crate::ledger::{Evidence, Run, State};
+use crate::provider::Site;
 use crate::resolve::{Candidate, Outcome};
 use crate::run::launch::{Draft, PreviousRun};
 use crate::run::viewer::forward;
@@ -139,7 +141,7 @@ async fn announce(context: &Context, draft: &Draft, detach: bool) -> Result<()> 
         context.announce_transfer(&run.job, &run.caps, draft.plan.candidates.first()).await?;
     }
     if detach {
-        explain_detaching(context, run, &draft.ledger);
+        explain_detaching(context, draft);
     }
     Ok(())
 }
@@ -155,9 +157,15 @@ fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
             text::join(caps, " and ")
         ));
     };
-    let rate: Usd = first.usd_per_hour + run.job.disk_usd_per_hour;
+    let rate: Usd = run.job.rate(first);
+    let cloud = run
+        .job
+        .target
+        .market()
+        .map(|_| format!(" on {}", run.job.target.site_of(first).title()))
+        .unwrap_or_default();
     context.say(&format!(
-        "Run {}: {} x {} at {}/h, for at most {} and {}.",
+        "Run {}: {} x {}{cloud} at {}/h, for at most {} and {}.",
         run.id,
         first.count,
         first.gpu,
@@ -165,6 +173,15 @@ fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
         show_duration(run.caps.span_at(rate)),
         preflight::most_cost(run, first)
     ));
+    if let Some(host) = candidates.iter().find_map(|candidate| candidate.host.as_ref()) {
+        let cap = match run.caps.max_cost {
+            Some(_) => "--max-cost includes it",
+            None => "that is on top of the amount above, and only --max-cost limits it",
+        };
+        let market = run.job.target.market().map_or("", Site::title);
+        let TrafficPrice { usd_per_gb_in, usd_per_gb_out } = host.traffic;
+        context.say(&format!("{market} also bills traffic, on its first host {usd_per_gb_in} a GB in and {usd_per_gb_out} out; {cap}."));
+    }
     if let Some(most_expensive) = candidates.iter().max_by_key(|candidate| candidate.usd_per_hour)
         && most_expensive.usd_per_hour > first.usd_per_hour
     {
@@ -185,9 +202,12 @@ fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
 }
 
 /// Says what happens to a detached run's pod, port and results while this machine is away.
-fn explain_detaching(context: &Context, run: &Run, ledger: &Ledger) {
+fn explain_detaching(context: &Context, Draft { run, plan, ledger, .. }: &Draft) {
+    let target = &run.job.target;
+    let account =
+        run.account_at(plan.candidates.first().map_or(&target.site, |first| target.site_of(first)));
     if !run.is_rehearsal {
-        let proof = match ledger.recall(&run.endpoint.api, Evidence::PodKey(&run.key_fingerprint)) {
+        let proof = match ledger.recall(&account.endpoint.api, Evidence::PodKey(&account.key_fingerprint)) {
             Some((finding, at)) if finding == Evidence::WORKS => format!("That has worked on this account, most recently on {}.", at.day()),
             Some((_, at)) => format!("That FAILED on this account on {}: keep this machine on, or run `gpudeploy gc` from cron.", at.day()),
             None => "That is not yet tested on this account; any run that finishes while this machine is on will test it.".into(),

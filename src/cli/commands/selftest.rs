@@ -1,11 +1,12 @@
-//! `selftest`: tests gpudeploy against the user's real Runpod account.
+//! `selftest`: tests gpudeploy against the user's real account.
 
 use serde_json::json;
 
 use crate::cli::Context;
-use crate::cli::launch::{ImageFlag, LaunchArgs, can_ask};
+use crate::cli::launch::{ImageFlag, LaunchArgs, can_ask, parse_cloud};
 use crate::cli::ui::output::Output;
 use crate::cli::ui::table::table;
+use crate::provider::Site;
 use crate::util::typed::Money;
 use crate::util::{Failure, Result};
 use crate::workflow::UserControls;
@@ -15,6 +16,9 @@ use crate::workflow::selftest::{self, SelftestOptions, SelftestOutcome};
 /// The arguments of `selftest`.
 #[derive(clap::Args)]
 pub struct Args {
+    /// The cloud to test: runpod or vast
+    #[arg(long, value_name = "CLOUD", default_value_t, value_parser = parse_cloud)]
+    on: Site,
     /// The GPU to rent [default: the cheapest]
     #[arg(long, value_name = "NAME")]
     gpu_type: Vec<String>,
@@ -37,6 +41,7 @@ pub struct Args {
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let launch = LaunchArgs::new(args.rehearse, args.image, args.yes);
     let options = SelftestOptions {
+        site: args.on,
         gpu_types: args.gpu_type,
         max_cost: args.max_cost.0,
         launch: launch.options(),
@@ -56,17 +61,17 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let output = if outcome.runs.is_empty() {
         Output::new(json!({ "simulated": args.rehearse }), "")
     } else {
-        report(&outcome)
+        report(&outcome, &options.site)
     };
     Ok(output.failing(outcome.failure))
 }
 
-fn report(outcome: &SelftestOutcome) -> Output {
+fn report(outcome: &SelftestOutcome, site: &Site) -> Output {
     let SelftestOutcome { findings, runs, cost, .. } = outcome;
     let untried = Status::Untried.because("no pod got that far");
     let mut items = Vec::new();
     let mut rows = Vec::new();
-    for item in Item::ALL {
+    for &item in Item::all_for(site) {
         let found = findings.get(&item).unwrap_or(&untried);
         let consequence = item.consequence().filter(|_| found.status == Status::Failed);
         items.push(json!({
@@ -83,12 +88,15 @@ fn report(outcome: &SelftestOutcome) -> Output {
         runs.iter().any(|run| run.simulated || !run.job.target.site.is_real(&run.endpoint));
     let version = env!("CARGO_PKG_VERSION");
     let closing = if simulated {
-        format!("SIMULATED: this says nothing about the real Runpod. It would have cost {cost}.")
+        format!(
+            "SIMULATED: this says nothing about the real {}. It would have cost {cost}.",
+            site.title()
+        )
     } else {
         format!("It cost {cost}, with gpudeploy {version}. This report contains no secret.")
     };
     let text = format!("{}\n\n{closing}", table(["ITEM", "RESULT", "WHAT WAS SEEN"], rows));
     let ids: Vec<&str> = runs.iter().map(|run| run.id.as_str()).collect();
     let json = json!({ "items": items, "simulated": simulated, "cost_usd": cost, "runs": ids, "version": version });
-    Output { exit: findings::verdict(findings), ..Output::new(json, text) }
+    Output { exit: findings::verdict(findings, Item::all_for(site)), ..Output::new(json, text) }
 }

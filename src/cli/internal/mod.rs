@@ -81,7 +81,7 @@ async fn guard(run: &str, may_rent: bool) -> Result<()> {
         && sweep.is_some()
         && let Some(offset) = run.clock_offset_ms
     {
-        opened.handle.provider.clock().trust(offset);
+        opened.handle.providers.clock().trust(offset);
     }
     opened.require_key()?;
     let Some(_guardian_lock) = opened.workspace.become_guardian() else { return Ok(()) };

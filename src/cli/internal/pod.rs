@@ -8,11 +8,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::NOT_BY_HAND;
 use crate::agent::process_terminator::{ProcessTerminator, end_processes};
 use crate::agent::{Agent, System, nodes, probe, sftp};
-use crate::protocol::{BOOT_DEADLINE_VARIABLE, PORT_VARIABLE, TOKEN_HASH_VARIABLE};
+use crate::protocol::{
+    BOOT_DEADLINE_VARIABLE, FINGERPRINT_PREFIX, PORT_VARIABLE, TLS_VARIABLE, TOKEN_HASH_VARIABLE,
+};
 use crate::provider::self_hosted::{PORT_FILE, relay};
 use crate::provider::self_terminator;
 use crate::util::time::secs;
-use crate::util::{Clock, Failure, OrFail, Result, Time, env_var};
+use crate::util::{Clock, Failure, OrFail, Result, Time, env_var, tls};
 
 /// An agent exits if no client has given it a deadline within this time.
 const BOOT_TIMEOUT: std::time::Duration = secs(600);
@@ -103,11 +105,19 @@ async fn serve(id: String) -> std::io::Result<()> {
         boot_deadline,
     );
     tokio::select! {
-        _ = async { tokio::join!(lifecycle, agent.listen(listener)) } => {}
+        _ = async { tokio::join!(lifecycle, agent.listen(listener, None)) } => {}
         _ = terminate.recv() => {}
     }
     end_processes(&id);
     Ok(())
+}
+
+/// The client reads the fingerprint from the container's log, which comes to it through the provider's own TLS.
+fn announce_certificate() -> Result<tokio_rustls::TlsAcceptor> {
+    let (acceptor, fingerprint) = tls::acceptor("tls.json".as_ref())
+        .or_fail("the agent's certificate cannot be made", NOT_BY_HAND)?;
+    println!("{FINGERPRINT_PREFIX}{fingerprint}");
+    Ok(acceptor)
 }
 
 /// Runs the agent of a rented pod. The cloud's bootstrap script starts it.
@@ -133,6 +143,7 @@ async fn rented(cloud: Option<&str>) -> Result<()> {
         .retry(ConstantBuilder::new().with_delay(secs(1) / 50).with_max_times(100))
         .await
         .or_fail(format_args!("could not listen on {address}"), NOT_BY_HAND)?;
+    let tls = env_var(TLS_VARIABLE).map(|_| announce_certificate()).transpose()?;
     let (agent, lifecycle) = Agent::start(
         Arc::new(system),
         terminator,
@@ -149,7 +160,7 @@ async fn rented(cloud: Option<&str>) -> Result<()> {
         agent.shut_down().await;
     };
     tokio::select! {
-        _ = async { tokio::join!(lifecycle, agent.clone().listen(listener)) } => {}
+        _ = async { tokio::join!(lifecycle, agent.clone().listen(listener, tls)) } => {}
         () = shut_down => {}
     }
     Ok(())

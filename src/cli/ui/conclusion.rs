@@ -53,6 +53,13 @@ impl Context {
         if let Some(usage) = report.usage.as_ref().and_then(|usage| usage.summary()) {
             self.terminal.line(&format!("GPU use{}: {usage}.", simulated_mark(run.simulated)));
         }
+        if let Some(spot) = report.spot.as_ref().filter(|_| run.state != State::Running) {
+            self.terminal.line(&format!(
+                "Spot{}: {}.",
+                simulated_mark(run.simulated),
+                spot.summary()
+            ));
+        }
         let advice = self.advice_for(handle, &run);
         for advice in &advice {
             self.terminal.line(&format!("advice: {advice}"));

@@ -1,21 +1,33 @@
-//! What the providers' simulators share: the description of a simulated host, and the sandbox or container that it runs in.
+//! What the providers' simulators share: their pods and faults, and the sandbox or container that a simulated host runs.
 
+mod client;
+#[cfg(unix)]
+mod containers;
 mod download_settings;
 mod engine;
-pub(super) mod sandbox;
+mod faults;
+mod fleet;
+#[cfg(unix)]
+mod keeper;
+#[cfg(unix)]
+pub(super) mod process;
+mod sandbox;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::process::Child;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+pub use client::{Rehearsal, ToRehearsal};
+#[cfg(unix)]
+pub(super) use containers::Containers;
 pub use download_settings::DownloadSettings;
 pub use engine::{ContainerPlan, Engine, full_name, is_local_name};
+pub use faults::{Effect, Fault, SimulatedApi, answer_under, html_page, json_reply, query};
+pub use fleet::{Fleet, Hosts, Launch, Metering, SimPod};
 pub use sandbox::Hidden;
 
-use super::Account;
 use crate::cuda::Version;
 use crate::util::Result;
 
@@ -31,19 +43,16 @@ pub trait Simulator: Sync {
 
 /// The pod and volume that a simulator must provide for one rehearsal.
 pub struct RehearsalSpec {
+    /// The key of the simulated account.
+    pub key: String,
+    /// The number of GPUs that the job asks for.
+    pub gpu_count: u32,
     /// The folder for the pods' disks.
     pub scratch: PathBuf,
     pub data_center: Option<String>,
     /// The id of the job's volume, and the folder that stands in for it.
     pub volume: Option<(String, PathBuf)>,
     pub host: HostPlan,
-}
-
-/// A simulator that was started for one run. It lives at least as long as this value.
-pub struct Rehearsal {
-    pub account: Account,
-    pub is_sandboxed: bool,
-    pub(super) _child: Child,
 }
 
 /// A simulated network volume.

@@ -5,6 +5,7 @@ use std::path::Path;
 use secrecy::SecretString;
 
 use crate::provider::Endpoint;
+use crate::provider::account::{checked_key, url_from};
 use crate::util::{Failure, Result, env_var, text};
 
 pub const URL_VARIABLE: &str = "GPUDEPLOY_RUNPOD_URL";
@@ -14,19 +15,10 @@ const PROXY: &str = "https://{pod}-{port}.proxy.runpod.net";
 
 /// Runpod's addresses, unless this shell's environment overrides them.
 pub fn endpoint() -> Result<Endpoint> {
-    let read = |variable: &str, default: &str| {
-        let url =
-            env_var(variable).unwrap_or_else(|| default.into()).trim_end_matches('/').to_owned();
-        let uri = url.replace("{pod}", "pod").replace("{port}", "1").parse::<http::Uri>();
-        match uri.is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
-            true => Ok(url),
-            false => Err(Failure::input(
-                format!("{variable} is not an http or https address"),
-                format!("unset it to use {default}"),
-            )),
-        }
-    };
-    Ok(Endpoint { api: read(URL_VARIABLE, API)?, proxy: read("GPUDEPLOY_RUNPOD_PROXY", PROXY)? })
+    Ok(Endpoint {
+        api: url_from(URL_VARIABLE, API)?,
+        proxy: url_from("GPUDEPLOY_RUNPOD_PROXY", PROXY)?,
+    })
 }
 
 /// Looks in the environment, and then in the settings of runpodctl and Runpod's Python SDK.
@@ -36,13 +28,7 @@ pub fn find_key() -> Result<Option<SecretString>> {
         (None, Some(home)) => key_from_file(&home.join(".runpod/config.toml"))?,
         (None, None) => None,
     };
-    if key.as_ref().is_some_and(|key| !key.bytes().all(|byte| byte.is_ascii_graphic())) {
-        return Err(Failure::input(
-            "the Runpod key contains a space or an unusual character",
-            "copy it again from Runpod's console",
-        ));
-    }
-    Ok(key.map(Into::into))
+    key.map(|key| checked_key(key, "Runpod")).transpose()
 }
 
 fn key_from_file(path: &Path) -> Result<Option<String>> {

@@ -143,9 +143,7 @@ impl Api {
             })?;
         let status = reply.status().as_u16();
         tracing::debug!(ms = sent.elapsed().as_millis(), "{method} {path}: {status}");
-        let date =
-            header(reply.headers(), "date").and_then(|date| httpdate::parse_http_date(date).ok());
-        self.clock.correct(date.map_or(self.clock.now(), Into::into), sent.elapsed() + secs(1));
+        self.clock.correct_by_reply(reply.headers(), sent.elapsed());
         if let Some(pause) = requested_pause(status, reply.headers()) {
             let mut until = lock(&self.paused_until);
             *until = (*until).max(Instant::now() + pause);

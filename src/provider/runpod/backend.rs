@@ -2,21 +2,23 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use secrecy::SecretString;
 
 use super::account::{self, API, KEY_VARIABLE, URL_VARIABLE};
 use super::rate_limit::{RateLimited, SharedRateLimiter};
-use super::simulator::{RunpodSimulator, ToRehearsal};
+use super::simulator::{RunpodSimulator, answer_once_gone};
 use super::{RunpodProvider, RunpodTerminator, delegation, services};
 use crate::agent::SelfTerminator;
-use crate::catalog::Catalog;
-use crate::provider::rehearsal::Simulator;
+use crate::catalog::{Catalog, Offer};
+use crate::provider::rehearsal::{Simulator, ToRehearsal};
 use crate::provider::{
     Account, Backend, Capabilities, CloudInfo, Connection, Endpoint, Info, Mount, OnMessage,
     Provider, Site,
 };
+use crate::resolve::PodRequirements;
 use crate::transfer::Bucket;
 use crate::util::http::{Http, Network};
 use crate::util::{Clock, Result, debug_log, env_var};
@@ -27,12 +29,13 @@ pub struct Runpod;
 #[async_trait]
 impl Backend for Runpod {
     fn info(&self) -> &'static Info {
-        &Info {
+        const INFO: Info = Info {
             usage: "runpod",
             title: Some("Runpod"),
             capabilities: Capabilities {
                 is_rented: true,
                 has_stop_time: true,
+                has_volumes: true,
                 runs_image: true,
                 has_many_hosts: true,
                 ..Capabilities::NONE
@@ -41,20 +44,23 @@ impl Backend for Runpod {
                 api: API,
                 url_variable: URL_VARIABLE,
                 key_variable: KEY_VARIABLE,
+                needs_hour_of_credit: true,
+                self_termination_time: Duration::from_secs(2),
             }),
-        }
+        };
+        &INFO
     }
 
     fn connect(&self, connection: Connection<'_>) -> Result<Arc<dyn Provider>> {
         let mut http: Arc<dyn Http> = if connection.is_rehearsal {
-            Arc::new(ToRehearsal(Network::loopback()?))
+            Arc::new(ToRehearsal(Network::loopback()?, answer_once_gone))
         } else {
             Arc::new(Network::new()?)
         };
         if let Some(file) = connection.shared_rate_limit {
             http = Arc::new(RateLimited(http, SharedRateLimiter(file.into())));
         }
-        Ok(Arc::new(RunpodProvider::new(http, connection.account, Clock::system())))
+        Ok(Arc::new(RunpodProvider::new(http, connection.account, connection.clock)))
     }
 
     fn endpoint(&self, _: &Site) -> Result<Endpoint> {
@@ -63,6 +69,10 @@ impl Backend for Runpod {
 
     fn find_key(&self) -> Result<Option<SecretString>> {
         account::find_key()
+    }
+
+    fn price_list(&self, _: &PodRequirements, catalog: &Catalog) -> (Vec<Offer>, String) {
+        (catalog.prices.offers(), catalog.prices.date.clone())
     }
 
     fn self_terminator(&self, clock: Clock) -> Result<Arc<dyn SelfTerminator>> {

@@ -7,30 +7,28 @@ use std::time::Duration;
 
 use base64::Engine;
 use serde_json::{Map, Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::api::{Api, Retry};
-use super::boot_failure::{self, NoExec, failed};
 use super::error::ApiError;
+use super::no_exec::NoExec;
 use super::{bootstrap, logs, pod_path, wire};
-use crate::catalog::{Catalog, FaultOf};
+use crate::catalog::Catalog;
+use crate::protocol::Link;
 use crate::protocol::bundle::{Archive, Bundle};
-use crate::protocol::{AGENT_HEADER, Link, LinkError, Request, Status};
+use crate::provider::bootstrap::upload::through_receiver;
+use crate::provider::bootstrap::{NO_RECEIVER, failure};
 use crate::provider::{BootFailure, OnMessage};
+use crate::util::Backoff;
 use crate::util::time::secs;
-use crate::util::{Backoff, Cause};
 
-const FIRST_PART: usize = 6 << 20;
-const SMALLEST_PART: usize = 32 << 10;
-/// How many archives are uploaded to the receiver before that route is given up.
-const MAX_UPLOADS: u32 = 4;
 /// How long the receiver of a started container may be unreachable before exec is tried too.
 const RECEIVER_TIMEOUT: Duration = secs(20);
 /// How many refusals in a row show that exec will not work on this pod.
 const EXEC_REFUSALS: u32 = 3;
 /// For this long, a 404 from exec may only mean that the pod is new.
 const NEW_POD_TIME: Duration = secs(90);
-const INSUFFICIENT_STORAGE: u16 = 507;
+
 /// The bytes that fit in one variable of an exec call as base64. Exec takes 16,384 characters in each, and 1 MiB in
 /// all.
 const EXEC_VALUE: usize = 16_384 / 4 * 3;
@@ -62,78 +60,6 @@ pub async fn boot(
         failure = watch_log(api, id, catalog, &receiver, on_step) => Err(failure),
         failure = through_exec(api, id, agent, &receiver, on_step) => Err(failure),
     }
-}
-
-/// Uploads through the receiver. It also notices when the agent answers, whichever route uploaded it.
-async fn through_receiver(
-    link: &Link,
-    agent: &Bundle,
-    is_receiving: &AtomicBool,
-    on_step: OnMessage<'_>,
-) -> Result<(), BootFailure> {
-    let mut since = Instant::now();
-    let mut uploads = 0;
-    loop {
-        match link.call::<Status>(&Request::PING, &[]).await {
-            Ok(_) => return Ok(()),
-            Err(LinkError::Refused(why)) => {
-                let next =
-                    "check that GPUDEPLOY_AGENT, if set, is the same release as this gpudeploy";
-                return Err(failed(
-                    Cause::AgentRefused,
-                    format!("the pod's agent refused the connection: {why}"),
-                    next,
-                    false,
-                ));
-            }
-            Err(LinkError::NoAgent) if uploads < MAX_UPLOADS => {
-                on_step("sending the agent");
-                is_receiving.store(true, Ordering::Relaxed);
-                let is_wanted = |archive: &&Archive| archive.data.len() == link.receiver_wants();
-                send_parts(link, agent.archives().find(is_wanted).unwrap_or(&agent.program))
-                    .await?;
-                since = Instant::now();
-                uploads += 1;
-            }
-            // Something in between damages or refuses the parts, so let exec try.
-            Err(LinkError::NoAgent) => is_receiving.store(false, Ordering::Relaxed),
-            Err(_) => {}
-        }
-        sleep((since.elapsed() / 8).clamp(Duration::from_millis(20), secs(1))).await;
-    }
-}
-
-async fn send_parts(link: &Link, agent: &Archive) -> Result<(), BootFailure> {
-    let size = agent.data.len();
-    let mut offset = 0;
-    let mut part = FIRST_PART;
-    let mut failures = 0;
-    while offset < size && failures < 12 {
-        let end = size.min(offset + part);
-        let headers = [("x-gpudeploy-offset", &*offset.to_string())];
-        match link.post(&headers, agent.data.slice(offset..end), secs(60)).await {
-            Ok(reply) if reply.headers().contains_key(AGENT_HEADER) => break,
-            // The reply to the last part was lost, and the receiver now waits for the libraries.
-            Ok(_) if link.receiver_wants() != size => break,
-            Ok(reply) if reply.status() == INSUFFICIENT_STORAGE => {
-                return Err(boot_failure::disk_full("there is no room for the agent's files"));
-            }
-            Ok(reply) if reply.status().is_success() => {
-                offset = end;
-                failures = 0;
-            }
-            // The last part may have arrived though its reply did not, and then the receiver is gone.
-            Err(LinkError::Unreachable(_)) if end == size && failures > 1 => break,
-            other => {
-                if matches!(other, Err(LinkError::TooLarge)) || failures > 0 {
-                    part = (part / 2).max(SMALLEST_PART);
-                }
-                failures += 1;
-                sleep(Duration::from_millis(50) * failures).await;
-            }
-        }
-    }
-    Ok(())
 }
 
 /// Uploads through exec, which restricted keys, teams and some hosts lack. Returns only when the agent can never
@@ -184,11 +110,11 @@ async fn through_exec(
         match exec_parts(api, id, wanted).await {
             Ok(()) if libraries.is_some() || agent.libraries.is_none() => return pending().await,
             Ok(()) => (sent, backoff) = (Some(&wanted.sha256), Backoff::new(secs(1), secs(10))),
-            Err(message) if boot_failure::says_disk_is_full(&message) => {
-                return boot_failure::disk_full(&message);
+            Err(message) if failure::says_disk_is_full(&message) => {
+                return failure::disk_full(&message);
             }
             Err(message) if message.contains("not found") && !has_receiver => {
-                return boot_failure::of_bootstrap(&format!(
+                return failure::of_bootstrap(&format!(
                     "it has no perl or python3, and lacks a program that exec needs: {message}"
                 ));
             }
@@ -254,30 +180,13 @@ async fn watch_log(
     let watch = |event: &wire::LogLine| {
         let line = api.sanitize(&event.line);
         tracing::debug!("pod {id}, {} log: {line}", event.source);
-        if let Some(problem) = line.strip_prefix(bootstrap::FATAL_PREFIX) {
-            return ControlFlow::Break(boot_failure::of_bootstrap(problem));
-        }
-        if line == bootstrap::NO_RECEIVER {
+        if line == NO_RECEIVER {
             receiver.is_absent.store(true, Ordering::Relaxed);
         }
         if event.source == "system" {
             on_step(&line);
         }
-        match catalog.failures.of_container(&line) {
-            Some(known) => {
-                let needs_cuda = line
-                    .split_once("cuda>=")
-                    .and_then(|(_, rest)| rest.split([',', ' ']).next()?.parse().ok());
-                let failure = failed(
-                    known.cause.clone(),
-                    format!("the container did not start: {line}"),
-                    &known.fix,
-                    known.fault_of == FaultOf::Host,
-                );
-                ControlFlow::Break(BootFailure { needs_cuda, ..failure })
-            }
-            None => ControlFlow::Continue(()),
-        }
+        failure::of_log_line(&line, catalog).map_or(ControlFlow::Continue(()), ControlFlow::Break)
     };
     logs::follow(api, id, watch).await
 }

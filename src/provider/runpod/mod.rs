@@ -4,11 +4,11 @@ mod account;
 mod api;
 mod backend;
 mod boot;
-mod boot_failure;
-pub mod bootstrap;
+mod bootstrap;
 mod delegation;
 mod error;
 mod logs;
+mod no_exec;
 mod rate_limit;
 mod refusal;
 mod self_test;
@@ -30,12 +30,14 @@ use error::ApiError;
 pub use terminator::RunpodTerminator;
 
 use super::{
-    Account, Billing, BootFailure, CreateError, OnMessage, Pod, PodName, PodSpec, Provider,
-    ProviderError, Registries, SelfTest, Volumes,
+    Account, Address, Billing, BootFailure, CreateError, OnMessage, Pod, PodName, PodSpec,
+    Provider, ProviderError, Registries, SelfTest, Volumes,
 };
-use crate::catalog::{Catalog, Cloud, Offer};
+use crate::catalog::{Catalog, Offer};
+use crate::cuda::Binary;
 use crate::protocol::Link;
 use crate::protocol::bundle::Bundle;
+use crate::resolve::PodRequirements;
 use crate::util::http::Http;
 use crate::util::time::secs;
 use crate::util::{Clock, Time};
@@ -110,9 +112,15 @@ impl Provider for RunpodProvider {
         self.api.account.fingerprint()
     }
 
-    async fn offers(&self, clouds: &[Cloud], count: u32) -> Result<Vec<Offer>, ProviderError> {
+    async fn offers(
+        &self,
+        wanted: &PodRequirements,
+        _: &[Binary],
+        _: &Catalog,
+    ) -> Result<Vec<Offer>, ProviderError> {
+        let count = wanted.count;
         let mut offers = Vec::new();
-        for &cloud in clouds {
+        for &cloud in &wanted.clouds {
             let path = format!(
                 "/catalog/gpus?include=AVAILABILITY&product=POD&cloud={}&count={count}",
                 cloud.to_string().to_uppercase()
@@ -223,11 +231,11 @@ impl Provider for RunpodProvider {
         }
         // Even without the token, a refusal by the agent shows that it is there.
         let port = self.api.get::<wire::Pod>(&pod_path(id)).await.ok()?.agent_port();
-        let Some(link) = port.map(|port| self.link(id, port, "")) else { return Some(false) };
+        let Some(link) = port.map(|port| self.link(id, port, "", None)) else { return Some(false) };
         Some(link.post(&[], Default::default(), secs(10)).await.is_ok())
     }
 
-    fn link(&self, id: &str, port: u16, token: &str) -> Arc<Link> {
+    fn link(&self, id: &str, port: u16, token: &str, _: Option<&Address>) -> Arc<Link> {
         let url = self
             .api
             .account

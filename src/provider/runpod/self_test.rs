@@ -6,7 +6,7 @@ use serde_json::json;
 use super::api::Retry;
 use super::error::ApiError;
 use super::{RunpodProvider, boot, bootstrap, logs, wire};
-use crate::provider::{ErrorKind, PodName, ProviderError, SelfTest};
+use crate::provider::{ErrorKind, ExecTest, PodName, ProviderError, SelfTest};
 use crate::util::{Failure, sha256_hex};
 
 /// The size of a create request without its script and receivers, rounded up.
@@ -29,11 +29,26 @@ impl SelfTest for RunpodProvider {
         }
     }
 
-    fn exec_part_size(&self) -> usize {
+    fn larger_create_sizes(&self) -> &'static [usize] {
+        &[100_000, 110_000, 1_000_000, 1_100_000]
+    }
+
+    async fn has_log(&self, id: &str) -> Result<bool, ProviderError> {
+        Ok(logs::has_container_line(&self.api, id).await?)
+    }
+
+    fn exec(&self) -> Option<&dyn ExecTest> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl ExecTest for RunpodProvider {
+    fn part_size(&self) -> usize {
         boot::EXEC_PART
     }
 
-    async fn try_exec(&self, id: &str, part: &[u8]) -> Result<(), ProviderError> {
+    async fn try_part(&self, id: &str, part: &[u8]) -> Result<(), ProviderError> {
         let too_large = |failure| ProviderError { kind: ErrorKind::TooLarge, failure };
         let mut env = boot::as_values(part);
         let script = bootstrap::exec_part(env.len()) + " && sha256sum part-trial && rm part-trial";
@@ -48,15 +63,7 @@ impl SelfTest for RunpodProvider {
         }
     }
 
-    async fn has_log(&self, id: &str) -> Result<bool, ProviderError> {
-        Ok(logs::has_container_line(&self.api, id).await?)
-    }
-
     fn came_by_receiver_script(&self) -> &'static str {
         bootstrap::CAME_BY_RECEIVER
-    }
-
-    fn exit_once_script(&self) -> &'static str {
-        bootstrap::EXIT_ONCE
     }
 }

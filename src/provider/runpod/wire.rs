@@ -146,7 +146,7 @@ impl GpuType {
             in_stock: self.availability.as_deref() != Some("NONE"),
             host_cuda: host_cuda.collect(),
             data_centers,
-            date: None,
+            ..Offer::default()
         })
     }
 }

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 use self::submit::{Fallbacks, Submission};
 use super::self_hosted::{PodFolders, folder_here, pod_of, shell};
 use super::{
-    Backend, BootFailure, Capabilities, Cluster, Connection, CreateError, ErrorKind, Info,
+    Address, Backend, BootFailure, Capabilities, Cluster, Connection, CreateError, ErrorKind, Info,
     OnMessage, Pod, PodName, PodSpec, Provider, ProviderError, Refusal, Target,
 };
 use crate::catalog::Catalog;
@@ -216,7 +216,7 @@ impl Provider for SlurmProvider {
         self.pods.run(id, commands::CANCEL).await.map(drop)
     }
 
-    fn link(&self, id: &str, _: u16, token: &str) -> Arc<Link> {
+    fn link(&self, id: &str, _: u16, token: &str, _: Option<&Address>) -> Arc<Link> {
         self.pods.link(id, token, commands::ON_FIRST_NODE)
     }
 

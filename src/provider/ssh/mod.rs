@@ -7,8 +7,8 @@ use async_trait::async_trait;
 
 use super::self_hosted::{PodFolders, Shell, folder_here, pod_of};
 use super::{
-    Backend, BootFailure, Capabilities, Connection, CreateError, Info, OnMessage, Pod, PodName,
-    PodSpec, Provider, ProviderError, Target,
+    Address, Backend, BootFailure, Capabilities, Connection, CreateError, Info, OnMessage, Pod,
+    PodName, PodSpec, Provider, ProviderError, Target,
 };
 use crate::catalog::Catalog;
 use crate::cuda::Binary;
@@ -123,7 +123,7 @@ impl Provider for Machine {
         self.pods.run(id, terminate).await.map(drop)
     }
 
-    fn link(&self, id: &str, _: u16, token: &str) -> Arc<Link> {
+    fn link(&self, id: &str, _: u16, token: &str, _: Option<&Address>) -> Arc<Link> {
         self.pods.link(id, token, "exec")
     }
 

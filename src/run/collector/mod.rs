@@ -24,9 +24,9 @@ use crate::protocol::{End, Link};
 use crate::run::RunHandle;
 use crate::transfer::checkpoint::SavedCheckpoint;
 use crate::transfer::store::Store;
-use crate::transfer::{DISK_FULL, Entry, Folder, Listing, Tree, Unsaved, versions};
+use crate::transfer::{DISK_FULL, Entry, Folder, Listing, Tree, Unsaved, files, versions};
 use crate::util::time::secs;
-use crate::util::{Cause, Failure, Result, text};
+use crate::util::{Cause, Failure, Result, Time, text};
 
 const RETRY_PAUSES: [Duration; 2] = [secs(1), secs(3)];
 
@@ -87,6 +87,12 @@ impl Collector<'_> {
         let store = store.unwrap_or_else(|| self.handle.local.own_store());
         let saved = SavedCheckpoint::read(&*store).await.ok()?;
         Some((store, saved))
+    }
+
+    /// When the newest file of the saved checkpoint was written.
+    pub async fn checkpoint_time(self) -> Option<Time> {
+        let entries = self.saved_checkpoint().await?.1.entries();
+        files(&entries).map(|entry| Time(entry.modified_ns / 1_000_000)).max()
     }
 
     /// `end` is `None` while the job runs.

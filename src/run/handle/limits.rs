@@ -2,7 +2,8 @@
 
 use super::RunHandle;
 use crate::ledger::{Evidence, budget};
-use crate::provider::ProviderError;
+use crate::provider::{Member, ProviderError};
+use crate::resolve::Candidate;
 use crate::util::{Cause, Failure, Result, Time};
 
 impl RunHandle {
@@ -29,7 +30,7 @@ impl RunHandle {
         let limits = if is_later { limits } else { self.attempt(number).limits };
         let name = run.pod_name(number, limits.deadline);
         if name.deadline != self.attempt(number).named_deadline {
-            self.provider.set_deadline(pod, &name).await?;
+            self.provider(number).set_deadline(pod, &name).await?;
         } else if !is_later {
             return Ok(());
         }
@@ -48,19 +49,20 @@ impl RunHandle {
     /// Moves a pod's stop time from `current` to shortly after `needed_until`, and returns the time to count on.
     pub async fn move_stop_time(
         &self,
-        pod: &str,
+        (candidate, pod): (&Candidate, &str),
         current: Time,
         needed_until: Time,
     ) -> Result<Time> {
-        let run = self.run();
+        let Member { site, provider, .. } = self.providers.of(candidate);
+        let account = self.run().account_at(site);
         let wanted = budget::stop_time_after(needed_until);
         let finding =
-            self.ledger.recall(&run.endpoint.api, Evidence::StopTime(&run.key_fingerprint));
+            self.ledger.recall(&account.endpoint.api, Evidence::StopTime(&account.key_fingerprint));
         let why = match finding {
             Some((finding, at)) if finding == Evidence::REFUSED => {
                 format!("`selftest` found on {} that moving it restarts the pod", at.day())
             }
-            _ => match self.provider.set_stop_time(pod, wanted).await {
+            _ => match provider.set_stop_time(pod, wanted).await {
                 Ok(()) => return Ok(wanted),
                 Err(error) => error.to_string(),
             },
@@ -73,7 +75,7 @@ impl RunHandle {
             Cause::StopTimeFixed,
             format!(
                 "{} stops pod {pod} at {current}, and that time could not be moved: {why}",
-                run.job.target.site.title()
+                site.title()
             ),
             "if the provider could not be reached, try again; otherwise start such runs with --no-stop-time",
         ))

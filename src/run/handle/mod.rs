@@ -26,7 +26,7 @@ use crate::ledger::{Attempt, Ledger, PodEvent, Run};
 use crate::protocol::bundle::Bundle;
 use crate::protocol::log::{Decoder, Log};
 use crate::protocol::{Link, Secrets};
-use crate::provider::{Pod, Provider};
+use crate::provider::{Pod, Provider, Providers};
 use crate::transfer::packed::Unpacked;
 use crate::transfer::store::Store;
 use crate::transfer::{Folder, S3, Tree};
@@ -96,7 +96,7 @@ impl Interrupts {
 
 /// One process's access to a run. Every change to the run's record goes through it.
 pub struct RunHandle {
-    pub provider: Arc<dyn Provider>,
+    pub providers: Arc<Providers>,
     pub ledger: Arc<Ledger>,
     pub catalog: Arc<Catalog>,
     pub local: Arc<dyn Local>,
@@ -140,14 +140,14 @@ impl RunHandle {
 
     pub fn new(
         run: Run,
-        provider: Arc<dyn Provider>,
+        providers: Arc<Providers>,
         ledger: Arc<Ledger>,
         catalog: Arc<Catalog>,
         local: Arc<dyn Local>,
         reporter: Arc<dyn Reporter>,
     ) -> Self {
         Self {
-            provider,
+            providers,
             ledger,
             catalog,
             local,
@@ -160,18 +160,23 @@ impl RunHandle {
         }
     }
 
+    /// The provider of an attempt's pod.
+    pub fn provider(&self, number: u32) -> &dyn Provider {
+        &*self.providers.of(&self.run().attempt(number).candidate).provider
+    }
+
     pub fn now(&self) -> Time {
-        self.provider.clock().now()
+        self.providers.clock().now()
     }
 
     /// Corrects the clock from the provider's. Call it before terminating a pod only because of the time.
     /// False if this process has never heard from the provider, and so cannot know the time.
     pub async fn check_clock(&self) -> bool {
-        let _ = tokio::time::timeout(secs(1), self.provider.list()).await;
-        if !self.provider.clock().is_checked() {
-            let _ = self.provider.list().await;
+        let _ = tokio::time::timeout(secs(1), self.providers.ask_the_time()).await;
+        if !self.providers.clock().is_checked() {
+            self.providers.ask_the_time().await;
         }
-        self.provider.clock().is_checked()
+        self.providers.clock().is_checked()
     }
 
     pub fn run(&self) -> Arc<Run> {
@@ -297,13 +302,15 @@ impl RunHandle {
     /// `None` for an attempt that has no pod.
     pub fn connect(&self, attempt: &Attempt) -> Option<ConnectedPod> {
         let id = attempt.pod.clone()?;
-        let link = self.provider.link(&id, attempt.port, self.local.token());
+        let provider = &self.providers.of(&attempt.candidate).provider;
+        let link = provider.link(&id, attempt.port, self.local.token(), attempt.address.as_ref());
         Some(ConnectedPod { number: attempt.number, id, link })
     }
 
     /// Records what the provider reports of an attempt's pod.
     pub fn observe(&self, number: u32, pod: &Pod) {
-        let disk_rate = self.run().job.disk_usd_per_hour;
+        let run = self.run();
+        let disk_rate = run.job.disk_rate(&run.attempt(number).candidate);
         let now = self.now();
         self.update_attempt(number, |attempt| attempt.observe(pod, disk_rate, now));
     }

@@ -86,8 +86,10 @@ impl<'a> PodSetup<'a> {
                 });
             }
         };
-        if let Err(refused) =
-            handle.provider.boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step).await
+        if let Err(refused) = handle
+            .provider(self.number)
+            .boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step)
+            .await
         {
             handle.update(|run| {
                 if let Some(image) = &mut run.job.wanted.image {
@@ -99,6 +101,9 @@ impl<'a> PodSetup<'a> {
             } else {
                 refused.failure.into()
             });
+        }
+        if let Some(address) = handle.provider(self.number).address(self.pod_id) {
+            handle.update_attempt(self.number, |attempt| attempt.address = Some(address.clone()));
         }
         if !attempt.queued.is_zero() && !attempt.has_booted() {
             let now = handle.now();

@@ -56,7 +56,7 @@ impl PodSetup<'_> {
     /// The error for a fault of the host. A rented GPU with a lasting fault is also recorded as bad.
     pub fn blame_host(&self, fault: Fault, host: Option<&Host>) -> AttemptError {
         let handle = self.handle;
-        let api = &handle.run().endpoint.api;
+        let api = &handle.run().account_of(self.number).endpoint.api;
         let capabilities = handle.run().job.capabilities();
         if !capabilities.is_rented {
             let (exit, next) = match fault.cause {
@@ -130,8 +130,9 @@ impl PodSetup<'_> {
             && on_pod.gate.peers_with(|name| on_pod.env.get(name).cloned())
                 == Some(PeerPath::Direct);
         let failed_before = seen.iter().flat_map(|host| &host.gpus).find_map(|gpu| {
-            let (cause, at) =
-                handle.ledger.recall(&run.endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
+            let (cause, at) = handle
+                .ledger
+                .recall(&run.account_of(self.number).endpoint.api, Evidence::BadGpu(&gpu.uuid))?;
             let message = format!("GPU {} is on a host that failed at {at} ({cause})", gpu.uuid);
             let matters = copies_directly || cause != Cause::PeerCopyFailed.as_str();
             (matters && handle.now().since(at) < BAD_GPU_BAN)

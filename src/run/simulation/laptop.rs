@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::Layer;
 use super::pods::job::{CHECKPOINT, LARGE_OUTPUT, SMALL_OUTPUT, UPLOAD, content};
 use super::schedule::{KEY, Kind, Schedule, run_id};
-use super::wire::{Wire, clock};
+use super::wire::{Cloud, Wire, clock};
 use crate::catalog::{Catalog, Cloud as Tier};
 use crate::cuda::Binary;
 use crate::job::Job;
@@ -17,8 +17,7 @@ use crate::ledger::{Ledger, Run, State};
 use crate::protocol::bundle::{Archive, Bundle};
 use crate::protocol::log::Log;
 use crate::protocol::{self, Secrets, StoreKind};
-use crate::provider::simulated::Cloud;
-use crate::provider::{Account, Endpoint};
+use crate::provider::{Account, Endpoint, Target};
 use crate::resolve::PodRequirements;
 use crate::run::collector::Manifest;
 use crate::run::teardown::guardian;
@@ -113,6 +112,7 @@ impl Laptop {
             count: 1,
             clouds: vec![Tier::Secure],
             max_price: schedule.max_price,
+            spot: schedule.market.as_ref().is_some_and(|market| market.bids),
             ..PodRequirements::default()
         };
         let uploads = vec![(UPLOAD.into(), UPLOAD.into())];
@@ -127,6 +127,7 @@ impl Laptop {
                 uploads,
                 boot_timeout: schedule.boot_timeout,
                 attempts: 3,
+                target: Target::new(schedule.site()),
                 disk_gb: 1,
                 // With a bucket, the pod ends before the download. With a volume, it does not.
                 bucket: (schedule.has_store && !schedule.seed.is_multiple_of(3))
@@ -185,12 +186,11 @@ impl RunFolder {
             line: Some(laptop.line.clone()),
             drops_terminations: layer.is_some() && layer == laptop.without,
         };
-        let provider =
-            Arc::new(wire.runpod(KEY, clock(laptop.epoch, laptop.schedule.client_skew_s)));
+        let providers = wire.providers(KEY, clock(laptop.epoch, laptop.schedule.client_skew_s));
         let catalog = CATALOG.get_or_init(|| Arc::new(Catalog::load(None).unwrap())).clone();
         RunHandle::new(
             self.run(),
-            provider,
+            providers,
             laptop.ledger.clone(),
             catalog,
             self.me.upgrade().unwrap(),
@@ -201,7 +201,7 @@ impl RunFolder {
     /// The handle of another command. Each command begins by listing the pods, which also sets its clock.
     pub async fn connected(&self, layer: Option<Layer>) -> RunHandle {
         let handle = self.handle(layer);
-        while handle.provider.list().await.is_err() {}
+        while handle.providers.first().list().await.is_err() {}
         handle.refresh();
         handle
     }

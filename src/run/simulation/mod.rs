@@ -1,9 +1,10 @@
-//! The real client, guardian, agent and `gc` against the simulated Runpod, on a virtual clock, with faults from a seed.
+//! The real client, guardian, agent and `gc` against the simulated Runpod and Vast, on a virtual clock, with faults from a seed.
 //!
-//! To look into one failure: `GPUDEPLOY_TEST_SEED=N cargo test --lib some_schedules`.
+//! To look into one failure: `GPUDEPLOY_TEST_SEED=N cargo test --lib some_schedules_on_runpod`, or `_on_vast`.
 
 mod client;
 mod laptop;
+mod market;
 mod pods;
 mod schedule;
 mod verdict;
@@ -39,6 +40,8 @@ pub enum Layer {
     Digests,
     EarlyCommits,
     Handover,
+    /// The agent's count of billed traffic.
+    Meter,
 }
 
 impl Layer {
@@ -58,7 +61,10 @@ async fn simulate(schedule: Schedule, without: Option<Layer>) -> (Vec<String>, V
             as u32;
     let runs = if schedule.kind == Kind::Reuse { 2 } else { 1 };
     let horizon =
-        schedule.caps.span_at(Usd::from_dollars(1.0)) * 2_u32.pow(doublings) * runs + secs(900);
+        schedule.caps.span_at(Usd::from_dollars(if schedule.market.is_some() { 0.9 } else { 1.0 }))
+            * 2_u32.pow(doublings)
+            * runs
+            + secs(900);
     let mut world = World::start(schedule, without).await;
     world.play(horizon).await;
     let (mut faults, gaps) = verdict::money(&world);
@@ -100,13 +106,13 @@ fn on_virtual_clock<T>(work: impl Future<Output = T>) -> T {
         .block_on(work)
 }
 
-fn simulate_seeds(seeds: std::ops::Range<u64>) -> BTreeMap<Gap, u32> {
+fn simulate_seeds(seeds: std::ops::Range<u64>, draw: fn(u64) -> Schedule) -> BTreeMap<Gap, u32> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let share = |index| {
         let seeds = seeds.clone().skip(index).step_by(threads);
         move || {
             seeds
-                .map(|seed| (seed, on_virtual_clock(simulate(Schedule::draw(seed), None))))
+                .map(|seed| (seed, on_virtual_clock(simulate(draw(seed), None))))
                 .collect::<Vec<_>>()
         }
     };
@@ -129,24 +135,41 @@ fn simulate_seeds(seeds: std::ops::Range<u64>) -> BTreeMap<Gap, u32> {
     gaps
 }
 
+fn first_seeds_or_one(count: u64) -> std::ops::Range<u64> {
+    std::env::var(ONE_SEED)
+        .map(|seed| seed.parse().unwrap())
+        .map_or(0..count, |seed| seed..seed + 1)
+}
+
 #[test]
-fn some_schedules_leak_nothing_and_lose_nothing() {
-    match std::env::var(ONE_SEED).map(|seed| seed.parse().unwrap()) {
-        Ok(seed) => simulate_seeds(seed..seed + 1),
-        Err(_) => simulate_seeds(0..300),
-    };
+fn some_schedules_on_runpod_leak_nothing_and_lose_nothing() {
+    simulate_seeds(first_seeds_or_one(200), Schedule::draw);
+}
+
+#[test]
+fn some_schedules_on_vast_leak_nothing_and_lose_nothing() {
+    simulate_seeds(first_seeds_or_one(100), Schedule::draw_on_vast);
 }
 
 #[test]
 #[ignore = "takes a minute or two; .ci/run runs it"]
-fn two_thousand_schedules_leak_nothing_and_lose_nothing() {
-    simulate_seeds(300..2000);
+fn more_schedules_leak_nothing_and_lose_nothing() {
+    simulate_seeds(200..1000, Schedule::draw);
+    simulate_seeds(100..600, Schedule::draw_on_vast);
 }
 
 #[test]
 #[ignore = "takes too long for CI; run it after a change to how pods end or results are saved"]
-fn ten_thousand_schedules_leak_nothing_and_lose_nothing() {
-    let gaps = simulate_seeds(0..10_000);
+fn ten_thousand_schedules_on_vast_leak_nothing_and_lose_nothing() {
+    for (gap, count) in simulate_seeds(0..10_000, Schedule::draw_on_vast) {
+        println!("{count:5} {gap:?}");
+    }
+}
+
+#[test]
+#[ignore = "takes too long for CI; run it after a change to how pods end or results are saved"]
+fn ten_thousand_schedules_on_runpod_leak_nothing_and_lose_nothing() {
+    let gaps = simulate_seeds(0..10_000, Schedule::draw);
     let with_stop_time =
         (0..10_000).filter(|seed| Schedule::draw(*seed).honours_stop_time()).count();
     println!(
@@ -156,19 +179,25 @@ fn ten_thousand_schedules_leak_nothing_and_lose_nothing() {
         println!("{count:5} {gap:?}");
     }
     let reasons: std::collections::BTreeSet<_> = gaps.keys().map(|gap| gap.reason).collect();
-    assert_eq!(reasons.len(), verdict::REASONS.len(), "each named gap should occur");
+    assert_eq!(
+        reasons.len(),
+        verdict::REASONS.len() - 1,
+        "each named gap but outbidding should occur"
+    );
 }
 
 #[test]
 fn the_simulation_fails_when_any_layer_is_taken_out() {
     use Layer::*;
-    for layer in [Client, Guardian, Agent, Timer, StopTime, Gc, Digests, EarlyCommits, Handover] {
-        let faults =
-            |seed: u64, without| on_virtual_clock(simulate(Schedule::draw(seed), without)).0;
+    for layer in
+        [Client, Guardian, Agent, Timer, StopTime, Gc, Digests, EarlyCommits, Handover, Meter]
+    {
+        let draw = if layer == Meter { Schedule::draw_on_vast } else { Schedule::draw };
+        let faults = |seed: u64, without| on_virtual_clock(simulate(draw(seed), without)).0;
         let first_fault = |seed| Some((seed, faults(seed, Some(layer)).into_iter().next()?));
         // Only to find a seed sooner.
         let may_need_it = |seed: &u64| {
-            let schedule = Schedule::draw(*seed);
+            let schedule = draw(*seed);
             let has = |test: fn(&Incident) -> bool| {
                 schedule.incidents.iter().any(|(_, incident)| test(incident))
             };
@@ -185,6 +214,7 @@ fn the_simulation_fails_when_any_layer_is_taken_out() {
                     !schedule.has_store
                         && has(|incident| matches!(incident, Incident::ClientStopped(_)))
                 }
+                Meter => schedule.job_steps > 100 && schedule.caps.max_cost.is_some(),
                 Guardian | StopTime | Gc => true,
             }
         };

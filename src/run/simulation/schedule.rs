@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::market::Market;
 use crate::ledger::Caps;
 use crate::provider::rehearsal::HostPlan;
 use crate::provider::simulated::{PodKey, Scenario, StopTime};
@@ -37,6 +38,12 @@ pub enum Incident {
     Pull,
     Down,
     PriceTriples,
+    /// The pod is stopped with no notice, and may start again after this long.
+    Outbid(Option<Duration>),
+    AddressChanges,
+    /// The account's key gets the 404 of a wrong one for this long.
+    KeyRefused(Duration),
+    QuotaSpent,
 }
 
 /// How the runs of a schedule follow one another.
@@ -105,6 +112,8 @@ pub struct Schedule {
     pub seed: u64,
     pub kind: Kind,
     pub scenario: Scenario,
+    /// For a schedule on Vast.
+    pub market: Option<Market>,
     pub caps: Caps,
     pub max_price: Option<Usd>,
     pub boot_timeout: Duration,
@@ -205,6 +214,7 @@ impl Schedule {
         };
         let mut schedule = Self {
             dev_work: None,
+            market: None,
             seed,
             kind,
             scenario,

@@ -1,5 +1,6 @@
 //! An in-memory network that loses, delays and garbles calls, and has a limited rate.
 
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,15 +9,82 @@ use fastrand::Rng;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::schedule::Schedule;
-use crate::provider::simulated::{Cloud, Effect, RunpodProvider};
-use crate::provider::{Account, Endpoint};
+use crate::agent::SelfTerminator;
+use crate::provider::rehearsal::{Effect, Fleet, SimulatedApi, answer_under, html_page};
+use crate::provider::simulated::{
+    RunpodCloud, RunpodProvider, RunpodTerminator, Scenario, VastCloud, VastProvider,
+    VastTerminator,
+};
+use crate::provider::{Account, Endpoint, Member, Provider, Providers};
 use crate::util::http::{Http, Request, Response, TransportError};
 use crate::util::{Clock, Time, lock};
 
+const API: &str = "http://simulated";
 pub const START: Time = Time(1_800_000_000_000);
 
 pub fn clock(since: Instant, skew_s: i64) -> Clock {
     Clock::reading(move || Time(START.0 + skew_s * 1000) + since.elapsed())
+}
+
+/// The simulated provider of one schedule.
+pub struct Cloud {
+    fleet: Arc<Fleet>,
+    api: Arc<dyn SimulatedApi>,
+    pub vast: Option<Arc<VastCloud>>,
+}
+
+impl Cloud {
+    pub fn new(schedule: &Schedule, of_runpod: Scenario, fleet: Arc<Fleet>) -> Arc<Self> {
+        let Some(market) = &schedule.market else {
+            return Arc::new(Self {
+                api: RunpodCloud::new(of_runpod, fleet.clone()),
+                fleet,
+                vast: None,
+            });
+        };
+        let ports = AtomicU16::new(40_000);
+        let open_port = Box::new(move |_: &Arc<VastCloud>| {
+            Some(([10, 0, 0, 1], ports.fetch_add(1, Ordering::Relaxed)).into())
+        });
+        let vast = VastCloud::new(market.scenario.clone(), fleet.clone(), API, open_port);
+        Arc::new(Self { api: vast.clone(), fleet, vast: Some(vast) })
+    }
+}
+
+impl std::ops::Deref for Cloud {
+    type Target = Fleet;
+
+    fn deref(&self) -> &Fleet {
+        &self.fleet
+    }
+}
+
+/// The public ports of Vast's pods. Where nothing answers, the reply is a 502, which the wire turns into a cut.
+struct PublicPorts(Arc<VastCloud>);
+
+#[async_trait]
+impl SimulatedApi for PublicPorts {
+    fn fleet(&self) -> &Arc<Fleet> {
+        &self.0.fleet
+    }
+
+    async fn route(self: Arc<Self>, request: Request) -> Response {
+        let socket = request.uri().authority().unwrap().as_str().parse().unwrap();
+        let forward = async { self.0.fleet.hosts.forward(&self.0.pod_at(socket)?, request).await };
+        forward.await.unwrap_or_else(|| html_page(502))
+    }
+
+    fn problem(&self, _: u16, _: &str) -> Response {
+        html_page(502)
+    }
+
+    fn unproven_refusal(&self) -> Response {
+        html_page(502)
+    }
+
+    fn is_journaled(&self, _: &Request) -> bool {
+        false
+    }
 }
 
 /// One process's connection to the simulated provider.
@@ -32,12 +100,40 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn runpod(self, key: &str, clock: Clock) -> RunpodProvider {
-        let endpoint = Endpoint {
-            api: "http://simulated".into(),
-            proxy: "http://simulated/proxy/{pod}/{port}".into(),
+    fn account(key: &str) -> Account {
+        let endpoint = Endpoint { api: API.into(), proxy: format!("{API}/proxy/{{pod}}/{{port}}") };
+        Account { endpoint, key: key.into() }
+    }
+
+    pub fn providers(self, key: &str, clock: Clock) -> Arc<Providers> {
+        let (site, account) = (self.schedule.site(), Self::account(key));
+        let endpoint = account.endpoint.clone();
+        let wire = Arc::new(self);
+        let provider: Arc<dyn Provider> = if wire.cloud.vast.is_some() {
+            let pinned = wire.clone();
+            Arc::new(VastProvider::new(
+                wire,
+                Arc::new(move |_| Ok(pinned.clone())),
+                account,
+                clock,
+                Arc::default(),
+            ))
+        } else {
+            Arc::new(RunpodProvider::new(wire, account, clock))
         };
-        RunpodProvider::new(Arc::new(self), Account { endpoint, key: key.into() }, clock)
+        Arc::new(Providers::new(vec![Member { site, endpoint, provider }]))
+    }
+
+    pub fn terminator(self, key: &str, clock: Clock, id: String) -> Arc<dyn SelfTerminator> {
+        let (wire, account) = (Arc::new(self), Self::account(key));
+        if wire.cloud.vast.is_some() {
+            return Arc::new(VastTerminator::new(wire, account, clock, id));
+        }
+        Arc::new(RunpodTerminator {
+            runpod: RunpodProvider::new(wire, account, clock),
+            id,
+            runpodctl: None,
+        })
     }
 
     async fn carry(&self, bytes: usize) {
@@ -56,7 +152,8 @@ impl Wire {
 
     fn draw(&self, request: &Request) -> (Duration, Option<Effect>) {
         let mut random = lock(&self.random);
-        let is_create = request.method() == "POST" && request.uri().path() == "/v2/pods";
+        let is_create = request.method() == "POST" && request.uri().path() == "/v2/pods"
+            || request.uri().path().contains("/asks/");
         let rate = self.schedule.fault_rate.max(if is_create {
             self.schedule.create_fault_rate
         } else {
@@ -92,13 +189,15 @@ impl Http for Wire {
             return Err(TransportError::NotSent("the network is down".into()));
         }
         // A call that has left takes effect even if its sender dies.
-        let cloud = self.cloud.clone();
+        let ports = self.cloud.vast.clone().filter(|_| request.uri().port().is_some());
+        let is_direct = ports.is_some();
+        let api = ports.map_or(self.cloud.api.clone(), |vast| Arc::new(PublicPorts(vast)));
         let exchange = async {
-            let is_file = request.uri().path().starts_with("/proxy");
+            let is_file = is_direct || request.uri().path().starts_with("/proxy");
             self.carry(if is_file { request.body().len() } else { 0 }).await;
-            let reply = tokio::spawn(async move { cloud.handle_under(effect, request).await })
-                .await
-                .unwrap();
+            let mut reply = tokio::spawn(answer_under(api, effect, request)).await.unwrap();
+            // There is no proxy to make up a reply.
+            reply.take_if(|reply| is_direct && reply.headers().contains_key("content-type"));
             self.carry(reply.as_ref().filter(|_| is_file).map_or(0, |reply| reply.body().len()))
                 .await;
             reply

@@ -12,8 +12,10 @@ use tokio::time::{Instant, sleep, timeout};
 use super::laptop::{Laptop, RunFolder};
 use super::pods::Pods;
 use super::schedule::{Incident, Schedule};
+use super::wire::Cloud;
 use super::{Layer, client, verdict, wire};
-use crate::provider::simulated::{Cloud, SimPod, StopTime};
+use crate::provider::rehearsal::{Fleet, SimPod};
+use crate::provider::simulated::StopTime;
 use crate::run::extend::{Raise, extend};
 use crate::run::teardown::{gc, stop};
 use crate::run::{Interrupts, Local};
@@ -37,6 +39,7 @@ pub struct World {
     pub outages: Vec<(Time, Time)>,
     pub client_stops: Vec<(Time, Time)>,
     pub was_pod_disturbed: bool,
+    pub outbid: Vec<String>,
     pub faults: Vec<String>,
 }
 
@@ -50,7 +53,8 @@ impl World {
         if without == Some(Layer::StopTime) {
             scenario.stop_time = StopTime::Ignored;
         }
-        let cloud = Cloud::new(scenario, wire::clock(epoch, 0), pods.clone());
+        let cloud =
+            Cloud::new(&schedule, scenario, Fleet::new(wire::clock(epoch, 0), pods.clone()));
         pods.cloud.set(Arc::downgrade(&cloud)).unwrap();
         let laptop =
             Laptop::new(cloud.clone(), schedule.clone(), without, epoch, pods.store.clone());
@@ -74,12 +78,13 @@ impl World {
             outages: Vec::new(),
             client_stops: Vec::new(),
             was_pod_disturbed: false,
+            outbid: Vec::new(),
             faults: Vec::new(),
         }
     }
 
     pub fn all_pods(&self) -> Vec<SimPod> {
-        lock(&self.cloud.account).pods.clone()
+        lock(&self.cloud.pods).clone()
     }
 
     fn newest_run(&self) -> Arc<RunFolder> {
@@ -114,7 +119,7 @@ impl World {
     }
 
     pub fn is_billing(&self) -> bool {
-        lock(&self.cloud.account).pods.iter().any(|pod| pod.ended_at.is_none())
+        lock(&self.cloud.pods).iter().any(|pod| pod.ended_at.is_none())
     }
 
     /// Breaks the cycles, so that a long test does not keep every world.
@@ -167,7 +172,7 @@ impl World {
                         .await;
             })),
             (Incident::Gc, _) => self.gc().await,
-            _ => {}
+            (_, pod) => self.apply_on_market(incident, pod),
         }
         self.was_pod_disturbed |=
             matches!(incident, Incident::Restart { .. } | Incident::DeletedElsewhere);
@@ -188,8 +193,37 @@ impl World {
         }
     }
 
+    fn apply_on_market(&mut self, incident: Incident, pod: Option<SimPod>) {
+        let Some(vast) = self.cloud.vast.clone() else { return };
+        let now = self.cloud.clock.now();
+        match (incident, pod) {
+            (Incident::Outbid(back_after), Some(pod)) => {
+                vast.fleet.park(&pod.id);
+                self.was_pod_disturbed = true;
+                self.outbid.push(pod.id.clone());
+                tokio::spawn(async move {
+                    sleep(back_after?).await;
+                    vast.fleet.unpark(&pod.id);
+                    Some(())
+                });
+            }
+            (Incident::AddressChanges, Some(pod)) => vast.change_address(&pod.id),
+            (Incident::KeyRefused(span), _) => {
+                lock(&vast.account).scenario.refuses_key = true;
+                self.outages.push((now, now + span));
+                tokio::spawn(async move {
+                    sleep(span).await;
+                    lock(&vast.account).scenario.refuses_key = false;
+                });
+            }
+            (Incident::QuotaSpent, _) => lock(&vast.account).scenario.search_quota = 0,
+            _ => {}
+        }
+    }
+
     pub async fn gc(&mut self) {
-        let provider = &*self.newest_run().connected(None).await.provider;
+        let providers = self.newest_run().connected(None).await.providers;
+        let provider = providers.first();
         for (overdue, _) in
             gc::overdue_pods(provider, &provider.list().await.unwrap_or_default()).await
         {

@@ -21,6 +21,9 @@ const HOLD: Duration = secs(60);
 /// How many pods may fail through gpudeploy's own choice of image or request, without counting against --attempts.
 const MOST_FREE_ATTEMPTS: usize = 6;
 
+/// The same for pods that were outbid.
+const MOST_TIMES_OUTBID: usize = 20;
+
 /// What the earlier attempts have left for the next one.
 #[derive(Default)]
 struct NextRental {
@@ -39,7 +42,9 @@ impl Supervisor<'_> {
             matches!(attempt.fault, Some(Cause::ImageMissing | Cause::BlockedInQueue))
         };
         let free = run.attempts.iter().filter(is_free).count().min(MOST_FREE_ATTEMPTS);
-        run.attempts.len() - free < run.job.attempts as usize
+        let outbid = run.attempts.iter().filter(|attempt| attempt.fault == Some(Cause::Outbid));
+        run.attempts.len() - free - outbid.count().min(MOST_TIMES_OUTBID)
+            < run.job.attempts as usize
     }
 
     /// Uses one pod after another, until the job has ended or no other pod may be tried.
@@ -69,7 +74,7 @@ impl Supervisor<'_> {
                     self.abandon_image(number, failure, may_rent).await?;
                     continue;
                 }
-                Err(AttemptError::BadHost(failure)) => failure,
+                Err(AttemptError::BadHost(failure)) => self.blame_host(number, failure).await,
                 Err(AttemptError::Unsuitable(failure, found)) => {
                     next.program = Some(found);
                     failure
@@ -193,7 +198,7 @@ impl Supervisor<'_> {
     /// Returns the plan that was made to decide this, if any.
     async fn abandon_pod(self, number: u32, program: Option<&[Binary]>) -> Result<Option<Plan>> {
         let attempt = self.handle.attempt(number);
-        let capabilities = self.handle.run().job.capabilities();
+        let capabilities = self.handle.run().site_of(number).capabilities();
         // The user's own machine has no other host, and a cluster can be told to leave a node out.
         let could_hold = attempt.is_open()
             && attempt.has_booted()

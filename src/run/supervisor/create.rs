@@ -25,6 +25,8 @@ pub enum Created {
     Refused(CreateError),
     /// Every placement with this image would be refused too.
     ImageRefused(CreateError),
+    /// Every placement on this cloud would fail too.
+    CloudFailed(CreateError),
     /// It counts as an attempt, since it may yet become a pod.
     Unanswered(CreateError),
 }
@@ -47,7 +49,7 @@ impl Supervisor<'_> {
             data_centers: &placement.data_centers,
             disk_gb: run.job.disk_gb,
             mount: run.job.mount.as_ref(),
-            registry: run.job.registry.as_deref(),
+            registry: run.job.registry_at(run.site_of(number)),
             port: attempt.port,
             token: self.handle.local.token(),
             agent: &agent,
@@ -88,10 +90,36 @@ impl Supervisor<'_> {
             }
             Err(error) => return self.refused(number, error),
         };
-        self.handle.observe(number, &pod);
-        self.check_price(&pod)?;
+        self.accept(number, &pod).await
+    }
+
+    async fn accept(self, number: u32, pod: &Pod) -> Result<Created> {
+        self.handle.observe(number, pod);
+        if pod.is_stopped && self.handle.attempt(number).candidate.host.is_some() {
+            return self.discard(number, &pod.id).await;
+        }
+        self.check_price(number, pod)?;
         self.unless_stopped(self.fit_stop_time(number, &pod.id)).await?;
         Ok(Created::Pod(number))
+    }
+
+    /// A market can refuse a create and make the pod all the same, stopped and billed.
+    async fn discard(self, number: u32, pod: &str) -> Result<Created> {
+        let message = format!(
+            "{} made pod {pod}, and will not start it",
+            self.handle.run().site_of(number).title()
+        );
+        let failure =
+            self.blame_host(number, Failure::provider(Cause::HostLost, message, "try again")).await;
+        self.handle.update_attempt(number, |attempt| attempt.fault = Some(failure.cause.clone()));
+        self.handle.teardown().terminate_pod(number).await?;
+        match self.has_attempts_left() {
+            true => Ok(Created::Refused(CreateError {
+                error: ProviderError { kind: ErrorKind::Rejected, failure },
+                refusal: Some(Refusal::NoStock),
+            })),
+            false => Err(failure),
+        }
     }
 
     /// The stop time followed from the listed price, and the billed one may differ. If it cannot be moved, the deadline
@@ -109,7 +137,12 @@ impl Supervisor<'_> {
             |at: Time| self.handle.update_attempt(number, |attempt| attempt.stop_time = Some(at));
         // A move that gets no answer may still have worked.
         set(current.min(budget::stop_time_after(needed_until)));
-        match timeout(secs(5), self.handle.move_stop_time(pod, current, needed_until)).await {
+        match timeout(
+            secs(5),
+            self.handle.move_stop_time((&attempt.candidate, pod), current, needed_until),
+        )
+        .await
+        {
             Ok(Ok(moved)) => set(moved),
             Ok(Err(failure)) => self.handle.warn(&failure.message),
             Err(_) => {}
@@ -118,7 +151,7 @@ impl Supervisor<'_> {
 
     /// If the run is stopped meanwhile, this still waits briefly, because the reply says which pod to terminate.
     async fn send_create(self, spec: &PodSpec<'_>) -> Result<Pod, CreateError> {
-        let mut creating = self.handle.provider.create(spec);
+        let mut creating = self.handle.providers.of(spec.candidate).provider.create(spec);
         match self.unless_stopped(&mut creating).await {
             Ok(reply) => reply,
             Err(failure) => timeout(secs(3), creating).await.unwrap_or_else(|_| {
@@ -133,7 +166,7 @@ impl Supervisor<'_> {
         match error.refusal {
             Some(Refusal::Image) => Ok(Created::ImageRefused(error)),
             Some(Refusal::NoStock | Refusal::Candidate) => Ok(Created::Refused(error)),
-            None => Err(error.error.into()),
+            None => Ok(Created::CloudFailed(error)),
         }
     }
 
@@ -141,7 +174,8 @@ impl Supervisor<'_> {
     fn begin_attempt(self, placement: &Placement) -> Result<Attempt> {
         let run = self.handle.refresh();
         let now = self.handle.now();
-        let rate = placement.candidate.usd_per_hour + run.job.disk_usd_per_hour;
+        let rate = run.job.rate(&placement.candidate);
+        let site = run.job.target.site_of(&placement.candidate);
         let mut attempt = Attempt::new(
             run.attempts.len() as u32 + 1,
             placement.candidate.clone(),
@@ -151,7 +185,7 @@ impl Supervisor<'_> {
         );
         attempt.queued = run.job.target.queue_time;
         attempt.limits = budget::limits(&run, &attempt, now);
-        if run.job.capabilities().has_stop_time && !run.job.no_stop_time {
+        if site.capabilities().has_stop_time && !run.job.no_stop_time {
             attempt.stop_time =
                 Some(budget::stop_time_after(budget::needed_until(&run, &attempt, now)));
         }
@@ -165,7 +199,7 @@ impl Supervisor<'_> {
         {
             let message = format!(
                 "{} gave no clear answer to a create, and the cap has no room for that pod and another",
-                run.job.target.site.title()
+                site.title()
             );
             return Err(Failure::provider(
                 Cause::ProviderFailed,
@@ -206,7 +240,7 @@ impl Supervisor<'_> {
     }
 
     /// A create has no price limit, so the price is checked on the pod itself.
-    pub fn check_price(self, pod: &Pod) -> Result<()> {
+    pub fn check_price(self, number: u32, pod: &Pod) -> Result<()> {
         match pod
             .usd_per_hour
             .zip(self.handle.run().job.wanted.max_price)
@@ -215,7 +249,7 @@ impl Supervisor<'_> {
             Some((billed, most)) => {
                 let message = format!(
                     "{} bills pod {} at {billed}/h, over the limit of {most}/h",
-                    self.handle.run().job.target.site.title(),
+                    self.handle.run().site_of(number).title(),
                     pod.id
                 );
                 Err(Failure::new(

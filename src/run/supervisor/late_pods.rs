@@ -4,12 +4,13 @@
 
 use std::convert::Infallible;
 
+use futures_util::future::join_all;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Supervisor;
 use crate::ledger::Attempt;
-use crate::provider::{Pod, PodName};
+use crate::provider::{Member, Pod, PodName};
 use crate::run::terminate_and_confirm;
 use crate::util::time::secs;
 
@@ -42,7 +43,12 @@ impl Supervisor<'_> {
     }
 
     async fn terminate_unrecorded_pods(self) {
-        let pods = self.handle.provider.list().await.unwrap_or_default();
+        let members = self.handle.providers.members().iter();
+        join_all(members.map(|member| self.terminate_unrecorded_pods_at(member))).await;
+    }
+
+    async fn terminate_unrecorded_pods_at(self, Member { site, provider, .. }: &Member) {
+        let pods = provider.list().await.unwrap_or_default();
         let run = self.handle.run();
         let is_unrecorded = |pod: &&Pod| {
             let Some(name) = PodName::parse(&pod.name).filter(|name| name.run == run.id) else {
@@ -51,16 +57,20 @@ impl Supervisor<'_> {
             // An open attempt with no pod yet may be about to record this one.
             !run.attempts.iter().any(|attempt| match &attempt.pod {
                 Some(recorded) => *recorded == pod.id,
-                None => attempt.is_open() && attempt.number == name.attempt,
+                None => {
+                    attempt.is_open()
+                        && attempt.number == name.attempt
+                        && run.site_of(attempt.number) == site
+                }
             })
         };
         for pod in pods.iter().filter(is_unrecorded) {
             self.handle.warn(&format!(
                 "pod {} appeared after {} refused it; terminating it",
                 pod.id,
-                run.job.target.site.title()
+                site.title()
             ));
-            if let Err(error) = terminate_and_confirm(&*self.handle.provider, &pod.id).await {
+            if let Err(error) = terminate_and_confirm(&**provider, &pod.id).await {
                 self.handle.warn(&format!(
                     "pod {} could not be terminated: {error}; `gpudeploy gc` terminates it after its deadline",
                     pod.id

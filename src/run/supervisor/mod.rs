@@ -6,6 +6,7 @@ mod create;
 mod job;
 mod late_pods;
 mod liveness;
+mod market;
 pub mod outcome;
 pub mod placement;
 mod refusal;
@@ -189,6 +190,7 @@ impl Supervisor<'_> {
             outcome = work => outcome,
             error = self.watch_pod(&pod) => Err(error),
         };
+        self.read_traffic(number, &link).await;
         // A pod that failed before its job has not sent its latest debug lines yet.
         if outcome.is_err()
             && !self.handle.attempt(number).has_started_job()

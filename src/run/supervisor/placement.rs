@@ -4,6 +4,7 @@
 
 use crate::ledger::Attempt;
 use crate::resolve::Candidate;
+use crate::util::Cause;
 
 /// A candidate, and the data centres in which to ask for it.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,6 +16,16 @@ pub struct Placement {
     pub may_get_bad_host: bool,
 }
 
+/// Whether an earlier attempt shows that this offer of a market is not worth renting.
+fn rules_out(attempt: &Attempt, offer: &Candidate) -> bool {
+    let is_same_machine = attempt.pod.is_some() && attempt.candidate.machine() == offer.machine();
+    match attempt.fault {
+        Some(Cause::Outbid) => is_same_machine && offer.is_bid(),
+        Some(Cause::ImageMissing) | None => false,
+        Some(_) => is_same_machine,
+    }
+}
+
 /// The candidates in their order, but with those that cannot get a bad host first.
 pub fn placements(
     candidates: &[Candidate],
@@ -23,6 +34,16 @@ pub fn placements(
 ) -> Vec<Placement> {
     let mut placements = Vec::new();
     for candidate in candidates {
+        if candidate.host.is_some() {
+            let is_usable = !attempts.iter().any(|attempt| rules_out(attempt, candidate));
+            let placement = Placement {
+                candidate: candidate.clone(),
+                data_centers: Vec::new(),
+                may_get_bad_host: false,
+            };
+            placements.extend(is_usable.then_some(placement));
+            continue;
+        }
         // A different request, such as for a newer driver or another image, may itself fix the failure.
         let is_same_request = |attempt: &&Attempt| {
             let tried = &attempt.candidate;

@@ -1,6 +1,7 @@
 //! The failures of a run whose creates were all refused.
 
 use crate::provider::{CreateError, Refusal, Site};
+use crate::resolve::Plan;
 use crate::util::{Cause, Exit, Failure};
 
 pub const NAME_ANOTHER_IMAGE: &str = "update gpudeploy for newer images, or name one with --image";
@@ -22,9 +23,7 @@ pub fn of_named_image(site: &Site, image: &str, error: &CreateError) -> Failure 
         Exit::BadInput,
         Cause::ImagePullFailed,
         format!("{provider} cannot use the image {image}: {error}"),
-        format!(
-            "check the name and tag in --image; for a private image, store a login in {provider} and name it with --registry-auth"
-        ),
+        "check the name and tag in --image; for a private image, name a login with --registry-auth",
     )
 }
 
@@ -38,6 +37,20 @@ pub fn of_every_image(site: &Site, missing: &[String]) -> Failure {
             missing.len()
         ),
         NAME_ANOTHER_IMAGE,
+    )
+}
+
+/// For a round with no create. Any candidates that the plan has are on machines that have failed in this run.
+pub fn of_plan(plan: &Plan) -> Failure {
+    if plan.candidates.is_empty() {
+        return plan.refusal();
+    }
+    let next = "add --wait, or allow more GPU types";
+    Failure::new(
+        Exit::NothingToRent,
+        Cause::OutOfStock,
+        "every host that suits the job has been tried",
+        next,
     )
 }
 

@@ -1,16 +1,19 @@
 //! Rents one pod: tries each candidate in turn, and waits for stock if the user allows that.
 
+use std::collections::VecDeque;
+
 use tokio::time::{Instant, sleep};
 
 use super::create::Created;
 use super::late_pods::UnprovenRefusal;
-use super::placement::placements;
+use super::placement::{Placement, placements};
 use super::{Supervisor, refusal};
 use crate::checks::StageName;
 use crate::cuda::Binary;
 use crate::provider::CreateError;
 use crate::resolve::Plan;
 use crate::run::Event;
+use crate::run::planning::avoiding_bad_hosts;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Backoff, Cause, Result, text};
 
@@ -25,11 +28,11 @@ enum Round {
 
 impl Supervisor<'_> {
     pub async fn plan(self, program: &[Binary]) -> Result<Plan> {
-        Ok(self
-            .handle
-            .provider
-            .plan(&self.handle.run().job.wanted, program, &self.handle.catalog)
-            .await?)
+        let handle = self.handle;
+        let wanted =
+            avoiding_bad_hosts(&handle.run().job.wanted, &handle.providers, Some(&handle.ledger));
+        let warn = |message: &str| handle.warn(message);
+        Ok(handle.providers.plan(&wanted, program, &handle.catalog, &warn).await?)
     }
 
     /// Returns the number of an attempt that has a pod. `plan` saves asking for prices again.
@@ -70,7 +73,8 @@ impl Supervisor<'_> {
                 Round::ImageMissing => continue,
                 Round::AllRefused(refusals) => refusals,
             };
-            let failure = refusal::of_every_candidate(&refusals).unwrap_or_else(|| plan.refusal());
+            let failure =
+                refusal::of_every_candidate(&refusals).unwrap_or_else(|| refusal::of_plan(&plan));
             let is_stock = failure.cause == Cause::OutOfStock || plan.is_out_of_stock();
             let Some(left) = job
                 .wait_for_stock
@@ -92,21 +96,22 @@ impl Supervisor<'_> {
         let job = &run.job;
         let mut refusals = Vec::new();
         let is_pinned = job.wanted.data_center.is_some();
-        let mut queue =
-            placements(&plan.candidates, &run.attempts, is_pinned).into_iter().peekable();
-        while let Some(placement) = queue.peek() {
-            match self.create(placement, unproven).await? {
+        let mut queue = VecDeque::from(placements(&plan.candidates, &run.attempts, is_pinned));
+        while let Some(placement) = queue.front().cloned() {
+            let site = job.target.site_of(&placement.candidate);
+            let is_elsewhere = |other: &Placement| job.target.site_of(&other.candidate) != site;
+            match self.create(&placement, unproven).await? {
                 Created::Pod(number) => return Ok(Round::Rented(number)),
                 Created::Refused(error) => {
                     let gpu = &placement.candidate.gpu;
                     self.handle.note(&format!("{gpu} is not available ({error})"));
                     refusals.push(error);
-                    queue.next();
+                    queue.pop_front();
                 }
                 Created::ImageRefused(error) => {
                     let image = &placement.candidate.image;
                     if job.wanted.image.is_some() {
-                        return Err(refusal::of_named_image(&job.target.site, image, &error));
+                        return Err(refusal::of_named_image(site, image, &error));
                     }
                     self.handle.warn(&format!("{error}; trying another image"));
                     self.mark_image_missing(image);
@@ -115,6 +120,13 @@ impl Supervisor<'_> {
                 Created::Unanswered(error) if !self.has_attempts_left() => {
                     return Err(error.error.into());
                 }
+                Created::CloudFailed(error) | Created::Unanswered(error)
+                    if queue.iter().any(is_elsewhere) =>
+                {
+                    self.handle.warn(&format!("{error}; going on without {}", site.title()));
+                    queue.retain(is_elsewhere);
+                }
+                Created::CloudFailed(error) => return Err(error.error.into()),
                 Created::Unanswered(error) => self.handle.warn(&format!(
                     "{error}; no pod has appeared, so trying again under a new name"
                 )),
@@ -127,8 +139,16 @@ impl Supervisor<'_> {
         let attempt = self.handle.attempt(number);
         let place = attempt.data_center.map(|center| format!(" in {center}")).unwrap_or_default();
         let pod = text::join(attempt.pod, "");
+        let run = self.handle.run();
+        let cloud = run
+            .job
+            .target
+            .market()
+            .map(|_| format!(" on {}", run.site_of(number).title()))
+            .unwrap_or_default();
+        let bid = if attempt.candidate.is_bid() { ", as a bid" } else { "" };
         let description = format!(
-            "pod {pod}: {} x {}{place} at {}/h",
+            "pod {pod}: {} x {}{cloud}{place} at {}/h{bid}",
             attempt.candidate.count, attempt.candidate.gpu, attempt.rate
         );
         if !self.handle.run().events.is_empty() {

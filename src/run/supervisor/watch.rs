@@ -24,6 +24,8 @@ impl Supervisor<'_> {
             let attempt = run.attempt(number);
             if attempt.has_started_job() {
                 attempt.due()
+            } else if attempt.has_reached_cap_by_traffic() {
+                Time(0)
             } else {
                 attempt.due().min(attempt.limits.stop_at)
             }
@@ -47,6 +49,7 @@ impl Supervisor<'_> {
             () = time_is_up => None,
             error = self.wait_until_lost(pod) => Some(error),
             never = self.sync_limits(number, &pod.link) => never,
+            never = self.follow_traffic(number, &pod.link) => match never {},
         };
         let run = self.handle.refresh();
         let now = self.handle.now();
@@ -54,7 +57,9 @@ impl Supervisor<'_> {
         match seen {
             _ if run.stop_requested => stopped().into(),
             Some(AttemptError::Fatal(failure)) => failure.into(),
-            _ if now >= attempt.limits.stop_at => budget::capped(&run, attempt, now).into(),
+            _ if now >= attempt.limits.stop_at || attempt.has_reached_cap_by_traffic() => {
+                budget::capped(&run, attempt, now).into()
+            }
             Some(error) => error,
             None if !attempt.has_booted() && now >= attempt.boot_deadline => {
                 let message = format!(
@@ -88,10 +93,11 @@ impl Supervisor<'_> {
             if !liveness.should_ask_provider(is_silent, now) {
                 continue;
             }
-            let found = match handle.provider.get(&pod.id).await {
+            let found = match handle.provider(pod.number).get(&pod.id).await {
                 Ok(Some(found)) if !found.is_stopped => found,
+                // An agent that answers is better evidence than anything that the provider says.
+                Ok(_) if !is_silent && pod.link.last_heard().is_some() => continue,
                 Ok(Some(_)) => return self.error_of_stopped_pod(&attempt).await,
-                // An agent that answers is better evidence than a list that lacks its pod.
                 Ok(None) if !is_silent => continue,
                 Ok(None) => {
                     handle.teardown().close_unwatched(pod.number);
@@ -134,7 +140,7 @@ impl Supervisor<'_> {
         let attempt = handle.attempt(number);
         let rate = pod
             .usd_per_hour
-            .map_or(attempt.rate, |billed| billed + handle.run().job.disk_usd_per_hour);
+            .map_or(attempt.rate, |billed| billed + handle.run().job.disk_rate(&attempt.candidate));
         if rate != attempt.rate && attempt.has_started_job() {
             let now = handle.now();
             handle.update_attempt(number, |attempt| attempt.change_rate(rate, last_seen, now));
@@ -142,7 +148,7 @@ impl Supervisor<'_> {
         } else if rate != attempt.rate || attempt.data_center.is_none() {
             handle.observe(number, pod);
         }
-        match self.check_price(pod) {
+        match self.check_price(number, pod) {
             Err(failure) if attempt.has_started_job() => {
                 if handle.run().stopped_for.is_none() {
                     handle.update(|run| run.stopped_for = Some(failure.clone()));
@@ -155,13 +161,14 @@ impl Supervisor<'_> {
 
     async fn error_of_stopped_pod(self, attempt: &Attempt) -> AttemptError {
         if attempt.has_booted() {
-            return lost(Cause::HostLost, "the pod was stopped, which wipes its disk");
+            let loss = if attempt.candidate.host.is_some() { "" } else { ", which wipes its disk" };
+            return lost(Cause::HostLost, format!("the pod was stopped{loss}"));
         }
         // The boot stage may still find the reason in the pod's log.
         sleep(secs(3)).await;
         let message = format!(
             "{} stopped the pod before it had started",
-            self.handle.run().job.target.site.title()
+            self.handle.run().site_of(attempt.number).title()
         );
         let next = "check the image's name, its registry login, and the account's credit";
         AttemptError::BadHost(Failure::provider(Cause::HostLost, message, next))

@@ -19,11 +19,12 @@ impl Teardown<'_> {
         let is_this_attempts = |pod: &Pod| {
             PodName::parse(&pod.name).is_some_and(|name| name.run == id && name.attempt == number)
         };
-        let mut found = self.handle.provider.list().await?.into_iter().filter(is_this_attempts);
+        let mut found =
+            self.handle.provider(number).list().await?.into_iter().filter(is_this_attempts);
         let pod = found.next();
         // Something between us and the provider may have sent the create twice.
         for duplicate in found {
-            terminate_and_confirm(&*self.handle.provider, &duplicate.id).await?;
+            terminate_and_confirm(self.handle.provider(number), &duplicate.id).await?;
         }
         if let Some(pod) = &pod {
             self.handle.observe(number, pod);
@@ -41,7 +42,7 @@ impl Teardown<'_> {
                     && !attempt.is_marked_for_termination()
                     && self.handle.now() >= attempt.due() + lag
             };
-            let must_check_clock = !self.handle.provider.clock().is_checked()
+            let must_check_clock = !self.handle.providers.clock().is_checked()
                 || run.attempts.iter().any(is_due_by_time);
             if run.is_open() && must_check_clock && !self.handle.check_clock().await {
                 sleep(TICK).await;

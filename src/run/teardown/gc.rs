@@ -17,7 +17,7 @@ pub enum Overdue {
 impl Overdue {
     pub fn words(self) -> &'static str {
         match self {
-            Self::Stopped => "it is stopped, and its disk is gone",
+            Self::Stopped => "it is stopped",
             Self::PastDeadline => "it is past its deadline",
             Self::NeverStarted => "its container never started",
         }

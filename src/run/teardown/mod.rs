@@ -20,8 +20,6 @@ use crate::provider::{ErrorKind, Provider, ProviderError};
 use crate::util::time::secs;
 use crate::util::{Backoff, Cause, Exit, Failure, FaultOf, Time};
 
-/// How long the agent may try the pod's own key before the client terminates the pod.
-const POD_KEY_TIMEOUT: Duration = secs(2);
 /// How long one termination is retried. After that, only the guardian keeps trying.
 const RETRY_LIMIT: Duration = secs(90);
 /// The agent terminates its pod at the deadline, but the provider can take this long to notice.
@@ -74,6 +72,8 @@ fn fault_of(failure: &Failure, catalog: &Catalog) -> Option<FaultOf> {
         failure.cause,
         Cause::ProviderFailed
             | Cause::RateLimited
+            | Cause::SearchQuotaSpent
+            | Cause::Outbid
             | Cause::RequestRejected
             | Cause::OutOfStock
             | Cause::ImagePullFailed
@@ -135,8 +135,9 @@ impl Teardown<'_> {
         );
     }
 
-    fn has_same_key(self) -> bool {
-        self.handle.provider.key_fingerprint() == self.handle.run().key_fingerprint
+    fn has_same_key(self, number: u32) -> bool {
+        self.handle.provider(number).key_fingerprint()
+            == self.handle.run().account_of(number).key_fingerprint
     }
 
     pub async fn terminate_pod(self, number: u32) -> Result<(), ProviderError> {
@@ -148,8 +149,8 @@ impl Teardown<'_> {
         };
         self.mark_for_termination(number);
         // Another account's key sees no such pod, which must not be mistaken for the pod being gone.
-        if !self.has_same_key()
-            && self.handle.provider.get(pod).await?.is_none()
+        if !self.has_same_key(number)
+            && self.handle.provider(number).get(pod).await?.is_none()
             && link.call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.is_ok()
         {
             let failure = Failure::new(
@@ -164,15 +165,15 @@ impl Teardown<'_> {
         if is_long_overdue
             && self
                 .handle
-                .provider
+                .provider(number)
                 .get(pod)
                 .await
                 .is_ok_and(|pod| pod.is_none_or(|pod| pod.is_stopped_for_free()))
         {
-            let _ = self.handle.provider.terminate(pod).await;
+            let _ = self.handle.provider(number).terminate(pod).await;
             self.close_unwatched(number);
         } else {
-            if let Err(error) = terminate_and_confirm(&*self.handle.provider, pod).await {
+            if let Err(error) = terminate_and_confirm(self.handle.provider(number), pod).await {
                 // The pod's own key may still work when ours does not.
                 let _ = link.call::<bool>(&Request::End, &[]).await;
                 return Err(error);
@@ -224,7 +225,7 @@ impl Teardown<'_> {
         join_all(terminations).await;
         self.handle.collector().remove_saved_checkpoints().await;
         if run.is_collected() && matches!(run.job.on_pod.store, Some(StoreKind::Volume(_))) {
-            self.handle.provider.remove_folder(&storage::folder_of_results(&run.id)).await;
+            self.handle.providers.first().remove_folder(&storage::folder_of_results(&run.id)).await;
         }
         for attempt in run.attempts.iter().filter(|attempt| !attempt.is_open()) {
             self.remove_pod_folder(attempt.number).await;
@@ -250,7 +251,7 @@ impl Teardown<'_> {
             || !attempt.has_started_job()
             || run.job.on_pod.output_names().is_empty()
         {
-            self.handle.provider.remove_folder(pod).await;
+            self.handle.provider(number).remove_folder(pod).await;
         } else {
             self.handle.warn(&format!(
                 "what the job wrote is still on {}, in {}",
@@ -296,14 +297,18 @@ impl Teardown<'_> {
         let Some(ConnectedPod { id: pod, link, .. }) = &self.handle.connect(&attempt) else {
             return Ok(());
         };
+        let account = run.account_of(number);
+        // How long the agent may try the pod's own key before the client terminates the pod.
+        let longest =
+            run.site_of(number).cloud().map_or(secs(2), |cloud| cloud.self_termination_time);
         let try_pod_key = async {
-            let mut backoff = Backoff::new(Duration::from_millis(100), POD_KEY_TIMEOUT);
+            let mut backoff = Backoff::new(Duration::from_millis(100), longest);
             // A pod that something else has already terminated proves nothing about its key.
             link.call::<serde::de::IgnoredAny>(&Request::PING, &[]).await.ok()?;
             // The reply is lost if the pod is terminated at once, so only a refusal tells us anything.
             let is_refused = matches!(link.call::<bool>(&Request::End, &[]).await, Ok((false, _)));
             loop {
-                match self.handle.provider.get(pod).await {
+                match self.handle.provider(number).get(pod).await {
                     Ok(None) => return Some((Evidence::WORKS, true)),
                     Ok(Some(pod)) if pod.is_stopped_for_free() => {
                         return Some((Evidence::WORKS, false));
@@ -313,14 +318,14 @@ impl Teardown<'_> {
                 }
             }
         };
-        let has_time = self.handle.now() + POD_KEY_TIMEOUT * 2 < attempt.limits.deadline;
+        let has_time = self.handle.now() + longest * 2 < attempt.limits.deadline;
         if has_time
-            && self.has_same_key()
-            && let Ok(Some((finding, is_gone))) = timeout(POD_KEY_TIMEOUT, try_pod_key).await
+            && self.has_same_key(number)
+            && let Ok(Some((finding, is_gone))) = timeout(longest, try_pod_key).await
         {
             let _ = self.handle.ledger.note(
-                &run.endpoint.api,
-                Evidence::PodKey(&run.key_fingerprint),
+                &account.endpoint.api,
+                Evidence::PodKey(&account.key_fingerprint),
                 finding,
                 self.handle.now(),
             );

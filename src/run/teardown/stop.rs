@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::terminate_and_confirm;
 use crate::ledger::State;
-use crate::provider::{PodName, Provider, ProviderError};
+use crate::provider::{Pod, PodName, Provider, ProviderError};
 use crate::run::{Interrupts, Opened, RunHandle, edits};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Result};
@@ -91,16 +91,16 @@ pub async fn stop_open_run<F: Future<Output = ()>>(
         .collect())
 }
 
-/// Terminates every pod of ours on the account but those in `except`. Returns each pod's id and result.
+/// Terminates every pod of ours among `pods` but those in `except`. Returns each pod's id and result.
 pub async fn terminate_all(
     provider: &dyn Provider,
+    mut pods: Vec<Pod>,
     except: &[String],
-) -> Result<Vec<(String, Result<(), ProviderError>)>> {
-    let mut pods = provider.list().await?;
+) -> Vec<(String, Result<(), ProviderError>)> {
     pods.retain(|pod| PodName::parse(&pod.name).is_some() && !except.contains(&pod.id));
-    Ok(join_all(
+    join_all(
         pods.iter()
             .map(async |pod| (pod.id.clone(), terminate_and_confirm(provider, &pod.id).await)),
     )
-    .await)
+    .await
 }

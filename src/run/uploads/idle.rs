@@ -91,7 +91,7 @@ impl Forecast {
             bytes_per_second,
             is_measured: measured.is_some(),
             idle_seconds: idle.as_secs_f64().round(),
-            idle_cost_usd: pod.map(|pod| (pod.usd_per_hour + job.disk_usd_per_hour).over(idle)),
+            idle_cost_usd: pod.map(|pod| job.rate(pod).over(idle)),
         })
     }
 

@@ -60,7 +60,7 @@ impl Viewer<'_> {
             } else if !self.handle.refresh().attempt(pod.number).is_open()
                 || self
                     .handle
-                    .provider
+                    .provider(pod.number)
                     .get(&pod.id)
                     .await
                     .is_ok_and(|pod| pod.is_none_or(|pod| pod.is_stopped))

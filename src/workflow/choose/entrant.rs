@@ -108,7 +108,7 @@ impl Entrant {
     pub fn progress(&self) -> Progress {
         let run = self.run();
         let Some(pod) = run.last_pod() else { return Progress::default() };
-        let usd_per_hour = pod.rate - run.job.disk_usd_per_hour;
+        let usd_per_hour = run.gpu_rate(pod);
         if self.hidden_error().is_some() {
             return Progress { usd_per_hour, ..Progress::default() };
         }

@@ -139,7 +139,7 @@ fn check_request(base: &Prepared) -> Result<()> {
 
 /// The job on one GPU. The cost cap is shared in proportion to price, so that all get the same time.
 fn job_for(base: &Prepared, pod: &Candidate, picks: &[Shortlisted], id: &str) -> Prepared {
-    let rate = |pod: &Candidate| (pod.usd_per_hour + base.job.disk_usd_per_hour).dollars();
+    let rate = |pod: &Candidate| base.job.rate(pod).dollars();
     let share = rate(pod) / picks.iter().map(|pick| rate(&pick.pod)).sum::<f64>();
     let mut prepared = base.clone();
     prepared.caps = Caps {
@@ -153,6 +153,7 @@ fn job_for(base: &Prepared, pod: &Candidate, picks: &[Shortlisted], id: &str) ->
     prepared.into = Some(folder.join(gpu));
     let job = &mut prepared.job;
     job.wanted.gpus = vec![pod.gpu.clone()];
+    job.wanted.spot = false;
     job.local_port = None;
     let on_pod = &mut job.on_pod;
     on_pod.command = on_pod.trial.take().or(on_pod.command.take());
@@ -170,8 +171,7 @@ fn announce(
 ) {
     let time = base.caps.max_time.unwrap_or(DEFAULT_TIME);
     let most = |(_, _, draft): &(_, _, Draft)| {
-        let by_time = (draft.plan.highest_price().unwrap_or_default() + base.job.disk_usd_per_hour)
-            .over(time);
+        let by_time = draft.plan.highest_rate(base.job.disk_usd_per_hour).over(time);
         draft.run.caps.max_cost.map_or(by_time, |cap| cap.min(by_time))
     };
     client.say(&format!(

@@ -28,7 +28,10 @@ pub async fn pick_gpus(
     offline: bool,
 ) -> Result<(Vec<Shortlisted>, Vec<Ranked>)> {
     let named = &base.job.wanted.gpus;
-    let (plan, _) = client.plan(&mut base.clone(), offline).await?;
+    let mut on_demand = base.clone();
+    on_demand.job.wanted.spot = false;
+    on_demand.job.wanted.lists_every_gpu = !named.is_empty();
+    let (plan, _) = client.plan(&mut on_demand, offline).await?;
     let mut picks: Vec<Shortlisted> = Vec::new();
     let mut add = |pod: &Candidate, why: &str| {
         if !picks.iter().any(|pick| pick.pod.gpu == pod.gpu) {
@@ -38,9 +41,10 @@ pub async fn pick_gpus(
     plan.candidates.iter().filter(|_| !named.is_empty()).for_each(|pod| add(pod, "it was named"));
     // One GPU in the job file is the one in use, which others are to be compared with.
     if named.len() < 2 && request.settings.gpu.types.is_empty() {
-        let mut any = base.clone();
+        let mut any = on_demand;
         let wanted = &mut any.job.wanted;
         wanted.gpus.clear();
+        wanted.lists_every_gpu = true;
         if wanted.min_vram_gb == 0 && wanted.workload.is_none() {
             wanted.min_vram_gb = DEFAULT_VRAM_GB;
         }

@@ -27,9 +27,9 @@ pub fn choose(
     base: &Prepared,
     metrics: &[Metric],
 ) -> Result<BaselineSource> {
-    let baseline_site = options.from_on.as_ref().map(|on| &on.0);
+    let baseline_site = options.from_on.as_ref().map(|on| &on.0.first);
     let mut is_real = false;
-    for site in [Some(&base.job.target.site), baseline_site].into_iter().flatten() {
+    for site in base.job.target.sites().chain(options.from_on.iter().flat_map(|on| on.0.iter())) {
         if site.capabilities().is_rented && !options.launch.rehearse {
             is_real |= site.is_real(&site.require_account()?.endpoint);
         }

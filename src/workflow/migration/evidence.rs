@@ -133,11 +133,12 @@ fn add_times(found: &mut Measured, job: &Job, validations: &[&Validation]) {
 
 /// Whether a run finished where the job would run. On the user's own machine the GPU is not compared, since it has only one kind.
 pub fn is_on(run: &Run, job: &Job) -> bool {
-    let place = |job: &Job| (job.target.site.clone(), job.target.force_cpu, job.target.nodes);
+    let place = |job: &Job| (job.target.force_cpu, job.target.nodes);
     let is_one_machine = !job.capabilities().has_many_hosts || job.target.force_cpu;
     place(&run.job) == place(job)
         && run.finished().is_some_and(|attempt| {
-            is_one_machine || job.wanted.gpus.contains(&attempt.candidate.gpu)
+            job.target.sites().any(|site| site == run.site_of(attempt.number))
+                && (is_one_machine || job.wanted.gpus.contains(&attempt.candidate.gpu))
         })
 }
 

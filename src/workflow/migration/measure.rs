@@ -315,7 +315,7 @@ pub fn run(run: &Run, client: &Client, metrics: &[Metric]) -> Result<Sample> {
         source: format!("run {}", run.id),
         readings,
         gpu: Some(attempt.candidate.gpu.clone()),
-        usd_per_hour: Some(attempt.rate - run.job.disk_usd_per_hour).filter(|price| price.0 > 0),
+        usd_per_hour: Some(run.gpu_rate(attempt)).filter(|price| price.0 > 0),
         simulated: run.simulated,
         setup: vec![
             (

@@ -102,7 +102,7 @@ impl MigrationRunner<'_> {
             gpu: name.map_or(requested_gpu, String::as_str).into(),
             price: first.map(|first| first.usd_per_hour).filter(|price| *price > Usd::ZERO),
             // Even without --wait, a later pod is chosen from the stock of that moment.
-            highest_rate: plan.highest_price().unwrap_or_default() + job.job.disk_usd_per_hour,
+            highest_rate: plan.highest_rate(job.job.disk_usd_per_hour),
             job,
             failure,
             is_too_slow: false,

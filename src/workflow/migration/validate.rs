@@ -189,6 +189,8 @@ async fn resolve_sides(
             .variant(client, base, |settings| {
                 settings.gpu.types = if gpu.is_empty() { Vec::new() } else { vec![gpu.clone()] };
                 settings.on = site.clone().or(settings.on.take());
+                // A job that was outbid and resumed would seem faster than it is.
+                settings.spot = false;
             })
             .await
     };

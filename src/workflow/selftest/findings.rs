@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::provider::Site;
 use crate::util::Exit;
 
 /// One question that the selftest answers. The items are tried in this order.
@@ -15,6 +16,11 @@ pub enum Item {
     CreateBody,
     ProxyChunk,
     ExecPart,
+    VariableSize,
+    NewPodVisible,
+    LogDelay,
+    PullBilled,
+    ScheduledDelete,
     StopTimeMoves,
     PodKeyDelete,
     LogsAfterDeletion,
@@ -24,26 +30,50 @@ pub enum Item {
 }
 
 impl Item {
-    pub const ALL: [Self; 11] = [
-        Self::Stages,
-        Self::Receiver,
-        Self::CreateBody,
-        Self::ProxyChunk,
-        Self::ExecPart,
-        Self::StopTimeMoves,
-        Self::PodKeyDelete,
-        Self::LogsAfterDeletion,
-        Self::DiskAfterRestart,
-        Self::PodKeyStop,
-        Self::StopTimeStops,
-    ];
+    /// The items for a cloud, in their order.
+    pub fn all_for(site: &Site) -> &'static [Self] {
+        use Item::*;
+        match site.capabilities().is_market {
+            true => &[
+                Stages,
+                CreateBody,
+                ProxyChunk,
+                VariableSize,
+                NewPodVisible,
+                LogDelay,
+                PullBilled,
+                ScheduledDelete,
+                PodKeyDelete,
+                LogsAfterDeletion,
+                DiskAfterRestart,
+            ],
+            false => &[
+                Stages,
+                Receiver,
+                CreateBody,
+                ProxyChunk,
+                ExecPart,
+                StopTimeMoves,
+                PodKeyDelete,
+                LogsAfterDeletion,
+                DiskAfterRestart,
+                PodKeyStop,
+                StopTimeStops,
+            ],
+        }
+    }
 
     pub fn question(self) -> &'static str {
         match self {
             Self::Stages => "the host and smoke stages",
             Self::Receiver => "the receiver behind the proxy",
             Self::CreateBody => "the size of a create",
-            Self::ProxyChunk => "the size of a chunk through the proxy",
+            Self::ProxyChunk => "the size of a chunk through the link",
+            Self::VariableSize => "the size of a variable",
+            Self::NewPodVisible => "a pod just after its create",
+            Self::LogDelay => "the delay of the log call",
+            Self::PullBilled => "billing for the image's pull",
+            Self::ScheduledDelete => "a scheduled delete",
             Self::ExecPart => "the size of a part through exec",
             Self::PodKeyDelete => "delete, with the pod's key",
             Self::LogsAfterDeletion => "logs after deletion",
@@ -61,7 +91,7 @@ impl Item {
             Self::Receiver => {
                 "pods boot through exec, which is slower, and which some keys and hosts lack"
             }
-            Self::CreateBody => "Runpod has lowered its limit; update gpudeploy",
+            Self::CreateBody => "the cloud has lowered its limit; update gpudeploy",
             Self::ProxyChunk => "files are transferred in smaller chunks, which is slower",
             Self::ExecPart => "an image with neither perl nor python3 boots slowly, or not at all",
             Self::PodKeyDelete | Self::PodKeyStop => {
@@ -73,7 +103,13 @@ impl Item {
             Self::StopTimeStops => {
                 "Runpod does not stop a pod by itself; the other five ways to terminate it remain"
             }
-            Self::LogsAfterDeletion | Self::DiskAfterRestart => return None,
+            Self::LogsAfterDeletion
+            | Self::DiskAfterRestart
+            | Self::VariableSize
+            | Self::NewPodVisible
+            | Self::LogDelay
+            | Self::PullBilled
+            | Self::ScheduledDelete => return None,
         })
     }
 }
@@ -106,9 +142,9 @@ impl Status {
 pub type Findings = BTreeMap<Item, Finding>;
 
 /// An item that could not be tried is never a pass.
-pub fn verdict(findings: &Findings) -> Exit {
-    let statuses =
-        Item::ALL.map(|item| findings.get(&item).map_or(Status::Untried, |found| found.status));
+pub fn verdict(findings: &Findings, items: &[Item]) -> Exit {
+    let status = |item| findings.get(item).map_or(Status::Untried, |found| found.status);
+    let statuses: Vec<Status> = items.iter().map(status).collect();
     if statuses.contains(&Status::Failed) {
         Exit::Failed
     } else if statuses.contains(&Status::Untried) {
@@ -119,11 +155,11 @@ pub fn verdict(findings: &Findings) -> Exit {
 }
 
 /// Whether a pod can terminate itself. `None` if that is not known yet.
-pub fn pod_key_works(findings: &Findings) -> Option<bool> {
-    let statuses = [Item::PodKeyDelete, Item::PodKeyStop]
-        .map(|item| findings.get(&item).map(|found| found.status));
+pub fn pod_key_works(findings: &Findings, items: &[Item]) -> Option<bool> {
+    let ways = items.iter().filter(|item| matches!(item, Item::PodKeyDelete | Item::PodKeyStop));
+    let statuses: Vec<_> = ways.map(|item| findings.get(item).map(|found| found.status)).collect();
     let works = statuses.contains(&Some(Status::Passed));
-    (works || statuses == [Some(Status::Failed); 2]).then_some(works)
+    (works || statuses.iter().all(|status| *status == Some(Status::Failed))).then_some(works)
 }
 
 /// The result of trying a call with larger and larger sizes.
@@ -160,12 +196,13 @@ mod tests {
     #[test]
     fn only_a_full_set_of_answers_passes_and_only_two_refusals_show_that_the_key_fails() {
         let with = |delete: Option<Status>, stop: Status| {
+            let items = Item::all_for(&Site::default());
             let mut findings: Findings =
-                Item::ALL.map(|item| (item, Status::Observed.because(""))).into();
+                items.iter().map(|item| (*item, Status::Observed.because(""))).collect();
             findings.remove(&Item::PodKeyDelete);
             findings.extend(delete.map(|status| (Item::PodKeyDelete, status.because(""))));
             findings.insert(Item::PodKeyStop, stop.because(""));
-            (verdict(&findings), pod_key_works(&findings))
+            (verdict(&findings, items), pod_key_works(&findings, items))
         };
         assert_eq!(with(Some(Status::Passed), Status::Passed), (Exit::Success, Some(true)));
         assert_eq!(with(Some(Status::Failed), Status::Passed), (Exit::Failed, Some(true)));

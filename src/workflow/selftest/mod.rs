@@ -1,4 +1,4 @@
-//! The selftest: rents a few cheap pods, to find out what only a real Runpod account can show.
+//! The selftest: rents a few cheap pods, to find out what only a real account can show.
 
 pub mod findings;
 mod pod_test;
@@ -10,8 +10,9 @@ use self::findings::{Findings, Item};
 use self::pod_test::test_one_pod;
 use super::UserControls;
 use crate::job::prepare::prepare;
-use crate::job::settings::{BudgetSettings, GpuSettings, Settings};
+use crate::job::settings::{BudgetSettings, GpuSettings, Settings, Where};
 use crate::ledger::{Evidence, Run};
+use crate::provider::Site;
 use crate::run::launch::{LaunchOptions, PreviousRun};
 use crate::run::{Client, Event, preflight};
 use crate::util::time::{secs, show_duration};
@@ -24,6 +25,7 @@ const MAX_TIME_PER_POD: Duration = secs(600);
 
 /// What the user asked of a selftest.
 pub struct SelftestOptions {
+    pub site: Site,
     /// The GPUs that may be rented. Empty means the cheapest.
     pub gpu_types: Vec<String>,
     /// The cap for all pods together.
@@ -54,7 +56,8 @@ pub async fn run(
     let now = Clock::system().now();
     outcome.cost = outcome.runs.iter().map(|run| run.cost(now)).sum();
     if let Some(last) = outcome.runs.last()
-        && let Some(works) = findings::pod_key_works(&outcome.findings)
+        && let Some(works) =
+            findings::pod_key_works(&outcome.findings, Item::all_for(&options.site))
     {
         let finding = if works { Evidence::WORKS } else { Evidence::REFUSED };
         let _ = client.ledger().and_then(|ledger| {
@@ -75,14 +78,20 @@ async fn test_pods(
     let mut left = options.max_cost;
     let mut interrupts = None;
     let mut outcome = Ok(());
-    while runs.len() < MAX_PODS as usize && findings.len() < Item::ALL.len() && left > Usd::ZERO {
+    let items = Item::all_for(&options.site);
+    let pods = if items.contains(&Item::StopTimeStops) {
+        "three pods in turn, or four if one is bad"
+    } else {
+        "two pods in turn, or up to four if some are bad"
+    };
+    while runs.len() < MAX_PODS as usize && findings.len() < items.len() && left > Usd::ZERO {
         let prepared = prepare(pod_settings(options, left), None, false, &client.catalog)?;
         let previous = PreviousRun { is_later: !runs.is_empty(), ..PreviousRun::default() };
         let draft = options.launch.draft(client, prepared, previous).await?;
         if let Some(first) = draft.plan.candidates.first().filter(|_| runs.is_empty()) {
             let max_cost = (preflight::most_cost(&draft.run, first) * MAX_PODS).min(left);
             client.say(&format!(
-                "The selftest rents three pods in turn, or four if one is bad, each for at most {}. On {} at {}/h that costs at most {max_cost}, and on any GPU at most {left}.",
+                "The selftest rents {pods}, each for at most {}. On {} at {}/h that costs at most {max_cost}, and on any GPU at most {left}.",
                 show_duration(MAX_TIME_PER_POD), first.gpu, first.usd_per_hour,
             ));
             (user.confirm)()?;
@@ -113,6 +122,7 @@ async fn test_pods(
 fn pod_settings(options: &SelftestOptions, max_cost: Usd) -> Settings {
     Settings {
         name: Some("selftest".into()),
+        on: Some(Where(options.site.clone().into())),
         gpu: GpuSettings {
             types: options.gpu_types.clone(),
             min_vram: Some(Gigabytes(1)),

@@ -1,4 +1,4 @@
-//! Tests on one pod the behaviour that Runpod does not document.
+//! Tests on one pod the behaviour that its cloud does not document.
 //!
 //! The pod belongs to an ordinary run, so all the usual safeguards terminate it.
 
@@ -12,7 +12,7 @@ use crate::checks::StageName;
 use crate::ledger::budget;
 use crate::protocol::{LinkError, Request, TerminateMethod};
 use crate::provider::ProviderError;
-use crate::provider::{ErrorKind, SelfTest};
+use crate::provider::{EXIT_ONCE, ErrorKind, Question, SelfTest};
 use crate::resolve::Plan;
 use crate::run::ConnectedPod;
 use crate::run::setup::PodSetup;
@@ -23,8 +23,6 @@ use crate::transfer::{Entry, LARGEST_BATCH, Piece, Tree, rate};
 use crate::util::time::secs;
 use crate::util::{Failure, Result, random_hex};
 
-/// Sizes just below and just above the two limits that Runpod has documented.
-const CREATE_SIZES: [usize; 4] = [100_000, 110_000, 1_000_000, 1_100_000];
 const CHUNK_SIZES: [usize; 4] = [256 << 10, LARGEST_BATCH as usize, 16 << 20, 64 << 20];
 /// The last size is the documented limit of the exec call.
 fn part_sizes(needed: usize) -> [usize; 4] {
@@ -38,7 +36,7 @@ const RESTART_TIMEOUT: Duration = secs(180);
 /// Rents one pod, and tries the items that have no finding yet until one of them uses the pod up.
 pub async fn test_one_pod(handle: &RunHandle, plan: Plan, findings: &mut Findings) {
     with_teardown(handle, async {
-        let calls = handle.provider.self_test().ok_or_else(|| {
+        let calls = handle.providers.first().self_test().ok_or_else(|| {
             Failure::input("this provider has no self-test", "use `gpudeploy run` to try it")
         })?;
         let number = handle.supervisor().rent(&[], Some(plan)).await?;
@@ -103,7 +101,7 @@ impl PodTest<'_> {
         }
     }
 
-    /// Runs `work`, and fails unless the pod still answers afterwards. A result from a dead pod says nothing about Runpod.
+    /// Runs `work`, and fails unless the pod still answers afterwards. A result from a dead pod says nothing about the cloud.
     pub(super) async fn if_pod_lives<T>(
         &self,
         work: impl Future<Output = T>,
@@ -118,7 +116,7 @@ impl PodTest<'_> {
 
     async fn try_remaining_items(&self, findings: &mut Findings) -> Result<(), AttemptError> {
         let PodSetup { handle, link, .. } = self.setup;
-        for item in Item::ALL {
+        for &item in Item::all_for(&handle.run().job.target.site) {
             if findings.contains_key(&item) {
                 continue;
             }
@@ -129,6 +127,11 @@ impl PodTest<'_> {
                 Item::CreateBody => self.create_body().await?,
                 Item::ProxyChunk => self.if_pod_lives(self.proxy_chunk()).await?,
                 Item::ExecPart => self.if_pod_lives(self.exec_part()).await?,
+                Item::VariableSize => self.observe(Question::VariableSize).await?,
+                Item::NewPodVisible => self.observe(Question::NewPodVisible).await?,
+                Item::LogDelay => self.observe(Question::LogDelay).await?,
+                Item::PullBilled => self.observe(Question::PullBilled).await?,
+                Item::ScheduledDelete => self.observe(Question::ScheduledDelete).await?,
                 Item::StopTimeMoves => self.move_stop_time(findings).await?,
                 Item::StopTimeStops => self.wait_for_stop_time().await?,
                 Item::PodKeyDelete | Item::LogsAfterDeletion => {
@@ -159,8 +162,19 @@ impl PodTest<'_> {
         self.setup.link.execute(&random_hex(8), &argv, |_, _| {}).await
     }
 
+    async fn observe(&self, question: Question) -> Result<Finding, AttemptError> {
+        Ok(match self.if_pod_lives(self.calls.observe(question, &self.pod.id)).await? {
+            Some(Ok(answer)) => Status::Observed.because(answer),
+            Some(Err(error)) => Status::Untried.because(error),
+            None => Status::Untried.because("this cloud cannot be asked that"),
+        })
+    }
+
     async fn receiver(&self) -> Result<Finding, AttemptError> {
-        Ok(match self.shell(self.calls.came_by_receiver_script()).await? {
+        let Some(exec) = self.calls.exec() else {
+            return Ok(Status::Passed.because("there is no other way"));
+        };
+        Ok(match self.shell(exec.came_by_receiver_script()).await? {
             0 => Status::Passed.because("it received the agent"),
             _ => Status::Failed.because("the agent had to be uploaded through exec"),
         })
@@ -171,15 +185,17 @@ impl PodTest<'_> {
         // No attempt has the number 0, and with this deadline `gc` would terminate it at once.
         let name = handle.run().pod_name(0, handle.now());
         let needed = self.calls.create_size();
-        let sizes = [needed].into_iter().chain(CREATE_SIZES);
+        let sizes = [needed].into_iter().chain(self.calls.larger_create_sizes().iter().copied());
         let search = try_growing_sizes(
             sizes,
             async |bytes| self.calls.try_create(&name, bytes).await,
             |error| error.kind == ErrorKind::TooLarge,
         )
         .await;
-        for pod in handle.provider.list().await?.iter().filter(|pod| pod.name == name.to_string()) {
-            terminate_and_confirm(&*handle.provider, &pod.id).await?;
+        for pod in
+            handle.providers.first().list().await?.iter().filter(|pod| pod.name == name.to_string())
+        {
+            terminate_and_confirm(handle.providers.first(), &pod.id).await?;
         }
         Ok(search.judge(needed))
     }
@@ -212,10 +228,13 @@ impl PodTest<'_> {
 
     async fn exec_part(&self) -> Finding {
         let is_limit = |error: &ProviderError| error.kind == ErrorKind::TooLarge;
-        let needed = self.calls.exec_part_size();
+        let Some(exec) = self.calls.exec() else {
+            return Status::Untried.because("this cloud has no exec call");
+        };
+        let needed = exec.part_size();
         try_growing_sizes(
             part_sizes(needed),
-            async |bytes| self.calls.try_exec(&self.pod.id, &rate::sample(bytes as u64)).await,
+            async |bytes| exec.try_part(&self.pod.id, &rate::sample(bytes as u64)).await,
             is_limit,
         )
         .await
@@ -255,7 +274,7 @@ impl PodTest<'_> {
 
     async fn restart(&self) -> Finding {
         let started = Instant::now();
-        let outcome = timeout(RESTART_TIMEOUT, self.shell(self.calls.exit_once_script())).await;
+        let outcome = timeout(RESTART_TIMEOUT, self.shell(EXIT_ONCE)).await;
         let back = |disk: &str| {
             Status::Observed.because(format!(
                 "the container came back in {} s, and its disk was {disk}",
@@ -290,7 +309,7 @@ impl PodTest<'_> {
                 let reply = link.call::<Result<(), String>>(&Request::EndBy(method), &[]).await;
                 answer = reply.map(|(answer, _)| answer).ok().or(answer);
             }
-            let pod = handle.provider.get(&self.pod.id).await.map_err(Failure::from)?;
+            let pod = handle.providers.first().get(&self.pod.id).await.map_err(Failure::from)?;
             let seconds = started.elapsed().as_secs();
             match (pod, &answer) {
                 (None, _) => {

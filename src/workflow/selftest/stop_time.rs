@@ -27,7 +27,8 @@ impl PodTest<'_> {
             Some(current) => {
                 self.shell(": >stop-time-test").await?;
                 handle
-                    .provider
+                    .providers
+                    .first()
                     .set_stop_time(&self.pod.id, current + secs(60))
                     .await
                     .map_err(|error| error.to_string())
@@ -66,13 +67,13 @@ impl PodTest<'_> {
         let handle = self.setup.handle;
         self.if_pod_lives(async {}).await?;
         let at = Time::from_secs(handle.now().secs() + 8);
-        if let Err(error) = handle.provider.set_stop_time(&self.pod.id, at).await {
+        if let Err(error) = handle.providers.first().set_stop_time(&self.pod.id, at).await {
             return Ok(Status::Untried.because(error));
         }
         let started = Instant::now();
         while started.elapsed() < LONGEST_STOP {
             sleep(secs(3)).await;
-            let pod = handle.provider.get(&self.pod.id).await.map_err(Failure::from)?;
+            let pod = handle.providers.first().get(&self.pod.id).await.map_err(Failure::from)?;
             if pod.is_none_or(|pod| pod.is_stopped_for_free()) {
                 let seconds = handle.now().since(at).as_secs();
                 return Ok(Status::Passed

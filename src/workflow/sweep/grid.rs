@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::ledger::Run;
+use crate::ledger::{Attempt, Run};
 use crate::util::{Failure, Result, Time, Usd};
 
 const MAX_COMBINATIONS: usize = 10_000;
@@ -105,7 +105,7 @@ impl Pace {
 
 /// What a run has cost, or may still cost if every process on this machine dies.
 fn reserved_cost(run: &Run, now: Time) -> Usd {
-    let spent = run.cost(now);
+    let spent = run.cost(now) + run.attempts.iter().map(Attempt::reserve).sum();
     if run.is_open() { spent.max(run.caps.max_cost.unwrap_or_default()) } else { spent }
 }
 

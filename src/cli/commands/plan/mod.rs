@@ -32,15 +32,15 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let is_rehearsal = args.run.launch.rehearse;
     let mut prepared = args.run.job.request(context)?.prepare(context, args.offline).await?;
     consult_ledger(context, &mut prepared, is_rehearsal)?;
-    let (mut plan, is_live) = context.plan(&mut prepared, args.offline || is_rehearsal).await?;
+    let (mut plan, prices_date) = context.plan(&mut prepared, args.offline || is_rehearsal).await?;
     let transfer = Forecast::of(context, &prepared.job, plan.candidates.first()).await?;
     plan.warnings.extend(transfer.warning(&prepared.caps));
     for warning in &plan.warnings {
         context.terminal.warn(warning);
     }
-    let prices_date = (!is_live).then(|| context.catalog.prices.date.as_str());
+    let prices_date = prices_date.as_deref();
     let json = json!({
-        "prices": if is_live { "live" } else { "snapshot" },
+        "prices": if prices_date.is_none() { "live" } else { "snapshot" },
         "prices_date": prices_date,
         "candidates": plan.candidates,
         "rejected": plan.rejected,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 
 use super::left_out;
+use crate::catalog::TrafficPrice;
 use crate::cli::ui::table::table;
 use crate::cli::ui::wrap;
 use crate::job::prepare::Prepared;
@@ -41,7 +42,8 @@ impl PlanText<'_> {
             let shown =
                 if self.shows_all { fallbacks.len() } else { fallbacks.len().min(FALLBACKS_SHOWN) };
             if shown > 0 {
-                sections.push(fallback_table(chosen, &fallbacks[..shown]));
+                let has_market = self.prepared.job.target.market().is_some();
+                sections.push(fallback_table(chosen, &fallbacks[..shown], has_market));
             }
             hidden_fallbacks = fallbacks.len() - shown;
         }
@@ -105,6 +107,15 @@ impl PlanText<'_> {
         if self.is_rented() {
             facts.push(format!("{} cloud", pod.cloud));
         }
+        let job = &self.prepared.job;
+        let has_market = job.target.market().is_some();
+        if has_market {
+            facts.push(format!("on {}", job.target.site_of(pod).title()));
+        }
+        let on_demand = pod
+            .on_demand_usd_per_hour
+            .map(|rate| format!(", against {rate}/h on demand"))
+            .unwrap_or_default();
         let verdict = if pod.verdict == Outcome::Runs || pod.reason.is_empty() {
             pod.verdict.word().to_owned()
         } else {
@@ -114,6 +125,17 @@ impl PlanText<'_> {
             ("Image:", Some(pod.image.clone()).filter(|image| !image.is_empty())),
             ("Host CUDA:", pod.min_cuda.map(|cuda| format!("{cuda} or later"))),
             ("Verdict:", Some(verdict)),
+            ("Bid:", pod.is_bid().then(|| format!("{}/h with the disk{on_demand}", pod.rate()))),
+            ("Traffic:", pod.host.as_ref().map(|host| traffic_prices(host.traffic))),
+            (
+                "Expected:",
+                pod.expected_cost_usd.filter(|_| has_market).map(|cost| {
+                    let time = pod
+                        .measured_seconds
+                        .map_or(job.wanted.expected.time, Duration::from_secs_f64);
+                    format!("{cost} for {}, with the disk and any traffic", show_duration(time))
+                }),
+            ),
             ("Per run:", measured_cost(pod).map(|cost| format!("{cost}, as measured"))),
         ];
         let mut lines = vec![format!("Chosen pod: {}", facts.join(", "))];
@@ -135,6 +157,10 @@ impl PlanText<'_> {
     }
 }
 
+fn traffic_prices(price: TrafficPrice) -> String {
+    format!("{} a GB in, {} out", price.usd_per_gb_in, price.usd_per_gb_out)
+}
+
 /// The cost and time of one run, if a validation has measured them.
 fn measured_cost(pod: &Candidate) -> Option<String> {
     let time = show_duration(Duration::from_secs_f64(pod.measured_seconds?));
@@ -142,7 +168,7 @@ fn measured_cost(pod: &Candidate) -> Option<String> {
 }
 
 /// To keep the table narrow, a column that would only repeat the chosen pod is left out, and images go in footnotes.
-fn fallback_table(chosen: &Candidate, fallbacks: &[Candidate]) -> String {
+fn fallback_table(chosen: &Candidate, fallbacks: &[Candidate], has_market: bool) -> String {
     let mut other_images: Vec<&str> = Vec::new();
     for pod in fallbacks {
         if pod.image != chosen.image && !other_images.contains(&pod.image.as_str()) {
@@ -161,6 +187,13 @@ fn fallback_table(chosen: &Candidate, fallbacks: &[Candidate]) -> String {
         ("GB", cells(&|pod| pod.vram_gb.to_string())),
         ("per hour", cells(&|pod| pod.usd_per_hour.to_string())),
     ];
+    if has_market {
+        columns.push(("expected", cells(&|pod| or_dash(pod.expected_cost_usd))));
+        columns.push((
+            "on",
+            cells(&|pod| format!("{}{}", pod.provider, if pod.is_bid() { " bid" } else { "" })),
+        ));
+    }
     if fallbacks.iter().any(|pod| pod.cloud != chosen.cloud) {
         columns.push(("cloud", cells(&|pod| pod.cloud.to_string())));
     }

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::cloud::{Cloud, SimPod};
+use super::cloud::Cloud;
 use super::documents;
 use super::scenario::Scenario;
 use crate::catalog::Catalog;
 use crate::cuda::Version;
+use crate::provider::rehearsal::{Launch, SimPod};
+use crate::provider::runpod::KEY_VARIABLE;
 use crate::util::{Usd, lock, sha256_hex};
 
 const CREATE_FIELDS: [&str; 14] = [
@@ -45,35 +47,54 @@ impl Cloud {
         order: Value,
         scenario: &Scenario,
     ) -> Result<Value, Refusal> {
-        let index = lock(&self.account).pods.len();
+        let index = lock(&self.fleet.pods).len();
         check_request(&order, scenario)?;
         let stop_at = self.read_stop_time(&order, scenario.stop_time)?;
         let placement = place(&order, scenario)?;
         let host = scenario.hosts.get(index).or(scenario.hosts.last()).cloned().unwrap_or_default();
         let id = format!("sim{}", &sha256_hex(format!("{} {index}", scenario.key))[..11]);
         let price = placement.listed_price.dollars() * scenario.price_factor.unwrap_or(1.0);
-        let pod = SimPod {
+        let mut pod = SimPod {
             key: format!("rps_{}", sha256_hex(format!("{} {id}", scenario.key))),
             id,
             name: order["name"].as_str().unwrap_or_default().into(),
             data_center: placement.data_center,
             cuda: host.cuda.unwrap_or(placement.cuda),
             usd_per_hour: Usd::from_dollars(price),
-            created_at: self.clock.now(),
-            started_at: None,
-            ended_at: None,
-            ended_by: None,
-            is_deleted: false,
+            created_at: self.fleet.clock.now(),
             stop_at,
-            repriced: None,
             host,
-            order,
+            order: order.into(),
+            ..SimPod::default()
         };
+        pod.launch = launch_of(&pod, scenario).into();
         let reply = documents::pod(&pod, pod.created_at);
         let id = pod.id.clone();
-        self.add_pod(pod);
+        self.fleet.add(pod);
         self.stop_when_due(id, stop_at);
         Ok(reply)
+    }
+}
+
+fn launch_of(pod: &SimPod, scenario: &Scenario) -> Launch {
+    let order = &pod.order;
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let words = ["entrypoint", "cmd"].iter().flat_map(|key| order[key].as_array()).flatten();
+    let mount = &order["mounts"]["network"][0];
+    let volume = scenario.volumes.iter().find(|volume| mount["volumeId"] == volume.id);
+    let injected = [
+        ("RUNPOD_POD_ID", pod.id.clone()),
+        (KEY_VARIABLE, pod.key.clone()),
+        ("RUNPOD_DC_ID", pod.data_center.clone()),
+        ("RUNPOD_GPU_COUNT", order["gpu"]["count"].to_string()),
+    ];
+    Launch {
+        image: text(&order["image"]),
+        argv: words.map(text).collect(),
+        env: serde_json::from_value(order["env"].clone()).unwrap_or_default(),
+        injected: injected.map(|(name, value)| (name.into(), value)).into(),
+        gpu: text(&order["gpu"]["id"]),
+        volume: volume.map(|volume| (volume.folder.clone(), text(&mount["path"]))),
     }
 }
 

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::cloud::SimPod;
 use super::scenario::Scenario;
 use crate::catalog::{Catalog, Listing, Price};
+use crate::provider::rehearsal::SimPod;
 use crate::util::http::{Response, response};
 use crate::util::{Time, Usd};
 
@@ -13,10 +13,6 @@ const PLACEHOLDER_PRICE: Usd = Usd(500_000);
 
 pub const NO_STOCK: &str =
     "There are no longer any instances available with the requested specifications";
-
-pub fn json_reply(status: u16, body: &Value) -> Response {
-    response(status, &[("content-type", "application/json")], body.to_string())
-}
 
 pub fn problem(status: u16, detail: &str) -> Response {
     let title = http::StatusCode::from_u16(status)
@@ -28,14 +24,6 @@ pub fn problem(status: u16, detail: &str) -> Response {
         status,
         &headers[..if status == 429 { 2 } else { 1 }],
         json!({ "title": title, "status": status, "detail": detail }).to_string(),
-    )
-}
-
-pub fn html_page(status: u16) -> Response {
-    response(
-        status,
-        &[("content-type", "text/html")],
-        format!("<html><body><h1>Error {status}</h1></body></html>"),
     )
 }
 

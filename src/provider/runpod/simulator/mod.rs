@@ -3,23 +3,17 @@
 //! Only the API, the proxy and the hosts are simulated. What runs in a pod is the real bootstrap and agent.
 
 mod cloud;
-#[cfg(unix)]
-mod container;
 mod create;
 mod documents;
-#[cfg(unix)]
-mod keeper;
-#[cfg(unix)]
-mod process;
 mod rehearsal;
 mod routes;
 mod scenario;
+#[cfg(unix)]
 mod server;
 mod update;
 
 #[cfg(test)]
-pub use cloud::{Cloud, Hosts, SimPod};
-
-pub use rehearsal::{RunpodSimulator, ToRehearsal};
+pub use cloud::Cloud;
+pub use rehearsal::{RunpodSimulator, answer_once_gone};
 #[cfg(test)]
-pub use scenario::{Effect, PodKey, Scenario, StopTime};
+pub use scenario::{PodKey, Scenario, StopTime};

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::cloud::{Cloud, SimPod};
-use super::documents::{self, html_page, json_reply, problem};
+use super::cloud::Cloud;
+use super::documents::{self, problem};
 use super::scenario::{PodKey, Scenario};
+use crate::provider::rehearsal::{SimPod, html_page, json_reply, query};
 use crate::util::http::{Request, Response, header, response};
 use crate::util::lock;
 use crate::util::time::secs;
@@ -17,12 +18,8 @@ const LARGEST_EXEC: usize = 1 << 20;
 const LARGEST_PROXIED: usize = 100 << 20;
 const PROXY_TIMEOUT: Duration = secs(100);
 
-pub fn query<'a>(request: &'a Request, name: &str) -> Option<&'a str> {
-    request.uri().query()?.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
-}
-
 impl Cloud {
-    pub(super) async fn route(self: &Arc<Self>, request: Request) -> Response {
+    pub(super) async fn api_or_proxy(self: &Arc<Self>, request: Request) -> Response {
         if header(request.headers(), "user-agent").is_none() {
             return html_page(403);
         }
@@ -46,7 +43,7 @@ impl Cloud {
     /// Counts a call against the rate limit. Returns the headers for its reply, and whether it is over the limit.
     fn count_call(&self) -> (http::HeaderMap, bool) {
         let mut account = lock(&self.account);
-        let now = self.clock.now();
+        let now = self.fleet.clock.now();
         let Some((allowed, seconds)) = account.scenario.rate_limit else {
             return Default::default();
         };
@@ -70,11 +67,9 @@ impl Cloud {
         let key = header(request.headers(), "authorization")
             .and_then(|value| value.strip_prefix("Bearer "))
             .unwrap_or_default();
-        let (scenario, calling_pod) = {
-            let account = lock(&self.account);
-            let pod = account.pods.iter().find(|pod| pod.key == key && !pod.is_deleted);
-            (account.scenario.clone(), pod.map(|pod| pod.id.clone()))
-        };
+        let scenario = lock(&self.account).scenario.clone();
+        let is_callers = |pod: &&SimPod| pod.key == key && !pod.is_deleted;
+        let calling_pod = lock(&self.fleet.pods).iter().find(is_callers).map(|pod| pod.id.clone());
         if scenario.other_key.as_deref() == Some(key) {
             return if path == ["pods"] {
                 json_reply(200, &json!({ "pods": [] }))
@@ -105,7 +100,7 @@ impl Cloud {
         scenario: &Scenario,
         caller: &'static str,
     ) -> Response {
-        let now = self.clock.now();
+        let now = self.fleet.clock.now();
         let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
         let ok = |body: Value| json_reply(200, &body);
         match (request.method().as_str(), path) {
@@ -132,7 +127,7 @@ impl Cloud {
                 Some(balance) => ok(json!({ "balanceAmount": balance, "billingMode": "PREPAID" })),
                 None => problem(403, "this key may not read billing"),
             },
-            ("GET", ["billing", "pods"]) => ok(documents::bill(&lock(&self.account).pods, now)),
+            ("GET", ["billing", "pods"]) => ok(documents::bill(&lock(&self.fleet.pods), now)),
             ("GET", ["pods"]) => ok(self.list(query(request, "cursor"))),
             ("POST", ["pods"]) if request.body().len() > LARGEST_CREATE => {
                 problem(413, "the request is too large")
@@ -141,10 +136,10 @@ impl Cloud {
                 Ok(pod) => json_reply(201, &pod),
                 Err((status, detail)) => problem(status, &detail),
             },
-            (_, ["pods", id, rest @ ..]) => match self.find(id) {
+            (_, ["pods", id, rest @ ..]) => match self.fleet.find(id) {
                 Some(pod) => self.on_pod(&pod, rest, request, &body, caller).await,
                 None if rest == ["logs"] && scenario.keeps_logs => {
-                    let pod = lock(&self.account).pods.iter().find(|pod| pod.id == *id).cloned();
+                    let pod = lock(&self.fleet.pods).iter().find(|pod| pod.id == *id).cloned();
                     pod.map_or_else(
                         || problem(404, "pod not found"),
                         |pod| self.log_of(&pod, request),
@@ -168,11 +163,11 @@ impl Cloud {
         match (request.method().as_str(), path) {
             ("GET", []) => {}
             ("DELETE", []) => {
-                self.end(&pod.id, caller, true);
+                self.fleet.end(&pod.id, caller, true);
                 return response(204, &[], "");
             }
             ("POST", ["action"]) if body["action"] == "stop" && pod.ended_at.is_none() => {
-                self.end(&pod.id, caller, false)
+                self.fleet.end(&pod.id, caller, false)
             }
             ("POST", ["action"]) => return problem(409, "the action is not valid now"),
             ("PATCH", []) => {
@@ -190,12 +185,15 @@ impl Cloud {
             ("POST", ["exec"]) if request.body().len() > LARGEST_EXEC => {
                 return problem(413, "the request is too large");
             }
-            ("POST", ["exec"]) => return json_reply(200, &self.hosts.exec(pod, body).await),
+            ("POST", ["exec"]) => return json_reply(200, &self.fleet.hosts.exec(pod, body).await),
             _ => return problem(404, "no such route"),
         }
         json_reply(
             200,
-            &documents::pod(&self.find(&pod.id).unwrap_or_else(|| pod.clone()), self.clock.now()),
+            &documents::pod(
+                &self.fleet.find(&pod.id).unwrap_or_else(|| pod.clone()),
+                self.fleet.clock.now(),
+            ),
         )
     }
 
@@ -208,18 +206,17 @@ impl Cloud {
     }
 
     fn list(&self, cursor: Option<&str>) -> Value {
-        let account = lock(&self.account);
-        let rest = account
-            .pods
+        let size = lock(&self.account).scenario.page_size.unwrap_or(1000);
+        let pods = lock(&self.fleet.pods);
+        let rest = pods
             .iter()
             .enumerate()
             .skip(cursor.and_then(|cursor| cursor.parse().ok()).unwrap_or(0));
         let mut rest = rest.filter(|(_, pod)| !pod.is_deleted);
-        let size = account.scenario.page_size.unwrap_or(1000);
         let page: Vec<Value> = rest
             .by_ref()
             .take(size)
-            .map(|(_, pod)| documents::pod(pod, self.clock.now()))
+            .map(|(_, pod)| documents::pod(pod, self.fleet.clock.now()))
             .collect();
         let next = rest.next().map(|(index, _)| index.to_string());
         json!({ "pods": page, "pagination": { "hasNextPage": next.is_some(), "nextCursor": next } })
@@ -235,10 +232,13 @@ impl Cloud {
                 let is_open = pod.order["ports"]
                     .as_array()
                     .is_some_and(|ports| ports.contains(&json!(format!("{port}/http"))));
-                pod.id == id && pod.is_running() && is_open && found_at <= Some(self.clock.now())
+                pod.id == id
+                    && pod.is_running()
+                    && is_open
+                    && found_at <= Some(self.fleet.clock.now())
             };
             (
-                account.pods.iter().find(is_routed).map(|pod| pod.id.clone()),
+                lock(&self.fleet.pods).iter().find(is_routed).map(|pod| pod.id.clone()),
                 account.scenario.proxy_body_limit,
             )
         };
@@ -247,7 +247,9 @@ impl Cloud {
             return html_page(413);
         }
         request.headers_mut().remove("authorization");
-        match tokio::time::timeout(PROXY_TIMEOUT, self.hosts.forward(&pod, request)).await {
+        let path = request.uri().path().splitn(5, '/').nth(4).unwrap_or_default();
+        *request.uri_mut() = format!("/{path}").parse().unwrap_or_default();
+        match tokio::time::timeout(PROXY_TIMEOUT, self.fleet.hosts.forward(&pod, request)).await {
             Ok(reply) => reply.unwrap_or_else(|| html_page(502)),
             Err(_) => html_page(524),
         }

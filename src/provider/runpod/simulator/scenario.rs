@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::provider::rehearsal::{HostPlan, Volume};
+use crate::provider::rehearsal::{Fault, HostPlan, Volume};
 use crate::util::Usd;
 
 /// The behaviour of the simulated Runpod. By default it has no faults.
@@ -89,62 +89,7 @@ pub enum StopTime {
     RestartsWhenMoved,
 }
 
-/// A rule that injects a fault into matching calls.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Fault {
-    /// The start of `METHOD /path`, or all of it if this ends in `$`.
-    pub on: String,
-    pub effect: Effect,
-    /// The number of matching calls to let through first.
-    #[serde(default)]
-    pub skip: u32,
-    /// After those, the fault hits one call in this many.
-    #[serde(default = "one")]
-    pub every: u32,
-    /// The number of calls to hit in all.
-    #[serde(default = "one")]
-    pub times: u32,
-}
-
-fn one() -> u32 {
-    1
-}
-
-/// The result of a fault on one call.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Effect {
-    /// The call is refused with this status.
-    Status(u16),
-    /// A proxy or gateway answers with an HTML page of this status.
-    Html(u16),
-    /// The call works, and the caller gets this status.
-    WorksButSays(u16),
-    /// The caller gets a 500 that says there is no stock, and the call works this many milliseconds later.
-    SaysNoStockButLands(u64),
-    /// The call works, and the connection is cut.
-    LoseReply,
-    /// The connection is cut, and the call works this many milliseconds later.
-    LandsLate(u64),
-    /// The call works, and the reply takes this many milliseconds.
-    Slow(u64),
-}
-
 impl Scenario {
-    pub(super) fn effect_on(&mut self, call: &str) -> Option<Effect> {
-        let matches =
-            |fault: &&mut Fault| fault.times > 0 && format!("{call}$").starts_with(&fault.on);
-        let fault = self.faults.iter_mut().find(matches)?;
-        if fault.skip > 0 {
-            fault.skip -= 1;
-            return None;
-        }
-        fault.times -= 1;
-        fault.skip = fault.every.saturating_sub(1);
-        Some(fault.effect)
-    }
-
     pub(super) fn all_data_centers(&self) -> Vec<String> {
         let mut centers = self.data_centers.clone();
         if centers.is_empty() {

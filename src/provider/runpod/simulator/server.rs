@@ -6,11 +6,15 @@ use std::time::Duration;
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::cloud::Cloud;
-use super::documents::{html_page, json_reply, problem};
-use super::routes::query;
+use super::documents::problem;
+use super::scenario::Scenario;
+use crate::provider::Endpoint;
+use crate::provider::rehearsal::process::{self, Server};
+use crate::provider::rehearsal::{Fault, html_page, json_reply, query};
+use crate::provider::runpod::account::URL_VARIABLE;
 use crate::util::http::{Request, Response, header};
 use crate::util::{Usd, lock, server};
 
@@ -34,7 +38,19 @@ enum Control {
     },
 }
 
-pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Response<Body> {
+/// The main function of the simulator's process.
+pub async fn run() -> std::io::Result<()> {
+    let scenario: Scenario = process::read_scenario()?;
+    let Scenario { sandbox, wipes_on_restart, .. } = scenario;
+    let server = Server::bind(&scenario.scratch, URL_VARIABLE, sandbox, wipes_on_restart).await?;
+    server.fleet.clock.set_offset_ms(scenario.clock_skew_s * 1000);
+    let api = server.api.clone();
+    let endpoint = Endpoint { proxy: format!("{api}/proxy/{{pod}}/{{port}}"), api };
+    let cloud = Cloud::new(scenario, server.fleet.clone());
+    server.run(endpoint, move |request| answer(cloud.clone(), request)).await
+}
+
+async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Response<Body> {
     let Some(request) = server::buffered(request).await else {
         return html_page(413).map(Body::from);
     };
@@ -48,20 +64,15 @@ pub async fn answer(cloud: Arc<Cloud>, request: http::Request<Body>) -> http::Re
         .and_then(|rest| rest.strip_suffix("/logs"))
         .map(String::from);
     let source = query(&request, "source").map(String::from);
-    // In a task of its own, so that a caller who hangs up does not undo the call.
-    let handling = cloud.clone();
-    match (
-        tokio::spawn(async move { handling.handle(request).await }).await.ok().flatten(),
-        followed,
-    ) {
-        (Some(reply), Some(pod)) if reply.status().is_success() && cloud.find(&pod).is_some() => {
+    let effect = Fault::effect_on(&mut lock(&cloud.account).scenario.faults, &request);
+    match (process::answer(cloud.clone(), effect, request).await, followed) {
+        (Some(reply), Some(pod))
+            if reply.status().is_success() && cloud.fleet.find(&pod).is_some() =>
+        {
             let body = follow_log(cloud, pod, source).await;
             reply.map(|_| body)
         }
-        (Some(reply), _) => reply.map(Body::from),
-        (None, _) => http::Response::new(Body::from_stream(stream::iter([Err::<&[u8], _>(
-            std::io::Error::other("cut"),
-        )]))),
+        (reply, _) => process::reply_or_cut(reply),
     }
 }
 
@@ -73,7 +84,7 @@ async fn follow_log(cloud: Arc<Cloud>, id: String, source: Option<String>) -> Bo
         let source = source.clone();
         async move {
             loop {
-                let events = cloud.log_events(&cloud.find(&id)?, source.as_deref());
+                let events = cloud.log_events(&cloud.fleet.find(&id)?, source.as_deref());
                 if events.len() > sent {
                     return Some((events[sent..].concat(), events.len()));
                 }
@@ -94,20 +105,15 @@ fn control(cloud: &Cloud, request: &Request) -> Response {
     let outcome = serde_json::from_slice(request.body()).and_then(|control| {
         match control {
             Control::State => {}
-            Control::Restart { pod, wipe } => cloud.restart(&pod, wipe),
-            Control::Remove(pod) => cloud.end(&pod, "elsewhere", true),
-            Control::Price { pod, usd_per_hour } => cloud.change_price(&pod, usd_per_hour),
-Control::Set(fields) => {
-                let mut account = lock(&cloud.account);
-                let mut scenario = json!(account.scenario);
-                for (name, value) in fields {
-                    scenario[name] = value;
-                }
-                account.scenario = serde_json::from_value(scenario)?;
+            Control::Restart { pod, wipe } => cloud.fleet.restart(&pod, wipe),
+            Control::Remove(pod) => cloud.fleet.end(&pod, "elsewhere", true),
+            Control::Price { pod, usd_per_hour } => cloud.fleet.change_price(&pod, usd_per_hour),
+            Control::Set(fields) => {
+                process::set_fields(&mut lock(&cloud.account).scenario, fields)?
             }
         }
-        let account = lock(&cloud.account);
-        Ok(json!({ "now": cloud.clock.now(), "pods": account.pods, "journal": account.journal, "faults": account.scenario.faults }))
+        let faults = lock(&cloud.account).scenario.faults.clone();
+        Ok(process::state_of(&cloud.fleet, &faults))
     });
     outcome.map_or_else(|error| problem(422, &error.to_string()), |state| json_reply(200, &state))
 }

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::Container;
 use crate::agent::Signal;
+use crate::catalog::Traffic;
 use crate::protocol::log::{Log, Stream};
 use crate::transfer::Digest;
 use crate::util::lock;
@@ -45,6 +46,18 @@ impl Container {
         self.disk.files.set_open(None);
     }
 
+    async fn download_forever(&self) -> i32 {
+        let market = self.world.schedule.market.as_ref();
+        let Some(rate) = market.map(|market| market.bytes_per_second).filter(|rate| *rate > 0)
+        else {
+            return std::future::pending().await;
+        };
+        loop {
+            sleep(secs(1) / 2).await;
+            self.world.cloud().add_traffic(&self.pod.id, Traffic::inward(rate / 2));
+        }
+    }
+
     pub(super) async fn job(
         self: Arc<Self>,
         index: usize,
@@ -75,6 +88,7 @@ impl Container {
             biased;
             _ = signals.wait_for(is_fatal) => 143,
             () = work => schedule.exit_code_of(&execution.run),
+            never = self.download_forever() => never,
         };
         self.disk.files.set_open(None);
         let execution = &mut lock(&self.world.executions)[index];

@@ -13,11 +13,13 @@ use tokio::time::sleep;
 use super::job::{SMALL_OUTPUT, STEP, UPLOAD, WEIGHTS, content};
 use super::{Container, Execution};
 use crate::agent::{Machine, Process, Reach, Signal, State};
+use crate::catalog::Traffic;
 use crate::checks::gate::{Exercise, Smoke};
 use crate::checks::observed::Probed;
 use crate::monitor::Reading;
 use crate::protocol::log::Log;
 use crate::protocol::{Check, Job, Secrets, Tuning};
+use crate::run::simulation::Layer;
 use crate::run::simulation::schedule::GPU;
 use crate::transfer::store::Store;
 use crate::transfer::{Folder, TransferResult};
@@ -84,6 +86,23 @@ impl Machine for SimulatedMachine {
 
     fn samples(&self, _: &Job) -> BoxStream<'static, Vec<Reading>> {
         Box::pin(futures_util::stream::empty())
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        let container = self.0.upgrade()?;
+        container
+            .world
+            .schedule
+            .market
+            .as_ref()
+            .filter(|_| container.world.without != Some(Layer::Meter))?;
+        Some(
+            container
+                .world
+                .cloud()
+                .add_traffic(&container.pod.id, Traffic::default())
+                .unwrap_or_default(),
+        )
     }
 
     fn cpu_time(&self, job: &Job) -> Duration {

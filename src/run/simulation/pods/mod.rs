@@ -15,11 +15,14 @@ use tokio::time::{Instant, sleep};
 use self::machine::SimulatedMachine;
 use super::Layer;
 use super::schedule::Schedule;
-use super::wire::{Wire, clock};
+use super::wire::{Cloud, Wire, clock};
 use crate::agent::{Agent, SelfTerminator, State};
 use crate::protocol::log::Log;
-use crate::protocol::{BOOT_DEADLINE_VARIABLE, RECEIVER_HEADER, TOKEN_HASH_VARIABLE};
-use crate::provider::simulated::{Cloud, DEADLINE_VARIABLE, Hosts, RunpodTerminator, SimPod};
+use crate::protocol::{
+    BOOT_DEADLINE_VARIABLE, FINGERPRINT_PREFIX, RECEIVER_HEADER, TOKEN_HASH_VARIABLE,
+};
+use crate::provider::rehearsal::{Hosts, SimPod};
+use crate::provider::simulated::DEADLINE_VARIABLE;
 use crate::transfer::Digest;
 use crate::transfer::memory::{Memory, Quirks};
 use crate::util::http::{Request, Response, response};
@@ -126,14 +129,14 @@ impl Container {
     }
 
     fn variable(&self, name: &str) -> &str {
-        self.pod.env().find(|(key, _)| *key == name).unwrap().1
+        &self.pod.launch.env[name]
     }
 
     fn moment(&self, name: &str) -> Time {
         Time::from_secs(self.variable(name).parse().unwrap())
     }
 
-    fn terminator(&self, layer: Layer) -> (RunpodTerminator, Clock) {
+    fn terminator(&self, layer: Layer) -> (Arc<dyn SelfTerminator>, Clock) {
         let world = &self.world;
         let clock = clock(world.epoch, world.schedule.pod_skew_s);
         let wire = Wire {
@@ -144,14 +147,7 @@ impl Container {
             line: None,
             drops_terminations: world.without == Some(layer),
         };
-        (
-            RunpodTerminator {
-                runpod: wire.runpod(&self.pod.key, clock.clone()),
-                id: self.pod.id.clone(),
-                runpodctl: None,
-            },
-            clock,
-        )
+        (wire.terminator(&self.pod.key, clock.clone(), self.pod.id.clone()), clock)
     }
 
     /// Follows `timer` in bootstrap.sh, which the tests of the real binary run.
@@ -180,7 +176,7 @@ impl Container {
         let boot_deadline = self.moment(BOOT_DEADLINE_VARIABLE);
         let (agent, life) = Agent::start(
             Arc::new(SimulatedMachine(Arc::downgrade(self))),
-            Arc::new(terminator),
+            terminator,
             clock,
             token,
             boot_deadline,
@@ -228,11 +224,10 @@ impl Hosts for Pods {
     }
 
     fn container_log(&self, pod: &str) -> Vec<String> {
-        lock(&self.disks)
-            .get(pod)
-            .map(|_| "gpudeploy: waiting for the agent".into())
-            .into_iter()
-            .collect()
+        let waiting = lock(&self.disks).get(pod).map(|_| "gpudeploy: waiting for the agent".into());
+        let certificate =
+            self.has_agent(pod).then(|| format!("{FINGERPRINT_PREFIX}{}", "0".repeat(64)));
+        waiting.into_iter().chain(certificate).collect()
     }
 
     async fn exec(&self, _: &SimPod, _: &Value) -> Value {
@@ -241,6 +236,11 @@ impl Hosts for Pods {
 
     async fn forward(&self, pod: &str, request: Request) -> Option<Response> {
         let container = lock(&self.containers).get(pod)?.clone();
+        // On Vast the receiver speaks only plain HTTP, and the agent only TLS.
+        let is_tls = request.uri().scheme_str() == Some("https");
+        if self.schedule.market.is_some() && is_tls != container.agent.get().is_some() {
+            return None;
+        }
         let Some(agent) = container.agent.get() else {
             if request.headers().contains_key("x-gpudeploy-offset") {
                 container.start_agent();

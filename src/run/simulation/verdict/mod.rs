@@ -1,4 +1,4 @@
-//! What must hold after every schedule, judged by the simulated Runpod's own records and not by ours.
+//! What must hold after every schedule, judged by the simulated provider's own records and not by ours.
 
 mod money;
 mod results;

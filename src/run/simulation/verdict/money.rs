@@ -5,18 +5,20 @@ use std::time::Duration;
 use super::{ALLOWED, was_away};
 use crate::ledger::{Attempt, Run};
 use crate::provider::PodName;
-use crate::provider::simulated::{PodKey, SimPod};
+use crate::provider::rehearsal::SimPod;
+use crate::provider::simulated::PodKey;
 use crate::run::simulation::world::World;
 use crate::util::time::secs;
 use crate::util::{Time, Usd};
 
 /// With this machine off or offline, these leave a pod to its stop time or to `gc`, or terminate it late.
-pub const REASONS: [&str; 5] = [
+pub const REASONS: [&str; 6] = [
     "the pod's key is refused",
     "the container never starts",
     "there is no agent, and the image has no tool for the timer",
     "the agent is not armed yet, and the price or the pod's clock is not as assumed",
     "the price rises",
+    "the pod is outbid, and so runs no timer",
 ];
 
 /// A pod that was not terminated in time, for a known reason.
@@ -39,6 +41,7 @@ fn excuse(world: &World, pod: &SimPod) -> Option<&'static str> {
         !world.pods.has_agent(&pod.id) && !schedule.image_has_tools,
         !world.pods.is_armed(&pod.id) && has_wrong_assumptions,
         pod.repriced.is_some(),
+        world.outbid.contains(&pod.id),
     ];
     let reason = REASONS.into_iter().zip(applies).find(|(_, applies)| *applies)?.0;
     // A stopped client that has not started the job cannot tell the pod of a price either.
@@ -135,7 +138,14 @@ pub fn money(world: &World) -> (Vec<String>, Vec<Gap>) {
         let is_recorded = attempts
             .iter()
             .any(|attempt| attempt.pod.as_ref() == Some(&pod.id) && attempt.has_started_job());
-        if pod.ended_at.is_none() && (has_stop_time || excuse(world, pod).is_none()) {
+        let is_called_gone = attempts.iter().any(|attempt| {
+            attempt.pod.as_ref() == Some(&pod.id)
+                && !attempt.is_open()
+                && attempt.reused_by.is_none()
+        });
+        if pod.ended_at.is_none() && is_called_gone {
+            faults.push(format!("pod {} is recorded as gone, and still bills", pod.id));
+        } else if pod.ended_at.is_none() && (has_stop_time || excuse(world, pod).is_none()) {
             faults.push(format!("pod {} leaked", pod.id));
         } else if pod.ended_by == Some("stop-time")
             && is_recorded

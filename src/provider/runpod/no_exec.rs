@@ -1,54 +1,9 @@
-//! Turns what went wrong inside a new container into a cause and the advice that fits it.
+//! Tells why Runpod's exec call cannot be used on a pod.
 
 use super::error::ApiError;
 use crate::provider::BootFailure;
-use crate::util::{Cause, Exit, Failure};
-
-/// How `sh`, `mkdir`, `base64` and `tar` each report a write that did not fit.
-const DISK_FULL: [&str; 4] = ["no space left", "quota exceeded", "wrote only", "i/o error"];
-
-pub fn failed(cause: Cause, message: String, next: &str, is_hosts_fault: bool) -> BootFailure {
-    let exit = if is_hosts_fault { Exit::Provider } else { Exit::BadInput };
-    BootFailure {
-        failure: Failure::new(exit, cause, message, next),
-        is_hosts_fault,
-        needs_cuda: None,
-    }
-}
-
-pub fn says_disk_is_full(message: &str) -> bool {
-    let message = message.to_lowercase();
-    DISK_FULL.iter().any(|phrase| message.contains(phrase))
-}
-
-pub fn disk_full(detail: &str) -> BootFailure {
-    failed(
-        Cause::DiskFull,
-        format!("the pod's disk is full, so the agent cannot start: {detail}"),
-        "raise --disk, or use an image that leaves more room",
-        false,
-    )
-}
-
-/// The failure for a problem that the bootstrap script reported in the container's log.
-pub fn of_bootstrap(problem: &str) -> BootFailure {
-    if says_disk_is_full(problem) {
-        return disk_full(problem);
-    }
-    let next = if problem.starts_with("no folder") {
-        "let the image's user write and run files in /var/tmp, /tmp or $HOME, or set GPUDEPLOY_DIR in the image to a folder where it can"
-    } else if problem.starts_with("it has no") {
-        "add that program to the image, or use an image based on Debian or Ubuntu"
-    } else {
-        "use an image based on Debian or Ubuntu, for x86-64"
-    };
-    failed(
-        Cause::ImageUnusable,
-        format!("the agent cannot start in this image: {problem}"),
-        next,
-        false,
-    )
-}
+use crate::provider::bootstrap::failure::failed;
+use crate::util::Cause;
 
 /// The reason why Runpod will not run commands in a pod whose container is running.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,22 +53,6 @@ impl NoExec {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn each_problem_of_the_bootstrap_gets_its_own_advice() {
-        let cases = [
-            ("no folder is both writable and executable: Read-only file system", "GPUDEPLOY_DIR"),
-            ("no folder is both writable and executable: No space left on device", "--disk"),
-            ("no folder is both writable and executable: sh: 1: echo: echo: I/O error", "--disk"),
-            ("tar: gpudeploy: Wrote only 512 of 10240 bytes", "--disk"),
-            ("it has no gzip", "add that program"),
-            ("Exec format error", "x86-64"),
-        ];
-        for (problem, advice) in cases {
-            let next = of_bootstrap(problem).failure.next;
-            assert!(next.contains(advice), "{problem}: {next}");
-        }
-    }
 
     #[test]
     fn only_runpods_own_refusal_shows_that_there_is_no_exec() {

@@ -24,7 +24,7 @@ why=$("$engine" create --name "$name" "$@" 2>&1 >/dev/null </dev/null) || {
   echo "error creating container: $why"
   exit 1
 }
-# Runpod starts an exited container again.
+# A cloud starts an exited container again.
 while :; do
   "$engine" start --attach "$name" </dev/null
   # 125 means that podman itself failed. Report it in the words that Docker uses, which the client knows.

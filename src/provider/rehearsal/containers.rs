@@ -15,13 +15,10 @@ use async_trait::async_trait;
 use rustix::process::{Signal, kill_process};
 use serde_json::{Value, json};
 
-use super::cloud::{Hosts, SimPod};
 use super::keeper::Keeper;
-use super::scenario::Scenario;
+use super::{Hosts, SimPod, sandbox};
 use crate::device::SIMULATED_GPU;
-use crate::protocol::PORT_VARIABLE;
-use crate::provider::rehearsal::sandbox;
-use crate::provider::runpod::account::{KEY_VARIABLE, URL_VARIABLE};
+use crate::protocol::{PORT_VARIABLE, TRAFFIC_FILE_VARIABLE};
 use crate::util::http::{Http, Network, Request, Response};
 use crate::util::time::secs;
 use crate::util::{lock, os};
@@ -33,9 +30,12 @@ struct Container {
 
 /// The [`Hosts`] that run simulated pods on this machine.
 pub struct Containers {
-    scenario: Scenario,
+    pub scratch: PathBuf,
     pub is_sandboxed: bool,
-    api_url: String,
+    /// A container that exits comes back with an empty disk.
+    wipes_on_restart: bool,
+    /// The variable that leads a pod to the simulator, and its value.
+    api: (&'static str, String),
     network: Network,
     running: Arc<Mutex<HashMap<String, Container>>>,
     /// The pods that run in real containers, with their addresses.
@@ -43,59 +43,72 @@ pub struct Containers {
 }
 
 impl Containers {
-    pub fn new(scenario: &Scenario, api_url: &str) -> io::Result<Self> {
+    pub fn new(
+        scratch: &Path,
+        api: (&'static str, String),
+        sandbox: bool,
+        wipes_on_restart: bool,
+    ) -> io::Result<Self> {
         let network = Network::loopback().map_err(io::Error::other)?;
-        let is_sandboxed = scenario.sandbox && sandbox::works();
+        let is_sandboxed = sandbox && sandbox::works();
         Ok(Self {
-            scenario: scenario.clone(),
+            scratch: scratch.into(),
+            wipes_on_restart,
             is_sandboxed,
-            api_url: api_url.into(),
+            api,
             network,
             running: Arc::default(),
             keepers: Mutex::default(),
         })
     }
 
+    /// The file that stands in for a pod's `/proc/net/dev`, which here would count all of this machine's traffic.
+    pub fn traffic_file(&self, pod: &str) -> PathBuf {
+        self.disk(pod).join("net-dev")
+    }
+
     fn disk(&self, pod: &str) -> PathBuf {
-        self.scenario.scratch.join(pod)
+        self.scratch.join(pod)
     }
 
     fn log_path(&self, pod: &str) -> PathBuf {
-        self.scenario.scratch.join(format!("{pod}.log"))
+        self.scratch.join(format!("{pod}.log"))
     }
 
-    /// The volume's folder on this machine, and its path in the pod.
-    fn volume<'a>(&'a self, pod: &'a SimPod) -> Option<(&'a Path, &'a str)> {
-        let mount = &pod.order["mounts"]["network"][0];
-        let volume = self.scenario.volumes.iter().find(|volume| mount["volumeId"] == volume.id);
-        volume.map(|volume| volume.folder.as_path()).zip(mount["path"].as_str())
+    /// Where the pod's container listens, while it has one.
+    pub fn address(&self, pod: &str) -> Option<SocketAddr> {
+        let address = lock(&self.running).get(pod).map(|container| container.address);
+        address.or_else(|| lock(&self.keepers).get(pod).map(|(_, address)| *address))
     }
 
-    /// The create request's variables, the host's, and those that Runpod adds.
+    /// The create request's variables, the host's, and those that the cloud adds.
     fn variables(&self, pod: &SimPod, address: SocketAddr) -> BTreeMap<String, String> {
         let mut added = vec![
             (PORT_VARIABLE, address.port().to_string()),
             ("GPUDEPLOY_BIND", address.ip().to_string()),
-            (URL_VARIABLE, self.api_url.clone()),
-            ("RUNPOD_POD_ID", pod.id.clone()),
-            (KEY_VARIABLE, pod.key.clone()),
-            ("RUNPOD_DC_ID", pod.data_center.clone()),
-            ("RUNPOD_GPU_COUNT", pod.order["gpu"]["count"].to_string()),
+            self.api.clone(),
             ("GPUDEPLOY_SIMULATED_POD", "1".into()),
         ];
+        if pod.launch.env.contains_key(TRAFFIC_FILE_VARIABLE) {
+            added.push((TRAFFIC_FILE_VARIABLE, self.traffic_file(&pod.id).display().to_string()));
+        }
         if !pod.host.uses_driver {
-            added.push((SIMULATED_GPU, pod.order["gpu"]["id"].as_str().unwrap_or_default().into()));
+            added.push((SIMULATED_GPU, pod.launch.gpu.clone()));
             added.push(("GPUDEPLOY_SIMULATED_CUDA", pod.cuda.to_string()));
         }
-        let ordered = pod.env().map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let ordered = pod.launch.env.clone().into_iter();
         let added = added.into_iter().map(|(name, value)| (name.to_owned(), value));
-        ordered.chain(pod.host.env.clone()).chain(added).collect()
+        ordered
+            .chain(pod.host.env.clone())
+            .chain(pod.launch.injected.clone())
+            .chain(added)
+            .collect()
     }
 
-    fn command(&self, pod: &SimPod, argv: &[&Value], address: SocketAddr) -> io::Result<Command> {
+    fn command(&self, pod: &SimPod, argv: &[String], address: SocketAddr) -> io::Result<Command> {
         let disk = self.disk(&pod.id);
-        let volume = self.volume(pod);
-        let mut argv = argv.iter().filter_map(|word| word.as_str());
+        let volume = volume_of(pod);
+        let mut argv = argv.iter().map(String::as_str);
         let mut command = if self.is_sandboxed {
             sandbox::command(&pod.host, &disk, volume)
         } else {
@@ -126,12 +139,12 @@ impl Containers {
     fn exec_command(
         &self,
         pod: &SimPod,
-        argv: &[&Value],
+        argv: &[String],
         variables: &BTreeMap<String, String>,
     ) -> io::Result<Command> {
         if let Some((keeper, _)) = lock(&self.keepers).get(&pod.id) {
             let mut command = keeper.exec(variables);
-            command.args(argv.iter().filter_map(|word| word.as_str()));
+            command.args(argv);
             return Ok(command);
         }
         let mut command = self.command(pod, argv, (Ipv4Addr::LOCALHOST, 0).into())?;
@@ -141,7 +154,7 @@ impl Containers {
 
     fn launch(&self, pod: &SimPod, log: &File) -> io::Result<()> {
         let disk = self.disk(&pod.id);
-        let wipes = self.scenario.wipes_on_restart;
+        let wipes = self.wipes_on_restart;
         prepare_disk(&disk)?;
         let address = free_address()?;
         if let Some(plan) = &pod.host.container {
@@ -149,17 +162,12 @@ impl Containers {
             if let Entry::Vacant(place) = lock(&self.keepers).entry(pod.id.clone()) {
                 let variables = self.variables(pod, address);
                 let log = self.log_path(&pod.id);
-                let keeper = Keeper::start(plan, pod, variables, &disk, self.volume(pod), &log)?;
+                let keeper = Keeper::start(plan, pod, variables, &disk, volume_of(pod), &log)?;
                 place.insert((keeper, address));
             }
             return Ok(());
         }
-        let argv: Vec<&Value> = ["entrypoint", "cmd"]
-            .iter()
-            .flat_map(|key| pod.order[key].as_array())
-            .flatten()
-            .collect();
-        let mut command = self.command(pod, &argv, address)?;
+        let mut command = self.command(pod, &pod.launch.argv, address)?;
         os::in_new_session(command.stdout(log.try_clone()?).stderr(log.try_clone()?));
         let mut command = tokio::process::Command::from(command);
         let mut child = command.spawn()?;
@@ -168,7 +176,7 @@ impl Containers {
             .insert(pod.id.clone(), Container { session: session_of(&child), address });
         let running = self.running.clone();
         let id = pod.id.clone();
-        // Runpod starts an exited container again, and keeps billing.
+        // A cloud starts an exited container again, and keeps billing.
         tokio::spawn(async move {
             loop {
                 let session = session_of(&child);
@@ -191,6 +199,10 @@ impl Containers {
         });
         Ok(())
     }
+}
+
+fn volume_of(pod: &SimPod) -> Option<(&Path, &str)> {
+    pod.launch.volume.as_ref().map(|(folder, path)| (folder.as_path(), path.as_str()))
 }
 
 /// Creates the files that an image would have on the pod's disk.
@@ -255,7 +267,7 @@ impl Hosts for Containers {
             kill_session(container.session);
         }
         // Renamed now and removed in the background, since a large disk takes seconds.
-        let aside = self.scenario.scratch.join(format!("wiped-{}", fastrand::u64(..)));
+        let aside = self.scratch.join(format!("wiped-{}", fastrand::u64(..)));
         if wipe_disk && fs::rename(self.disk(pod), &aside).is_ok() {
             std::thread::spawn(move || fs::remove_dir_all(aside));
         }
@@ -272,7 +284,7 @@ impl Hosts for Containers {
     async fn exec(&self, pod: &SimPod, request: &Value) -> Value {
         let started = std::time::Instant::now();
         let run = async {
-            let argv: Vec<&Value> = request["command"].as_array().into_iter().flatten().collect();
+            let argv: Vec<String> = serde_json::from_value(request["command"].clone())?;
             let variables = serde_json::from_value(request["env"].clone()).unwrap_or_default();
             let command = self.exec_command(pod, &argv, &variables)?;
             tokio::process::Command::from(command).kill_on_drop(true).output().await
@@ -292,15 +304,8 @@ impl Hosts for Containers {
     }
 
     async fn forward(&self, pod: &str, mut request: Request) -> Option<Response> {
-        let address = lock(&self.running).get(pod).map(|container| container.address);
-        let address =
-            address.or_else(|| lock(&self.keepers).get(pod).map(|(_, address)| *address))?;
-        *request.uri_mut() = format!(
-            "http://{address}/{}",
-            request.uri().path().splitn(5, '/').nth(4).unwrap_or_default()
-        )
-        .parse()
-        .ok()?;
+        let url = format!("http://{}{}", self.address(pod)?, request.uri().path());
+        *request.uri_mut() = url.parse().ok()?;
         let mut reply = self.network.send(request, secs(200)).await.ok()?;
         for name in ["connection", "transfer-encoding"] {
             reply.headers_mut().remove(name);

@@ -1,26 +1,21 @@
-# shellcheck shell=sh
-# The pod's first process. It exits only when it is told to: Runpod restarts an exited container, and keeps billing.
-# mod.rs fills in the words between @ signs, and drops comment lines.
+# shellcheck shell=sh disable=SC2154,SC2034
+# The pod's first process. It exits only when it is told to: a cloud restarts an exited container, and keeps billing.
+# mod.rs fills in the words between @ signs, drops comment lines, and puts the cloud's own prelude first. That sets
+# pod_id, api_url, api_key, receiver_token and the two receivers, and defines end_pod and start_agent.
 
 has() { command -v "$1" >/dev/null 2>&1; }
 
-# Tools are looked for at each use, since runpodctl appears some seconds after the start.
+# Tools are looked for at each use, since the job may install one.
 call_api() {
-  url=${GPUDEPLOY_RUNPOD_URL:-https://api.runpod.io}/v2/pods/$RUNPOD_POD_ID$2
-  auth="Authorization: Bearer $RUNPOD_API_KEY"
+  url=$api_url$2
+  auth="Authorization: Bearer $api_key"
   json='Content-Type: application/json'
   { has curl && curl -fsS -m 5 -A gpudeploy -X "$1" -H "$auth" ${3:+-H "$json" -d "$3"} "$url"; } ||
     { has wget && wget -q -T 5 -t 1 -O - -U gpudeploy --method="$1" --header="$auth" ${3:+--header="$json" --body-data="$3"} "$url"; } ||
-    { has python3 && python3 -c 'import os, sys, urllib.request as web
+    { has python3 && KEY=$api_key python3 -c 'import os, sys, urllib.request as web
 method, url, body = sys.argv[1:]
-headers = {"Authorization": "Bearer " + os.environ["RUNPOD_API_KEY"], "User-Agent": "gpudeploy", "Content-Type": "application/json"}
+headers = {"Authorization": "Bearer " + os.environ["KEY"], "User-Agent": "gpudeploy", "Content-Type": "application/json"}
 web.urlopen(web.Request(url, body.encode() or None, headers, method=method), timeout=5)' "$1" "$url" "$3"; }
-}
-
-end_pod() {
-  call_api DELETE '' '' || call_api POST /action '{"action":"stop"}' ||
-    runpodctl pod delete "$RUNPOD_POD_ID" || runpodctl remove pod "$RUNPOD_POD_ID" ||
-    runpodctl pod stop "$RUNPOD_POD_ID" || runpodctl stop pod "$RUNPOD_POD_ID"
 }
 
 # Terminates the pod at its deadline, as a backup for the agent. The agent writes the file `deadline` once a client
@@ -46,17 +41,12 @@ fatal() {
   while :; do sleep 60; done
 }
 
-# Taken out of the environment, so that the job does not inherit them.
-perl_receiver=$GPUDEPLOY_PERL_RECEIVER
-python_receiver=$GPUDEPLOY_PYTHON_RECEIVER
-unset GPUDEPLOY_PERL_RECEIVER GPUDEPLOY_PYTHON_RECEIVER
-
 dir=
 errors=
 # shellcheck disable=SC2043
 for base in @FOLDERS@; do
   [ -n "$base" ] || continue
-  try=$base/gpudeploy-$RUNPOD_POD_ID
+  try=$base/gpudeploy-$pod_id
   if why=$({ mkdir -p "$try" && echo '#!/bin/sh' >"$try/test" && chmod +x "$try/test" && "$try/test"; } 2>&1); then
     dir=$try
     break
@@ -72,7 +62,10 @@ for tool in mkdir chmod tar gzip sha256sum; do has $tool || fatal "it has no $to
 # Each receiver exits once the file `bundle` exists. An upload through exec also creates that file.
 receive() {
   until [ -e "$GPUDEPLOY_AGENT_SHA256" ]; do
-    if ! { has perl && perl -e "$perl_receiver"; } && ! { has python3 && python3 -c "$python_receiver"; }; then
+    if ! (
+      GPUDEPLOY_TOKEN_SHA256=$receiver_token
+      { has perl && perl -e "$perl_receiver"; } || { has python3 && python3 -c "$python_receiver"; }
+    ); then
       [ -n "$told" ] || echo 'gpudeploy: no perl or python3 can receive the agent'
       told=1
       sleep 1
@@ -104,7 +97,7 @@ fi
 # The first process of a container ignores SIGTERM unless it has a trap. The agent lets the job save, and then exits.
 trap 'kill "$!"; wait "$!"; exit' TERM
 while :; do
-  "$@" internal agent &
+  start_agent "$@"
   wait "$!"
   # `selftest` asks for this exit, to see what a restart does to the disk.
   if [ -e exit-once ]; then rm exit-once && exit; fi

@@ -6,12 +6,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use super::cloud::SimPod;
-use crate::provider::rehearsal::{ContainerPlan, full_name};
+use super::{ContainerPlan, SimPod, full_name};
 use crate::util::os;
 
 const SCRIPT: &str = include_str!("keeper.sh");
-/// Set in a rehearsal's container, where the image is real and only Runpod and the GPU are simulated.
+/// Set in a rehearsal's container, where the image is real and only the cloud and the GPU are simulated.
 const SIMULATED_IMAGE: &str = "GPUDEPLOY_SIMULATED_IMAGE";
 /// An image may have the real runpodctl, which a rehearsal must never run.
 const RUNPODCTL_PATHS: [&str; 2] = ["/usr/bin/runpodctl", "/usr/local/bin/runpodctl"];
@@ -24,7 +23,7 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// `folder` is the pod's folder on this machine. The pod's disk is the container's own, as on Runpod.
+    /// `folder` is the pod's folder on this machine. The pod's disk is the container's own, as on a cloud.
     pub fn start(
         plan: &ContainerPlan,
         pod: &SimPod,
@@ -48,9 +47,8 @@ impl Keeper {
         variables.insert(SIMULATED_IMAGE.into(), "1".into());
         pass_variables(&mut command, &variables);
 
-        let words = ["entrypoint", "cmd"].iter().flat_map(|key| pod.order[key].as_array());
-        let mut words = words.flatten().filter_map(|word| word.as_str());
-        let ordered = || full_name(pod.order["image"].as_str().unwrap_or_default());
+        let mut words = pod.launch.argv.iter().map(String::as_str);
+        let ordered = || full_name(&pod.launch.image);
         // Docker takes a single word as the entrypoint, so the rest of it goes before the command.
         command.args(&plan.options).args(["--entrypoint", words.next().unwrap_or_default()]);
         command.arg(plan.image.clone().unwrap_or_else(ordered)).args(words);
