@@ -109,7 +109,7 @@ fn a_driver_that_is_too_old_is_never_rented_even_with_force() {
         { "usd": 0.3, "driver": "570.86.10", "cuda": "13.0" },
         { "usd": 0.9, "driver": "580.65.06", "cuda": "13.0" },
     ]);
-    let program = fixture("cuda13.0-sm89-sass-only");
+    let program = fixture("cuda13.0-sm75-to-sm120");
     let plan = ["plan", "--json", "--on", "vast", "--binary", &program, "--force"];
     for ignores_filters in [false, true] {
         let world = world(json!({ "offers": offers, "ignores_filters": ignores_filters }));
@@ -257,7 +257,7 @@ fn a_sweep_shares_one_search_and_passes_its_pods_on() {
         "L40S",
         "--command",
         "echo loss={x}",
-        "--grid",
+        "--param",
         "x=1,2,3,4",
         "--parallel",
         "2",

@@ -54,7 +54,7 @@ fn vasts_own_cli_searches_creates_lists_labels_and_destroys_on_the_simulator() {
     vastai(&world, &["label", "instance", &id, "second"]);
     let listed = vastai(&world, &["show", "instances", "--label", "second"]).json();
     assert!(
-        listed[0]["id"].to_string() == id
+        listed[0]["id"].as_u64() == id.parse().ok()
             && listed[0]["actual_status"] == "running"
             && listed[0]["ports"]["8000/tcp"][0]["HostPort"].is_string(),
         "{listed}"

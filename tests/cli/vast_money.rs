@@ -77,7 +77,7 @@ fn a_cap_that_the_minutes_after_the_end_would_use_up_rents_nothing() {
 #[test]
 fn offers_are_ranked_by_the_whole_job_and_not_by_the_hour() {
     let world = world(
-        json!({ "offers": [{ "usd": 0.50, "usd_per_gb": 0.04 }, { "usd": 0.55, "usd_per_gb": 0.001 }] }),
+        json!({ "offers": [{ "usd": 0.50, "usd_per_gb": 0.04 }, { "usd": 0.68, "usd_per_gb": 0.001 }] }),
     );
     let first = |more: &[&str]| {
         let plan = world
@@ -88,7 +88,7 @@ fn offers_are_ranked_by_the_whole_job_and_not_by_the_hour() {
     };
     std::fs::File::create(world.path("data")).unwrap().set_len(5_000_000_000).unwrap();
     assert_eq!(first(&[]), 0.50);
-    assert_eq!(first(&["--upload", "data"]), 0.55);
+    assert_eq!(first(&["--upload", "data"]), 0.68);
     assert_eq!(first(&["--upload", "data", "--max-time", "10h"]), 0.50);
     assert_eq!(first(&["--upload", "data", "--pick", "price"]), 0.50);
 }

@@ -77,34 +77,7 @@ impl<'a> PodSetup<'a> {
         let handle = self.handle;
         let attempt = handle.attempt(self.number);
         let step = handle.begin(StageName::Boot);
-        let agent = handle.local.agent()?;
-        let on_step = |detail: &str| {
-            handle.reporter.report(Event::Detail(detail));
-            if let Some(digest) = pulled_digest(detail) {
-                handle.update_attempt(self.number, |attempt| {
-                    attempt.image_digest = Some(digest.into())
-                });
-            }
-        };
-        if let Err(refused) = handle
-            .provider(self.number)
-            .boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step)
-            .await
-        {
-            handle.update(|run| {
-                if let Some(image) = &mut run.job.wanted.image {
-                    image.cuda = image.cuda.max(refused.needs_cuda);
-                }
-            });
-            return Err(if refused.is_hosts_fault {
-                AttemptError::BadHost(refused.failure)
-            } else {
-                refused.failure.into()
-            });
-        }
-        if let Some(address) = handle.provider(self.number).address(self.pod_id) {
-            handle.update_attempt(self.number, |attempt| attempt.address = Some(address.clone()));
-        }
+        self.start_agent().await?;
         if !attempt.queued.is_zero() && !attempt.has_booted() {
             let now = handle.now();
             handle.update(|run| {
@@ -135,6 +108,39 @@ impl<'a> PodSetup<'a> {
         }
         let place = self.whereabouts(status.node);
         step.done(format!("the agent is up{place}, and has set the deadline"));
+        Ok(())
+    }
+
+    async fn start_agent(&self) -> Result<(), AttemptError> {
+        let handle = self.handle;
+        let agent = handle.local.agent()?;
+        let on_step = |detail: &str| {
+            handle.reporter.report(Event::Detail(detail));
+            if let Some(digest) = pulled_digest(detail) {
+                handle.update_attempt(self.number, |attempt| {
+                    attempt.image_digest = Some(digest.into())
+                });
+            }
+        };
+        if let Err(refused) = handle
+            .provider(self.number)
+            .boot(self.pod_id, self.link, &agent, &handle.catalog, &on_step)
+            .await
+        {
+            handle.update(|run| {
+                if let Some(image) = &mut run.job.wanted.image {
+                    image.cuda = image.cuda.max(refused.needs_cuda);
+                }
+            });
+            return Err(if refused.is_hosts_fault {
+                AttemptError::BadHost(refused.failure)
+            } else {
+                refused.failure.into()
+            });
+        }
+        if let Some(address) = handle.provider(self.number).address(self.pod_id) {
+            handle.update_attempt(self.number, |attempt| attempt.address = Some(address.clone()));
+        }
         Ok(())
     }
 

@@ -134,11 +134,14 @@ pub enum Quirk {
     ClosedPort,
 }
 
-/// Offers from the built-in price list.
+/// Offers from the built-in price list. A GPU that one kind of host lacked that day is offered there too, at the
+/// other kind's price, so that any job can be rehearsed.
 pub fn listed_offers(count: u32, country: Option<&str>) -> Vec<SimOffer> {
     let mut offers = Vec::new();
     for listing in &BUILT_IN.listings {
-        for (cloud, price, floor) in listing.prices() {
+        for cloud in [Cloud::Secure, Cloud::Community] {
+            let nearest = listing.prices().min_by_key(|(listed, ..)| *listed != cloud);
+            let Some((_, price, floor)) = nearest else { continue };
             // Each machine is a little dearer than the one before.
             let on_machine = |usd: Usd, index: u32| (usd + Usd(usd.0 / 50) * index) * count;
             offers.extend((0..MACHINES_PER_LISTING).map(|index| SimOffer {
