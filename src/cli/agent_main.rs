@@ -7,6 +7,7 @@ use crate::util::Result;
 
 /// Runs the command that the agent's process was started with.
 pub fn agent_main() -> ExitCode {
+    crate::util::os::share_one_heap();
     run().map_or_else(|failure| Output::from(failure).print(false), |()| ExitCode::SUCCESS)
 }
 

@@ -132,6 +132,7 @@ enum Command {
 
 /// Runs the command that this process was started with.
 pub fn main() -> ExitCode {
+    crate::util::os::share_one_heap();
     // On Windows the main thread has only an eighth of the stack that it has on Linux.
     if cfg!(windows)
         && let Ok(thread) = std::thread::Builder::new().stack_size(8 << 20).spawn(parse_and_run)

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::SystemTime;
 
 use crate::job::Job;
@@ -11,10 +12,13 @@ use crate::transfer::packed::UploadManifest;
 use crate::transfer::{Digest, Entry};
 use crate::util::home::write_private;
 use crate::util::os::create_private_dir;
-use crate::util::{Cause, Exit, Failure, Home, OrFail, Result, env_var, text};
+use crate::util::{Cause, Exit, Failure, Home, OrFail, Result, env_var, lock, text};
 
 const LIMIT_VARIABLE: &str = "GPUDEPLOY_UPLOAD_COPIES_GB";
 const DEFAULT_LIMIT_GB: f64 = 5.0;
+
+/// The manifest that was last read or written. A run needs it at several stages, and a long one is slow to decode.
+static LAST_MANIFEST: Mutex<Option<(Digest, UploadManifest)>> = Mutex::new(None);
 
 /// `uploads/` in gpudeploy's own folder. Blobs are cleared from it, and manifests never are.
 pub struct Copies {
@@ -79,25 +83,35 @@ impl Copies {
         Ok(new.persist(path).map(drop)?)
     }
 
-    pub fn put_manifest(&self, manifest: &UploadManifest) -> Result<Digest> {
+    pub fn put_manifest(&self, manifest: UploadManifest) -> Result<Digest> {
         let data = manifest.encode();
         let digest = Digest::of(&data);
         write_private(&self.manifests.join(digest.to_string()), &data).or_fail(
             format_args!("could not write in {}", self.manifests.display()),
             "free some disk space, or set GPUDEPLOY_HOME",
         )?;
+        *lock(&LAST_MANIFEST) = Some((digest, manifest));
         Ok(digest)
     }
 
     pub fn manifest(&self, digest: Digest) -> Result<UploadManifest> {
         let data = fs::read(self.manifests.join(digest.to_string())).unwrap_or_default();
-        UploadManifest::decode(&data, digest).map_err(|_| {
+        let mut last = lock(&LAST_MANIFEST);
+        if let Some((known, manifest)) = &*last
+            && *known == digest
+            && Digest::of(&data) == digest
+        {
+            return Ok(manifest.clone());
+        }
+        let manifest = UploadManifest::decode(&data, digest).map_err(|_| {
             let message = format!(
                 "the list of the run's uploads is missing from {}, or damaged",
                 self.manifests.display()
             );
             Failure::new(Exit::BadInput, Cause::UploadsChanged, message, "start a new run")
-        })
+        })?;
+        *last = Some((digest, manifest.clone()));
+        Ok(manifest)
     }
 
     /// The job's uploads after its last `sync`.

@@ -132,7 +132,7 @@ pub(super) fn read(
 pub(super) fn keep(client: &Client, mut manifest: UploadManifest) -> Result<Digest> {
     let copies = Copies::new(&client.home);
     manifest.files.sort_by(|a, b| a.entry.path.cmp(&b.entry.path));
-    let digest = copies.put_manifest(&manifest)?;
+    let digest = copies.put_manifest(manifest)?;
     copies.clear(size_limit()?, || {
         let open = client.ledger().and_then(|ledger| ledger.runs(true)).unwrap_or_default();
         let of_open = open

@@ -17,3 +17,13 @@ pub const IS_LIKE_A_POD: bool = cfg!(all(target_os = "linux", target_arch = "x86
 pub fn slashed(path: &std::path::Path) -> String {
     path.to_string_lossy().replace(std::path::MAIN_SEPARATOR, "/")
 }
+
+/// Call before any thread starts. glibc otherwise gives each thread a heap, and each heap keeps the transfer buffers
+/// that it once held, so that memory grows with the length of a transfer.
+pub fn share_one_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: mallopt only sets a limit of the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
