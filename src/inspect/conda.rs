@@ -81,6 +81,17 @@ impl Spec {
     }
 }
 
+/// With no CUDA pin, conda takes a release's newest build. For these releases, PyPI has only an older one.
+fn newest_build_of_old_torch(version: &str) -> &'static str {
+    match version.split('.').collect::<Vec<_>>()[..] {
+        ["1", "7", ..] => "+cu110",
+        ["1", "8" | "9", ..] => "+cu111",
+        ["1", "10" | "11", ..] => "+cu113",
+        ["1", "12", ..] => "+cu116",
+        _ => "",
+    }
+}
+
 impl Conda {
     pub fn parse(written: &str, path: &Path) -> Result<Self> {
         let file: File = serde_saphyr::from_str(written).map_err(|error| {
@@ -145,7 +156,10 @@ impl Conda {
         let build = match cuda {
             _ if is_for_cpu => "+cpu".into(),
             Some(cuda) => format!("+cu{}{}", cuda.major, cuda.minor),
-            None => String::new(),
+            None => {
+                let version = torch.as_ref().and_then(|torch| torch.version.as_deref());
+                version.map_or("", newest_build_of_old_torch).into()
+            }
         };
         match (torch.and_then(|torch| torch.version), cuda) {
             // With no CUDA pin, conda chooses a build for the host's driver.
@@ -202,6 +216,8 @@ mod tests {
             ("pytorch-gpu=2.6.0=cuda126_mkl*", "torch 2.6.0+cu126"),
             ("pytorch=2.2.0, cpuonly", "torch 2.2.0+cpu"),
             ("'pytorch>=2', cuda-version=13.0", "nvidia-cuda-runtime 13.0"),
+            ("pytorch==1.12.1", "torch 1.12.1+cu116"),
+            ("pytorch=1.4.0", "torch 1.4.0"),
             ("pytorch=2.8, {pip: [a]}", ""),
         ];
         for (dependencies, expected) in cases {

@@ -259,7 +259,7 @@ pub fn judge_and_advise(
             let image = build
                 .image
                 .as_ref()
-                .map(|image| format!(", or --image {image}"))
+                .map(|image| format!(", or --image {image} if they pin no other"))
                 .unwrap_or_default();
             (judge(&[other], device, host, &catalog.toolkits).outcome == Outcome::Runs).then(|| {
                 format!("use the CUDA {cuda} build: `{install}` in the requirements{image}")

@@ -121,6 +121,28 @@ fn data_that_git_ignores_is_named_by_plan_and_added_by_init() {
 }
 
 #[test]
+fn init_finds_an_example_with_no_main_guard_and_warns_that_hydra_chooses_the_output() {
+    let world = World::offline();
+    world.write("examples/mnist.py", "import hydra\nprint(1)\n");
+    let job = world.run(&["init", "--json"]).exits(0).says("Hydra saves to").json()["job"].take();
+    assert_eq!(job["command"], "python3 examples/mnist.py");
+    assert_eq!(job["output"], json!(["outputs"]));
+}
+
+#[test]
+#[ignore = "needs uv"]
+fn jax_for_the_cpu_is_found_in_a_conda_file_unless_conda_may_add_its_plugin() {
+    let world = world_with_uv(json!({}));
+    wheel(&world, "jax", "0.6.0", &[], &[("jax/__init__.py", Vec::new())]);
+    for (of_conda, is_for_cpu) in [("numpy", true), ("jaxlib", false)] {
+        let file = format!("dependencies: [{of_conda}, {{pip: [--no-index, -f wheels, jax]}}]");
+        world.write("environment.yml", file);
+        let ran = world.run(&["check", "--requirements", "environment.yml", "--gpu-type", "L40S"]);
+        assert_eq!(ran.stderr.contains("for the CPU alone"), is_for_cpu, "{ran:?}");
+    }
+}
+
+#[test]
 fn an_output_written_in_another_folder_is_fetched_under_its_own_path() {
     let world = World::new(json!({}));
     world.write("old/ckpt.pt", "uploaded");

@@ -1,5 +1,6 @@
 //! What a build command reads, and which GPUs it compiles for.
 
+use super::cmake;
 use super::files::Files;
 use super::steps::Step;
 use crate::util::text;
@@ -17,6 +18,8 @@ pub struct Build {
     pub inputs: Vec<String>,
     /// The GPU architectures that it compiles for, such as `sm_90`. Empty if they are unknown.
     pub targets: Vec<String>,
+    /// Targets that it compiles for, beside others that are unknown.
+    pub some_targets: Vec<String>,
     /// A toolkit that it names by its path, such as `/usr/local/cuda-11.8`.
     pub toolkit: Option<String>,
     /// The shell lines of the targets that make is asked for.
@@ -36,13 +39,18 @@ pub fn read(step: &Step, name: &str, words: &[&str], files: &Files) -> Option<Bu
             let inputs = sources.filter_map(|source| step.shell.place_of(source)).collect();
             Some(Build { inputs, targets: nvcc_targets(&words.join(" ")), ..Build::default() })
         }
-        "cmake" => Some(Build {
-            inputs: after("-S")
-                .and_then(|folder| place(folder, "CMakeLists.txt"))
-                .into_iter()
-                .collect(),
-            ..Build::default()
-        }),
+        "cmake" => {
+            let has_list = |folder: &&str| {
+                place(folder, "CMakeLists.txt").is_some_and(|list| files.file(&list).is_some())
+            };
+            let configures =
+                !words.iter().any(|word| ["--build", "--install", "-E", "-P"].contains(word));
+            let source =
+                after("-S").or(words[1..].iter().copied().find(has_list).filter(|_| configures));
+            let list = source.and_then(|folder| place(folder, "CMakeLists.txt"));
+            let text = list.as_ref().and_then(|list| text::read(&files.file(list)?).ok());
+            Some(Build { inputs: Vec::from_iter(list), ..cmake::read(&text.unwrap_or_default()) })
+        }
         "make" if !words.iter().any(|word| word.starts_with("-f") || word.starts_with("--")) => {
             let folder = after("-C").unwrap_or(".");
             let names = ["GNUmakefile", "makefile", "Makefile"]
@@ -117,7 +125,7 @@ fn of_makefile(makefile: &str, is_set: impl Fn(&str) -> bool) -> Build {
 }
 
 /// Reads `-arch=sm_90` and `-gencode arch=compute_90,code=sm_90`. The first also embeds PTX.
-fn nvcc_targets(line: &str) -> Vec<String> {
+pub fn nvcc_targets(line: &str) -> Vec<String> {
     let parts: Vec<&str> = line
         .split([' ', '\t', '=', ',', '[', ']', '"', '\\'])
         .filter(|part| !part.is_empty())

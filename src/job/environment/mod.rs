@@ -6,6 +6,7 @@
 mod base;
 mod builds;
 mod check;
+mod cmake;
 mod files;
 mod image_choice;
 mod imports;

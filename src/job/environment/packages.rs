@@ -279,8 +279,13 @@ impl Survey<'_> {
         }
         code.retain(Binary::uses_cuda);
         // Only a resolved list shows that no CUDA plugin comes with a package.
+        let of_conda = lists.first().and_then(|list| Some(list.conda.as_ref()?.names()));
+        let conda_may_add_plugin = |package: &Package| {
+            of_conda.iter().flatten().any(|name| name.starts_with(&package.name))
+        };
         packages.retain(|package| {
-            installed.resolved.is_some() && lists[0].conda.is_none() || package.name == "torch"
+            installed.resolved.is_some() && !conda_may_add_plugin(package)
+                || package.name == "torch"
         });
         let for_cpu = cpu_only_builds(&packages);
         for (problem, fix) in for_cpu.iter().filter_map(explain_cpu_only) {

@@ -11,6 +11,8 @@ pub struct Shell {
     pub folder: Option<String>,
     pub variables: BTreeMap<String, String>,
     pub arrays: BTreeMap<String, Vec<Option<String>>>,
+    /// `$1` and so on. `None` unless all of them are known.
+    pub arguments: Option<Vec<String>>,
     /// The folders of PYTHONPATH that are inside the job's folder.
     pub search_path: Vec<String>,
     /// The place of the script that the shell runs. `None` for the job's own command.

@@ -48,12 +48,23 @@ pub struct Step {
 }
 
 impl Step {
+    /// The arguments that this step gives to the script `path`, if all of them are known.
+    pub fn arguments_of(&self, path: &str) -> Option<Vec<String>> {
+        let at = self.words.iter().position(|word| word.as_deref() == Some(path))?;
+        // A file that is sourced with none sees those of its caller.
+        if at + 1 == self.words.len() && matches!(self.words[0].as_deref(), Some("." | "source")) {
+            return self.shell.arguments.clone();
+        }
+        self.words[at + 1..].iter().cloned().collect()
+    }
+
     /// The shell that this step starts.
     pub fn child(&self) -> Shell {
         Shell {
             is_conditional: !self.is_certain,
             may_fail: !self.is_fatal,
             stops_at_error: false,
+            arguments: None,
             depth: self.shell.depth + 1,
             ..self.shell.clone()
         }
@@ -90,8 +101,12 @@ fn expand(word: &Word, shell: &Shell) -> Option<String> {
         Some("PYTHONPATH") => {
             Some(shell.variables.get("PYTHONPATH").cloned().unwrap_or_else(|| "/".into()))
         }
-        // An argument may replace its default.
-        Some(name) if name.starts_with(|c: char| c.is_ascii_digit()) => None,
+        Some(name) if name.starts_with(|c: char| c.is_ascii_digit()) => {
+            let index = name.parse::<usize>().ok().filter(|_| name.len() == 1)?.checked_sub(1)?;
+            let given = shell.arguments.as_ref()?.get(index).map(String::as_str);
+            let value = given.or(found.get(2).map(|default| default.as_str()))?;
+            (!value.is_empty()).then(|| value.into())
+        }
         Some(name) => shell
             .variables
             .get(name)
@@ -220,6 +235,8 @@ impl Walker<'_> {
             && !command.is_substituted;
         let is_syntax = ["for", "case", "select"].contains(&first) || CLOSES_BLOCK.contains(&first);
         if defines_function {
+            // In its body, `$1` is the function's own.
+            self.shell.arguments = None;
             self.functions.extend(command.words.iter().map(|word| word.text.clone()));
         } else if !is_case_pattern && !is_syntax {
             self.add_step(command, index);
@@ -295,7 +312,13 @@ fn apply_builtin(shell: &mut Shell, program: &str, words: &[Option<String>], is_
                 }
             }
         }
+        "shift" => shell.arguments = None,
         "set" => {
+            let is_option =
+                |word: &str| word != "--" && word.starts_with(['-', '+']) || word == "pipefail";
+            if !words[1..].iter().all(|word| word.as_deref().is_some_and(is_option)) {
+                shell.arguments = None;
+            }
             let is_error_flag = |word: &&String| word.starts_with(['-', '+']) && word.contains('e');
             if let Some(flag) = words.iter().flatten().find(is_error_flag) {
                 shell.stops_at_error = flag.starts_with('-');

@@ -206,6 +206,39 @@ fn scripts_and_modules_that_start_each_other_are_followed_once() {
 }
 
 #[test]
+fn a_scripts_arguments_and_their_defaults_are_known() {
+    let launch = "torchrun --nproc_per_node=${1:-2} train.py";
+    let cases = [
+        ("bash run.sh", launch.to_owned(), true),
+        ("bash run.sh 1", launch.into(), false),
+        (
+            "bash run.sh 4",
+            "set -euo pipefail\nN=$1\ntorchrun --nproc_per_node $N train.py".into(),
+            true,
+        ),
+        ("bash run.sh $UNKNOWN", launch.into(), false),
+        ("bash run.sh 4 1", format!("shift\n{launch}"), false),
+        ("bash run.sh 4", format!("set -- 1\n{launch}"), false),
+        ("bash run.sh", format!("go() {{\n{launch}\n}}\ngo 1"), false),
+    ];
+    for (command, script, needs_more_gpus) in cases {
+        let job = read(command, &[("run.sh", &script), ("train.py", "")]);
+        assert_eq!(check::gpus(&job, 1).is_some(), needs_more_gpus, "{command}: {script}");
+    }
+}
+
+#[test]
+fn a_target_in_cmakelists_that_nvcc_has_dropped_is_refused() {
+    for command in ["cmake -S . -B out", "mkdir out && cd out && cmake .."] {
+        let with = |flags: &str| {
+            verdict(command, &[("CMakeLists.txt", &format!("set(CMAKE_CUDA_FLAGS {flags})"))])
+        };
+        assert_eq!(with("-arch=compute_35"), "refused", "{command}");
+        assert_ne!(with("-arch=compute_75"), "refused", "{command}");
+    }
+}
+
+#[test]
 fn the_targets_that_nvcc_is_given_are_read() {
     let makefiles = [
         ("fixed/Makefile", "# was sm_35\nARCH ?= sm_80\nk: k.cu\n\tnvcc -arch=$(ARCH) k.cu"),

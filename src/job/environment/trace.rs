@@ -63,6 +63,8 @@ pub struct Trace {
     pub may_write_code: bool,
     /// The targets that nvcc is always told to compile for, such as `sm_90`.
     pub nvcc_targets: Vec<String>,
+    /// Those of builds that also have unknown ones, and so rule out no GPU.
+    pub some_nvcc_targets: Vec<String>,
 }
 
 impl Trace {

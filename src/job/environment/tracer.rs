@@ -188,6 +188,7 @@ impl Tracer<'_> {
             .inputs
             .extend(build.inputs.into_iter().filter(|_| step.is_fatal && !self.has_written));
         self.trace.nvcc_targets.extend(build.targets);
+        self.trace.some_nvcc_targets.extend(build.some_targets);
         self.trace.toolkit_path = self.trace.toolkit_path.take().or(build.toolkit);
         // make may find its target up to date, so nothing in the recipe is certain.
         self.follow(&build.recipe, Shell { is_conditional: true, ..step.child() });
@@ -360,7 +361,11 @@ impl Tracer<'_> {
             let is_new = self.trace.scripts.insert(place.clone());
             match text::read(&source).ok().filter(|_| is_within_limits) {
                 Some(text) if is_new => {
-                    self.follow(&text, Shell { script: Some(place), is_bash, ..step.child() })
+                    let arguments = path.and_then(|path| step.arguments_of(path));
+                    self.follow(
+                        &text,
+                        Shell { script: Some(place), is_bash, arguments, ..step.child() },
+                    )
                 }
                 Some(_) => {}
                 None => self.trace.may_install = true,

@@ -60,7 +60,8 @@ fn script_program(file: &str, folder: &Folder) -> Option<((bool, usize, usize, b
     let is_module = !is_near
         && in_package(folders.len())
         && (in_package(1) || folders[0] == "src" && in_package(2.min(folders.len())));
-    if !is_near && !is_main && (rank == usize::MAX || is_module && rank % 2 == 1) {
+    let is_example = matches!(folders, ["examples" | "example" | "demos" | "demo" | "experiments"]);
+    if !is_near && !is_main && !is_example && (rank == usize::MAX || is_module && rank % 2 == 1) {
         return None;
     }
     let command = if is_module {
@@ -324,6 +325,12 @@ fn add_hints_from_code(draft: &mut Draft, program: &Program, imports: &Imports, 
         if imports.external.contains_key(module) {
             draft.output.push(log_folder.into());
         }
+    }
+    if imports.external.contains_key("hydra") {
+        draft.output.push("outputs".into());
+        draft.warnings.push(
+            "check `output`: Hydra saves to outputs/, unless its configuration names another folder".into(),
+        );
     }
     draft.output.extend(written);
 }

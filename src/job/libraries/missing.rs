@@ -82,7 +82,7 @@ impl MissingLibrary {
         match &self.reason {
             Reason::NotFound => (
                 format!("{user} needs {library}: not found on this machine, and not known to be on the pod"),
-                supply.into(),
+                format!("{supply}. If the program was built on another machine, build it again here or with --setup"),
             ),
             Reason::OpenedAndNotFound => (
                 format!("{user} may open {library} at run time: not found on this machine, and not known to be on the pod"),

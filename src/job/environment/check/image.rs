@@ -32,15 +32,16 @@ fn unsupported_nvcc_target(job: &Environment, image: &Image) -> Option<Problem> 
     if job.is_conda() || image.cuda.major < 12 {
         return None;
     }
-    let target = job.trace.nvcc_targets.iter().find(|target| {
-        let number = target.rsplit('_').next().and_then(|number| number.parse().ok());
-        number.map(Version::from_arch).is_some_and(|capability| capability < OLDEST_TARGET)
-    })?;
+    let target =
+        job.trace.nvcc_targets.iter().chain(&job.trace.some_nvcc_targets).find(|target| {
+            let number = target.rsplit('_').next().and_then(|number| number.parse().ok());
+            number.map(Version::from_arch).is_some_and(|capability| capability < OLDEST_TARGET)
+        })?;
     let message = format!(
         "the job compiles for {target}, which the image's nvcc {} no longer supports",
         image.cuda
     );
-    let next = "compile for sm_$CUDAARCHS in `setup`; in a Makefile, write sm_$(CUDAARCHS)";
+    let next = "compile for sm_$CUDAARCHS in `setup`; in a Makefile, write sm_$(CUDAARCHS); in CMakeLists.txt, remove the target";
     Some(problem(Cause::BadInput, true, message, next.into()))
 }
 
