@@ -1,6 +1,6 @@
 """Measures gpudeploy beside its peers, as ratios in one run. `benches/run` sets it up.
 
-Usage: compare.py GPUDEPLOY PEERS_BIN [start] [inspection] [transfer] [memory] [monitor] [cluster]
+Usage: compare.py GPUDEPLOY PEERS_BIN [start] [inspection] [transfer] [memory] [monitor] [cluster] [vast]
 """
 
 import json
@@ -16,6 +16,7 @@ import tomllib
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 GPUDEPLOY, PEERS = Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve()
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -39,15 +40,25 @@ def median_of(times: int, trial: Callable[[], tuple[float, ...]]) -> tuple[float
     return tuple(statistics.median(column) for column in zip(*[trial() for _ in range(times)]))
 
 
-class Runpod:
-    """The simulator, and the environment that leads to it."""
+class Cloud:
+    """A simulator, and the environment that leads to it."""
 
-    def __init__(self, scratch: Path, env: dict[str, str]) -> None:
-        self.pods = scratch / "pods"
-        self.process = subprocess.Popen([GPUDEPLOY, "internal", "simulator"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        print(json.dumps({"key": KEY, "scratch": str(self.pods)}), file=self.process.stdin, flush=True)
+    def __init__(self, name: str, scratch: Path, env: dict[str, str], faults: list[dict[str, object]] | None = None) -> None:
+        self.name, self.pods = name, scratch / f"{name}-pods"
+        command: Command = [GPUDEPLOY, "internal", "simulator", name]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert self.process.stdout
+        print(json.dumps({"key": KEY, "scratch": str(self.pods), "faults": faults or []}), file=self.process.stdin, flush=True)
         endpoint = json.loads(self.process.stdout.readline())["endpoint"]
-        self.env = env | {"RUNPOD_API_KEY": KEY, "GPUDEPLOY_RUNPOD_URL": endpoint["api"], "GPUDEPLOY_RUNPOD_PROXY": endpoint["proxy"]}
+        prefix = f"GPUDEPLOY_{name.upper()}"
+        self.env = env | {f"{name.upper()}_API_KEY": KEY, f"{prefix}_URL": endpoint["api"], f"{prefix}_PROXY": endpoint["proxy"]}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        self.process.wait()
 
     def last_pod(self) -> dict[str, float]:
         headers = {"Authorization": f"Bearer {KEY}"}
@@ -77,7 +88,7 @@ def python_project(folder: Path, count: int) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*.py"))
 
 
-def start(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
+def start(scratch: Path, env: dict[str, str], runpod: Cloud) -> None:
     def warm(command: Command, times: int) -> tuple[float, ...]:
         measure(command, env, scratch)
         return median_of(times, lambda: measure(command, env, scratch))
@@ -100,7 +111,19 @@ def start(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
     print(f"paid, empty job    {seconds:.4f} s  {seconds / sky[0]:.2f} of sky --help")
 
 
-def transfer(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
+def live_plan(scratch: Path, env: dict[str, str]) -> None:
+    def seconds(on: str) -> tuple[float]:
+        # New simulators each time, since Vast allows few searches a minute.
+        slow: list[dict[str, object]] = [{"on": "", "effect": {"slow": 500}, "times": 1000}]
+        with Cloud("runpod", scratch, env, slow) as runpod, Cloud("vast", scratch, runpod.env, slow) as vast:
+            return measure([GPUDEPLOY, "plan", "--on", on, "--binary", FIXTURE], vast.env, scratch)[:1]
+
+    runpod, vast, both = median_of(7, lambda: seconds("runpod") + seconds("vast") + seconds("runpod,vast"))
+    print(f"live plan          both {both:.2f} s, Runpod {runpod:.2f} s, Vast {vast:.2f} s: {both / max(runpod, vast):.2f} of the slower", flush=True)
+
+
+def transfer(scratch: Path, env: dict[str, str], cloud: Cloud, sections: list[str]) -> None:
+    scratch = Path(tempfile.mkdtemp(dir=scratch))
     for name in "host", "user":
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", scratch / name], check=True)
     options = ["ListenAddress=127.0.0.1:2222", f"AuthorizedKeysFile={scratch}/user.pub", "StrictModes=no", "UsePAM=no", "PidFile=none"]
@@ -124,12 +147,12 @@ def transfer(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
 
         def watch_agent() -> None:
             while not is_done.wait(0.2):
-                peaks.append(runpod.agent_peak())
+                peaks.append(cloud.agent_peak())
 
         threading.Thread(target=watch_agent).start()
         try:
-            job = ["--gpu-type", "L40S", "--command", "true", "--upload", "data", "--output", "data", "--into", back]
-            return *measure([GPUDEPLOY, *job], runpod.env, scratch), max(peaks)
+            job: Command = ["--on", cloud.name, "--gpu-type", "L40S", "--command", "true", "--upload", "data", "--output", "data", "--into", back]
+            return *measure([GPUDEPLOY, *job], cloud.env, scratch), max(peaks)
         finally:
             is_done.set()
 
@@ -159,20 +182,23 @@ def transfer(scratch: Path, env: dict[str, str], runpod: Runpod) -> None:
 
     try:
         time.sleep(1)
-        if is_wanted("transfer"):
+        if "transfer" in sections or "vast" in sections:
             fill(2 * 10**9)
-            compare("2 GB up and down", ["scp", *ssh])
+            compare(f"2 GB on {cloud.name}", ["scp", *ssh])
             source.unlink()
+        if "transfer" in sections:
             for index in range(50_000):
                 (source / str(index // 500)).mkdir(parents=True, exist_ok=True)
                 (source / str(index // 500) / str(index)).write_bytes(os.urandom(1000 + index % 3000))
             compare("50,000 files", ["rsync", "-a", "-e", " ".join(["ssh", *ssh])])
             shutil.rmtree(source)
-        if is_wanted("memory"):
+        if "memory" in sections:
             fill(20 * 10**9)
             compare("20 GB up and down", None)
     finally:
         sshd.terminate()
+        sshd.wait()
+        shutil.rmtree(scratch)
 
 
 def inspection(scratch: Path, env: dict[str, str]) -> None:
@@ -257,8 +283,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         env = {"PATH": os.environ["PATH"], "HOME": folder, "GPUDEPLOY_HOME": f"{folder}/home", "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
-        runpod = Runpod(scratch, env)
-        try:
+        with Cloud("runpod", scratch, env) as runpod:
             if is_wanted("start"):
                 start(scratch, env, runpod)
             if is_wanted("inspection"):
@@ -267,11 +292,12 @@ def main() -> None:
                 monitor(scratch, env)
             if is_wanted("cluster"):
                 cluster(scratch, env)
-            if is_wanted("transfer") or is_wanted("memory"):
-                transfer(scratch, env, runpod)
-        finally:
-            runpod.process.terminate()
-            runpod.process.wait()
+            if sections := [name for name in ("transfer", "memory") if is_wanted(name)]:
+                transfer(scratch, env, runpod, sections)
+        if is_wanted("vast"):
+            live_plan(scratch, env)
+            with Cloud("vast", scratch, env) as vast:
+                transfer(scratch, env, vast, ["vast"])
 
 
 if __name__ == "__main__":
