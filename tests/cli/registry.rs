@@ -149,7 +149,7 @@ fn a_missing_tag_an_arm_image_and_a_missing_login_are_caught_before_renting() {
     log_in("wrong-password");
     assert!(!with(&private).exits(2).says("needs a login").stderr.contains("wrong-password"));
     log_in("registry-password");
-    with(&private).exits(2).says("Runpod has no login for it");
+    with(&private).exits(2).says("the cloud has no login for it");
     assert_eq!(world.creates(), [] as [Value; 0]);
 
     let ran = world.job("true", &["--image", &private, "--registry-auth", "mine"]).exits(0);
@@ -304,7 +304,7 @@ fn a_registry_that_refuses_with_a_web_page_is_tried_with_the_users_login() {
             world.run(&plan).exits(0).says("judged by its name alone");
         }
         docker_login(&world, &registry);
-        world.run(&plan).exits(2).says("Runpod has no login for it");
+        world.run(&plan).exits(2).says("the cloud has no login for it");
         world.run(&[&plan[..], &["--registry-auth", "mine"]].concat()).exits(0);
     });
 }
@@ -319,7 +319,7 @@ fn a_private_ecr_image_needs_no_login_once_its_repository_is_delegated() {
     plan("app:v1").exits(0);
     plan("other:v1").exits(2);
     docker_login(&world, &registry);
-    plan("other:v1").exits(2).says("Runpod has no login for it");
+    plan("other:v1").exits(2).says("the cloud has no login for it");
     plan("app:v2").exits(0).says("names the tag v1");
     world.job("true", &["--image", &image("app:v1")]).exits(0);
     let create = &world.creates()[0];

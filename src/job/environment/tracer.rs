@@ -316,10 +316,7 @@ impl Tracer<'_> {
         else {
             return self.record_missing_file(step, place);
         };
-        let mut start = Vec::new();
-        let _ =
-            std::fs::File::open(&source).and_then(|file| file.take(200).read_to_end(&mut start));
-        let start = String::from_utf8_lossy(&start);
+        let start = start_of(&source);
         let shebang =
             start.strip_prefix("#!").and_then(|rest| rest.lines().next()).filter(|_| !is_for_shell);
         let interpreter: Vec<&str> = shebang
@@ -372,4 +369,11 @@ impl Tracer<'_> {
             }
         }
     }
+}
+
+/// Enough of a file to show its format or its `#!` line.
+fn start_of(file: &std::path::Path) -> String {
+    let mut start = Vec::new();
+    let _ = std::fs::File::open(file).and_then(|file| file.take(200).read_to_end(&mut start));
+    String::from_utf8_lossy(&start).into_owned()
 }

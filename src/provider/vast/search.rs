@@ -67,6 +67,9 @@ impl<'a> Search<'a> {
         };
         let offers: Vec<Offer> = cards.iter().map(ideal).collect();
         let suitable = resolve::plan(&anywhere, program, &offers, catalog).candidates;
+        // --force adds GPUs that no driver would help, and those must not take the floor away.
+        let unforced = PodRequirements { force: false, ..anywhere };
+        let running = resolve::plan(&unforced, program, &offers, catalog).candidates;
         let capabilities =
             suitable.iter().filter_map(|pod| catalog.gpu_of_offer(&pod.provider_id)?.capability);
         let mut search = Self {
@@ -76,7 +79,7 @@ impl<'a> Search<'a> {
             is_of_other_names: false,
             capabilities: capabilities.map(|capability| capability.arch() * 10).collect(),
             cuda: suitable.iter().map(|pod| pod.min_cuda).min().flatten(),
-            driver: suitable.iter().map(|pod| pod.min_driver).min().flatten(),
+            driver: running.iter().map(|pod| pod.min_driver).min().flatten(),
         };
         search.look_for(&wanted.gpus, catalog);
         search
