@@ -50,8 +50,15 @@ impl Meter {
     }
 }
 
-/// `recent` is the traffic of the last `span`, and `to_save` the bytes that must still leave the pod.
-fn cuts(limits: Limits, total: Traffic, (recent, span): (Traffic, Duration), to_save: u64) -> Cuts {
+/// `recent` is the traffic of the last `span`, and `to_save` the bytes that must still leave the pod. Killing the job
+/// usually ends its traffic, so the rate ends the pod, with its outputs, only if it goes on after the job `was_killed`.
+fn cuts(
+    limits: Limits,
+    total: Traffic,
+    (recent, span): (Traffic, Duration),
+    to_save: u64,
+    was_killed: bool,
+) -> Cuts {
     let Some(budget) = limits.traffic else { return Cuts::default() };
     let spent = budget.price.of(total - budget.paid);
     let saving = budget.price.of(Traffic::outward(to_save));
@@ -63,7 +70,7 @@ fn cuts(limits: Limits, total: Traffic, (recent, span): (Traffic, Duration), to_
     Cuts {
         stop_at: cut(limits.grace * 2, saving, BEFORE_STOP),
         kill_at: cut(limits.grace, saving, BEFORE_KILL),
-        deadline: cut(limits.grace / 4, Usd::ZERO, BEFORE_END),
+        deadline: cut(limits.grace / 4, Usd::ZERO, BEFORE_END * was_killed.into()),
     }
 }
 
@@ -84,7 +91,8 @@ impl Memory {
         let had_reached_cap = self.meter.reading.is_some_and(|reading| reading.has_reached_cap);
         // With a store, the client may download the outputs from the pod as well.
         let copies = if self.state.spec.store.is_some() { 2.1 } else { 1.1 };
-        let new = cuts(limits, total, recent, (self.plan.bytes as f64 * copies) as u64);
+        let to_save = (self.plan.bytes as f64 * copies) as u64;
+        let new = cuts(limits, total, recent, to_save, self.meter.cuts.kill_at <= now);
         let old = std::mem::replace(&mut self.meter.cuts, new);
         self.meter.reading =
             Some(Metered { total, has_reached_cap: had_reached_cap || new.stop_at <= now });
@@ -154,12 +162,13 @@ mod tests {
         };
         let limits = Limits { grace: secs(120), traffic: Some(budget), ..Limits::default() };
         let times = |total, recent, to_save| {
-            let cuts = cuts(limits, total, (recent, secs(1)), to_save);
+            let cuts = cuts(limits, total, (recent, secs(1)), to_save, true);
             [cuts.stop_at, cuts.kill_at, cuts.deadline].map(Time::secs)
         };
         assert_eq!(times(gb(5), gb(0), 0), [3360, 3480, 3570]);
         assert_eq!(times(gb(15), gb(0), 0), [2760, 2880, 2970]);
         assert_eq!(times(gb(15), gb(0), 2_000_000_000), [2640, 2760, 2970]);
         assert_eq!(times(gb(15), gb(1), 0), [2040, 2580, 2850]);
+        assert_eq!(cuts(limits, gb(15), (gb(1), secs(1)), 0, false).deadline.secs(), 2970);
     }
 }

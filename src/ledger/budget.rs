@@ -124,7 +124,10 @@ fn share_of_traffic(run: &Run) -> String {
     let unseen = sum(Attempt::unseen_traffic_cost).map(|cost| {
         format!(", and up to {cost} for traffic that could not be read from a lost pod")
     });
-    seen.into_iter().chain(unseen).collect()
+    let reserved = run.attempts.iter().any(Attempt::has_reached_cap_by_traffic).then(|| {
+        "; the rest was reserved for more traffic at that rate, for saving, and for the minutes billed after the pod's end".into()
+    });
+    seen.into_iter().chain(unseen).chain(reserved).collect()
 }
 
 /// The failure of a run that reached a cap. It names the cap that comes first.

@@ -65,6 +65,19 @@ fn with_this_machine_off_the_pod_destroys_itself_before_traffic_passes_the_cap()
 }
 
 #[test]
+fn a_sudden_burst_of_traffic_ends_the_job_and_not_the_pod_with_its_outputs() {
+    let world = world(json!({ "offers": [{ "usd_per_gb": 0.04 }] }));
+    let command = "echo partial >model; echo started; sleep 600";
+    let mut run = start(&world, command, &["--max-cost", "1", "--output", "model"]);
+    run.wait_for("started\n");
+    let burst = json!({ "bytes_in": 10_000_000_000_u64 });
+    world.control(json!({ "traffic": { "pod": world.pods()[0]["id"], "more": burst } }));
+    run.finish().exits(5).says("the rest was reserved");
+    assert!(world.read("out/model") == "partial\n" && billed(&world) <= 1.0);
+    world.assert_no_pod_is_left();
+}
+
+#[test]
 fn a_cap_that_the_minutes_after_the_end_would_use_up_rents_nothing() {
     let world = world(json!({ "offers": [{ "usd": 1.2 }] }));
     job(&world, "true", &["--max-cost", "0.09"])
