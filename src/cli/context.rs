@@ -35,6 +35,7 @@ impl Context {
             catalog: Arc::new(catalog),
             reporter: terminal.clone(),
             shared_rate_limit: None,
+            unchecked: Arc::default(),
         };
         Ok(Self { client, terminal })
     }

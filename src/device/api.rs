@@ -8,12 +8,14 @@ use libloading::Library;
 use crate::checks::observed::{ProbeFailure, Probed};
 use crate::cuda::status;
 
+/// A context, module, function or stream of the driver.
 pub type Handle = *mut c_void;
 
 /// Declares each call as a field, and as a method that turns its status into a `Result`.
 /// The status stays an integer, since a newer driver may return one that we do not know.
 macro_rules! driver_api {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
+        /// The calls that were found in `libcuda`.
         #[allow(non_snake_case)]
         pub struct Api {
             $($name: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*

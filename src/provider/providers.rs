@@ -142,15 +142,20 @@ impl Providers {
 
 /// A market lists only what is free now and passes our filter, so what it does not list may come later.
 fn allow_for_market(plan: &mut Plan, market: &str, has_offers: bool, wanted: &PodRequirements) {
+    let place = wanted.data_center.as_ref().map(|place| format!(" in `{}`", text::excerpt(place)));
     let sold_out = |gpu: &str| Rejected {
         gpu: gpu.into(),
         cloud: None,
         cause: Cause::OutOfStock,
         reason: format!(
-            "{market} has no free {gpu} on a reliable {} host with a new enough driver",
-            text::join(&wanted.clouds, " or ")
+            "{market} has no free {gpu} on a reliable {} host{} with a new enough driver",
+            text::join(&wanted.clouds, " or "),
+            place.as_deref().unwrap_or_default()
         ),
         fix: match wanted.clouds.len() {
+            _ if place.is_some() => format!(
+                "on {market}, --data-center is a country's code, such as DE; change it, or add --wait"
+            ),
             1 => "add --wait, allow more GPU types, or use --cloud any".into(),
             _ => "add --wait, or allow more GPU types".into(),
         },

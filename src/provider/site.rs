@@ -70,6 +70,11 @@ impl Site {
         self.cloud().is_none_or(|cloud| cloud.api == endpoint.api)
     }
 
+    /// Each cloud that the user has a key for.
+    pub fn keys() -> impl Iterator<Item = (Self, SecretString)> {
+        Self::clouds().filter_map(|cloud| Some((cloud.clone(), cloud.backend.find_key().ok()??)))
+    }
+
     /// Returns `None` if the provider needs a key and the user has not set one.
     pub fn find_account(&self) -> Result<Option<Account>> {
         let Some(key) = self.backend.find_key()? else { return Ok(None) };
@@ -236,11 +241,16 @@ impl Target {
 
     /// The keys that must never reach one of its pods. A market's host is a stranger, so there that is every cloud's.
     pub fn guarded_keys(&self) -> Vec<SecretString> {
-        let is_guarded = |cloud: &Site| self.market().is_some() || *cloud == self.site;
-        Site::clouds()
-            .filter(is_guarded)
-            .filter_map(|cloud| cloud.backend.find_key().ok()?)
-            .collect()
+        Site::keys().filter(|(cloud, _)| self.guards(cloud)).map(|(_, key)| key).collect()
+    }
+
+    /// The keys that a job may be given on purpose, such as to rent on another cloud.
+    pub fn other_keys(&self) -> Vec<(Site, SecretString)> {
+        Site::keys().filter(|(cloud, _)| !self.guards(cloud)).collect()
+    }
+
+    fn guards(&self, cloud: &Site) -> bool {
+        self.market().is_some() || *cloud == self.site
     }
 
     /// For `#[serde(with)]`: the ledger stores the default provider as `null`.

@@ -25,6 +25,8 @@ pub struct Client {
     pub reporter: Arc<dyn Reporter>,
     /// Within a sweep, the file through which its processes share the provider's rate limit.
     pub shared_rate_limit: Option<PathBuf>,
+    /// The clouds whose accounts this command has failed to look at, with only a warning.
+    pub unchecked: Arc<std::sync::Mutex<Vec<Site>>>,
 }
 
 /// A run from the ledger, ready to be acted on.

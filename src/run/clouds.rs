@@ -7,7 +7,7 @@ use super::Client;
 use crate::ledger::Ledger;
 use crate::provider::{Account, Provider, Site, Target};
 use crate::util::time::{LONGEST, secs};
-use crate::util::{Cause, Failure, Result};
+use crate::util::{Cause, Failure, Result, lock, text};
 
 const WAIT_FOR_UNUSED_CLOUD: Duration = secs(10);
 
@@ -74,8 +74,17 @@ impl Client {
                 "{} is left out: the ledger has runs there, and this shell has no key for it",
                 site.title()
             ));
+            lock(&self.unchecked).push(site);
         }
         Ok(clouds)
+    }
+
+    /// The `unchecked_clouds` of a command's JSON, and a sentence that says the same.
+    pub fn unchecked_clouds(&self) -> (Vec<String>, Option<String>) {
+        let sites = lock(&self.unchecked);
+        let titles = text::join(sites.iter().map(Site::title), " and ");
+        let sentence = format!("Pods on {titles} could not be listed, and may be billing.");
+        (sites.iter().map(Site::to_string).collect(), (!sites.is_empty()).then_some(sentence))
     }
 
     fn connect_to_account(
@@ -97,6 +106,7 @@ impl Client {
         match done {
             Err(failure) if !is_in_use => {
                 self.warn(&format!("{} is left out: {}", site.title(), failure.message));
+                lock(&self.unchecked).push(site.clone());
                 Ok(None)
             }
             done => done.map(Some),

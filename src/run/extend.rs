@@ -34,11 +34,15 @@ fn raised(
     let max_cost = max_cost.map(|raise| raise.total(caps.max_cost));
     let max_time = max_time.map(|raise| raise.total(caps.max_time).min(LONGEST));
     let refuse = |flag: &str, now: Option<String>| {
-        let message = now.map_or(format!("the run has no --{flag} to raise"), |now| {
-            format!("--{flag} is already {now}")
-        });
+        let Some(now) = now else {
+            let message = format!("the run has no --{flag} to raise");
+            return Err(Failure::input(
+                message,
+                "raise its other cap, which is the one that ends it",
+            ));
+        };
         Err(Failure::input(
-            message,
+            format!("--{flag} is already {now}"),
             "give a higher total, or an amount to add with a + before it; `gpudeploy down` stops a run early",
         ))
     };

@@ -21,6 +21,8 @@ pub struct Offers {
     pub all: Vec<Offer>,
     /// The date of the built-in prices among them. `None` if all are live.
     pub date: Option<String>,
+    /// Each cloud whose prices are built in, with their date.
+    built_in: Vec<(Site, String)>,
     /// The clouds that were asked, if any answered.
     live: Option<Providers>,
 }
@@ -38,7 +40,7 @@ impl Client {
         for site in target.sites().filter(|_| !offline) {
             accounts.extend(site.find_account()?.map(|account| (site.clone(), account)));
         }
-        let mut offers = Offers { all: Vec::new(), date: None, live: None };
+        let mut offers = Offers { all: Vec::new(), date: None, built_in: Vec::new(), live: None };
         if !accounts.is_empty() {
             let providers = self.connect(target, accounts, false)?;
             let ledger = Ledger::exists(&self.home).then(|| self.ledger().ok()).flatten();
@@ -58,6 +60,7 @@ impl Client {
         for site in target.sites().filter(|site| asked.iter().all(|member| member.site != **site)) {
             let (listed, date) = site.price_list(wanted, &self.catalog);
             offers.all.extend(listed);
+            offers.built_in.push((site.clone(), date.clone()));
             offers.date.get_or_insert(date);
         }
         Ok(offers)
@@ -75,13 +78,17 @@ impl Client {
             return Ok((providers.first().plan(&job.wanted, binaries, &self.catalog).await?, None));
         }
         let offers = self.offers(&job.target, &job.wanted, binaries, offline).await?;
-        let plan = match &offers.live {
+        let mut plan = match &offers.live {
             Some(providers) => {
                 pin_to_volume(job, providers.first()).await?;
                 providers.rank(&job.wanted, binaries, &offers.all, &self.catalog)
             }
             None => resolve::plan(&job.wanted, binaries, &offers.all, &self.catalog),
         };
+        for (site, date) in offers.built_in.iter().filter(|_| !job.target.others.is_empty()) {
+            let cloud = site.title();
+            plan.notes.push(format!("{cloud}'s prices are those of {date}, and its stock is unknown; live prices and a run need its key"));
+        }
         Ok((plan, offers.date))
     }
 }

@@ -74,13 +74,11 @@ pub fn warning_of_strangers(job: &Job, has_registry_login: bool) -> Option<Strin
     let market = job.target.market().filter(|_| job.wanted.clouds.contains(&Cloud::Community))?;
     let mut credentials = job.credentials();
     credentials.extend(has_registry_login.then_some("the registry's login"));
-    (!credentials.is_empty()).then(|| {
-        format!(
-            "--cloud allows {}'s community hosts, whose owners can read the job's files and {}; with --cloud secure, only data centres get them",
-            market.title(),
-            text::join(credentials, " and ")
-        )
-    })
+    Some(format!(
+        "--cloud allows {}'s community hosts, whose owners can read {}; with --cloud secure, only data centres get them",
+        market.title(),
+        text::join(["the job's files"].into_iter().chain(credentials), " and ")
+    ))
 }
 
 /// The pod fetches its inputs once it has booted.
@@ -127,7 +125,7 @@ fn check_balance(run: &Run, balance: Usd, candidate: &Candidate) -> Result<Optio
     let most = most_cost(run, candidate);
     let at_zero = if site.capabilities().is_market { "stops" } else { "wipes" };
     Ok((balance < most).then(|| {
-        format!("the account has {balance}, less than the {most} that this run may cost; at zero {provider} {at_zero} the pod")
+        format!("your {provider} account has {balance}, less than the {most} that this run may cost; at zero {provider} {at_zero} the pod")
     }))
 }
 
@@ -192,6 +190,22 @@ fn check_secrets(run: &Run, local: &dyn Local) -> Result<Vec<String>> {
         refuse_key_in_uploads(&run.job)?;
     }
     let mut warnings = Vec::new();
+    // On the user's own machines, any key may go anywhere.
+    let others = run.job.target.other_keys();
+    for (cloud, key) in
+        others.iter().filter(|_| run.job.capabilities().is_rented && !run.is_rehearsal)
+    {
+        let (cloud, key) = (cloud.title(), key.expose_secret());
+        if key.len() >= SHORTEST_SEARCHED_SECRET && recorded().any(|text| text.contains(key)) {
+            return Err(Failure::input(
+                format!("your {cloud} key is in the command or in --env, which are recorded"),
+                "take it out; if the job needs it, pass it with --secret",
+            ));
+        }
+        warnings.extend(upload_with(&run.job, None, key).map(|file| {
+            format!("{file} holds your {cloud} key, and goes to the pod; leave it out unless the job needs it")
+        }));
+    }
     for (name, value) in &secrets.env {
         if value.len() >= SHORTEST_SEARCHED_SECRET && recorded().any(|text| text.contains(value)) {
             let next = format!(
@@ -220,16 +234,19 @@ pub fn refuse_key_in_uploads(job: &Job) -> Result<()> {
 
 /// `entries` are the uploads to search, if not all of them.
 pub fn refuse_key_in(job: &Job, entries: Option<&[Entry]>) -> Result<()> {
-    job.target
-        .guarded_keys()
-        .iter()
-        .try_for_each(|key| search_uploads(job, entries, key.expose_secret()))
+    let keys = job.target.guarded_keys();
+    keys.iter().find_map(|key| upload_with(job, entries, key.expose_secret())).map_or(Ok(()), |file| {
+        Err(Failure::input(
+            format!("{file} holds the account key"),
+            "take the key out, or leave that file out of the uploads; the account key never goes to the pod",
+        ))
+    })
 }
 
-/// Searches the uploads for the account's key, from the smallest file up.
-fn search_uploads(job: &Job, entries: Option<&[Entry]>, key: &str) -> Result<()> {
+/// Searches the uploads for a key, from the smallest file up. Returns the name to show of a file that has it.
+fn upload_with(job: &Job, entries: Option<&[Entry]>, key: &str) -> Option<String> {
     if key.len() < SHORTEST_SEARCHED_SECRET {
-        return Ok(());
+        return None;
     }
     let uploads = programs::reader(&job.uploads);
     let all = || uploads.list_now(&job.upload_names()).unwrap_or_default().entries;
@@ -241,15 +258,12 @@ fn search_uploads(job: &Job, entries: Option<&[Entry]>, key: &str) -> Result<()>
     for entry in entries {
         let content = uploads.source_of(&entry.path).ok().and_then(|path| std::fs::read(path).ok());
         if content.is_some_and(|content| finder.find(&content).is_some()) {
-            return Err(Failure::input(
-                format!("{} holds the account key", text::excerpt(&entry.path.replace(key, "***"))),
-                "take the key out, or leave that file out of the uploads; the account key never goes to the pod",
-            ));
+            return Some(text::excerpt(&entry.path.replace(key, "***")));
         }
         searched += entry.size;
         if searched > MOST_SEARCHED_BYTES {
             break;
         }
     }
-    Ok(())
+    None
 }

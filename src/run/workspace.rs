@@ -316,8 +316,9 @@ impl Local for Workspace {
             let job = &self.run.job;
             let mut secrets: Vec<String> =
                 job.secrets.iter().filter_map(|name| std::env::var(name).ok()).collect();
-            secrets
-                .extend(job.target.guarded_keys().iter().map(|key| key.expose_secret().to_owned()));
+            secrets.extend(
+                crate::provider::Site::keys().map(|(_, key)| key.expose_secret().to_owned()),
+            );
             Redactor::new(secrets.iter().map(String::as_str))
         })
     }

@@ -41,6 +41,7 @@ impl<T: FromStr<Err: fmt::Display>> Visitor<'_> for AsTyped<T> {
 /// Defines a wrapper type that uses one parser for both `FromStr` and `Deserialize`.
 macro_rules! typed {
     ($($name:ident($inner:ty) = $parse:expr;)*) => {$(
+        /// A value that is written in the same way in a flag and in a file.
         #[derive(Clone, Debug, PartialEq)]
         pub struct $name(pub $inner);
 

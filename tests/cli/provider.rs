@@ -147,6 +147,15 @@ fn a_host_that_refuses_the_container_is_replaced_by_one_with_the_driver_it_named
 }
 
 #[test]
+fn the_digest_that_the_pull_prints_is_recorded() {
+    let digest = format!("sha256:{}", "ab".repeat(32));
+    let host = json!({ "pull_ms": 1500, "system_log": [format!("Digest: {digest}")] });
+    let world = World::new(json!({ "hosts": [host] }));
+    let image = world.job("true", &[]).exits(0).json()["image"].take();
+    assert!(image.as_str().unwrap().ends_with(&format!("@{digest}")), "{image}");
+}
+
+#[test]
 fn pods_that_never_start_are_given_up_each_in_another_data_centre() {
     let world = World::new(json!({ "hosts": [{ "is_stuck": true }] }));
     assert_eq!(

@@ -100,8 +100,14 @@ fn ps_cost_extend_and_down_all_reach_the_pods_of_both() {
 fn trouble_with_a_cloud_is_only_a_warning_until_it_is_named_or_in_the_ledger() {
     let mut world = world(json!({}), json!({ "refuses_key": true }));
     for command in [&["gc"][..], &["down", "--all"], &["ps"]] {
-        world.run(command).exits(0).says("warning: Vast.ai is left out");
+        let ran = world
+            .run(&[command, &["--json"]].concat())
+            .exits(0)
+            .says("warning: Vast.ai is left out");
+        assert_eq!(ran.json()["unchecked_clouds"], json!(["vast"]));
     }
+    let said = world.run(&["down", "--all"]).exits(0).stdout;
+    assert_eq!(said, "Pods on Vast.ai could not be listed, and may be billing.\n");
     world.run(&["gc", "--on", "vast"]).exits(2);
     world.set("VAST_API_KEY", "two words").run(&["gc"]).exits(0).says("unusual character");
     world.set("VAST_API_KEY", VAST_KEY).control_vast(json!({ "set": { "refuses_key": false } }));
@@ -110,6 +116,34 @@ fn trouble_with_a_cloud_is_only_a_warning_until_it_is_named_or_in_the_ledger() {
     world.run(&["gc"]).exits(2).says("Invalid user key");
     world.env.retain(|(name, _)| name != "VAST_API_KEY");
     world.run(&["gc"]).exits(0).says("has no key for it");
+}
+
+#[test]
+fn the_key_of_the_cloud_that_is_not_used_is_never_recorded() {
+    let world = world(json!({}), json!({}));
+    world.job("true", &["--env", &format!("K={VAST_KEY}")]).exits(2).says("--secret");
+    world.write("notes", VAST_KEY);
+    let ran = world
+        .job("cat notes", &["--upload", "notes"])
+        .exits(0)
+        .says("notes holds your Vast.ai key");
+    let log = world.run(&["logs", "last"]).exits(0).stdout;
+    assert!(
+        !ran.stderr.contains(VAST_KEY) && log.contains("***") && !log.contains(VAST_KEY),
+        "{log}"
+    );
+}
+
+#[test]
+fn a_plan_says_which_clouds_prices_are_not_live() {
+    let mut world = world(json!({}), json!({}));
+    world.env.retain(|(name, _)| name != "RUNPOD_API_KEY");
+    let plan = world.run(&[&["plan", "--json"], &BOTH[..]].concat()).exits(0).json();
+    let notes = plan["notes"].to_string();
+    assert!(
+        notes.contains("Runpod's prices are those of 20") && !notes.contains("Vast.ai's"),
+        "{notes}"
+    );
 }
 
 #[test]

@@ -229,6 +229,14 @@ fn the_key_that_vasts_own_cli_saved_is_used() {
 }
 
 #[test]
+fn a_place_with_no_offers_is_named() {
+    job(&world(json!({})), "true", &["--data-center", "Germany"])
+        .exits(3)
+        .says("in `GERMANY`")
+        .says("such as DE");
+}
+
+#[test]
 fn what_vast_cannot_do_is_refused_before_any_call() {
     let world = World::offline();
     let refused = |more: &[&str], words| {

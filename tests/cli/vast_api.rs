@@ -25,7 +25,7 @@ fn vasts_own_cli_searches_creates_lists_labels_and_destroys_on_the_simulator() {
     let query = "gpu_name in [RTX_4090,L40S] num_gpus=1 gpu_ram>=24 cuda_max_good>=12.8 compute_cap>=890 driver_version>=570.86.10 datacenter=true";
     let offers =
         vastai(&world, &["search", "offers", query, "--limit", "5", "-o", "dph_total"]).json();
-    assert_eq!((offers.as_array().unwrap().len(), &offers[0]["gpu_name"]), (5, &json!("RTX 4090")));
+    assert_eq!((offers.as_array().unwrap().len(), &offers[0]["gpu_name"]), (5, &json!("L40S")));
     let offer = offers[0]["id"].to_string();
     let ran = world.outside("ran");
     let script = format!("echo $GREETING >{ran}; sleep 600");

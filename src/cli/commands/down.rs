@@ -82,7 +82,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     if args.all {
         terminate_remaining_pods(context, &opened, &mut progress).await?;
     }
-    let Progress { terminated, lines, failures } = progress;
+    let Progress { terminated, mut lines, failures } = progress;
+    let (unchecked, caveat) = context.unchecked_clouds();
+    lines.extend(caveat);
     let runs: Vec<_> =
         opened.iter().map(|opened| opened.handle.run().report(opened.handle.now())).collect();
     let text = if lines.is_empty() && failures.is_empty() {
@@ -90,8 +92,11 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     } else {
         lines.join("\n")
     };
-    Ok(Output::new(json!({ "terminated": terminated, "runs": runs }), text)
-        .failing(failures.into_iter().next()))
+    Ok(Output::new(
+        json!({ "terminated": terminated, "runs": runs, "unchecked_clouds": unchecked }),
+        text,
+    )
+    .failing(failures.into_iter().next()))
 }
 
 /// Terminates every gpudeploy pod on the user's accounts, except those that hold unsaved outputs.

@@ -35,7 +35,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let all = join_all(clouds.iter().map(|cloud| collect(context, cloud, args.dry_run))).await;
     let terminated: Vec<&String> = all.iter().flat_map(|one| &one.terminated).collect();
     let lines = text::join(all.iter().flat_map(|one| &one.lines), "\n");
-    let json = json!({ "terminated": terminated, "dry_run": args.dry_run });
+    let json = json!({ "terminated": terminated, "dry_run": args.dry_run, "unchecked_clouds": context.unchecked_clouds().0 });
     Ok(Output::new(json, lines).failing(all.into_iter().find_map(|one| one.failure)))
 }
 

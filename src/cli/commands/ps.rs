@@ -55,7 +55,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         .filter(|pod| PodName::parse(&pod.name).is_some_and(|name| !is_recorded(&name)))
         .collect();
     runs.retain(|run| args.all || run.is_open() || now.since(last_activity(run)) < RECENT);
-    Ok(report(&runs, &other_pods, &damaged, now))
+    Ok(report(context, &runs, &other_pods, &damaged, now))
 }
 
 /// Warns of each run that a list leaves out because its record is damaged. Returns their ids.
@@ -106,7 +106,13 @@ fn last_activity(run: &Run) -> Time {
 }
 
 /// `other_pods` are gpudeploy pods that are not in this machine's ledger, or belong to one of the `damaged` runs.
-fn report(runs: &[Run], other_pods: &[Pod], damaged: &[String], now: Time) -> Output {
+fn report(
+    context: &Context,
+    runs: &[Run],
+    other_pods: &[Pod],
+    damaged: &[String],
+    now: Time,
+) -> Output {
     let other_rates = other_pods.iter().filter_map(|pod| pod.usd_per_hour);
     let rate: Usd = runs.iter().map(Run::usd_per_hour).chain(other_rates).sum();
     let simulated_rate: Usd = runs.iter().filter(|run| run.simulated).map(Run::usd_per_hour).sum();
@@ -135,7 +141,10 @@ fn report(runs: &[Run], other_pods: &[Pod], damaged: &[String], now: Time) -> Ou
     } else {
         format!("Billing now: {rate}/h.")
     });
+    let (unchecked, caveat) = context.unchecked_clouds();
+    lines.extend(caveat);
     let json = json!({
+        "unchecked_clouds": unchecked,
         "runs": runs.iter().map(|run| run.report(now)).collect::<Vec<_>>(),
         "usd_per_hour": rate,
         "simulated_usd_per_hour": simulated_rate,

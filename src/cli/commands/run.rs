@@ -180,7 +180,8 @@ fn announce_cost(context: &Context, run: &Run, candidates: &[Candidate]) {
         };
         let market = run.job.target.market().map_or("", Site::title);
         let TrafficPrice { usd_per_gb_in, usd_per_gb_out } = host.traffic;
-        context.say(&format!("{market} also bills traffic, on its first host {usd_per_gb_in} a GB in and {usd_per_gb_out} out; {cap}."));
+        let when = if first.host.is_some() { "" } else { "If the run has to go there, " };
+        context.say(&format!("{when}{market} also bills traffic, on its first host {usd_per_gb_in} a GB in and {usd_per_gb_out} out; {cap}."));
     }
     if let Some(most_expensive) = candidates.iter().max_by_key(|candidate| candidate.usd_per_hour)
         && most_expensive.usd_per_hour > first.usd_per_hour

@@ -116,7 +116,10 @@ fn simulate_seeds(seeds: std::ops::Range<u64>, draw: fn(u64) -> Schedule) -> BTr
                 .collect::<Vec<_>>()
         }
     };
-    let workers: Vec<_> = (0..threads).map(|index| std::thread::spawn(share(index))).collect();
+    // As much stack as the client's main thread has.
+    let spawn =
+        |index| std::thread::Builder::new().stack_size(8 << 20).spawn(share(index)).unwrap();
+    let workers: Vec<_> = (0..threads).map(spawn).collect();
     let mut failures = Vec::new();
     let mut gaps = BTreeMap::new();
     for (seed, (faults, uncovered)) in workers.into_iter().flat_map(|worker| worker.join().unwrap())

@@ -26,8 +26,6 @@ const RETRY_LIMIT: Duration = secs(90);
 const SELF_TERMINATION_DELAY: Duration = secs(5);
 
 /// Terminates a pod, and retries until it is confirmed gone. Gives up after [`RETRY_LIMIT`], or if the key is refused.
-///
-/// Every termination from this machine goes through here.
 pub async fn terminate_and_confirm(
     provider: &dyn Provider,
     pod: &str,

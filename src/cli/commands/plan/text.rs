@@ -149,6 +149,8 @@ impl PlanText<'_> {
 
     fn prices(&self) -> Option<String> {
         match self.prices_date {
+            // The notes have each cloud's date.
+            Some(_) if !self.prepared.job.target.others.is_empty() => None,
             Some(date) => {
                 Some(format!("Prices of {date}; stock is unknown. With an API key, both are live."))
             }
