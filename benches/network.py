@@ -1,6 +1,6 @@
 """Measures paid time and transfers on the reference home link, and inputs against a real S3 server.
 
-Usage: network.py GPUDEPLOY WEED [link] [store] [inputs] [dev]. `benches/run` sets it up.
+Usage: network.py GPUDEPLOY WEED [link] [store] [inputs] [growth] [dev]. `benches/run` sets it up.
 """
 
 import asyncio
@@ -287,18 +287,19 @@ def store(bench: Bench) -> None:
     )
 
 
-def inputs(bench: Bench) -> None:
-    def ours(name: str) -> tuple[float, float]:
-        """The seconds from the end of the gate until the input is in place, and the agent's peak MiB."""
-        stages = bench.run(
-            bench.near,
-            "--input",
-            f"in=s3://bench/{name}",
-            "--command",
-            f"{FIND_AGENT}; grep VmHWM /proc/$pid/status >{bench.scratch}/peak",
-        )[1]
-        return stages["inputs"], int((bench.scratch / "peak").read_text().split()[1]) / 1024
+def fetch_input(bench: Bench, name: str) -> tuple[float, float]:
+    """The seconds from the end of the gate until the input is in place, and the agent's peak MiB."""
+    stages = bench.run(
+        bench.near,
+        "--input",
+        f"in=s3://bench/{name}",
+        "--command",
+        f"{FIND_AGENT}; grep VmHWM /proc/$pid/status >{bench.scratch}/peak",
+    )[1]
+    return stages["inputs"], int((bench.scratch / "peak").read_text().split()[1]) / 1024
 
+
+def inputs(bench: Bench) -> None:
     def theirs(name: str) -> float:
         # Each copy stays, since a file system is slow to reuse inodes that it has just freed.
         folder = tempfile.mkdtemp(dir=bench.scratch)
@@ -315,12 +316,21 @@ def inputs(bench: Bench) -> None:
         bench.rclone("moveto", name, f":s3:bench/{name}")
     for name, what in ("tenth", "200 MB"), ("large", "2 GB"), ("small", "20,000 files"):
         seconds, peak, peer = (
-            statistics.median(column) for column in zip(*[(*ours(name), theirs(name)) for _ in range(3)], strict=True)
+            statistics.median(column)
+            for column in zip(*[(*fetch_input(bench, name), theirs(name)) for _ in range(3)], strict=True)
         )
         print(
             f"input of {what:12} {seconds:.1f} s  {peak:.0f} MiB  rclone {peer:.1f} s: {peer / seconds:.2f} times as fast",
             flush=True,
         )
+
+
+def growth(bench: Bench) -> None:
+    for gigabytes in 2, 20:
+        bench.fill("input", gigabytes * 10**9)
+        bench.rclone("moveto", "--s3-disable-checksum", "input", f":s3:bench/{gigabytes}")
+        seconds, peak = fetch_input(bench, str(gigabytes))
+        print(f"input of {gigabytes:2} GB        {seconds:.1f} s  {peak:.0f} MiB", flush=True)
 
 
 def start_s3(bench: Bench) -> subprocess.Popen[bytes]:
@@ -352,7 +362,7 @@ def main() -> None:
         bench = Bench(Path(folder))
         server = start_s3(bench)
         try:
-            for section in link, store, inputs, dev:
+            for section in link, store, inputs, growth, dev:
                 if section.__name__ in (sys.argv[3:] or [section.__name__]):
                     section(bench)
         finally:
