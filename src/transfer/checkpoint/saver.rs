@@ -105,12 +105,16 @@ impl Saver<'_> {
         }
         history.needs_snapshot = true;
         history.was_too_slow = true;
-        if !needs_snapshot && !std::mem::replace(&mut history.has_warned_of_lag, true) {
-            (self.warn)(format!(
-                "{}, and changed before it was saved; it is now copied on the pod first",
-                describe()
-            ));
-        } else if needs_snapshot && !std::mem::replace(&mut history.has_warned_of_loss, true) {
+        if !needs_snapshot {
+            // A write that happens to meet a short save says nothing about the link.
+            let was_slow = started.elapsed() >= UNCHANGED_FOR;
+            if was_slow && !std::mem::replace(&mut history.has_warned_of_lag, true) {
+                (self.warn)(format!(
+                    "{}, and changed before it was saved; it is now copied on the pod first",
+                    describe()
+                ));
+            }
+        } else if !std::mem::replace(&mut history.has_warned_of_loss, true) {
             (self.warn)(format!(
                 "no new checkpoint is being saved, since {}, and it could not be copied on the pod first; raise --disk, or {ADVICE}",
                 describe()

@@ -49,6 +49,21 @@ async fn a_job_that_adds_files_faster_than_they_are_saved_still_gets_a_checkpoin
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_write_that_meets_a_short_save_is_not_blamed_on_the_link() {
+    let (restored, _, warnings) = save_during(async |pod| {
+        let write = |step| (0..20).for_each(|file| pod.set(&format!("ck/{file}"), vec![step]));
+        write(1);
+        // The first save has listed the files, and is writing its index.
+        sleep(Duration::from_millis(4010)).await;
+        write(2);
+        sleep(secs(20)).await;
+    })
+    .await;
+    assert_eq!(restored.content("ck/0").unwrap()[..], [2]);
+    assert_eq!(warnings, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_job_that_overwrites_or_rotates_its_checkpoint_gets_one_from_a_single_step() {
     for rotates in [false, true] {
         let (restored, store, warnings) = save_during(async |pod| {
