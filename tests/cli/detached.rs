@@ -134,7 +134,8 @@ fn down_saves_the_outputs_whether_or_not_anything_supervises_the_run() {
         if is_unwatched {
             world.kill_guardian();
         }
-        let said = world.run(&["down", "last", "--json"]).exits(0).json();
+        let folder = format!("Outputs (simulated): {}", world.path("out").display());
+        let said = world.run(&["down", "last", "--json"]).exits(0).says(&folder).json();
         assert_eq!(
             (&said["terminated"][0], &said["runs"][0]["state"]),
             (&world.pods()[0]["id"], &json!("stopped"))

@@ -7,10 +7,12 @@ use super::ps::warn_of_damaged_runs;
 use crate::cli::Context;
 use crate::cli::ui::output::Output;
 use crate::cli::ui::signals;
+use crate::ledger::Run;
 use crate::run::outputs::leave_report;
 use crate::run::teardown::stop::{stop_run, terminate_all};
 use crate::run::{CloudAccount, Opened, edits};
-use crate::util::{Failure, Result};
+use crate::util::text::simulated_mark;
+use crate::util::{Failure, Result, Time};
 use crate::workflow::sweep::control;
 
 /// The arguments of `down`.
@@ -72,11 +74,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
             Ok(pods) => progress.terminated.extend(pods),
             Err(failure) => progress.failures.push(failure),
         }
-        context.warn_of_unsaved(&run.unsaved);
-        if let Some(folder) = Some(edits::folder_of(&run)).filter(|folder| folder.exists()) {
-            context.note(&format!("Files that were edited on the pod: {}", folder.display()));
-        }
-        leave_report(&run, &run.report(now));
+        show_files(context, &run, now);
         progress.lines.push(run.summary(now));
     }
     if args.all {
@@ -97,6 +95,18 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         text,
     )
     .failing(failures.into_iter().next()))
+}
+
+/// Says where the files of a stopped run are, and which were not saved.
+fn show_files(context: &Context, run: &Run, now: Time) {
+    context.warn_of_unsaved(&run.unsaved);
+    if let Some(folder) = Some(edits::folder_of(run)).filter(|folder| folder.exists()) {
+        context.note(&format!("Files that were edited on the pod: {}", folder.display()));
+    }
+    if leave_report(run, &run.report(now)) {
+        let mark = simulated_mark(run.simulated);
+        context.say(&format!("Outputs{mark}: {}", run.outputs_dir.display()));
+    }
 }
 
 /// Terminates every gpudeploy pod on the user's accounts, except those that hold unsaved outputs.
