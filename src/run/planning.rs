@@ -10,6 +10,7 @@ use crate::job::prepare::Prepared;
 use crate::ledger::Ledger;
 use crate::provider::{Account, ErrorKind, Provider, Providers, Site, Target};
 use crate::resolve::{self, Plan, PodRequirements};
+use crate::util::text::plural;
 use crate::util::time::secs;
 use crate::util::{Failure, Result};
 
@@ -23,6 +24,8 @@ pub struct Offers {
     pub date: Option<String>,
     /// Each cloud whose prices are built in, with their date.
     built_in: Vec<(Site, String)>,
+    /// How many machines were left out of the search for having failed.
+    avoided: usize,
     /// The clouds that were asked, if any answered.
     live: Option<Providers>,
 }
@@ -40,11 +43,13 @@ impl Client {
         for site in target.sites().filter(|_| !offline) {
             accounts.extend(site.find_account()?.map(|account| (site.clone(), account)));
         }
-        let mut offers = Offers { all: Vec::new(), date: None, built_in: Vec::new(), live: None };
+        let mut offers =
+            Offers { all: Vec::new(), date: None, built_in: Vec::new(), avoided: 0, live: None };
         if !accounts.is_empty() {
             let providers = self.connect(target, accounts, false)?;
             let ledger = Ledger::exists(&self.home).then(|| self.ledger().ok()).flatten();
             let wanted = avoiding_bad_hosts(wanted, &providers, ledger.as_deref());
+            offers.avoided = wanted.bad_hosts.values().map(Vec::len).sum();
             let warn = |message: &str| self.warn(message);
             let asking = providers.offers(&wanted, program, &self.catalog, &warn);
             match tokio::join!(asking, self.check_accounts(&providers)).0 {
@@ -88,6 +93,12 @@ impl Client {
         for (site, date) in offers.built_in.iter().filter(|_| !job.target.others.is_empty()) {
             let cloud = site.title();
             plan.notes.push(format!("{cloud}'s prices are those of {date}, and its stock is unknown; live prices and a run need its key"));
+        }
+        if offers.avoided > 0 {
+            let machines = plural(offers.avoided, "machine");
+            let days = BAD_HOST_BAN.as_secs() / 86_400;
+            plan.notes
+                .push(format!("{machines} that failed in the last {days} days will not be rented"));
         }
         Ok((plan, offers.date))
     }

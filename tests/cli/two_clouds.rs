@@ -179,3 +179,10 @@ fn both_are_rehearsed_at_once() {
         .json();
     assert_eq!(report["pods"][0]["terminated"], true);
 }
+
+#[test]
+fn a_plan_asks_for_no_key_when_it_has_one_and_the_cloud_is_down() {
+    let world = world(json!({}), json!({ "search_quota": 0 }));
+    let said = world.run(&["plan", "--on", "vast"]).exits(0).says("showing the prices of").stdout;
+    assert!(said.contains("stock is unknown.") && !said.contains("API key"), "{said}");
+}

@@ -89,6 +89,8 @@ fn among_mostly_bad_offers_the_job_runs_on_the_cheapest_good_one_and_the_bad_mac
     let (ours, billed) = (cost["cost_usd"].as_f64().unwrap(), cost["billed_usd"].as_f64().unwrap());
     assert!((0.95..1.3).contains(&(ours / billed)), "{cost}");
 
+    let plan = world.run(&["plan", "--json", "--on", "vast"]).exits(0).json();
+    assert!(plan["notes"].to_string().contains("4 machines that failed"), "{plan}");
     let again = job(&world, "true", &[]).exits(0).json();
     assert_eq!(each_of(&again["pods"], "machine"), json!(["5"]));
     assert_eq!(

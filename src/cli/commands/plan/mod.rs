@@ -56,6 +56,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
         prepared: &prepared,
         transfer: &transfer,
         prices_date,
+        has_key: matches!(prepared.job.target.site.find_account(), Ok(Some(_))),
         shows_all: args.all,
         width,
     };

@@ -26,6 +26,7 @@ pub struct PlanText<'a> {
     pub transfer: &'a Forecast,
     /// The date of the built-in prices. `None` if the prices are live.
     pub prices_date: Option<&'a str>,
+    pub has_key: bool,
     pub shows_all: bool,
     /// The width of the terminal. `None` for a pipe or a file.
     pub width: Option<usize>,
@@ -151,6 +152,7 @@ impl PlanText<'_> {
         match self.prices_date {
             // The notes have each cloud's date.
             Some(_) if !self.prepared.job.target.others.is_empty() => None,
+            Some(date) if self.has_key => Some(format!("Prices of {date}; stock is unknown.")),
             Some(date) => {
                 Some(format!("Prices of {date}; stock is unknown. With an API key, both are live."))
             }
