@@ -275,7 +275,7 @@ fn simulator_of(world: &WithPodman) -> u32 {
         let status = fs::read_to_string(process.path().join("status")).ok()?;
         let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim();
         let is_simulator =
-            fs::read(format!("/proc/{parent}/cmdline")).ok()?.ends_with(b"simulator\0");
+            fs::read(format!("/proc/{parent}/cmdline")).ok()?.ends_with(b"simulator\0runpod\0");
         (is_simulator && words.contains(name.trim())).then(|| parent.parse().unwrap())
     };
     fs::read_dir("/proc").unwrap().flatten().find_map(parent_of_keeper).unwrap()

@@ -108,7 +108,9 @@ fn reader(is_python: bool) -> World {
         world.write("gpudeploy.toml", "command = './train {lr} {batch}'\nparams = { lr = 1, batch = 1 }\noutput = 'model.bin'");
     }
     shell(&world, &format!("chmod +x {tools}/vllm")).finish().exits(0);
-    world.with_runpod(json!({ "hosts": [{ "env": { "PATH": path } }] }))
+    let host = json!({ "env": { "PATH": path } });
+    let offers = json!([{ "usd": 0.5, "host": host }]);
+    world.with_runpod(json!({ "hosts": [host] })).with_vast(json!({ "offers": offers }))
 }
 
 #[test]
@@ -150,5 +152,7 @@ fn every_command_line_in_the_manual_runs() {
             server.signal(rustix::process::Signal::INT).finish().exits(code);
         }
         world.assert_no_pod_is_left();
+        let on_vast = world.control_vast(json!("state"))["pods"].take();
+        assert!(on_vast.as_array().unwrap().iter().all(|pod| pod["is_deleted"] == true));
     });
 }
