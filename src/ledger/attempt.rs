@@ -58,6 +58,9 @@ pub struct Attempt {
     pub port: u16,
     /// `None` until the provider has reported the pod.
     pub pod: Option<String>,
+    /// When the pod's id was learned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_known_at: Option<Time>,
     pub data_center: Option<String>,
     /// The price per hour, disk included: first the listed price, and later the billed one.
     pub rate: Usd,
@@ -166,6 +169,7 @@ impl Attempt {
             candidate,
             port,
             pod: None,
+            pod_known_at: None,
             data_center: None,
             rate,
             started_at: now,
@@ -229,6 +233,9 @@ impl Attempt {
     /// Records what the provider reports of the pod. `disk_rate` is the hourly price of its disk.
     pub fn observe(&mut self, pod: &Pod, disk_rate: Usd, now: Time) {
         let is_new = self.pod.replace(pod.id.clone()).is_none();
+        if is_new {
+            self.pod_known_at = Some(now);
+        }
         if is_new && self.is_marked_for_termination() {
             self.billing_began_at = pod.created_at.map(|at| at.min(now).max(self.started_at));
         }

@@ -130,6 +130,10 @@ impl Provider for Logged {
         self.inner.ever_started(id).await
     }
 
+    fn note_created(&self, id: &str, at: Time) {
+        self.inner.note_created(id, at);
+    }
+
     fn link(&self, id: &str, port: u16, token: &str, address: Option<&Address>) -> Arc<Link> {
         self.inner.link(id, port, token, address)
     }

@@ -111,6 +111,9 @@ pub trait Provider: Send + Sync {
         Some(true)
     }
 
+    /// Tells of a pod that another process may have just created. A cloud that is slow to show it must not call it gone.
+    fn note_created(&self, _id: &str, _at: Time) {}
+
     /// The link to a pod's agent. Nothing is sent yet.
     fn link(&self, id: &str, port: u16, token: &str, address: Option<&Address>) -> Arc<Link>;
 

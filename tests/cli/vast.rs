@@ -154,10 +154,13 @@ fn a_create_with_no_clear_answer_is_never_sent_again_and_its_pod_is_found_by_its
 
 #[test]
 fn a_pod_that_reads_as_gone_at_first_is_still_destroyed() {
-    let world = world(json!({ "hidden_ms": 6000 }));
-    let mut started = start(&world, "true", &[]);
-    started.wait_for("pod 5000001").signal(Signal::INT).finish().exits(130);
-    world.assert_no_pod_is_left();
+    each([Signal::INT, Signal::KILL], |signal| {
+        let world = world(json!({ "hidden_ms": 8000, "host": { "is_stuck": true } }));
+        start(&world, "true", &[]).wait_for("pod 5000001").signal(signal).finish();
+        // After SIGKILL, the guardian has only the ledger to tell it that the pod is new.
+        world.wait_until_nothing_bills();
+        world.assert_no_pod_is_left();
+    });
 }
 
 #[test]

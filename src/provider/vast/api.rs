@@ -200,7 +200,7 @@ impl Api {
         let instance: Option<Instance> = self.field(&mut reply, "instances")?;
         self.shared.pod(id, |known| match &instance {
             Some(instance) => {
-                known.unseen_since = None;
+                known.was_seen = true;
                 known.socket = instance.socket(known.port).or(known.socket.take());
             }
             None => known.times_read_as_gone += 1,

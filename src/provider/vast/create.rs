@@ -1,7 +1,6 @@
 //! Rents one offer, and makes sense of a reply that may be half a refusal.
 
 use serde_json::{Map, Value, json};
-use tokio::time::Instant;
 
 use super::api::{Api, escape};
 use super::error::ApiError;
@@ -88,7 +87,7 @@ pub async fn create(api: &Api, spec: &PodSpec<'_>) -> Result<Pod, CreateError> {
         return Err(error);
     };
     market.rented(offer, &id);
-    api.shared.pod(&id, |known| known.unseen_since = Some(Instant::now()));
+    api.shared.pod(&id, |known| known.created_at = Some(api.clock.now()));
     Ok(Pod {
         id,
         name: spec.name.to_string(),

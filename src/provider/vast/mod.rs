@@ -23,7 +23,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::json;
-use tokio::time::Instant;
 
 use api::Api;
 pub use backend::Vast;
@@ -44,7 +43,7 @@ use crate::protocol::bundle::Bundle;
 use crate::resolve::PodRequirements;
 use crate::util::http::Http;
 use crate::util::time::secs;
-use crate::util::{Clock, lock};
+use crate::util::{Clock, Time, lock};
 
 const NAME: &str = "vast";
 const API: &str = "https://console.vast.ai";
@@ -68,9 +67,17 @@ struct Known {
     port: u16,
     socket: Option<String>,
     fingerprint: Option<String>,
-    /// When this process created it, until the API has shown it.
-    unseen_since: Option<Instant>,
+    /// When its create was answered, in this process or another.
+    created_at: Option<Time>,
+    /// The API has shown it, or has destroyed it.
+    was_seen: bool,
     times_read_as_gone: u32,
+}
+
+impl Known {
+    fn may_be_hidden(&self, now: Time) -> bool {
+        !self.was_seen && self.created_at.is_some_and(|at| now < at + NEW_POD_TIME)
+    }
 }
 
 impl Shared {
@@ -125,8 +132,8 @@ impl Provider for VastProvider {
             return Ok(Some(instance.into_pod()));
         }
         let listed = self.list().await?.into_iter().find(|pod| pod.id == id);
-        let unseen_since = self.api.shared.pod(id, |known| known.unseen_since);
-        if listed.is_none() && unseen_since.is_some_and(|since| since.elapsed() < NEW_POD_TIME) {
+        let now = self.api.clock.now();
+        if listed.is_none() && self.api.shared.pod(id, |known| known.may_be_hidden(now)) {
             return Err(ApiError::Unclear("it does not show the new pod yet".into()).into());
         }
         Ok(listed)
@@ -156,7 +163,7 @@ impl Provider for VastProvider {
     /// Destroys it, and never only stops it: a stopped pod's disk is still billed.
     async fn terminate(&self, id: &str) -> Result<(), ProviderError> {
         match self.api.destroy(id).await {
-            Ok(()) => self.api.shared.pod(id, |known| known.unseen_since = None),
+            Ok(()) => self.api.shared.pod(id, |known| known.was_seen = true),
             Err(error) if error.says_no_such_instance() => {}
             Err(error) => return Err(error.into()),
         }
@@ -166,6 +173,10 @@ impl Provider for VastProvider {
 
     async fn ever_started(&self, id: &str) -> Option<bool> {
         Some(!self.api.instance(id).await.ok()??.is_loading())
+    }
+
+    fn note_created(&self, id: &str, at: Time) {
+        self.api.shared.pod(id, |known| known.created_at = Some(at));
     }
 
     fn link(&self, id: &str, port: u16, token: &str, address: Option<&Address>) -> Arc<Link> {

@@ -271,8 +271,16 @@ impl RunHandle {
         !*lock(&self.has_unsaved_changes)
     }
 
+    /// Does nothing if another process has dropped the attempt.
     pub fn update_attempt(&self, number: u32, change: impl Fn(&mut Attempt)) {
-        self.update(|run| change(run.attempt_mut(number)));
+        self.update(|run| run.attempts.get_mut(number as usize - 1).into_iter().for_each(&change));
+    }
+
+    /// False once the supervisor has dropped this attempt for a refused create. The next one then has its number.
+    pub fn still_has(&self, attempt: &Attempt) -> bool {
+        let identity = |attempt: &Attempt| (attempt.number, attempt.started_at, attempt.port);
+        attempt.pod.is_some()
+            || self.refresh().attempts.iter().any(|other| identity(other) == identity(attempt))
     }
 
     /// Waits until `test` returns a value. It tests again at each change, and at the time that `next_check` returns.
@@ -303,6 +311,9 @@ impl RunHandle {
     pub fn connect(&self, attempt: &Attempt) -> Option<ConnectedPod> {
         let id = attempt.pod.clone()?;
         let provider = &self.providers.of(&attempt.candidate).provider;
+        if let Some(at) = attempt.pod_known_at.filter(|_| !attempt.has_booted()) {
+            provider.note_created(&id, at);
+        }
         let link = provider.link(&id, attempt.port, self.local.token(), attempt.address.as_ref());
         Some(ConnectedPod { number: attempt.number, id, link })
     }

@@ -162,7 +162,10 @@ impl Supervisor<'_> {
 
     /// Removes the attempt of a create that was refused, so that the next create has its number.
     fn refused(self, number: u32, error: CreateError) -> Result<Created> {
-        self.handle.update(|run| run.attempts.truncate(number as usize - 1));
+        self.handle.update(|run| {
+            // The guardian may have found a pod all the same, and is terminating it.
+            run.attempts.pop_if(|attempt| attempt.number == number && attempt.pod.is_none());
+        });
         match error.refusal {
             Some(Refusal::Image) => Ok(Created::ImageRefused(error)),
             Some(Refusal::NoStock | Refusal::Candidate) => Ok(Created::Refused(error)),
@@ -227,7 +230,7 @@ impl Supervisor<'_> {
         let started = Instant::now();
         let mut backoff = Backoff::new(Duration::from_millis(500), secs(4));
         loop {
-            let found = self.handle.teardown().look_for(number).await;
+            let found = self.handle.teardown().look_for(&self.handle.attempt(number)).await;
             let is_over = match &found {
                 Ok(Some(_)) => true,
                 Ok(None) => started.elapsed() >= longest_wait,

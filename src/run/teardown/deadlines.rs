@@ -14,20 +14,24 @@ use crate::util::Time;
 
 impl Teardown<'_> {
     /// Looks for the pod of a create that had no clear answer, and records it if it is there.
-    pub async fn look_for(self, number: u32) -> Result<Option<Pod>, ProviderError> {
+    pub async fn look_for(self, attempt: &Attempt) -> Result<Option<Pod>, ProviderError> {
         let id = self.handle.run().id.clone();
+        let provider = &*self.handle.providers.of(&attempt.candidate).provider;
         let is_this_attempts = |pod: &Pod| {
-            PodName::parse(&pod.name).is_some_and(|name| name.run == id && name.attempt == number)
+            PodName::parse(&pod.name)
+                .is_some_and(|name| name.run == id && name.attempt == attempt.number)
         };
-        let mut found =
-            self.handle.provider(number).list().await?.into_iter().filter(is_this_attempts);
+        let mut found = provider.list().await?.into_iter().filter(is_this_attempts);
+        if !self.handle.still_has(attempt) {
+            return Ok(None);
+        }
         let pod = found.next();
+        if let Some(pod) = &pod {
+            self.handle.observe(attempt.number, pod);
+        }
         // Something between us and the provider may have sent the create twice.
         for duplicate in found {
-            terminate_and_confirm(self.handle.provider(number), &duplicate.id).await?;
-        }
-        if let Some(pod) = &pod {
-            self.handle.observe(number, pod);
+            terminate_and_confirm(provider, &duplicate.id).await?;
         }
         Ok(pod)
     }
@@ -56,11 +60,13 @@ impl Teardown<'_> {
             let is_due = |attempt: &&Attempt| attempt.is_open() && now >= attempt.due() + lag;
             let should_list = now.since(last_listing) >= TICK;
             let terminations = run.attempts.iter().filter(is_due).map(async |attempt| {
-                if attempt.pod.is_none()
+                let has_no_pod = attempt.pod.is_none()
                     && should_list
-                    && self.look_for(attempt.number).await == Ok(None)
-                    && !attempt.may_still_land(now)
-                {
+                    && self.look_for(attempt).await == Ok(None);
+                if !self.handle.still_has(attempt) {
+                    return;
+                }
+                if has_no_pod && !attempt.may_still_land(now) {
                     self.close(attempt.number, now);
                 }
                 let _ = self.terminate_pod(attempt.number).await;

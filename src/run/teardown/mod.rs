@@ -273,7 +273,10 @@ impl Teardown<'_> {
 
     async fn terminate_or_warn(self, attempt: &Attempt, tries_pod_key: bool) {
         if attempt.pod.is_none() {
-            let _ = self.look_for(attempt.number).await;
+            let _ = self.look_for(attempt).await;
+        }
+        if !self.handle.still_has(attempt) {
+            return;
         }
         let terminated = if tries_pod_key {
             self.terminate_with_pod_key(attempt.number).await
