@@ -50,9 +50,10 @@ fn time_cap_at(run: &Run, attempt: &Attempt) -> Time {
         .iter()
         .filter(|other| other.number != attempt.number && other.booted_at.is_some());
     let queued = others.chain([attempt]).map(|attempt| attempt.queued).sum::<Duration>();
-    run.attempts.first().unwrap_or(attempt).started_at
-        + queued
-        + run.caps.max_time.unwrap_or(LONGEST)
+    let own =
+        run.attempts.first().unwrap_or(attempt).started_at + run.caps.max_time.unwrap_or(LONGEST);
+    let of_series = run.series.as_ref().and_then(|series| series.ends_at);
+    of_series.map_or(own, |end| end.min(own)) + queued
 }
 
 /// When this pod's job must be stopped, and when the pod must be terminated.
@@ -150,6 +151,7 @@ mod tests {
 
     use super::*;
 
+    use crate::ledger::Series;
     use crate::ledger::candidate;
     use crate::util::property_config;
 
@@ -209,6 +211,17 @@ mod tests {
         assert_eq!(seconds(&run, &third).2, 4000 + 7200);
         run.caps.max_time = Some(secs(5000));
         assert_eq!(seconds(&run, &third).2, 5000);
+    }
+
+    #[test]
+    fn a_run_that_waited_for_its_pod_ends_with_its_series_unless_it_is_extended() {
+        let caps = Caps { max_cost: None, max_time: Some(secs(1000)), save_time: secs(0) };
+        let series = Series { ends_at: Some(Time::from_secs(1000)), ..Series::default() };
+        let mut run = Run { caps, series: Some(series), ..Run::default() };
+        let late = attempt(1, 1.0, 400);
+        assert_eq!(seconds(&run, &late).2, 1000);
+        run.raise_caps(Caps { max_time: Some(secs(1500)), ..caps });
+        assert_eq!(seconds(&run, &late).2, 1900);
     }
 
     #[test]

@@ -119,9 +119,20 @@ pub struct Series {
     pub inherited: Option<Limits>,
     /// What was left of the caps of the whole sweep or validation when this run was made.
     pub caps_left: Option<Caps>,
+    /// When the whole series reaches its `--max-time`, which then runs even while this run waits for a pod.
+    /// `None` until an earlier run has asked for one.
+    pub ends_at: Option<Time>,
 }
 
 impl Run {
+    /// For `extend`. A time that the user gives this run replaces that of its series.
+    pub fn raise_caps(&mut self, caps: Caps) {
+        if let Some(series) = self.series.as_mut().filter(|_| caps.max_time != self.caps.max_time) {
+            series.ends_at = None;
+        }
+        self.caps = caps;
+    }
+
     pub fn account_at(&self, site: &Site) -> StoredAccount {
         self.other_accounts.get(&site.to_string()).cloned().unwrap_or_else(|| StoredAccount {
             endpoint: self.endpoint.clone(),

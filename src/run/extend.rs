@@ -78,13 +78,14 @@ pub async fn extend(
         run.last_pod().filter(|attempt| attempt.is_live() && !attempt.is_marked_for_termination());
     match live.and_then(|attempt| handle.connect(attempt)) {
         Some(pod) => extend_pod(handle, &run, caps, &pod).await,
-        None => handle.commit(|run| run.caps = caps),
+        None => handle.commit(|run| run.raise_caps(caps)),
     }
 }
 
 async fn extend_pod(handle: &RunHandle, run: &Run, caps: Caps, pod: &ConnectedPod) -> Result<()> {
     let now = handle.now();
-    let extended = Run { caps, ..run.clone() };
+    let mut extended = run.clone();
+    extended.raise_caps(caps);
     let mut attempt = run.attempt(pod.number).clone();
     let stop_time = attempt.stop_time.take();
     let limits = budget::limits(&extended, &attempt, now);
@@ -112,7 +113,7 @@ async fn extend_pod(handle: &RunHandle, run: &Run, caps: Caps, pod: &ConnectedPo
     let name = run.pod_name(attempt.number, limits.deadline);
     handle.provider(pod.number).set_deadline(&pod.id, &name).await?;
     handle.commit(|run| {
-        run.caps = caps;
+        run.raise_caps(caps);
         let stored = run.attempt_mut(attempt.number);
         stored.limits = limits;
         stored.named_deadline = name.deadline;

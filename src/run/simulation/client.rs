@@ -49,6 +49,10 @@ fn join_series(laptop: &Laptop, run: &mut Run, earlier: &[Run], kept: Option<&At
     run.caps = left;
     let mut series = Series {
         caps_left: Some(left),
+        ends_at: left
+            .max_time
+            .map(|left| now + left)
+            .filter(|_| earlier.iter().any(|run| !run.attempts.is_empty())),
         hands_over: earlier.len() + 1 < schedule.kind.runs(),
         ..Series::default()
     };

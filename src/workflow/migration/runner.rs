@@ -268,6 +268,7 @@ impl MigrationRunner<'_> {
             id: self.record.id.clone(),
             phase: Some(spec.name.clone()),
             caps_left: Some(self.caps_left()),
+            ends_at: self.ends_at(),
             // A Slurm job's time limit cannot be raised, so there each phase is a job of its own.
             hands_over: has_next_run && job.job.on_pod.nodes == 0,
             ..Series::default()
@@ -309,17 +310,18 @@ impl MigrationRunner<'_> {
         }
     }
 
+    /// `--max-time` counts from the first request for a pod.
+    fn ends_at(&self) -> Option<Time> {
+        let first = self.runs.iter().find_map(|run| run.attempts.first())?;
+        Some(first.started_at + self.caps.max_time?)
+    }
+
     fn caps_left(&self) -> Caps {
         let now = self.now();
         let spent: Usd = self.runs.iter().map(|run| run.most_spent(now)).sum();
-        let started = self
-            .runs
-            .iter()
-            .find_map(|run| run.attempts.first())
-            .map_or(now, |first| first.started_at);
         Caps {
             max_cost: self.caps.max_cost.map(|cap| cap - spent),
-            max_time: self.caps.max_time.map(|cap| (started + cap).since(now)),
+            max_time: self.ends_at().map(|end| end.since(now)).or(self.caps.max_time),
             ..self.caps
         }
     }

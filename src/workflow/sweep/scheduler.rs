@@ -384,6 +384,9 @@ impl<'a> SweepScheduler<'a> {
                 return Ok(None);
             }
             series.caps_left = Some(self.caps_left()?);
+            let earlier = self.runs()?.into_iter().find(|run| !run.attempts.is_empty());
+            series.ends_at =
+                earlier.zip(job.caps.max_time).map(|(run, left)| now_for(Some(&run)) + left);
         }
         let previous =
             PreviousRun { kept, series: Some(series), is_later: self.has_drafted.replace(true) };
