@@ -11,8 +11,11 @@ mod verdict;
 mod wire;
 mod world;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::panic;
 use std::path::Path;
+use std::sync::Once;
 
 use tokio::time::{sleep, timeout};
 
@@ -106,15 +109,28 @@ fn on_virtual_clock<T>(work: impl Future<Output = T>) -> T {
         .block_on(work)
 }
 
+/// As [`simulate`], with a panic as one more fault. tokio would hide one in a spawned task, such as the guardian.
+fn judge(schedule: Schedule) -> (Vec<String>, Vec<Gap>) {
+    thread_local!(static PANIC: Cell<Option<String>> = const { Cell::new(None) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            PANIC.set(Some(info.to_string()));
+            usual(info);
+        }));
+    });
+    let (mut faults, gaps) =
+        panic::catch_unwind(|| on_virtual_clock(simulate(schedule, None))).unwrap_or_default();
+    faults.extend(PANIC.take());
+    (faults, gaps)
+}
+
 fn simulate_seeds(seeds: std::ops::Range<u64>, draw: fn(u64) -> Schedule) -> BTreeMap<Gap, u32> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let share = |index| {
         let seeds = seeds.clone().skip(index).step_by(threads);
-        move || {
-            seeds
-                .map(|seed| (seed, on_virtual_clock(simulate(draw(seed), None))))
-                .collect::<Vec<_>>()
-        }
+        move || seeds.map(|seed| (seed, judge(draw(seed)))).collect::<Vec<_>>()
     };
     // As much stack as the client's main thread has.
     let spawn =
@@ -152,6 +168,15 @@ fn some_schedules_on_runpod_leak_nothing_and_lose_nothing() {
 #[test]
 fn some_schedules_on_vast_leak_nothing_and_lose_nothing() {
     simulate_seeds(first_seeds_or_one(100), Schedule::draw_on_vast);
+}
+
+/// Few schedules have these: a guardian that ends a pod which Vast does not show yet, a create that is refused while the
+/// guardian looks for its pod, and a sweep that waits for its next pod. A change to the draws needs new seeds here.
+#[test]
+fn rare_schedules_on_vast_leak_nothing_and_lose_nothing() {
+    for seed in [1834, 3095, 5663, 3441] {
+        assert_eq!(judge(Schedule::draw_on_vast(seed)).0, [""; 0], "seed {seed}");
+    }
 }
 
 #[test]

@@ -126,7 +126,12 @@ pub fn money(world: &World) -> (Vec<String>, Vec<Gap>) {
             .filter(|_| !pods.iter().all(is_excused))
             .and_then(|cap| (spent - cap).lasts(rate));
         let past_time = |(pod, end): (&SimPod, &Option<Time>)| {
-            Some(pod.ended_at.unwrap_or(now).since(pod.created_at.max((*end)?)))
+            // A create can take effect after the cap, and nothing can end a pod that the API does not show yet.
+            let hidden_ms =
+                world.schedule.market.as_ref().map_or(0, |market| market.scenario.hidden_ms);
+            let shown_at = pod.created_at + Duration::from_millis(hidden_ms);
+            let from = if pod.created_at > (*end)? { shown_at } else { (*end)? };
+            Some(pod.ended_at.unwrap_or(now).since(from))
         };
         let over_time: Duration =
             pods.iter().zip(&ends).filter(|(pod, _)| !is_excused(pod)).filter_map(past_time).sum();
