@@ -132,7 +132,6 @@ enum Command {
 
 /// Runs the command that this process was started with.
 pub fn main() -> ExitCode {
-    crate::util::os::share_one_heap();
     // On Windows the main thread has only an eighth of the stack that it has on Linux.
     if cfg!(windows)
         && let Ok(thread) = std::thread::Builder::new().stack_size(8 << 20).spawn(parse_and_run)
@@ -195,6 +194,10 @@ fn run_logged(cli: Cli, name: &str) -> Output {
             | Command::Validate(_)
             | Command::Selftest(_)
     );
+    // These move no files, and their threads that parse Python would wait for each other at one heap.
+    if !matches!(cli.command, Command::Plan(_) | Command::Check(_) | Command::Init(_)) {
+        crate::util::os::share_one_heap();
+    }
     let output = dispatch(cli).unwrap_or_else(Output::from);
     if let Some(failure) = &output.error {
         tracing::error!("{name} failed ({}): {failure}", failure.cause);
