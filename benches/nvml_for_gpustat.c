@@ -1,9 +1,6 @@
 // The calls that gpustat makes beyond those of the stand-in NVML. 3 is "not supported".
-#include <string.h>
-
 int nvmlInitWithFlags(void) { return 0; }
 int nvmlDeviceGetIndex(long device, unsigned *index) { *index = device - 1; return 0; }
-int nvmlDeviceGetUUID(void *device, char *uuid) { strcpy(uuid, "GPU-0"); return 0; }
 int nvmlDeviceGetFanSpeed(void) { return 3; }
 int nvmlDeviceGetEncoderUtilization(void) { return 3; }
 int nvmlDeviceGetDecoderUtilization(void) { return 3; }
