@@ -90,14 +90,16 @@ fn pdb_job_control_and_resizing_work_and_the_shell_outlives_a_cut_link() {
         .shows("asleep 1")
         .keys(&["C-z"])
         .shows("Stopped");
-    tmux.line("clear; fg")
+    tmux.line("clear; echo resumed $((4)); fg")
+        .shows("resumed 4")
         .shows("exec sleep 999")
         .keys(&["C-c"])
         .shows("^C")
         .line("echo code $?")
         .shows("code 130");
 
-    tmux.line("clear; kept=yes; sleep 5; echo meanwhile $((2))").shows("meanwhile $((2))");
+    tmux.line("clear; kept=yes; echo waiting $((3)); sleep 5; echo meanwhile $((2))")
+        .shows("waiting 3");
     line.is_cut.store(true, Ordering::Relaxed);
     tmux.line("echo typed $kept").shows("the pod does not answer");
     std::thread::sleep(Duration::from_secs(30));
