@@ -58,6 +58,8 @@ pub struct UploadPlan {
     /// The names of the programs that the job starts. They decide which images are suitable.
     pub tools: Vec<String>,
     pub libraries: Libraries,
+    /// The last listing, and how many uploads there were then. Uploads are only ever added.
+    pub listed: Option<(usize, Listing)>,
     /// The place of each program from outside the job's folder, by the word that names it.
     pub moved: BTreeMap<String, String>,
     /// The places that the pod fills by itself.
@@ -351,7 +353,15 @@ impl UploadPlan {
     }
 
     /// Lists every file that will be uploaded. Fails if an upload does not exist.
-    pub fn list(&self) -> Result<Listing> {
+    pub fn list(&mut self) -> Result<Listing> {
+        let listing = match self.listed.take() {
+            Some((count, listing)) if count == self.uploads.len() => listing,
+            _ => self.list_anew()?,
+        };
+        Ok(self.listed.insert((self.uploads.len(), listing)).1.clone())
+    }
+
+    fn list_anew(&self) -> Result<Listing> {
         let names: Vec<String> = self.uploads.iter().map(|(place, _)| place.clone()).collect();
         let listing = reader(&self.uploads)
             .list_now(&names)

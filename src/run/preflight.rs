@@ -4,6 +4,7 @@ use secrecy::ExposeSecret;
 
 use super::{Local, inputs};
 use crate::catalog::Cloud;
+use crate::inspect::in_parallel;
 use crate::job::{Job, programs};
 use crate::ledger::Run;
 use crate::provider::Site;
@@ -255,15 +256,13 @@ fn upload_with(job: &Job, entries: Option<&[Entry]>, key: &str) -> Option<String
     entries.sort_by_key(|entry| entry.size);
     let finder = memchr::memmem::Finder::new(key);
     let mut searched = 0;
-    for entry in entries {
-        let content = uploads.source_of(&entry.path).ok().and_then(|path| std::fs::read(path).ok());
-        if content.is_some_and(|content| finder.find(&content).is_some()) {
-            return Some(text::excerpt(&entry.path.replace(key, "***")));
-        }
+    entries.retain(|entry| {
         searched += entry.size;
-        if searched > MOST_SEARCHED_BYTES {
-            break;
-        }
-    }
-    None
+        searched - entry.size <= MOST_SEARCHED_BYTES
+    });
+    let found = in_parallel(&entries, |entry| {
+        let content = std::fs::read(uploads.source_of(&entry.path).ok()?).ok()?;
+        finder.find(&content).map(|_| entry.path.clone())
+    });
+    found.into_iter().flatten().min().map(|path| text::excerpt(&path.replace(key, "***")))
 }

@@ -42,14 +42,10 @@ pub fn blob(digest: Digest, size: u64) -> Entry {
 }
 
 impl Stored {
-    /// The blob that holds its bytes, and their offset there. `None` for a folder or an empty file.
-    pub fn place(&self) -> Option<(Entry, u64)> {
-        match self.pack {
-            Some(pack) => Some((blob(pack.digest, pack.size), pack.offset)),
-            None => {
-                Some((blob(self.entry.digest?, self.entry.size), 0)).filter(|_| self.entry.size > 0)
-            }
-        }
+    /// The blob that holds its bytes: a pack, or the file itself. `None` for a folder or an empty file.
+    pub fn holder(&self) -> Option<InPack> {
+        let Entry { digest, size, .. } = self.entry;
+        self.pack.or(digest.filter(|_| size > 0).map(|digest| InPack { digest, size, offset: 0 }))
     }
 }
 
@@ -87,9 +83,16 @@ impl UploadManifest {
 
     /// Each blob once.
     pub fn blobs(&self) -> Vec<Entry> {
-        let named =
-            self.files.iter().filter_map(Stored::place).map(|(blob, _)| (blob.path.clone(), blob));
-        named.collect::<BTreeMap<_, _>>().into_values().collect()
+        let sizes: HashMap<Digest, u64> = self
+            .files
+            .iter()
+            .filter_map(Stored::holder)
+            .map(|held| (held.digest, held.size))
+            .collect();
+        let mut blobs: Vec<Entry> =
+            sizes.into_iter().map(|(digest, size)| blob(digest, size)).collect();
+        blobs.sort_by(|a, b| a.path.cmp(&b.path));
+        blobs
     }
 }
 
@@ -123,15 +126,17 @@ impl Tree for Unpacked {
             let found = self
                 .index_of
                 .get(&piece.entry.path)
-                .and_then(|index| self.manifest.files[*index].place());
-            let (blob, start) =
+                .and_then(|index| self.manifest.files[*index].holder());
+            let InPack { digest, size, offset: start } =
                 found.ok_or_else(|| TransferError::Failed("it is not among the uploads".into()))?;
             let offset = start + piece.offset;
             match ranges.last_mut() {
-                Some(last) if last.entry == blob && last.offset + last.len == offset => {
+                Some(last)
+                    if last.entry.digest == Some(digest) && last.offset + last.len == offset =>
+                {
                     last.len += piece.len
                 }
-                _ => ranges.push(Piece { entry: blob, offset, len: piece.len }),
+                _ => ranges.push(Piece { entry: blob(digest, size), offset, len: piece.len }),
             }
         }
         self.blobs.read(&ranges).await

@@ -160,7 +160,8 @@ impl Environment {
         if parts.list.as_ref().is_some_and(|(_, list)| list.kind == Kind::Conda) {
             micromamba::upload(upload_plan, parts.base, parts.force)?;
         }
-        let files = Files::new(&upload_plan.uploads, &upload_plan.list()?, parts.base);
+        let listing = upload_plan.list()?;
+        let files = Files::new(&upload_plan.uploads, &listing, parts.base);
         let project_folder = match &parts.list {
             Some((place, list)) if matches!(list.kind, Kind::Project | Kind::Lock) => {
                 files::parent(place)

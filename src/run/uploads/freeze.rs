@@ -6,18 +6,22 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::copies::{Copies, size_limit};
+use crate::inspect::in_parallel;
 use crate::job::job_file::read_job_file;
 use crate::job::{Commit, Job, addresses, programs};
 use crate::run::Client;
 use crate::transfer::packed::{InPack, Stored, UploadManifest, blob};
 use crate::transfer::{Digest, Disk, Entry};
-use crate::util::{OrFail, Result, text};
+use crate::util::{Failure, OrFail, Result, text};
 
 const LARGEST_PACKED: u64 = 128 << 10;
 const USUAL_PACK: u64 = 1 << 20;
 const LARGEST_PACK: usize = 4 << 20;
 /// A larger file is recorded by its digest alone.
 const LARGEST_COPIED: u64 = 512 << 20;
+const FILES_READ_AT_ONCE: usize = 256;
+
+type Content = (Vec<u8>, Digest);
 
 /// Builds a manifest, one file at a time.
 struct Freezer<'a> {
@@ -39,13 +43,12 @@ fn ends_pack(entry: &Entry) -> bool {
 }
 
 impl Freezer<'_> {
-    fn add(&mut self, mut entry: Entry, source: &Path) -> io::Result<()> {
+    /// `small` is the content of a file that goes into a pack, with its digest.
+    fn add(&mut self, mut entry: Entry, source: &Path, small: Option<Content>) -> io::Result<()> {
         let may_end_pack = (1..=LARGEST_PACKED).contains(&entry.size) && ends_pack(&entry);
         if entry.size > LARGEST_PACKED {
             entry.digest = Some(self.copy(source, entry.size)?);
-        } else if !entry.is_dir {
-            let content = fs::read(source)?;
-            let digest = Digest::of(&content);
+        } else if let Some((content, digest)) = small {
             (entry.digest, entry.size) = (Some(digest), content.len() as u64);
             let offset = *self.offsets.entry(digest).or_insert_with(|| {
                 self.pack.extend(&content);
@@ -96,6 +99,29 @@ impl Freezer<'_> {
     }
 }
 
+fn unreadable(entry: &Entry, error: &io::Error) -> Failure {
+    Failure::input(
+        format!("could not read {}: {error}", text::excerpt(&entry.path)),
+        "check its permissions, and that nothing is writing it",
+    )
+}
+
+/// Returns where the file is, and its content if it goes into a pack.
+fn read_if_small(sources: &Disk, entry: &Entry) -> Result<(PathBuf, Option<Content>)> {
+    let source = sources.source_of(&entry.path).map_err(|error| {
+        Failure::input(
+            format!("could not read {}: {error}", text::excerpt(&entry.path)),
+            "rename the file",
+        )
+    })?;
+    if entry.is_dir || entry.size > LARGEST_PACKED {
+        return Ok((source, None));
+    }
+    let content = fs::read(&source).map_err(|error| unreadable(entry, &error))?;
+    let digest = Digest::of(&content);
+    Ok((source, Some((content, digest))))
+}
+
 /// Reads the files, and keeps their copies.
 pub(super) fn read(
     client: &Client,
@@ -114,15 +140,20 @@ pub(super) fn read(
     };
     // Code is what gets edited, so the small files get their room first.
     entries.sort_by_key(|entry| if entry.size > LARGEST_PACKED { entry.size } else { 0 });
-    for entry in entries {
-        if entry.size > LARGEST_PACKED && !freezer.pack.is_empty() {
-            freezer.finish_pack();
+    let numbered: Vec<(usize, Entry)> = entries.into_iter().enumerate().collect();
+    for batch in numbered.chunks(FILES_READ_AT_ONCE) {
+        let mut read =
+            in_parallel(batch, |(number, entry)| (*number, read_if_small(sources, entry)));
+        read.sort_by_key(|(number, _)| *number);
+        for ((_, entry), (_, read)) in batch.iter().zip(read) {
+            if entry.size > LARGEST_PACKED && !freezer.pack.is_empty() {
+                freezer.finish_pack();
+            }
+            let (source, small) = read?;
+            freezer
+                .add(entry.clone(), &source, small)
+                .map_err(|error| unreadable(entry, &error))?;
         }
-        let what = format!("could not read {}", text::excerpt(&entry.path));
-        let source = sources.source_of(&entry.path).or_fail(&what, "rename the file")?;
-        freezer
-            .add(entry, &source)
-            .or_fail(&what, "check its permissions, and that nothing is writing it")?;
     }
     freezer.finish_pack();
     Ok(freezer.files)

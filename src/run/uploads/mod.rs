@@ -14,7 +14,7 @@ pub use self::copies::Copies;
 pub use self::freeze::{add, freeze};
 pub use self::staging::{STAGED_ABOVE, stage};
 use crate::job::{Job, programs};
-use crate::transfer::packed::{Stored, Unpacked, UploadManifest};
+use crate::transfer::packed::{InPack, Stored, Unpacked, UploadManifest, blob};
 use crate::transfer::{Disk, Durability, Entry, Folder};
 use crate::util::{Cause, Exit, Failure, Home, Result, text};
 
@@ -37,10 +37,13 @@ pub fn frozen(home: &Home, job: &Job) -> Result<Option<Unpacked>> {
 
 fn unpack(copies: &Copies, mut manifest: UploadManifest, job: &Job) -> Result<Unpacked> {
     let sources = programs::reader(&job.uploads);
-    let is_copied: HashMap<String, bool> =
-        manifest.blobs().into_iter().map(|blob| (blob.path.clone(), copies.has(&blob))).collect();
-    let lacks_copy =
-        |file: &&mut Stored| file.place().is_some_and(|(blob, _)| !is_copied[&blob.path]);
+    // Thousands of files share a pack, so each blob is looked for once.
+    let mut is_copied = HashMap::new();
+    let lacks_copy = |file: &&mut Stored| {
+        file.holder().is_some_and(|InPack { digest, size, .. }| {
+            !*is_copied.entry(digest).or_insert_with(|| copies.has(&blob(digest, size)))
+        })
+    };
     let mut originals: Vec<(String, PathBuf)> = Vec::new();
     for file in manifest.files.iter_mut().filter(lacks_copy) {
         file.pack = None;
