@@ -38,10 +38,13 @@ impl CloudAccount {
 impl Client {
     /// Connects to each cloud that the user has a key for.
     pub fn clouds(&self) -> Result<Vec<CloudAccount>> {
+        self.connect_to_clouds(self.clouds_in_ledger())
+    }
+
+    fn connect_to_clouds(&self, mut in_use: Vec<Site>) -> Result<Vec<CloudAccount>> {
         let found =
             Site::clouds().filter_map(|site| Some((site.find_account().transpose()?, site)));
         let found: Vec<(Result<Account>, Site)> = found.collect();
-        let mut in_use = self.clouds_in_ledger();
         if !found.iter().any(|(_, site)| in_use.contains(site)) {
             in_use.extend(found.first().map(|(_, site)| site.clone()));
         }
@@ -63,8 +66,8 @@ impl Client {
                 .map(|site| self.connect_to_account(site, site.require_account()?, true))
                 .collect();
         }
-        let clouds = self.clouds()?;
         let mut keyless = self.clouds_in_ledger();
+        let clouds = self.connect_to_clouds(keyless.clone())?;
         keyless.retain(|site| clouds.iter().all(|cloud| cloud.site != *site));
         if clouds.is_empty() {
             keyless.first().cloned().unwrap_or_default().require_account()?;
