@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::threads::{MAX_THREADS, SMALL_STACK, on_threads};
 use crate::cuda::{Binary, Format};
+use crate::util::threads::{MAX_THREADS, SMALL_STACK, on_threads};
 use crate::util::{Cause, Exit, Failure, Result, os};
 
 const MAX_ENTRIES: usize = 1_000_000;

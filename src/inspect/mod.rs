@@ -18,7 +18,6 @@ pub mod requirements;
 mod span;
 #[cfg(test)]
 mod tests;
-mod threads;
 mod unpacked;
 pub mod uv;
 pub mod wheel;
@@ -30,7 +29,6 @@ use memmap2::Mmap;
 use object::read::archive::ArchiveFile;
 
 use self::span::{DiskFile, Span, Tables};
-pub use self::threads::in_parallel;
 use crate::cuda::{Binary, Format, Place};
 use crate::util::os::slashed;
 use crate::util::{Cause, Exit, Failure, OrFail, Result};

@@ -8,10 +8,10 @@ use flate2::bufread::DeflateDecoder;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::span::Span;
-use super::threads::{MAX_THREADS, SMALL_STACK, on_threads};
 use super::unpacked::{BUFFER_SIZE, UnpackError, Unpacked};
 use super::{Damage, damaged};
 use crate::cuda::Binary;
+use crate::util::threads::{MAX_THREADS, SMALL_STACK, on_threads};
 use crate::util::{Cause, Exit, Failure, Result};
 
 pub(super) const LARGEST_MEMBER: u64 = 4 << 30;

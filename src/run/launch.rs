@@ -117,10 +117,8 @@ impl LaunchOptions {
         };
         let workspace = client.workspace(&run);
         workspace.mask_secrets();
-        let warnings = preflight::check(&run, &workspace, &plan.candidates, &balances).await?;
-        // After the search for the account's key, which must not be copied.
-        uploads::freeze(client, &mut run.job)?;
-        uploads::of_job(&client.home, &run.job)?;
+        let mut warnings = preflight::check(&run, &workspace, &plan.candidates, &balances).await?;
+        warnings.extend(self.fix_uploads(client, &mut run.job, is_later).await?);
         if !is_later {
             plan.notes.iter().for_each(|note| client.note(note));
             plan.warnings.iter().chain(&warnings).for_each(|warning| client.warn(warning));
@@ -130,6 +128,29 @@ impl LaunchOptions {
             run.rehearsal_image = Some(container.prepare_image(client, &plan, is_later).await?);
         }
         Ok(Draft { run, plan, ledger, providers, key, binaries, kept, simulators })
+    }
+
+    /// Fixes the job's uploads, or checks those that were fixed earlier. Returns warnings of the keys in them.
+    async fn fix_uploads(
+        &self,
+        client: &Client,
+        job: &mut Job,
+        is_later: bool,
+    ) -> Result<Vec<String>> {
+        let was_fixed = job.upload_manifest.is_some();
+        // A rehearsal's pod is on this machine.
+        let keys = if self.rehearse { Vec::new() } else { job.target.guarded_keys() };
+        uploads::freeze(client, job, &keys)?;
+        if was_fixed {
+            uploads::of_job(&client.home, job)?;
+        }
+        if self.rehearse || is_later {
+            return Ok(Vec::new());
+        }
+        if was_fixed {
+            uploads::keys::refuse_in_frozen(&client.home, job).await?;
+        }
+        uploads::keys::warnings(&client.home, job).await
     }
 
     fn check_this_machine(&self, job: &Job) -> Result<()> {

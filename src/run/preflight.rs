@@ -4,20 +4,13 @@ use secrecy::ExposeSecret;
 
 use super::{Local, inputs};
 use crate::catalog::Cloud;
-use crate::inspect::in_parallel;
-use crate::job::{Job, programs};
+use crate::job::Job;
 use crate::ledger::Run;
 use crate::provider::Site;
 use crate::resolve::Candidate;
-use crate::transfer::{Entry, store};
-use crate::util::redact::SHORTEST_SECRET;
+use crate::transfer::store;
+use crate::util::redact::{SHORTEST_SEARCHED_SECRET, SHORTEST_SECRET};
 use crate::util::{Cause, Exit, Failure, OrFail, Result, Usd, text};
-
-/// A shorter secret could appear in a command by chance.
-const SHORTEST_SEARCHED_SECRET: usize = 8;
-/// Keys are in scripts, settings and notebooks. Reading a whole dataset would delay every run.
-const LARGEST_SEARCHED_FILE: u64 = 16 << 20;
-const MOST_SEARCHED_BYTES: u64 = 1 << 30;
 
 /// The most that the run can cost on this candidate. With no cost cap, a market bills traffic on top.
 pub fn most_cost(run: &Run, candidate: &Candidate) -> Usd {
@@ -187,9 +180,6 @@ fn check_secrets(run: &Run, local: &dyn Local) -> Result<Vec<String>> {
             "take it out; the account key never goes to the pod",
         ));
     }
-    if run.job.upload_manifest.is_none() && !run.is_rehearsal {
-        refuse_key_in_uploads(&run.job)?;
-    }
     let mut warnings = Vec::new();
     // On the user's own machines, any key may go anywhere.
     let others = run.job.target.other_keys();
@@ -203,9 +193,6 @@ fn check_secrets(run: &Run, local: &dyn Local) -> Result<Vec<String>> {
                 "take it out; if the job needs it, pass it with --secret",
             ));
         }
-        warnings.extend(upload_with(&run.job, None, key).map(|file| {
-            format!("{file} holds your {cloud} key, and goes to the pod; leave it out unless the job needs it")
-        }));
     }
     for (name, value) in &secrets.env {
         if value.len() >= SHORTEST_SEARCHED_SECRET && recorded().any(|text| text.contains(value)) {
@@ -226,43 +213,4 @@ fn check_secrets(run: &Run, local: &dyn Local) -> Result<Vec<String>> {
         warnings.push("the bucket's credentials are temporary and do not say when they expire; results saved later than that are lost".into());
     }
     Ok(warnings)
-}
-
-/// For uploads that are fixed before their run is drafted.
-pub fn refuse_key_in_uploads(job: &Job) -> Result<()> {
-    refuse_key_in(job, None)
-}
-
-/// `entries` are the uploads to search, if not all of them.
-pub fn refuse_key_in(job: &Job, entries: Option<&[Entry]>) -> Result<()> {
-    let keys = job.target.guarded_keys();
-    keys.iter().find_map(|key| upload_with(job, entries, key.expose_secret())).map_or(Ok(()), |file| {
-        Err(Failure::input(
-            format!("{file} holds the account key"),
-            "take the key out, or leave that file out of the uploads; the account key never goes to the pod",
-        ))
-    })
-}
-
-/// Searches the uploads for a key, from the smallest file up. Returns the name to show of a file that has it.
-fn upload_with(job: &Job, entries: Option<&[Entry]>, key: &str) -> Option<String> {
-    if key.len() < SHORTEST_SEARCHED_SECRET {
-        return None;
-    }
-    let uploads = programs::reader(&job.uploads);
-    let all = || uploads.list_now(&job.upload_names()).unwrap_or_default().entries;
-    let mut entries = entries.map_or_else(all, Vec::from);
-    entries.retain(|entry| entry.size >= key.len() as u64 && entry.size <= LARGEST_SEARCHED_FILE);
-    entries.sort_by_key(|entry| entry.size);
-    let finder = memchr::memmem::Finder::new(key);
-    let mut searched = 0;
-    entries.retain(|entry| {
-        searched += entry.size;
-        searched - entry.size <= MOST_SEARCHED_BYTES
-    });
-    let found = in_parallel(&entries, |entry| {
-        let content = std::fs::read(uploads.source_of(&entry.path).ok()?).ok()?;
-        finder.find(&content).map(|_| entry.path.clone())
-    });
-    found.into_iter().flatten().min().map(|path| text::excerpt(&path.replace(key, "***")))
 }

@@ -93,8 +93,8 @@ impl JobRequest {
             client.warn_of_strangers(&prepared);
         }
         prepared.job.identity = Identity::of(&prepared.job)?;
-        preflight::refuse_key_in_uploads(&prepared.job)?;
-        uploads::freeze(client, &mut prepared.job)?;
+        let keys = prepared.job.target.guarded_keys();
+        uploads::freeze(client, &mut prepared.job, &keys)?;
         Ok(prepared)
     }
 

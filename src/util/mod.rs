@@ -14,6 +14,7 @@ pub mod process;
 pub mod redact;
 pub mod server;
 pub mod text;
+pub mod threads;
 pub mod time;
 pub mod tls;
 pub mod typed;

@@ -7,6 +7,8 @@ use aho_corasick::{AhoCorasick, MatchKind};
 const MASK: &[u8] = b"***";
 /// Masking anything shorter would wreck ordinary output.
 pub const SHORTEST_SECRET: usize = 4;
+/// A shorter secret could appear in a command or a file by chance.
+pub const SHORTEST_SEARCHED_SECRET: usize = 8;
 
 /// A shorter line of a multi-line secret, such as `{`, is not masked by itself.
 const SHORTEST_LINE: usize = 8;

@@ -1,19 +1,25 @@
 //! Shares work among a few threads.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 /// The thread count is limited because each thread needs its own memory.
 pub const MAX_THREADS: usize = 4;
-/// Enough for native files, whose parsers do not recurse. Larger stacks would count against `ulimit -v`.
+/// Enough for work that does not recurse. Larger stacks would count against `ulimit -v`.
 pub const SMALL_STACK: usize = 2 << 20;
 
-/// Runs `work` on each item, on threads whose stacks are large enough to parse Python. The results come in any order.
+/// One thread for each core, up to the limit.
+pub static ONE_PER_CORE: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS));
+
+/// Runs `work` on each item, and returns the results in the items' order.
 pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    on_threads(cores.min(MAX_THREADS), super::python::source::STACK_SIZE, items, work)
+    let threads = if items.len() > 1 { *ONE_PER_CORE } else { 0 };
+    on_threads(threads, SMALL_STACK, items, work)
 }
 
-/// Runs `work` on each item, on as many of the threads as can be started. The results come in any order.
+/// Like [`in_parallel`], on as many of the threads as can be started. With none, the caller does the work.
 pub fn on_threads<T: Sync, R: Send>(
     threads: usize,
     stack_size: usize,
@@ -21,24 +27,40 @@ pub fn on_threads<T: Sync, R: Send>(
     work: impl Fn(&T) -> R + Sync,
 ) -> Vec<R> {
     let next = AtomicUsize::new(0);
-    let share = || {
-        std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed)))
-            .map(&work)
-            .collect::<Vec<R>>()
+    let take_one = || {
+        let index = next.fetch_add(1, Ordering::Relaxed);
+        Some((index, work(items.get(index)?)))
     };
-    std::thread::scope(|scope| {
-        let worker = || std::thread::Builder::new().stack_size(stack_size);
-        let workers: Vec<_> = (0..threads.min(items.len()))
-            .map_while(|_| worker().spawn_scoped(scope, share).ok())
-            .collect();
-        if workers.is_empty() {
-            return share();
-        }
-        workers
+    let share = || std::iter::from_fn(take_one).collect::<Vec<_>>();
+    let mut results: Vec<Option<R>> = items.iter().map(|_| None).collect();
+    thread::scope(|scope| {
+        let start =
+            |_| thread::Builder::new().stack_size(stack_size).spawn_scoped(scope, share).ok();
+        let workers: Vec<_> = (0..threads.min(items.len())).map_while(start).collect();
+        let own_share = workers.is_empty().then(share);
+        let shares = workers
             .into_iter()
-            .flat_map(|worker| {
-                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect()
-    })
+            .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        for (index, result) in shares.chain(own_share).flatten() {
+            results[index] = Some(result);
+        }
+    });
+    results.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn results_keep_the_order_of_their_items_on_any_number_of_threads() {
+        let items: Vec<usize> = (0..1000).collect();
+        for threads in [0, 1, 4] {
+            let same = |item: &usize| {
+                thread::yield_now();
+                *item
+            };
+            assert_eq!(on_threads(threads, SMALL_STACK, &items, same), items);
+        }
+    }
 }

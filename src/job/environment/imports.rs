@@ -7,8 +7,8 @@ use super::files::{Files, join, parent};
 use super::mistakes::{Mistake, mistake};
 use super::trace::{PythonStart, Target};
 use crate::catalog::Python;
-use crate::inspect::in_parallel;
 use crate::inspect::python::source::{self, Certainty, Import, Source};
+use crate::util::threads::{ONE_PER_CORE, on_threads};
 
 /// The most files of a project that are followed.
 const MAX_FILES: usize = 20_000;
@@ -201,9 +201,14 @@ impl Walker<'_> {
             .filter_map(|(place, _)| self.found.local.get_key_value(place))
             .collect();
         if !new.is_empty() {
-            self.sources.extend(in_parallel(&new, |(place, (path, _))| {
-                ((*place).clone(), source::read(path).and_then(|text| source::parse(&text)))
-            }));
+            self.sources.extend(on_threads(
+                *ONE_PER_CORE,
+                source::STACK_SIZE,
+                &new,
+                |(place, (path, _))| {
+                    ((*place).clone(), source::read(path).and_then(|text| source::parse(&text)))
+                },
+            ));
         }
     }
 

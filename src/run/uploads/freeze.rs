@@ -1,25 +1,30 @@
 //! Fixes a job's uploads: takes the digest of each file, and copies those that are small enough to keep.
 
 use std::collections::HashMap;
+use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use secrecy::SecretString;
+
 use super::copies::{Copies, size_limit};
-use crate::inspect::in_parallel;
+use super::keys;
 use crate::job::job_file::read_job_file;
 use crate::job::{Commit, Job, addresses, programs};
 use crate::run::Client;
 use crate::transfer::packed::{InPack, Stored, UploadManifest, blob};
 use crate::transfer::{Digest, Disk, Entry};
-use crate::util::{Failure, OrFail, Result, text};
+use crate::util::threads::in_parallel;
+use crate::util::{OrFail, Result, text};
 
-const LARGEST_PACKED: u64 = 128 << 10;
+pub(super) const LARGEST_PACKED: u64 = 128 << 10;
 const USUAL_PACK: u64 = 1 << 20;
 const LARGEST_PACK: usize = 4 << 20;
 /// A larger file is recorded by its digest alone.
 const LARGEST_COPIED: u64 = 512 << 20;
 const FILES_READ_AT_ONCE: usize = 256;
+const IF_UNREADABLE: &str = "check its permissions, and that nothing is writing it";
 
 type Content = (Vec<u8>, Digest);
 
@@ -47,6 +52,7 @@ impl Freezer<'_> {
     fn add(&mut self, mut entry: Entry, source: &Path, small: Option<Content>) -> io::Result<()> {
         let may_end_pack = (1..=LARGEST_PACKED).contains(&entry.size) && ends_pack(&entry);
         if entry.size > LARGEST_PACKED {
+            self.finish_pack();
             entry.digest = Some(self.copy(source, entry.size)?);
         } else if let Some((content, digest)) = small {
             (entry.digest, entry.size) = (Some(digest), content.len() as u64);
@@ -99,60 +105,60 @@ impl Freezer<'_> {
     }
 }
 
-fn unreadable(entry: &Entry, error: &io::Error) -> Failure {
-    Failure::input(
-        format!("could not read {}: {error}", text::excerpt(&entry.path)),
-        "check its permissions, and that nothing is writing it",
-    )
+fn could_not_read(entry: &Entry) -> impl Display {
+    fmt::from_fn(|f| write!(f, "could not read {}", text::excerpt(&entry.path)))
 }
 
-/// Returns where the file is, and its content if it goes into a pack.
-fn read_if_small(sources: &Disk, entry: &Entry) -> Result<(PathBuf, Option<Content>)> {
-    let source = sources.source_of(&entry.path).map_err(|error| {
-        Failure::input(
-            format!("could not read {}: {error}", text::excerpt(&entry.path)),
-            "rename the file",
-        )
-    })?;
-    if entry.is_dir || entry.size > LARGEST_PACKED {
+/// Searches a file for the keys. Returns where it is, and its content if it goes into a pack.
+fn read_one(
+    sources: &Disk,
+    entry: &Entry,
+    keys: &[SecretString],
+) -> Result<(PathBuf, Option<Content>)> {
+    let source =
+        sources.source_of(&entry.path).or_fail(could_not_read(entry), "rename the file")?;
+    let is_packed = entry.size <= LARGEST_PACKED;
+    if entry.is_dir || !is_packed && keys.is_empty() {
         return Ok((source, None));
     }
-    let content = fs::read(&source).map_err(|error| unreadable(entry, &error))?;
-    let digest = Digest::of(&content);
-    Ok((source, Some((content, digest))))
+    let content = fs::read(&source).or_fail(could_not_read(entry), IF_UNREADABLE)?;
+    keys::refuse(keys, entry, &content)?;
+    let digest = is_packed.then(|| Digest::of(&content));
+    Ok((source, digest.map(|digest| (content, digest))))
 }
 
-/// Reads the files, and keeps their copies.
+/// Sorts by size, but the files that go into packs keep their order.
+pub(super) fn sort_small_first(entries: &mut [Entry]) {
+    entries.sort_by_key(|entry| if entry.size > LARGEST_PACKED { entry.size } else { 0 });
+}
+
+/// Reads the files, and keeps their copies. Fails at a file that holds one of the keys, before it is copied.
 pub(super) fn read(
     client: &Client,
     sources: &Disk,
     mut entries: Vec<Entry>,
+    keys: &[SecretString],
 ) -> Result<Vec<Stored>> {
     let copies = Copies::new(&client.home);
-    let limit = size_limit()?;
     let mut freezer = Freezer {
         copies: &copies,
-        room: limit,
+        room: size_limit()?,
         files: Vec::new(),
         pack: Vec::new(),
         in_pack: Vec::new(),
         offsets: HashMap::new(),
     };
     // Code is what gets edited, so the small files get their room first.
-    entries.sort_by_key(|entry| if entry.size > LARGEST_PACKED { entry.size } else { 0 });
-    let numbered: Vec<(usize, Entry)> = entries.into_iter().enumerate().collect();
-    for batch in numbered.chunks(FILES_READ_AT_ONCE) {
-        let mut read =
-            in_parallel(batch, |(number, entry)| (*number, read_if_small(sources, entry)));
-        read.sort_by_key(|(number, _)| *number);
-        for ((_, entry), (_, read)) in batch.iter().zip(read) {
-            if entry.size > LARGEST_PACKED && !freezer.pack.is_empty() {
-                freezer.finish_pack();
+    sort_small_first(&mut entries);
+    let (searched, others) = keys::split_searched(&entries);
+    for (entries, keys) in [(searched, keys), (others, &[])] {
+        for batch in entries.chunks(FILES_READ_AT_ONCE) {
+            let read = in_parallel(batch, |entry| read_one(sources, entry, keys));
+            for (entry, read) in batch.iter().zip(read) {
+                let (source, small) = read?;
+                let added = freezer.add(entry.clone(), &source, small);
+                added.or_fail(could_not_read(entry), IF_UNREADABLE)?;
             }
-            let (source, small) = read?;
-            freezer
-                .add(entry.clone(), &source, small)
-                .map_err(|error| unreadable(entry, &error))?;
         }
     }
     freezer.finish_pack();
@@ -178,8 +184,8 @@ fn list(sources: &Disk, names: &[String]) -> Result<Vec<Entry>> {
     Ok(sources.list_now(names).or_fail("the uploads cannot be listed", "check the paths")?.entries)
 }
 
-/// Fixes the job's uploads and records its commit, unless that has been done.
-pub fn freeze(client: &Client, job: &mut Job) -> Result<()> {
+/// Fixes the job's uploads and records its commit, unless that has been done. Fails if they hold one of the keys.
+pub fn freeze(client: &Client, job: &mut Job, keys: &[SecretString]) -> Result<()> {
     if job.uploads.is_empty() {
         job.upload_manifest = None;
     }
@@ -192,7 +198,7 @@ pub fn freeze(client: &Client, job: &mut Job) -> Result<()> {
         return Ok(());
     }
     let sources = programs::reader(&job.uploads);
-    let files = read(client, &sources, list_for_pod(&sources, job)?)?;
+    let files = read(client, &sources, list_for_pod(&sources, job)?, keys)?;
     job.upload_manifest = Some(keep(client, UploadManifest { files, removed: Vec::new() })?);
     Ok(())
 }
@@ -221,7 +227,7 @@ pub fn add(client: &Client, job: &mut Job, files: &[(String, PathBuf)]) -> Resul
     let names: Vec<String> = files.iter().map(|(place, _)| place.clone()).collect();
     let sources = programs::reader(files);
     let added = UploadManifest {
-        files: read(client, &sources, list(&sources, &names)?)?,
+        files: read(client, &sources, list(&sources, &names)?, &[])?,
         removed: Vec::new(),
     };
     job.upload_manifest =

@@ -3,6 +3,7 @@
 mod copies;
 mod freeze;
 pub mod idle;
+pub mod keys;
 mod staging;
 pub mod sync;
 

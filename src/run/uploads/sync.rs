@@ -8,7 +8,7 @@ use super::copies::Copies;
 use super::{freeze, unpack};
 use crate::job::{Job, programs};
 use crate::protocol::Link;
-use crate::run::{Client, RunHandle, preflight};
+use crate::run::{Client, RunHandle};
 use crate::transfer::packed::{Stored, UploadManifest};
 use crate::transfer::store::all_or_error;
 use crate::transfer::{
@@ -145,8 +145,8 @@ impl<'a> Syncer<'a> {
         if candidates.is_empty() {
             return Ok((Vec::new(), gone));
         }
-        preflight::refuse_key_in(job, Some(&candidates))?;
-        let mut changed = freeze::read(self.client, &sources, candidates)?;
+        let keys = job.target.guarded_keys();
+        let mut changed = freeze::read(self.client, &sources, candidates, &keys)?;
         let is_only_touched = |file: &mut Stored| {
             known
                 .get(&file.entry.path)
@@ -162,9 +162,9 @@ impl<'a> Syncer<'a> {
 
     pub async fn once(&mut self, link: &Link) -> Result<Synced> {
         let job = self.job()?;
+        let names = job.upload_names();
         let on_pod = match self.force {
-            true => link
-                .list(&job.upload_names())
+            true => retry_transfer(|| link.list(&names))
                 .await
                 .ok()
                 .map(|listing| listing.entries.into_iter().map(|entry| entry.path).collect()),

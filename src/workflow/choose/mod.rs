@@ -25,7 +25,7 @@ use crate::provider::PodName;
 use crate::resolve::{Candidate, Pick};
 use crate::run::launch::{Draft, LaunchOptions, PreviousRun};
 use crate::run::outputs::{RUNS_FOLDER, leave_report};
-use crate::run::{Client, JobRequest, SeriesEnd, preflight, uploads};
+use crate::run::{Client, JobRequest, SeriesEnd, uploads};
 use crate::util::os::create_private_dir;
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Clock, Exit, Failure, OrFail, Result, Usd, lock, text};
@@ -54,8 +54,8 @@ pub async fn choose(
     let mut base = request.prepare(client, false).await?;
     check_request(&base)?;
     base.job.identity = Identity::of(&base.job)?;
-    preflight::refuse_key_in_uploads(&base.job)?;
-    uploads::freeze(client, &mut base.job)?;
+    let keys = base.job.target.guarded_keys();
+    uploads::freeze(client, &mut base.job, &keys)?;
     // The job file's time cap is for a whole run.
     base.caps.max_time =
         Some(request.settings.budget.max_time.as_ref().map_or(DEFAULT_TIME, |cap| cap.0));
