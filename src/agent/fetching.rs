@@ -50,7 +50,7 @@ impl Agent {
                         Step::Held(entry) => counted
                             .iter()
                             .for_each(|sum| _ = sum.fetch_add(entry.size, Ordering::Relaxed)),
-                        Step::Saved(_) => {}
+                        Step::Saved(_) | Step::Retrying(_) => {}
                     };
                     sender.send_replace(Some(machine.fetch(&order, &job, &secrets, &count).await));
                 });

@@ -17,7 +17,7 @@ use crate::transfer::packed::{Unpacked, UploadManifest};
 use crate::transfer::store::{Store, all_or_error};
 use crate::transfer::{
     Digest, Disk, Durability, Entry, OnStep, S3, TransferError, TransferResult, Watchdog,
-    copy_changed, retry_transfer,
+    copy_changed, retry_reporting,
 };
 use crate::util::time::secs;
 use crate::util::{lock, sha256_hex};
@@ -138,7 +138,7 @@ pub async fn fetch_uploads(
     let on_step = watchdog.fed_by(on_step);
     let fetch = async {
         let name = manifest.to_string();
-        let data = retry_transfer(|| store.get(&name)).await?.unwrap_or_default();
+        let data = retry_reporting(|| store.get(&name), &on_step).await?.unwrap_or_default();
         let uploads = Unpacked::new(UploadManifest::decode(&data, manifest)?, store.folder(""));
         let mut entries: Vec<Entry> = uploads.manifest.listing().entries;
         entries.retain(|entry| !except.contains(&entry.path));

@@ -157,6 +157,7 @@ impl Agent {
         }
         match request {
             Request::List(patterns) => answer(&files.list(&patterns).await),
+            Request::ListExcept(patterns) => answer(&files.list_except(&patterns).await),
             Request::BeingWritten(patterns) => answer(&files.being_written(&patterns).await),
             Request::Read(pieces) => match files.read(&pieces).await {
                 Ok(data) => Ok(protocol::encode(&Ok::<(), TransferError>(()), &data)),

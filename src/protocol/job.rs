@@ -1,6 +1,7 @@
 //! What the agent is told about the job that it will run.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,7 @@ use crate::catalog::Health;
 use crate::checks::gate::GateOrder;
 use crate::cuda::Version;
 use crate::transfer::inputs::{Access, Input};
-use crate::transfer::{Bucket, Entry, place_of};
+use crate::transfer::{Bucket, Entry, place_of, stays_inside};
 use crate::util::{debug_log, text};
 
 /// The part of a job that the agent needs. It holds no secrets, and is stored on both sides.
@@ -123,6 +124,12 @@ impl Job {
     /// The names under which the outputs and checkpoints are transferred.
     pub fn output_names(&self) -> Vec<String> {
         self.outputs.iter().chain(&self.checkpoints).map(|path| place_of(path)).collect()
+    }
+
+    /// The names of those that are in the job's folder. Any other has a name that a file in that folder may have too.
+    pub fn output_names_in_folder(&self) -> Vec<String> {
+        let paths = self.outputs.iter().chain(&self.checkpoints);
+        paths.filter(|path| stays_inside(Path::new(path))).map(|path| place_of(path)).collect()
     }
 
     /// Sets the execute bit of the job's programs, which they may have lost on their way to this machine.

@@ -13,7 +13,7 @@ use crate::transfer::{Digest, Entry, Piece, Replacement, Twin};
 use crate::util::{Time, Usd};
 
 /// A client talks to any agent of the same major version.
-pub const VERSION: Version = Version::new(1, 7, 0);
+pub const VERSION: Version = Version::new(1, 8, 0);
 
 /// Runpod's proxy may drop `Authorization`, so the token has a header of its own.
 pub const TOKEN_HEADER: &str = "x-gpudeploy-token";
@@ -91,8 +91,9 @@ pub enum Request {
     /// Removes all but these files and folders from the job's folder.
     Prune(Vec<String>),
     Setup(SetupRecord),
-    /// Lists the files that match these patterns. This and the next eight are the calls of `Folder` and `Tree`.
+    /// Lists the files that match these patterns. This and the next nine are the calls of `Folder` and `Tree`.
     List(Vec<String>),
+    ListExcept(Vec<String>),
     Holds(Vec<Entry>),
     Read(Vec<Piece>),
     Write(Vec<Piece>),

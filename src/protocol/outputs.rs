@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
+use super::Job;
 use crate::transfer::{Entry, Folder, Listing, TransferResult, files, retry_transfer};
 use crate::util::text;
 use crate::util::time::secs;
@@ -63,8 +64,20 @@ fn with_name(missing: &str, written: &[Entry], listed: &[Entry]) -> Vec<Entry> {
     files(written).filter(has_name).cloned().collect()
 }
 
+/// The files in the job's folder that are neither under `outputs` nor its inputs, and that could be results.
+pub async fn unnamed_files(
+    folder: &dyn Folder,
+    job: &Job,
+    outputs: Vec<String>,
+) -> TransferResult<Vec<Entry>> {
+    let named = [outputs, job.input_places()].concat();
+    let mut found = retry_transfer(|| folder.list_except(&named)).await?.entries;
+    found.retain(|entry| !entry.is_dir && !is_clutter(&entry.path));
+    Ok(found)
+}
+
 /// Whether a path is of a kind that tools leave behind, and that is no result.
-pub fn is_clutter(path: &str) -> bool {
+fn is_clutter(path: &str) -> bool {
     path.split('/').any(|part| {
         part.starts_with('.')
             || part.ends_with(".egg-info")

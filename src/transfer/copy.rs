@@ -44,6 +44,8 @@ pub enum Step<'a> {
     Saved(&'a Entry),
     /// It was already there.
     Held(&'a Entry),
+    /// A call failed for this reason, and will be tried again.
+    Retrying(&'a str),
 }
 
 /// A callback for each step of a copy.
@@ -96,8 +98,10 @@ impl Transfer<'_> {
             }
             Err(error) => {
                 let may_pass = !matches!(error, TransferError::Failed(_));
+                let why = error.to_string();
                 lock(&self.queue).batch_failed(batch, error);
                 if may_pass {
+                    (self.on_step)(Step::Retrying(&why));
                     backoff.wait().await;
                 }
             }
@@ -131,7 +135,8 @@ impl Transfer<'_> {
     }
 
     async fn commit(&self, entry: &Entry) {
-        match retry_transfer(|| self.to.commit(std::slice::from_ref(entry))).await {
+        let commit = || self.to.commit(std::slice::from_ref(entry));
+        match retry_reporting(commit, self.on_step).await {
             Ok(()) => (self.on_step)(Step::Saved(entry)),
             Err(error) => lock(&self.queue).fail(entry, error.to_string()),
         }
@@ -167,27 +172,38 @@ pub async fn copy_changed(
     on_step: OnStep<'_>,
 ) -> Vec<Unsaved> {
     let mut changed = Vec::new();
-    for group in entries.chunks(GROUP) {
-        let (similar, different) = partition_by_held(group.to_vec(), to).await;
-        changed.extend(different);
-        // Two files of one size and time may still differ.
-        let (mut held, mut unsure): (Vec<_>, Vec<_>) =
-            similar.into_iter().partition(|entry| entry.is_dir || entry.digest.is_some());
-        if !unsure.is_empty() {
-            let digests = retry_transfer(|| from.digests(&unsure)).await.unwrap_or_default();
-            for (entry, digest) in unsure.iter_mut().zip(digests) {
-                entry.digest = digest;
-            }
-            changed.extend(unsure.extract_if(.., |entry| entry.digest.is_none()));
-            let (same, different) = partition_by_held(unsure, to).await;
-            held.extend(same);
-            changed.extend(different);
-        }
-        for entry in &held {
-            on_step(Step::Held(entry));
-        }
+    for groups in entries.chunks(GROUP * WORKERS) {
+        let found = groups.chunks(GROUP).map(|group| find_changed(group, from, to, on_step));
+        changed.extend(join_all(found).await.into_iter().flatten());
     }
     super::twins::copy_once(&changed, from, to, on_step).await
+}
+
+/// Returns the entries that `to` lacks, and reports the others as held.
+async fn find_changed(
+    group: &[Entry],
+    from: &dyn Tree,
+    to: &dyn Folder,
+    on_step: OnStep<'_>,
+) -> Vec<Entry> {
+    let (similar, mut changed) = partition_by_held(group.to_vec(), to).await;
+    // Two files of one size and time may still differ.
+    let (mut held, mut unsure): (Vec<_>, Vec<_>) =
+        similar.into_iter().partition(|entry| entry.is_dir || entry.digest.is_some());
+    if !unsure.is_empty() {
+        let digests = retry_transfer(|| from.digests(&unsure)).await.unwrap_or_default();
+        for (entry, digest) in unsure.iter_mut().zip(digests) {
+            entry.digest = digest;
+        }
+        changed.extend(unsure.extract_if(.., |entry| entry.digest.is_none()));
+        let (same, different) = partition_by_held(unsure, to).await;
+        held.extend(same);
+        changed.extend(different);
+    }
+    for entry in &held {
+        on_step(Step::Held(entry));
+    }
+    changed
 }
 
 /// The entries that `to` holds, and the others.
@@ -200,7 +216,16 @@ async fn partition_by_held(entries: Vec<Entry>, to: &dyn Folder) -> (Vec<Entry>,
 pub async fn retry_transfer<T, F: Future<Output = TransferResult<T>>>(
     call: impl Fn() -> F,
 ) -> TransferResult<T> {
+    retry_reporting(call, &|_| {}).await
+}
+
+/// Like [`retry_transfer`], and reports each retry as a step.
+pub async fn retry_reporting<T, F: Future<Output = TransferResult<T>>>(
+    call: impl Fn() -> F,
+    on_step: OnStep<'_>,
+) -> TransferResult<T> {
     call.retry(doubling(FIRST_DELAY, LONGEST_DELAY))
         .when(|error| matches!(error, TransferError::TooLarge | TransferError::Unreachable(_)))
+        .notify(|error, _| on_step(Step::Retrying(&error.to_string())))
         .await
 }

@@ -1,7 +1,7 @@
 //! Finds the files that a pattern names on a disk.
 
 use std::fs::Metadata;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use super::disk::PART_PREFIX;
@@ -9,9 +9,11 @@ use super::sources::Glob;
 use super::{Entry, Listing, TransferError, TransferResult, Unsaved, names};
 use crate::cuda::COPIES_FOLDER;
 use crate::util::os;
+use crate::util::threads::in_parallel;
 
 /// The most files in one listing, which must fit in one reply.
 const MAX_FILES: usize = 500_000;
+const FILES_DESCRIBED_AT_ONCE: usize = 4096;
 pub const LINKED_FOLDER: &str = "it is a link to a folder; name it to include it";
 
 pub fn entry(path: String, metadata: &Metadata) -> Entry {
@@ -44,7 +46,7 @@ pub fn add(
     if source.symlink_metadata().is_err() {
         return Ok(false);
     }
-    walk(source, name, obey_gitignore, listing)?;
+    walk(source, name, obey_gitignore, Vec::new(), listing)?;
     // Naming a folder whose whole content is ignored, such as `data/*`, can only mean that it is wanted.
     let is_visible = |entry: &Entry| {
         !entry.is_dir && !entry.path.rsplit('/').next().unwrap_or_default().starts_with('.')
@@ -52,7 +54,7 @@ pub fn add(
     if obey_gitignore && !name.is_empty() && !listing.entries[entries..].iter().any(is_visible) {
         listing.entries.truncate(entries);
         listing.skipped.truncate(skipped);
-        walk(source, name, false, listing)?;
+        walk(source, name, false, Vec::new(), listing)?;
     }
     Ok(true)
 }
@@ -87,10 +89,23 @@ fn child_name(parent: &str, path: &Path, root: &Path) -> String {
 }
 
 /// A link to a file is sent as that file. A link to a folder could hold a whole volume, so it must be named.
-fn walk(
+fn describe(item: &ignore::DirEntry, path: String) -> Result<Entry, Unsaved> {
+    match item.path().metadata() {
+        Ok(found) if found.is_dir() && item.path_is_symlink() && item.depth() > 0 => {
+            Err(Unsaved::new(path, LINKED_FOLDER))
+        }
+        Ok(found) if found.is_dir() || found.is_file() => Ok(entry(path, &found)),
+        Ok(_) => Err(Unsaved::new(path, "it is not a regular file")),
+        Err(error) => Err(Unsaved::new(path, error)),
+    }
+}
+
+/// Adds `source` and all that is in it, but for the paths in `except`.
+pub fn walk(
     source: &Path,
     name: &str,
     obey_gitignore: bool,
+    except: Vec<PathBuf>,
     listing: &mut Listing,
 ) -> TransferResult<()> {
     let mut walker = ignore::WalkBuilder::new(source);
@@ -104,28 +119,22 @@ fn walk(
         let name = item.file_name().to_string_lossy();
         !(name.starts_with(PART_PREFIX)
             || name == COPIES_FOLDER
-            || obey_gitignore && [".git", "gpudeploy-runs"].contains(&&*name))
+            || obey_gitignore && [".git", "gpudeploy-runs"].contains(&&*name)
+            || except.iter().any(|path| path == item.path()))
     });
-    for item in walker.build() {
-        let mut skip = |path: String, why: String| listing.skipped.push(Unsaved { path, why });
-        let item = match item {
-            Ok(item) => item,
-            Err(error) => {
-                skip(name.to_owned(), error.to_string());
-                continue;
+    let mut items = walker.build().peekable();
+    while items.peek().is_some() {
+        let batch: Vec<_> = items.by_ref().take(FILES_DESCRIBED_AT_ONCE).collect();
+        let described = in_parallel(&batch, |item| match item {
+            Ok(item) => describe(item, child_name(name, item.path(), source)),
+            Err(error) => Err(Unsaved::new(name, error)),
+        });
+        for found in described {
+            match found {
+                Ok(entry) if entry.path.is_empty() => {}
+                Ok(entry) => listing.entries.push(entry),
+                Err(skipped) => listing.skipped.push(skipped),
             }
-        };
-        let path = child_name(name, item.path(), source);
-        match item.path().metadata() {
-            Ok(_) if path.is_empty() => {}
-            Ok(found) if found.is_dir() && item.path_is_symlink() && item.depth() > 0 => {
-                skip(path, LINKED_FOLDER.into());
-            }
-            Ok(found) if found.is_dir() || found.is_file() => {
-                listing.entries.push(entry(path, &found))
-            }
-            Ok(_) => skip(path, "it is not a regular file".into()),
-            Err(error) => skip(path, error.to_string()),
         }
         if listing.entries.len() > MAX_FILES {
             return Err(TransferError::Failed(format!(

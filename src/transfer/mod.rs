@@ -28,10 +28,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub use copy::{OnStep, Step, Unsaved, copy, copy_changed, retry_transfer};
+pub use copy::{OnStep, Step, Unsaved, copy, copy_changed, retry_reporting, retry_transfer};
 pub use digest::Digest;
 pub use disk::{Disk, Durability, ReplaceGuard, Replaced, Replacement};
-pub use names::{is_glob, place_of, take_case_clashes};
+pub use names::{is_glob, place_of, stays_inside, take_case_clashes};
 pub use prefixed::Prefixed;
 pub use queue::LARGEST_BATCH;
 pub use s3::{Bucket, RequestError, S3, UPLOADS_FOLDER};
@@ -107,6 +107,13 @@ impl Listing {
     pub fn bytes(&self) -> u64 {
         self.entries.iter().map(|entry| entry.size).sum()
     }
+
+    /// Leaves out the entries that are under these patterns.
+    pub fn without(mut self, patterns: &[String]) -> Self {
+        let is_left_out = is_under(patterns);
+        self.entries.retain(|entry| !is_left_out(&entry.path));
+        self
+    }
 }
 
 /// A failed transfer call.
@@ -169,6 +176,11 @@ pub trait Tree: Send + Sync {
 pub trait Folder: Tree {
     /// Each pattern is a file, a folder or a glob.
     async fn list(&self, patterns: &[String]) -> TransferResult<Listing>;
+
+    /// Lists all that is not under these patterns.
+    async fn list_except(&self, patterns: &[String]) -> TransferResult<Listing> {
+        Ok(self.list(&[String::new()]).await?.without(patterns))
+    }
 
     /// For each entry, whether a file of that size and time is already here. If the entry has a digest, that must match too.
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>>;

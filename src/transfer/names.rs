@@ -110,16 +110,19 @@ pub fn take_case_clashes(entries: &mut Vec<Entry>) -> Vec<Unsaved> {
 /// itself has the empty name.
 pub fn place_of(path: &str) -> String {
     let path = Path::new(path);
-    let stays_inside =
-        path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     let parts: Vec<_> =
         path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
     let first = match parts.iter().position(|part| is_glob(&part.as_os_str().to_string_lossy())) {
-        _ if stays_inside => 0,
+        _ if stays_inside(path) => 0,
         Some(glob) => glob.saturating_sub(1),
         None => parts.len() - usize::from(path.file_name().is_some()),
     };
     to_name(&parts[first..].iter().collect::<PathBuf>())
+}
+
+/// Whether a path is relative, and has no `..`.
+pub fn stays_inside(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 pub fn is_glob(part: &str) -> bool {

@@ -222,3 +222,40 @@ fn an_upload_that_holds_the_account_key_rents_nothing() {
     );
     assert!(world.creates().is_empty());
 }
+
+#[test]
+fn a_key_is_found_among_many_files_and_in_a_large_one_and_is_never_copied() {
+    for size in [100, 5 << 20] {
+        let world = World::new(json!({}));
+        for number in 0..600 {
+            world.write(&format!("data/{number}"), number.to_string());
+        }
+        world.write("data/notes", [noise(size), KEY.into()].concat());
+        world.job("true", &["--upload", "data"]).exits(2).says("data/notes holds the account key");
+        assert!(world.creates().is_empty());
+        world.assert_nowhere(KEY);
+    }
+}
+
+#[test]
+fn a_rehearsal_that_uploads_the_account_key_is_not_repeated_on_a_real_pod() {
+    let world = World::new(json!({}));
+    world.write("a.txt", "first in its pack");
+    world.write("run.sh", format!("export RUNPOD_API_KEY={KEY}\n"));
+    world.job("sh run.sh", &["--rehearse", "--upload", "a.txt"]).exits(0);
+    // The copy from the rehearsal is what would be sent.
+    world.write("run.sh", "true\n");
+    world.run(&["rerun", "last", "--for-real"]).exits(2).says("run.sh holds the account key");
+    assert!(world.creates().is_empty());
+}
+
+#[test]
+fn only_files_that_no_output_covers_are_named_as_not_saved() {
+    let world = World::new(json!({}));
+    let elsewhere = &world.outside("model");
+    let job = format!(
+        "mkdir -p out/deep model logs {elsewhere} && touch out/deep/a {elsewhere}/b model/c logs/d.csv logs/e.txt out2"
+    );
+    let flags = ["--output", "out", "--output", elsewhere, "--output", "logs/*.csv"];
+    world.job(&job, &flags).exits(0).says("names these 3: logs/e.txt, model/c, out2");
+}

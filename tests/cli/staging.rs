@@ -1,5 +1,6 @@
 //! With a store, data waits there and not on a GPU.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use serde_json::json;
@@ -87,6 +88,26 @@ fn a_store_that_loses_uploads_or_refuses_results_costs_no_result() {
         .says("not all in the store");
     assert_eq!(world.read("out/size"), "9437184\n");
     world.assert_no_pod_is_left();
+}
+
+#[test]
+#[ignore = "needs an S3 server"]
+fn a_store_that_fails_during_the_uploads_is_reported_at_once_and_tried_again() {
+    let mut world = with_bucket();
+    let is_broken = Arc::new(AtomicBool::new(true));
+    let fails = is_broken.clone();
+    let failing = relay(&endpoint(), move |head, pass_on| {
+        if head.starts_with("PUT") && head.contains("/uploads/") && fails.load(Ordering::Relaxed) {
+            return reply("500 Internal Server Error", b"the disk is on fire");
+        }
+        pass_on()
+    });
+    world.set("AWS_ENDPOINT_URL", failing).write("big", noise(9 << 20));
+    let mut run = world.start_job("true", &["--store", "s3://results/failing", "--upload", "big"]);
+    run.wait_for("the disk is on fire");
+    assert!(world.creates().is_empty());
+    is_broken.store(false, Ordering::Relaxed);
+    run.finish().exits(0).says("from the store");
 }
 
 #[test]

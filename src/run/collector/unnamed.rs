@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use super::{Collected, Collector, checkpoint};
 use crate::protocol::Link;
-use crate::protocol::outputs::is_clutter;
+use crate::protocol::outputs::unnamed_files;
 use crate::run::edits;
 use crate::size::tune;
-use crate::transfer::{Entry, Folder, is_under};
+use crate::transfer::Entry;
 use crate::util::text;
 use crate::util::time::secs;
 
@@ -28,31 +28,25 @@ impl Collector<'_> {
         let is_older = |entry: &Entry| {
             job_started_at.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
         };
-        let unfinished = checkpoint::unfinished_folder(&run.id);
-        let arrived: HashSet<&str> = collected
-            .arrived
-            .iter()
-            .map(|entry| entry.path.trim_start_matches(&unfinished))
-            .collect();
         let look = async {
-            let mut written = link.list(&[String::new()]).await.ok()?.entries;
-            let uploads = self.uploads().await;
-            let uploaded: HashSet<&str> = uploads
-                .iter()
-                .map(|entry| &*entry.path)
-                .chain([tune::CONFIG_FILE, tune::SCRIPT_FILE])
-                .collect();
-            let inputs = run.job.on_pod.input_places();
-            let is_input = is_under(&inputs);
+            let job = &run.job.on_pod;
+            let mut written = unnamed_files(link, job, job.output_names_in_folder()).await.ok()?;
             written.retain(|entry| {
-                !(entry.is_dir
-                    || is_input(&entry.path)
-                    || run.job.on_pod.is_dev && edits::folder_of(&run).join(&entry.path).exists()
-                    || uploaded.contains(&*entry.path)
-                    || is_older(entry)
-                    || arrived.contains(&*entry.path)
-                    || is_clutter(&entry.path))
+                !(is_older(entry)
+                    || [tune::CONFIG_FILE, tune::SCRIPT_FILE].contains(&&*entry.path)
+                    || job.is_dev && edits::folder_of(&run).join(&entry.path).exists())
             });
+            if written.is_empty() {
+                return None;
+            }
+            let uploads = self.uploads().await;
+            let unfinished = checkpoint::unfinished_folder(&run.id);
+            let here: HashSet<&str> = uploads
+                .iter()
+                .chain(&collected.arrived)
+                .map(|entry| entry.path.trim_start_matches(&unfinished))
+                .collect();
+            written.retain(|entry| !here.contains(&*entry.path));
             Some(written).filter(|written| !written.is_empty())
         };
         if let Ok(Some(written)) = tokio::time::timeout(secs(3), look).await {

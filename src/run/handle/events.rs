@@ -94,7 +94,7 @@ impl<'a> Step<'a> {
             let bytes = match step {
                 CopyStep::Bytes(bytes) => bytes,
                 CopyStep::Held(entry) => entry.size,
-                CopyStep::Saved(_) => return done.load(Ordering::Relaxed),
+                CopyStep::Saved(_) | CopyStep::Retrying(_) => return done.load(Ordering::Relaxed),
             };
             let done = done.fetch_add(bytes, Ordering::Relaxed) + bytes;
             reporter.report(Event::Bytes { done, total });

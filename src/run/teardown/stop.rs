@@ -19,7 +19,7 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
     if !at_once {
         tokio::select! {
             biased;
-            () = edits::save_from_kept_pod(&opened.handle) => {}
+            saved = edits::save_from_kept_pod(&opened.handle) => saved?,
             () = opened.handle.interrupted(Interrupts::any) => {}
         }
     }

@@ -1,6 +1,7 @@
 //! Puts a run's uploads in its store before a pod is rented, so that no GPU waits for this machine's link.
 
 use std::collections::BTreeSet;
+use std::sync::Once;
 
 use futures_util::{StreamExt, stream};
 use indicatif::HumanBytes;
@@ -10,7 +11,9 @@ use crate::checks::StageName;
 use crate::run::RunHandle;
 use crate::transfer::packed::Unpacked;
 use crate::transfer::store::{Store, all_or_error};
-use crate::transfer::{Digest, Entry, OnStep, S3, TransferResult, Watchdog, copy, retry_transfer};
+use crate::transfer::{
+    Digest, Entry, OnStep, S3, Step, TransferResult, Watchdog, copy, retry_reporting,
+};
 use crate::util::time::secs;
 use crate::util::{Cause, Exit, Failure, Result};
 
@@ -35,7 +38,18 @@ pub async fn stage(handle: &RunHandle) -> Result<()> {
         let missing = missing_blobs(&uploads, &store).await;
         let bytes = missing.iter().map(|blob| blob.size).sum();
         let count = step.counting(bytes);
-        let sent = send(&uploads, &missing, (&store, manifest), &|step| _ = count(step)).await;
+        let warning = Once::new();
+        let on_step = |step: Step| {
+            match step {
+            Step::Retrying(why) => warning.call_once(|| {
+                handle.warn(&format!(
+                    "the store is not taking the uploads ({why}); this is retried while no pod bills, and --direct does without it"
+                ))
+            }),
+            _ => _ = count(step),
+        }
+        };
+        let sent = send(&uploads, &missing, (&store, manifest), &on_step).await;
         // A file that has no copy here may have changed meanwhile, and must not stay under its old digest.
         if let Err(changed) = handle.uploads() {
             for blob in &missing {
@@ -85,7 +99,7 @@ async fn send(
         .guard(async {
             all_or_error(copy(blobs, &*uploads.blobs, store, &on_step).await)?;
             let name = Digest::of(&manifest).to_string();
-            retry_transfer(|| store.put(&name, manifest.clone().into())).await
+            retry_reporting(|| store.put(&name, manifest.clone().into()), &on_step).await
         })
         .await
 }

@@ -188,6 +188,7 @@ impl Saver<'_> {
             Step::Saved(entry) | Step::Held(entry) => {
                 lock(&arrived).insert(entry.path.clone(), entry.digest);
             }
+            Step::Retrying(_) => {}
         };
         let mut unsaved = Vec::new();
         for (entries, slot) in pending.iter().zip(SLOTS) {

@@ -148,6 +148,17 @@ impl Disk {
         Ok(found)
     }
 
+    /// It does not enter a folder that a pattern names.
+    fn list_except_now(&self, patterns: &[String]) -> TransferResult<Listing> {
+        let root = self.source_of("")?;
+        let folders = patterns.iter().flat_map(|name| names::to_path(name));
+        let folders = folders.map(|folder| root.join(folder)).collect();
+        let mut found = Listing::default();
+        listing::walk(&root, "", self.obey_gitignore, folders, &mut found)?;
+        found.entries.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(found.without(patterns))
+    }
+
     async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(Self) -> TransferResult<T> + Send + 'static,
@@ -243,6 +254,11 @@ impl Folder for Disk {
     async fn list(&self, patterns: &[String]) -> TransferResult<Listing> {
         let patterns = patterns.to_vec();
         self.blocking(move |disk| disk.list_now(&patterns)).await
+    }
+
+    async fn list_except(&self, patterns: &[String]) -> TransferResult<Listing> {
+        let patterns = patterns.to_vec();
+        self.blocking(move |disk| disk.list_except_now(&patterns)).await
     }
 
     async fn holds(&self, entries: &[Entry]) -> TransferResult<Vec<bool>> {

@@ -33,9 +33,14 @@ fn failed(error: impl ToString) -> TransferError {
 /// Retries for as long as the network is at fault, so the caller must set a time limit.
 async fn patiently<T, F: Future<Output = Result<T, InputError>>>(
     call: impl FnMut() -> F,
+    on_step: OnStep<'_>,
 ) -> TransferResult<T> {
     let retried = call.retry(doubling(Duration::from_millis(200), secs(10)));
-    retried.when(|error| matches!(error, InputError::Unreachable(_))).await.map_err(failed)
+    retried
+        .when(|error| matches!(error, InputError::Unreachable(_)))
+        .notify(|error, _| on_step(Step::Retrying(&error.to_string())))
+        .await
+        .map_err(failed)
 }
 
 impl Remote {
@@ -46,7 +51,7 @@ impl Remote {
         folder: &Path,
         on_step: OnStep<'_>,
     ) -> TransferResult<Self> {
-        let remote = patiently(|| Self::open(input, access)).await?;
+        let remote = patiently(|| Self::open(input, access), on_step).await?;
         let disk = Disk::new(folder, Durability::None);
         let mut held = disk.holds(&remote.entries).await?.into_iter();
         let (here, mut wanted): (Vec<Entry>, Vec<Entry>) = remote
@@ -60,8 +65,11 @@ impl Remote {
             (Source::Ranges(tree), _) => tree,
             (Source::Whole(server, url), Some(entry)) => {
                 let furthest = AtomicU64::new(0);
-                patiently(|| download_whole(server, url, entry, folder, &furthest, on_step))
-                    .await?;
+                patiently(
+                    || download_whole(server, url, entry, folder, &furthest, on_step),
+                    on_step,
+                )
+                .await?;
                 return Ok(remote);
             }
         };
@@ -76,7 +84,7 @@ impl Remote {
             .for_each(|entry| entry.modified_ns -= UNVERIFIED_NS);
         all_or_error(copy(&wanted, &**tree, &disk, on_step).await)?;
         if remote.revision.is_none() && !unverified.is_empty() {
-            let now = patiently(|| Self::open(input, access)).await?;
+            let now = patiently(|| Self::open(input, access), on_step).await?;
             let current: HashSet<_> = versions(&now.entries);
             if let Some(changed) =
                 unverified.iter().find(|entry| !current.contains(&entry.version()))
