@@ -151,6 +151,9 @@ pub struct Attempt {
     /// For a pod that was lost during its job: when the checkpoint that was saved from it was written.
     #[serde(default)]
     pub checkpointed_at: Option<Time>,
+    /// When the user first opened a shell, a command or a connection on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entered_at: Option<Time>,
 }
 
 /// A pod's price has changed, so that its `rate` holds only from `since`.
@@ -200,6 +203,7 @@ impl Attempt {
             metered: None,
             paid_traffic: Traffic::default(),
             checkpointed_at: None,
+            entered_at: None,
             usage: None,
             findings: Vec::new(),
             program_digest: None,

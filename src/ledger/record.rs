@@ -61,6 +61,9 @@ pub struct Run {
     /// The request to stop came from `down`, and not from Ctrl-C.
     pub stopped_by_down: bool,
     pub unsaved: Vec<Unsaved>,
+    /// The files that the user wrote on the pod, that no output names, and that were not saved.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unsaved_edits: Vec<Unsaved>,
     /// The folder on this machine that last received a complete checkpoint.
     pub checkpoint_in: Option<PathBuf>,
     /// How far the provider's clock was ahead of this machine's when the run was made.
@@ -156,6 +159,10 @@ impl Run {
 
     pub fn is_collected(&self) -> bool {
         self.attempts.iter().any(|attempt| attempt.collected)
+    }
+
+    pub fn unsaved_files(&self) -> Vec<Unsaved> {
+        [&self.unsaved[..], &self.unsaved_edits].concat()
     }
 
     /// The pod that is kept because it has outputs that are nowhere else.

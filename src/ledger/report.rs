@@ -198,7 +198,7 @@ impl Run {
                 .filter(|attempt| attempt.is_live())
                 .map(|attempt| attempt.limits.deadline.to_string()),
             outputs_dir: self.outputs_dir.to_string_lossy().into_owned(),
-            unsaved: self.unsaved.clone(),
+            unsaved: self.unsaved_files(),
             usage: last.and_then(|attempt| attempt.usage.clone()),
             findings: last.map(|attempt| attempt.findings.clone()).unwrap_or_default(),
             stages: STAGES.map(stage).into(),

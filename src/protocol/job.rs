@@ -126,7 +126,12 @@ impl Job {
         self.outputs.iter().chain(&self.checkpoints).map(|path| place_of(path)).collect()
     }
 
-    /// The names of those that are in the job's folder. Any other has a name that a file in that folder may have too.
+    /// Whether `setup` or an installer may write in the job's folder before the job starts.
+    pub fn builds_on_pod(&self) -> bool {
+        self.install.setup.is_some() || self.installs_python()
+    }
+
+    /// The names of the outputs and checkpoints in the job's folder. Any other has a name that a file in that folder may have too.
     pub fn output_names_in_folder(&self) -> Vec<String> {
         let paths = self.outputs.iter().chain(&self.checkpoints);
         paths.filter(|path| stays_inside(Path::new(path))).map(|path| place_of(path)).collect()

@@ -9,6 +9,7 @@ pub mod edits;
 pub mod extend;
 mod handle;
 pub mod inputs;
+mod kept;
 pub mod launch;
 mod notify;
 pub mod outputs;

@@ -1,11 +1,12 @@
 //! Hands a pod that was kept after a failure, or within a series, to a new run.
 
-use super::RunHandle;
+use super::kept::{self, Next};
+use super::{Client, RunHandle};
 use crate::job::Job;
 use crate::job::environment::PYTORCH_TOOL;
 use crate::ledger::{Attempt, KeepReason, Ledger, PodState, Run, budget};
 use crate::util::time::secs;
-use crate::util::{Failure, Result, Time};
+use crate::util::{Clock, Failure, Result, Time};
 
 /// A kept pod must have this much time left, for the new run to send its agent a new deadline.
 const HANDOVER: std::time::Duration = secs(5);
@@ -22,8 +23,21 @@ pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     run.attempts.iter().find(is_usable)
 }
 
+/// Finds the pod to take, and first saves the outputs that were written on it after its job.
+pub async fn find_and_save(
+    client: &Client,
+    wanted: Option<&str>,
+    is_rehearsal: bool,
+) -> Result<(Run, Attempt)> {
+    let ledger = client.ledger()?;
+    let (run, _) = find(&ledger, wanted, is_rehearsal, Clock::system().now())?;
+    let id = run.id.clone();
+    kept::save(&client.open(run, ledger.clone())?.handle, Next::Reuse).await;
+    find(&ledger, Some(&id), is_rehearsal, Clock::system().now())
+}
+
 /// The run whose pod to take: the one named, or the newest that kept one.
-pub fn find(
+fn find(
     ledger: &Ledger,
     wanted: Option<&str>,
     is_rehearsal: bool,

@@ -15,6 +15,11 @@ const AMPERE: Version = Version::new(8, 0);
 const VOLTA: Version = Version::new(7, 0);
 const MAX_THREADS: u32 = 8;
 
+/// Whether this is one of the files that are written into the job's folder on its pod.
+pub fn is_own_file(path: &str) -> bool {
+    [CONFIG_FILE, SCRIPT_FILE].contains(&path)
+}
+
 /// One GPU, as `gpu_config.json` lists it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Card {

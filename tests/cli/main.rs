@@ -26,6 +26,7 @@ mod harness;
 mod http;
 mod images;
 mod inputs;
+mod kept;
 mod killed;
 mod line;
 mod lints;

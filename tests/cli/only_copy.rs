@@ -1,13 +1,8 @@
 //! Nothing destroys the only copy of a result.
 
-use std::collections::HashSet;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-
 use serde_json::json;
 
 use crate::harness::*;
-use crate::http::{relay, reply};
 
 #[test]
 fn a_pod_with_outputs_that_did_not_arrive_is_never_reused() {
@@ -21,46 +16,6 @@ fn a_pod_with_outputs_that_did_not_arrive_is_never_reused() {
     std::fs::remove_file(world.path("out/res")).unwrap();
     world.run(&["down", "--all"]).exits(0);
     assert_eq!(world.read("out/res/a"), "a\n");
-    world.assert_no_pod_is_left();
-}
-
-#[test]
-fn down_leaves_a_kept_pod_whose_later_output_did_not_arrive() {
-    let world = World::new(json!({}));
-    world.job("mkdir res", &["--keep", "10m", "--output", "res"]).exits(0);
-    world.on_pod("sleep 0.1; echo better >res/model");
-    world.write("out/res/model/in-the-way", "");
-    for which in ["last", "--all"] {
-        world.run(&["down", which]).exits(4).says("res/model").says("its pod is kept");
-    }
-    world.run(&["pull", "last", "--into", "rescued"]).exits(0);
-    assert_eq!(world.read("rescued/res/model"), "better\n");
-    world.run(&["down", "last", "--now"]).exits(0);
-    world.assert_no_pod_is_left();
-}
-
-#[test]
-fn down_saves_from_a_kept_pod_though_the_first_try_of_each_call_is_lost() {
-    let mut world = World::new(json!({}));
-    let (is_lossy, tried) = (Arc::new(AtomicBool::new(false)), Mutex::new(HashSet::new()));
-    let (api, loses) = (world.get("GPUDEPLOY_RUNPOD_URL").to_owned(), is_lossy.clone());
-    let lossy = relay(&api, move |head, pass_on| {
-        let checksum = head.lines().find(|line| line.starts_with("x-gpudeploy-blake3"));
-        let is_first_try = |call: &str| tried.lock().unwrap().insert(call.to_owned());
-        if loses.load(Ordering::Relaxed) && checksum.is_some_and(is_first_try) {
-            return reply("502 Bad Gateway", b"");
-        }
-        pass_on()
-    });
-    let proxy = world.get("GPUDEPLOY_RUNPOD_PROXY").replace(&api, &lossy);
-    world.set("GPUDEPLOY_RUNPOD_PROXY", proxy);
-    world.job("echo one >model", &["--keep", "10m", "--output", "model"]).exits(0);
-    world.on_pod("sleep 0.1; echo better >model; echo mine >notes");
-    is_lossy.store(true, Ordering::Relaxed);
-    let run = world.run(&["down", "last", "--json"]).exits(0).json()["runs"][0]["run"].take();
-    assert_eq!(world.read("out/model"), "better\n");
-    let edits = format!("out/edited-on-pod-{}", run.as_str().unwrap());
-    assert_eq!(world.read(&format!("{edits}/notes")), "mine\n");
     world.assert_no_pod_is_left();
 }
 

@@ -254,8 +254,10 @@ fn only_files_that_no_output_covers_are_named_as_not_saved() {
     let world = World::new(json!({}));
     let elsewhere = &world.outside("model");
     let job = format!(
-        "mkdir -p out/deep model logs {elsewhere} && touch out/deep/a {elsewhere}/b model/c logs/d.csv logs/e.txt out2"
+        "mkdir -p out/deep model logs {elsewhere} && touch out/deep/a {elsewhere}/b logs/d.csv logs/e.txt out2; echo other >model/b; echo new >up/changed"
     );
-    let flags = ["--output", "out", "--output", elsewhere, "--output", "logs/*.csv"];
-    world.job(&job, &flags).exits(0).says("names these 3: logs/e.txt, model/c, out2");
+    ["up/changed", "up/same"].iter().for_each(|name| world.write(name, "old"));
+    let flags =
+        ["--output", "out", "--output", elsewhere, "--output", "logs/*.csv", "--upload", "up"];
+    world.job(&job, &flags).exits(0).says("these 4: logs/e.txt, model/b, out2, up/changed");
 }

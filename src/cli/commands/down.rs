@@ -12,7 +12,7 @@ use crate::run::outputs::leave_report;
 use crate::run::teardown::stop::{stop_run, terminate_all};
 use crate::run::{CloudAccount, Opened, edits};
 use crate::util::text::simulated_mark;
-use crate::util::{Cause, Failure, Result, Time};
+use crate::util::{Failure, Result, Time};
 use crate::workflow::sweep::control;
 
 /// The arguments of `down`.
@@ -34,24 +34,8 @@ pub struct Args {
 struct Progress {
     /// The ids of the pods that are confirmed gone.
     terminated: Vec<String>,
-    /// The ids of the pods that stay, since they hold unsaved outputs.
-    spared: Vec<String>,
     lines: Vec<String>,
     failures: Vec<Failure>,
-}
-
-impl Progress {
-    /// Adds the result of stopping one run.
-    fn add(&mut self, run: &Run, outcome: Result<Vec<String>>) {
-        let is_unsaved = |failure: &Failure| failure.cause == Cause::OutputsNotSaved;
-        if run.kept_for_outputs().is_some() || outcome.as_ref().is_err_and(is_unsaved) {
-            self.spared.extend(run.reachable_pod().and_then(|attempt| attempt.pod.clone()));
-        }
-        match outcome {
-            Ok(pods) => self.terminated.extend(pods),
-            Err(failure) => self.failures.push(failure),
-        }
-    }
 }
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
@@ -86,14 +70,21 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     for (opened, outcome) in opened.iter().zip(outcomes) {
         let run = opened.handle.refresh();
         let now = opened.handle.now();
-        progress.add(&run, outcome);
+        match outcome {
+            Ok(pods) => progress.terminated.extend(pods),
+            Err(failure) => progress.failures.push(failure),
+        }
         show_files(context, &run, now);
         progress.lines.push(run.summary(now));
     }
     if args.all {
         terminate_remaining_pods(context, &opened, &mut progress).await?;
     }
-    let Progress { terminated, mut lines, failures, .. } = progress;
+    let Progress { terminated, mut lines, failures } = progress;
+    // Only the first is shown as the command's error.
+    for failure in failures.iter().skip(1) {
+        context.warn(&format!("{}; {}", failure.message, failure.next));
+    }
     let (unchecked, caveat) = context.unchecked_clouds();
     lines.extend(caveat);
     let runs: Vec<_> =
@@ -112,8 +103,9 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
 
 /// Says where the files of a stopped run are, and which were not saved.
 fn show_files(context: &Context, run: &Run, now: Time) {
-    context.warn_of_unsaved(&run.unsaved);
-    if let Some(folder) = Some(edits::folder_of(run)).filter(|folder| folder.exists()) {
+    context.warn_of_unsaved(&run.unsaved_files());
+    context.tell_of_replaced_files(run, &run.outputs_dir);
+    if let Some(folder) = Some(edits::folder_of(run)).filter(|folder| folder.is_dir()) {
         context.note(&format!("Files that were edited on the pod: {}", folder.display()));
     }
     if leave_report(run, &run.report(now)) {
@@ -131,11 +123,15 @@ async fn terminate_remaining_pods(
     let rents_nothing = |opened: &Opened| {
         opened.handle.run().is_rehearsal || !opened.handle.run().job.capabilities().is_rented
     };
+    let kept: Vec<String> = opened
+        .iter()
+        .filter_map(|opened| opened.handle.run().kept_for_outputs()?.pod.clone())
+        .collect();
     let needs_no_key = !opened.is_empty() && opened.iter().all(rents_nothing);
     let clouds = if needs_no_key { context.clouds()? } else { context.require_clouds(&[])? };
     let clear = async |cloud: &CloudAccount| {
         let pods = cloud.ask(context, async { Ok(cloud.provider.list().await?) }).await?;
-        Ok(terminate_all(&*cloud.provider, pods.unwrap_or_default(), &progress.spared).await)
+        Ok(terminate_all(&*cloud.provider, pods.unwrap_or_default(), &kept).await)
     };
     for results in join_all(clouds.iter().map(clear)).await {
         // One cloud that cannot be listed must not leave the pods of another running.

@@ -26,7 +26,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let opened = context.find(&args.run)?;
     opened.restart_guardian();
     let (handle, viewer) = (&opened.handle, opened.handle.viewer());
-    viewer.live_pod()?;
+    viewer.enter_pod()?;
     let run = handle.run();
     let mut listeners = Vec::new();
     for ports in &args.ports {

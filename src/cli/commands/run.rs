@@ -16,7 +16,7 @@ use crate::run::launch::{Draft, PreviousRun};
 use crate::run::viewer::forward;
 use crate::run::{preflight, rerun, resume, reuse};
 use crate::util::time::show_duration;
-use crate::util::{Clock, Failure, Result, Usd, text};
+use crate::util::{Failure, Result, Usd, text};
 use crate::workflow::migration::evidence::consult_ledger;
 
 /// The arguments of `run`.
@@ -80,11 +80,10 @@ pub async fn start(
         resume::upload_checkpoint(context, &earlier, &mut prepared.job)?;
     }
     consult_ledger(context, &mut prepared, is_rehearsal)?;
-    let find = |wanted: Option<String>| {
-        reuse::find(&*context.ledger()?, wanted.as_deref(), is_rehearsal, Clock::system().now())
-    };
-    let previous =
-        PreviousRun { kept: args.reuse.clone().map(find).transpose()?, ..PreviousRun::default() };
+    let mut previous = PreviousRun::default();
+    if let Some(wanted) = &args.reuse {
+        previous.kept = Some(reuse::find_and_save(context, wanted.as_deref(), is_rehearsal).await?);
+    }
     let mut draft = launch.options().draft(context, prepared, previous).await?;
     draft.run.rerun_of = repeated.map(|run| run.id.clone());
     let listener = if args.detach { None } else { forward::listen(&draft.run).await? };

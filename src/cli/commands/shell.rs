@@ -27,7 +27,7 @@ pub async fn run(context: &Context, args: Args) -> Result<Output> {
 
 /// Ends with a line that says what the pod goes on costing.
 pub async fn open(context: &Context, handle: &RunHandle) -> Result<Output> {
-    handle.viewer().live_pod()?;
+    handle.viewer().enter_pod()?;
     let run = handle.run();
     context.terminal.clear();
     context.say(&format!(

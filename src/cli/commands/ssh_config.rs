@@ -27,7 +27,7 @@ fn word(text: &str) -> String {
 
 pub async fn run(context: &Context, args: Args) -> Result<Output> {
     let handle = context.find(&args.run)?.handle;
-    let pod = handle.viewer().live_pod();
+    let pod = handle.viewer().enter_pod();
     if args.proxy {
         let pod = pod?;
         // OpenSSH hangs up on this process as it exits, and the pod's streams must still be closed.

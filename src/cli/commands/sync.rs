@@ -51,7 +51,7 @@ fn added_uploads(run: &Run, paths: &[String]) -> Result<Vec<(String, std::path::
 }
 
 fn pod_with_uploads(handle: &RunHandle) -> Result<ConnectedPod> {
-    let pod = handle.viewer().live_pod()?;
+    let pod = handle.viewer().enter_pod()?;
     let attempt = handle.attempt(pod.number);
     let still_starting = || {
         Failure::provider(

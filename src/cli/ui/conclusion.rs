@@ -47,7 +47,7 @@ impl Context {
     pub fn conclude(&self, handle: &RunHandle) -> Output {
         let run = handle.refresh();
         let now = handle.now();
-        self.warn_of_unsaved(&run.unsaved);
+        self.warn_of_unsaved(&run.unsaved_files());
         let report = report_with_metrics(self, &run, now);
         self.warn_if_gpu_was_unused(handle, &run);
         if let Some(usage) = report.usage.as_ref().and_then(|usage| usage.summary()) {

@@ -114,7 +114,7 @@ pub async fn run(
     wants_terminal: bool,
     reserves_stdout: bool,
 ) -> Result<Option<i32>> {
-    let pod = handle.viewer().live_pod()?;
+    let pod = handle.viewer().enter_pod()?;
     let mut raw_mode = None;
     if wants_terminal && has_terminal() {
         terminal::enable_raw_mode()

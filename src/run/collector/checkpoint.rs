@@ -1,11 +1,11 @@
 //! Decides which of a job's checkpoints goes where: the one that it left on the pod, and the last one that was saved.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::download::WantedCheckpoint;
 use crate::run::outputs::side_folder;
 use crate::transfer::checkpoint::{Wholeness, is_log};
-use crate::transfer::{Entry, Listing, files, versions};
+use crate::transfer::{Entry, FileVersion, Listing, files, versions};
 
 /// Where the files of a checkpoint come from, and where they go.
 #[derive(Default)]
@@ -20,6 +20,14 @@ pub struct Delivery {
 /// The folder for the files that a job had not finished writing.
 pub fn unfinished_folder(run: &str) -> String {
     side_folder("unfinished", run)
+}
+
+/// The versions of downloaded files, under the names that they have on the pod.
+pub fn versions_on_pod<'a>(run: &str, arrived: &'a [Entry]) -> HashSet<FileVersion<'a>> {
+    let unfinished = unfinished_folder(run);
+    files(arrived)
+        .map(|entry| (entry.path.trim_start_matches(&unfinished), entry.size, entry.modified_ns))
+        .collect()
 }
 
 /// The folder for a saved checkpoint whose own place is taken by newer files.

@@ -1,11 +1,10 @@
 //! Warns of the files that a job wrote and that are not downloaded.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::{Collected, Collector, checkpoint};
 use crate::protocol::Link;
 use crate::protocol::outputs::unnamed_files;
-use crate::run::edits;
 use crate::size::tune;
 use crate::transfer::Entry;
 use crate::util::text;
@@ -18,35 +17,34 @@ impl Collector<'_> {
     /// Names the files that the job wrote and that no output covers.
     pub async fn warn_of_unnamed_files(self, link: &Link, collected: &Collected) {
         let run = self.handle.run();
-        if run.series.is_some() || !collected.failed.is_empty() {
+        let job = &run.job.on_pod;
+        // A dev pod's files are saved, or named, as edits.
+        if run.series.is_some() || job.is_dev || !collected.failed.is_empty() {
             return;
         }
-        // Files that `setup` and the installers wrote are not results.
-        let builds = run.job.on_pod.install.setup.is_some() || run.job.on_pod.installs_python();
-        let job_started_at =
-            run.attempts.last().and_then(|attempt| attempt.job_started_at()).filter(|_| builds);
+        let started_at = run.last_pod().and_then(|attempt| attempt.job_started_at());
         let is_older = |entry: &Entry| {
-            job_started_at.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
+            started_at.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
         };
         let look = async {
-            let job = &run.job.on_pod;
             let mut written = unnamed_files(link, job, job.output_names_in_folder()).await.ok()?;
+            // Files that `setup` and the installers wrote are not results.
             written.retain(|entry| {
-                !(is_older(entry)
-                    || [tune::CONFIG_FILE, tune::SCRIPT_FILE].contains(&&*entry.path)
-                    || job.is_dev && edits::folder_of(&run).join(&entry.path).exists())
+                !(job.builds_on_pod() && is_older(entry) || tune::is_own_file(&entry.path))
             });
             if written.is_empty() {
                 return None;
             }
             let uploads = self.uploads().await;
-            let unfinished = checkpoint::unfinished_folder(&run.id);
-            let here: HashSet<&str> = uploads
-                .iter()
-                .chain(&collected.arrived)
-                .map(|entry| entry.path.trim_start_matches(&unfinished))
-                .collect();
-            written.retain(|entry| !here.contains(&*entry.path));
+            let uploaded: HashMap<&str, i64> =
+                uploads.iter().map(|entry| (&*entry.path, entry.modified_ns)).collect();
+            // A disk may round an upload's time, so that alone does not show a change.
+            let is_as_uploaded = |entry: &Entry| {
+                let sent_as = uploaded.get(&*entry.path);
+                sent_as.is_some_and(|time| *time == entry.modified_ns || is_older(entry))
+            };
+            let arrived = checkpoint::versions_on_pod(&run.id, &collected.arrived);
+            written.retain(|entry| !is_as_uploaded(entry) && !arrived.contains(&entry.version()));
             Some(written).filter(|written| !written.is_empty())
         };
         if let Ok(Some(written)) = tokio::time::timeout(secs(3), look).await {

@@ -133,10 +133,8 @@ impl PodSetup<'_> {
         }
         let tuned =
             tune::tune(host.hardware(), host.cpus, &job.profile, false, &self.handle.catalog);
-        let is_ours =
-            |path: &&String| [tune::CONFIG_FILE, tune::SCRIPT_FILE].contains(&path.as_str());
-        let uploaded =
-            uploads.entries.iter().map(|entry| &entry.path).filter(is_ours).cloned().collect();
+        let paths = uploads.entries.iter().map(|entry| &entry.path);
+        let uploaded = paths.filter(|path| tune::is_own_file(path)).cloned().collect();
         self.link
             .tell(Request::Tune(protocol::Tuning {
                 config: tuned.config_file(),

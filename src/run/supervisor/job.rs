@@ -12,8 +12,8 @@ use crate::agent::AFTER_SAVING;
 use crate::checks::{Stage, StageName, Status};
 use crate::protocol::log::Decoder;
 use crate::protocol::{self, End, Ending, Link, LinkError, Progress, Request, Saving};
+use crate::run::Event;
 use crate::run::collector::{Collected, Download};
-use crate::run::{Event, edits};
 use crate::transfer::Unsaved;
 use crate::transfer::checkpoint::Wholeness;
 use crate::util::time::show_duration;
@@ -90,9 +90,10 @@ impl Supervisor<'_> {
             // The next pod resumes from it.
             self.save_checkpoints(link, true).await;
         }
-        let started_at = self.handle.attempt(number).job_started_at();
-        if let Some(started_at) = started_at.filter(|_| run.job.on_pod.is_dev) {
-            edits::save(self.handle, link, started_at.0).await;
+        let mut failed_edits = None;
+        if run.job.on_pod.is_dev {
+            let outputs = self.handle.local.outputs();
+            failed_edits = self.handle.collector().collect_edits(link, &*outputs).await;
         }
         let code = end
             .exit_code
@@ -105,6 +106,7 @@ impl Supervisor<'_> {
         let show_end = || once.call_once(|| step.show(&stage));
         let from_pod = async {
             self.give_store_a_head_start(number, link, end, &mut tail, &show_end).await;
+            let download = (download, failed_edits);
             self.download_from_pod((number, link), end, &mut tail, download, &show_end).await
         };
         let finished = tokio::select! {
@@ -121,7 +123,7 @@ impl Supervisor<'_> {
         (number, link): (u32, &Link),
         end: End,
         tail: &mut Tail<'_>,
-        download: &Download,
+        (download, failed_edits): (&Download, Option<Unsaved>),
         show_end: &(impl Fn() + Sync),
     ) -> Result<(), AttemptError> {
         let outputs = self.handle.local.outputs();
@@ -131,10 +133,11 @@ impl Supervisor<'_> {
             drained
         };
         // Both at once, because near a cap there may not be time for one after the other.
-        let (drained, collected) = tokio::join!(
+        let (drained, mut collected) = tokio::join!(
             show_end,
             self.handle.collector().collect_from_pod(link, Some(end), &*outputs, download)
         );
+        collected.failed.extend(failed_edits);
         self.record_collected(number, &collected).await;
         drained?;
         self.handle.collector().warn_of_unnamed_files(link, &collected).await;

@@ -12,6 +12,16 @@ const SILENCE_BEFORE_JOB: Duration = secs(180);
 /// During the job, the provider must also show no container for this long.
 const SILENCE_DURING_JOB: Duration = secs(600);
 const SILENCE_WHILE_STOPPING: Duration = secs(30);
+/// A proxy's outage must not cost the outputs of a run that is being stopped. The provider must still show a container.
+const SILENCE_WHILE_SAVING: Duration = secs(180);
+
+/// Whether the user has asked for a run to stop, and whether its pod has anything to save.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stopping {
+    No,
+    WithOutputs,
+    WithoutOutputs,
+}
 
 /// What has been seen of one pod so far.
 pub struct Liveness {
@@ -77,16 +87,20 @@ impl Liveness {
         &self,
         silence: Duration,
         attempt: &Attempt,
-        is_stopping: bool,
+        stopping: Stopping,
         now: Time,
     ) -> Option<Duration> {
         let silence = silence.min(now.since(self.ignore_silence_before));
-        let is_lost = if is_stopping {
-            silence >= SILENCE_WHILE_STOPPING
-        } else if attempt.has_started_job() {
-            silence.min(now.since(self.container_seen_at)) >= SILENCE_DURING_JOB
-        } else {
-            attempt.has_booted() && silence >= SILENCE_BEFORE_JOB
+        let without_container = silence.min(now.since(self.container_seen_at));
+        let is_lost = match (stopping, attempt.has_started_job()) {
+            (Stopping::WithOutputs, true) => {
+                without_container >= SILENCE_WHILE_STOPPING || silence >= SILENCE_WHILE_SAVING
+            }
+            (Stopping::WithOutputs | Stopping::WithoutOutputs, _) => {
+                silence >= SILENCE_WHILE_STOPPING
+            }
+            (Stopping::No, true) => without_container >= SILENCE_DURING_JOB,
+            (Stopping::No, false) => attempt.has_booted() && silence >= SILENCE_BEFORE_JOB,
         };
         is_lost.then_some(silence)
     }
@@ -105,7 +119,7 @@ mod tests {
         attempt.mark_booted(at(0));
         attempt.mark_job_started(at(0));
         let is_lost = |liveness: &Liveness, seconds| {
-            liveness.too_long(secs(seconds as u64), &attempt, false, at(seconds)).is_some()
+            liveness.too_long(secs(seconds as u64), &attempt, Stopping::No, at(seconds)).is_some()
         };
         let mut liveness = Liveness::new(at(0), secs(300));
         assert!(!is_lost(&liveness, 599) && is_lost(&liveness, 600));
@@ -118,5 +132,22 @@ mod tests {
         assert!(!liveness.should_ask_provider(true, at(202)));
         assert!(liveness.should_ask_provider(true, at(5000)));
         assert!(!is_lost(&liveness, 5599) && is_lost(&liveness, 5600));
+    }
+
+    #[test]
+    fn a_stop_waits_longer_for_outputs_while_the_provider_shows_a_container() {
+        let at = |seconds: u64| Time::from_secs(10_000) + secs(seconds);
+        let mut attempt = Attempt::new(1, candidate("L4", &[]), Usd(1), 1, at(0));
+        attempt.mark_job_started(at(0));
+        let lost_after = |stopping, has_container: bool| {
+            let mut liveness = Liveness::new(at(0), secs(300));
+            (0..1000).find(|&seconds| {
+                liveness.saw_container(at(if has_container { seconds } else { 0 }));
+                liveness.too_long(secs(seconds), &attempt, stopping, at(seconds)).is_some()
+            })
+        };
+        assert_eq!(lost_after(Stopping::WithOutputs, true), Some(180));
+        assert_eq!(lost_after(Stopping::WithOutputs, false), Some(30));
+        assert_eq!(lost_after(Stopping::WithoutOutputs, true), Some(30));
     }
 }

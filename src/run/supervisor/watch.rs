@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::Supervisor;
-use super::liveness::Liveness;
+use super::liveness::{Liveness, Stopping};
 use super::outcome::{AttemptError, lost, stopped};
 use crate::ledger::{Attempt, Run, budget};
 use crate::protocol::{Link, LinkError};
@@ -15,6 +15,15 @@ use crate::run::handle::TICK;
 
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Time};
+
+fn stopping(run: &Run) -> Stopping {
+    let job = &run.job.on_pod;
+    match (run.stop_requested, job.is_dev || !job.output_names().is_empty()) {
+        (false, _) => Stopping::No,
+        (true, true) => Stopping::WithOutputs,
+        (true, false) => Stopping::WithoutOutputs,
+    }
+}
 
 impl Supervisor<'_> {
     /// Returns the reason when the pod can no longer be used. Until then, it keeps the pod's limits current.
@@ -117,7 +126,7 @@ impl Supervisor<'_> {
                 liveness.saw_container(now);
             }
             let silence = pod.link.failing_for().unwrap_or_default();
-            if let Some(silence) = liveness.too_long(silence, &attempt, run.stop_requested, now) {
+            if let Some(silence) = liveness.too_long(silence, &attempt, stopping(&run), now) {
                 return lost(
                     Cause::HostLost,
                     format!("the pod has not answered for {}", show_duration(silence)),

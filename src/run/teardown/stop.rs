@@ -5,7 +5,8 @@ use futures_util::future::join_all;
 use super::terminate_and_confirm;
 use crate::ledger::State;
 use crate::provider::{Pod, PodName, Provider, ProviderError};
-use crate::run::{Interrupts, Opened, RunHandle, edits};
+use crate::run::kept::{self, Next};
+use crate::run::{Interrupts, Opened, RunHandle};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Result};
 
@@ -16,14 +17,27 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
         return Ok(Vec::new());
     }
     opened.require_key()?;
-    if !at_once {
-        tokio::select! {
-            biased;
-            saved = edits::save_from_kept_pod(&opened.handle) => saved?,
-            () = opened.handle.interrupted(Interrupts::any) => {}
+    let handle = &opened.handle;
+    // A pod that is already kept for its outputs gets one more try, and is then terminated.
+    if !at_once && handle.run().kept_for_outputs().is_none() {
+        kept::save(handle, Next::End).await;
+        if handle.run().kept_for_outputs().is_some() {
+            handle.update(|run| run.stopped_by_down = true);
         }
+        refuse_if_kept_for_outputs(handle)?;
     }
-    stop_open_run(&opened.handle, || opened.wait_until_over(), at_once).await
+    stop_open_run(handle, || opened.wait_until_over(), at_once).await
+}
+
+fn refuse_if_kept_for_outputs(handle: &RunHandle) -> Result<()> {
+    let run = handle.refresh();
+    let Some(pod) = run.kept_for_outputs() else { return Ok(()) };
+    let (id, left) = (&run.id, show_duration(pod.limits.deadline.since(handle.now())));
+    Err(Failure::provider(
+        Cause::OutputsNotSaved,
+        format!("not all outputs of run {id} arrived, so its pod is kept, and bills, for {left}"),
+        format!("run `gpudeploy pull {id} --into DIR`, or discard them with `gpudeploy down {id}`"),
+    ))
 }
 
 /// `wait_until_over` supervises the run if no other process does.
@@ -33,30 +47,24 @@ pub async fn stop_open_run<F: Future<Output = ()>>(
     at_once: bool,
 ) -> Result<Vec<String>> {
     let before = handle.run();
-    handle.viewer().request_stop(true).await;
+    let has_answered = handle.viewer().request_stop(true).await;
     let has_job = before.state == State::Running
         && before.reachable_pod().is_some_and(|attempt| attempt.has_started_job());
     // If the request could not be recorded, another supervisor would never tell us that it is done.
     if has_job && !at_once && handle.is_recorded() {
+        if !has_answered {
+            handle.note(
+                "waiting for the pod to answer; Ctrl-C terminates it now, without its outputs",
+            );
+        }
         tokio::select! {
             biased;
             () = wait_until_over() => {}
             () = handle.interrupted(Interrupts::any) => {}
         }
     }
-    if let Some(kept) = handle.refresh().kept_for_outputs().filter(|_| has_job && !at_once) {
-        let left = show_duration(kept.limits.deadline.since(handle.now()));
-        return Err(Failure::provider(
-            Cause::OutputsNotSaved,
-            format!(
-                "not all outputs of run {} arrived, so its pod is kept, and bills, for {left}",
-                before.id
-            ),
-            format!(
-                "run `gpudeploy pull {0} --into DIR`, or discard them with `gpudeploy down {0}`",
-                before.id
-            ),
-        ));
+    if has_job && !at_once {
+        refuse_if_kept_for_outputs(handle)?;
     }
     if !at_once && handle.run().kept_for_outputs().is_some() {
         // What kept them from arriving may have been fixed since.

@@ -83,6 +83,7 @@ impl Viewer<'_> {
         let pod = self.reach().await.ok_or_else(|| {
             unreachable(format!("run {} has no pod that answers", self.handle.run().id))
         })?;
+        self.note_entered(&pod);
         let link = &pod.link;
         let id = random_hex(8);
         let follow = link.execute(&id, argv, |stream, data| {
@@ -99,18 +100,18 @@ impl Viewer<'_> {
     }
 
     /// Asks whoever supervises the run to stop it. The agent is told directly, which is quicker than the ledger.
-    pub async fn request_stop(self, by_down: bool) {
+    /// Returns whether it answered.
+    pub async fn request_stop(self, by_down: bool) -> bool {
         self.handle.update(|run| {
             if run.state == State::Running {
                 run.stopped_by_down |= by_down && !run.stop_requested;
                 run.stop_requested = true;
             }
         });
-        if let Some(pod) =
-            self.handle.run().reachable_pod().and_then(|attempt| self.handle.connect(attempt))
-        {
-            let _ = timeout(secs(3), pod.link.tell(Request::Stop)).await;
-        }
+        let pod =
+            self.handle.run().reachable_pod().and_then(|attempt| self.handle.connect(attempt));
+        let Some(pod) = pod else { return false };
+        timeout(secs(3), pod.link.tell(Request::Stop)).await == Ok(Ok(()))
     }
 
     /// The first Ctrl-C asks the supervisor to stop the run, and the second terminates its pods.

@@ -117,7 +117,10 @@ impl Viewer<'_> {
             Progress::Ended(end) => Some(end),
             _ => None,
         };
-        let collected = collector.collect_from_pod(&pod.link, end, into, download).await;
+        let mut collected = collector.collect_from_pod(&pod.link, end, into, download).await;
+        if self.handle.run().kept_for_outputs().is_some() {
+            collected.failed.extend(collector.collect_edits(&pod.link, into).await);
+        }
         if end.is_some() {
             collector.record(&collected, path).await;
         }
@@ -177,11 +180,11 @@ impl Viewer<'_> {
         }
         handle.collector().record_arrival(number, collected);
         let has_failed = run.failure.as_ref().is_some_and(|failure| failure.exit == Exit::Failed);
-        let is_held =
-            match run.job.on_pod.kept_after(!has_failed).filter(|_| run.finished().is_some()) {
-                Some(span) => handle.teardown().keep(number, span).await,
-                None => false,
-            };
+        let is_wanted = run.finished().is_some() && !run.stopped_by_down;
+        let is_held = match run.job.on_pod.kept_after(!has_failed).filter(|_| is_wanted) {
+            Some(span) => handle.teardown().keep(number, span).await,
+            None => false,
+        };
         if !is_held {
             handle.teardown().terminate_now().await;
         }

@@ -18,10 +18,11 @@ use crate::util::time::secs;
 use crate::util::{Cause, Failure, Result};
 
 impl Viewer<'_> {
-    /// The run's pod, as the ledger has it. Nothing is sent, which saves a round trip.
-    pub fn live_pod(self) -> Result<ConnectedPod> {
+    /// The run's pod for the user to work on, as the ledger has it. Nothing is sent, which saves a round trip.
+    pub fn enter_pod(self) -> Result<ConnectedPod> {
         let run = self.handle.refresh();
-        run.reachable_pod().and_then(|attempt| self.handle.connect(attempt)).ok_or_else(|| {
+        let pod = run.reachable_pod().and_then(|attempt| self.handle.connect(attempt));
+        pod.inspect(|pod| self.note_entered(pod)).ok_or_else(|| {
             let why = if run.is_open() {
                 "it is still starting".into()
             } else {
@@ -33,6 +34,14 @@ impl Viewer<'_> {
                 "`gpudeploy ps` shows the runs that have a pod",
             )
         })
+    }
+
+    /// From now on, the pod may hold work that its job did not do.
+    pub(super) fn note_entered(self, pod: &ConnectedPod) {
+        let now = self.handle.now();
+        if self.handle.attempt(pod.number).entered_at.is_none() {
+            self.handle.update_attempt(pod.number, |pod| _ = pod.entered_at.get_or_insert(now));
+        }
     }
 
     fn how_it_ended(self) -> String {
@@ -91,7 +100,7 @@ impl Viewer<'_> {
             tokio::select! {
                 accepted = listener.accept() => {
                     // A link that is used again keeps its connections.
-                    let latest = self.live_pod().ok();
+                    let latest = self.enter_pod().ok();
                     pod = pod.filter(|old| latest.as_ref().is_some_and(|new| new.id == old.id)).or(latest);
                     match accepted.ok().zip(pod.as_ref()) {
                         Some(((connection, _), pod)) => _ = connections.spawn(carry_connection(connection, pod.link.clone(), port)),
