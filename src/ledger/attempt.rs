@@ -154,6 +154,9 @@ pub struct Attempt {
     /// When the user first opened a shell, a command or a connection on it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub entered_at: Option<Time>,
+    /// What was written on it after its job's outputs had arrived could not be saved.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unsaved_work: bool,
 }
 
 /// A pod's price has changed, so that its `rate` holds only from `since`.
@@ -204,6 +207,7 @@ impl Attempt {
             paid_traffic: Traffic::default(),
             checkpointed_at: None,
             entered_at: None,
+            has_unsaved_work: false,
             usage: None,
             findings: Vec::new(),
             program_digest: None,
@@ -220,7 +224,8 @@ impl Attempt {
             Self { closed_at: Some(_), .. } => PodState::Closed,
             Self { pod: None, .. } => PodState::Unconfirmed,
             Self { marked_for_termination_at: Some(_), .. } => PodState::Terminating,
-            Self { kept_until: Some(_), end: Some(_), collected: false, .. } => {
+            Self { kept_until: Some(_), end: Some(_), collected: false, .. }
+            | Self { kept_until: Some(_), has_unsaved_work: true, .. } => {
                 PodState::Kept(KeepReason::UnsavedOutputs)
             }
             Self { kept_until: Some(_), fault: Some(_), .. } => {
@@ -323,6 +328,11 @@ impl Attempt {
 
     pub fn kept_until(&self) -> Option<Time> {
         self.kept_until
+    }
+
+    /// Whether it was kept, and all of its job's outputs have arrived. Anything else on it is the user's later work.
+    pub fn is_kept_after_collection(&self) -> bool {
+        self.kept_until.is_some() && self.end.is_some() && self.collected
     }
 
     pub fn closed_at(&self) -> Option<Time> {

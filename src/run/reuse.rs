@@ -1,12 +1,12 @@
 //! Hands a pod that was kept after a failure, or within a series, to a new run.
 
-use super::kept::{self, Next};
-use super::{Client, RunHandle};
+use super::{Client, RunHandle, edits, kept};
 use crate::job::Job;
 use crate::job::environment::PYTORCH_TOOL;
 use crate::ledger::{Attempt, KeepReason, Ledger, PodState, Run, budget};
+use crate::transfer::Unsaved;
 use crate::util::time::secs;
-use crate::util::{Clock, Failure, Result, Time};
+use crate::util::{Clock, Failure, Result, Time, text};
 
 /// A kept pod must have this much time left, for the new run to send its agent a new deadline.
 const HANDOVER: std::time::Duration = secs(5);
@@ -23,7 +23,7 @@ pub fn kept_pod(run: &Run, now: Time) -> Option<&Attempt> {
     run.attempts.iter().find(is_usable)
 }
 
-/// Finds the pod to take, and first saves the outputs that were written on it after its job.
+/// Finds the pod to take, and first saves what was written on it after its job.
 pub async fn find_and_save(
     client: &Client,
     wanted: Option<&str>,
@@ -31,9 +31,14 @@ pub async fn find_and_save(
 ) -> Result<(Run, Attempt)> {
     let ledger = client.ledger()?;
     let (run, _) = find(&ledger, wanted, is_rehearsal, Clock::system().now())?;
-    let id = run.id.clone();
-    kept::save(&client.open(run, ledger.clone())?.handle, Next::Reuse).await;
-    find(&ledger, Some(&id), is_rehearsal, Clock::system().now())
+    let earlier = client.open(run, ledger.clone())?.handle;
+    kept::save(&earlier).await;
+    let run = earlier.run();
+    if edits::folder_of(&run).is_dir() {
+        let folder = edits::folder_of(&run);
+        client.note(&format!("the files that were edited on the pod are in {}", folder.display()));
+    }
+    find(&ledger, Some(&run.id), is_rehearsal, Clock::system().now())
 }
 
 /// The run whose pod to take: the one named, or the newest that kept one.
@@ -51,6 +56,8 @@ fn find(
         .iter()
         .filter(|run| run.is_rehearsal == is_rehearsal && run.series.is_none())
         .find_map(|run| Some((run.clone(), kept_pod(run, now)?.clone())));
+    let example =
+        |file: &Unsaved| text::excerpt(&format!(", such as {} ({})", file.path, file.why));
     found.ok_or_else(|| {
         match runs
             .iter()
@@ -58,8 +65,9 @@ fn find(
         {
             Some(run) => Failure::input(
                 format!(
-                    "the pod of run {} cannot be reused, since it has outputs that did not arrive",
-                    run.id
+                    "the pod of run {} cannot be reused, since it has outputs that did not arrive{}",
+                    run.id,
+                    run.unsaved.first().map(example).unwrap_or_default()
                 ),
                 format!(
                     "download them with `gpudeploy pull {} --into DIR`, or run without --reuse",

@@ -159,7 +159,10 @@ impl Workspace {
 
     /// A folder to download into. `is_supervised` says that another process is going to download the final outputs.
     pub fn download_folder(&self, path: &Path, is_supervised: bool) -> Disk {
-        let guard = KeepReplaced::new(&self.run.id, &self.folder, is_supervised);
+        let mut guard = KeepReplaced::new(&self.run.id, &self.folder, is_supervised);
+        if self.run.reachable_pod().is_some_and(|pod| pod.is_kept_after_collection()) {
+            guard = guard.and_results(&Manifest::of_folder(&self.folder).unwrap_or_default());
+        }
         Disk::new(path, Durability::AtCommit).guarded_by(Arc::new(guard))
     }
 

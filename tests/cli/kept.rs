@@ -75,8 +75,10 @@ fn a_later_output_that_did_not_arrive_keeps_its_pod_from_down_and_reuse() {
 fn reuse_first_saves_the_outputs_that_were_written_after_the_job() {
     let world = World::new(json!({}));
     world.job("mkdir res", &KEEP).exits(0);
-    world.on_pod("echo mine >res/model");
-    world.job("rm -r res", &["--reuse"]).exits(0);
+    world.on_pod("echo mine >res/model; echo also >notes");
+    let edits = edits_of(&world.run(&["show", "--json"]).json());
+    world.job("rm -r res notes", &["--reuse"]).exits(0).says(&edits);
+    assert_eq!(world.read(&format!("out/{edits}/notes")), "also\n");
     assert_eq!((world.read("out/res/model").as_str(), world.creates().len()), ("mine\n", 1));
 }
 
@@ -133,9 +135,11 @@ fn an_interrupt_during_down_names_the_output_and_leaves_its_pod() {
     world.slow_down(Shape::down(8.0));
     world.job("mkdir res", &KEEP).exits(0);
     world.on_pod("head -c 100M /dev/urandom >res/big");
-    let mut stopping = world.start(&["down", "last"]);
-    stopping.wait_for("written after the job").signal(Signal::INT);
-    stopping.finish().exits(4).says("not saved: res/big");
+    for _ in 0..2 {
+        let mut stopping = world.start(&["down", "last"]);
+        stopping.wait_for("written after the job").signal(Signal::INT);
+        stopping.finish().exits(4).says("not saved: res/big");
+    }
     assert_eq!(world.on_pod("wc -c <res/big").trim(), (100 << 20).to_string());
     world.run(&["down", "last", "--now"]).exits(0);
     world.assert_no_pod_is_left();
@@ -182,4 +186,51 @@ fn an_edit_during_the_job_of_a_kept_pod_is_saved() {
     world.run(&["attach", "last"]).exits(0);
     let edits = edits_of(&down(&world, 0));
     assert_eq!(world.read(&format!("out/{edits}/code")), "second\n");
+}
+
+#[test]
+fn the_first_down_warns_even_after_a_refused_reuse_and_the_second_terminates() {
+    let world = World::new(json!({}));
+    world.job("mkdir res; echo job >res/other", &KEEP).exits(0);
+    world.on_pod("echo better >res/model");
+    world.write("out/res/model/in-the-way", "");
+    world.write("out/res/other", "edited here");
+    world.job("true", &["--reuse"]).exits(2).says("such as res/model");
+    assert_eq!([4, 0].map(|code| unsaved(&down(&world, code)).join(" ")), ["res/model"; 2]);
+    assert_eq!(world.read("out/res/other"), "edited here");
+    world.assert_no_pod_is_left();
+}
+
+#[test]
+fn later_work_never_destroys_the_jobs_result_or_its_checkpoint() {
+    each(["down", "pull"], |command| {
+        let world = World::new(json!({}));
+        let flags = ["--checkpoint", "ck", "--output", "res"];
+        let job = "[ -e ck ] && cat ck || { echo whole >ck; echo model >res; }";
+        let run = world.job(job, &[&flags[..], &["--keep", "10m"]].concat()).exits(0).json();
+        let id = run["run"].as_str().unwrap();
+        world.on_pod("printf h >ck; : >res");
+        world.run(&[command, id]).exits(0).says("--resume uses the job's own").says("before-");
+        assert_eq!([world.read("out/ck"), world.read("out/res")], ["h", ""]);
+        assert_eq!(world.read(&format!("out/gpudeploy-runs/before-{id}/res")), "model\n");
+        world.run(&["down", id]).exits(0);
+        world.job(job, &[&flags[..], &["--resume", id]].concat()).exits(0).says("whole\n");
+    });
+}
+
+#[test]
+fn pull_from_a_kept_pod_never_brings_back_a_half_written_checkpoint() {
+    let world = World::new(json!({}));
+    let job = format!("echo whole >ck; {}; printf h >ck; exit 1", world.gate());
+    let flags = ["--checkpoint", "ck", "--checkpoint-every", "1s", "--keep", "10m"];
+    let mut run = world.start_job(&job, &flags);
+    crate::checkpoints::wait_for_a_checkpoint(&world);
+    world.open_gate();
+    run.finish().exits(1).says("the unfinished files are in");
+    for folder in ["out", "elsewhere"] {
+        world.run(&["pull", "last", "--into", folder]).exits(0);
+        assert_eq!(world.read(&format!("{folder}/ck")), "whole\n");
+    }
+    down(&world, 0);
+    world.job("cat ck", &["--checkpoint", "ck", "--resume", "last"]).exits(0).says("whole\n");
 }

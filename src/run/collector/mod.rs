@@ -4,6 +4,7 @@ mod checkpoint;
 mod download;
 mod edits;
 mod fetch;
+mod later;
 mod manifest;
 mod replaced;
 mod unnamed;
@@ -16,6 +17,7 @@ use std::time::Duration;
 use self::download::WantedCheckpoint;
 pub use self::download::{Collected, Download};
 use self::fetch::{Fetch, Origin};
+pub use self::later::Wanted;
 pub use self::manifest::Manifest;
 pub use self::replaced::KeepReplaced;
 
@@ -63,7 +65,12 @@ impl Collector<'_> {
     pub fn record_arrival(self, number: u32, collected: &Collected) {
         self.handle.update(|run| {
             run.unsaved = collected.unsaved();
-            run.attempt_mut(number).collected = collected.failed.is_empty();
+            let attempt = run.attempt_mut(number);
+            if attempt.is_kept_after_collection() {
+                attempt.has_unsaved_work = !collected.failed.is_empty();
+            } else {
+                attempt.collected = collected.failed.is_empty();
+            }
         });
     }
 
@@ -145,35 +152,6 @@ impl Collector<'_> {
             }
             origin = Origin::Pod;
         }
-    }
-
-    /// Downloads the outputs that are not as the run has recorded them. Their times say nothing, since a file keeps its
-    /// time when it is moved.
-    pub async fn collect_later_outputs(
-        self,
-        link: &Link,
-        into: &dyn Folder,
-        download: &Download,
-    ) -> Collected {
-        let run = self.handle.run();
-        let mut listing = match JobOutputs::list(link, &run.job.on_pod.output_names()).await {
-            Ok(outputs) => outputs.listing,
-            Err(error) => {
-                let failed = vec![Unsaved::new("all outputs", error)];
-                return Collected { failed, ..Collected::default() };
-            }
-        };
-        let manifest = Manifest::read(&*self.handle.local.own_store()).await.unwrap_or_default();
-        let recorded = checkpoint::versions_on_pod(&run.id, &manifest.files);
-        listing.entries.retain(|entry| !entry.is_dir && !recorded.contains(&entry.version()));
-        if listing.entries.is_empty() {
-            return Collected { absent: run.unsaved.clone(), ..Collected::default() };
-        }
-        let count = text::plural(listing.entries.len(), "output");
-        self.handle.note(&format!("downloading {count} written after the job"));
-        let fetch =
-            Fetch { listing, from: link, origin: Origin::Pod, end: None, lacking: Vec::new() };
-        self.fetch(fetch, into, download).await
     }
 
     /// A path that is missing counts as failed, since the user has just asked for it.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::Manifest;
 use crate::run::outputs::{REPORT_FILE, RUNS_FOLDER, SIMULATED_FILE, hide_from_git, side_folder};
 use crate::transfer::{Digest, Entry, ReplaceGuard};
 use crate::util::{lock, os};
@@ -22,6 +23,8 @@ pub struct KeepReplaced {
     written: Mutex<Option<(Option<File>, HashSet<Digest>)>>,
     /// For a download beside the supervisor's own: when it began.
     yields_since: Option<SystemTime>,
+    /// The run's own files that are kept all the same.
+    results: HashSet<Digest>,
 }
 
 impl KeepReplaced {
@@ -31,7 +34,14 @@ impl KeepReplaced {
             list: run_folder.join(WRITTEN),
             written: Mutex::default(),
             yields_since: is_supervised.then(SystemTime::now),
+            results: HashSet::new(),
         }
+    }
+
+    /// Also keeps the results that the run has recorded. Later work on its pod may be worse than they are.
+    pub fn and_results(self, manifest: &Manifest) -> Self {
+        let files = manifest.files.iter().chain(&manifest.checkpoint);
+        Self { results: files.filter_map(|entry| entry.digest).collect(), ..self }
     }
 
     /// Where the replaced files are, if there are any.
@@ -55,8 +65,8 @@ impl KeepReplaced {
         work(file, digests)
     }
 
-    fn is_own(&self, digest: Digest) -> bool {
-        self.with_written(|_, digests| digests.contains(&digest))
+    fn is_replaceable(&self, digest: Digest) -> bool {
+        !self.results.contains(&digest) && self.with_written(|_, digests| digests.contains(&digest))
     }
 
     /// If the list cannot be written, a later download only keeps more than it had to.
@@ -103,7 +113,7 @@ impl ReplaceGuard for KeepReplaced {
             if digest.is_some() && digest == new.digest {
                 // It may still be another run's result too.
                 return Ok(true);
-            } else if !digest.is_some_and(|digest| self.is_own(digest)) {
+            } else if !digest.is_some_and(|digest| self.is_replaceable(digest)) {
                 self.move_aside(root, relative)?;
             }
         }

@@ -5,8 +5,7 @@ use futures_util::future::join_all;
 use super::terminate_and_confirm;
 use crate::ledger::State;
 use crate::provider::{Pod, PodName, Provider, ProviderError};
-use crate::run::kept::{self, Next};
-use crate::run::{Interrupts, Opened, RunHandle};
+use crate::run::{Interrupts, Opened, RunHandle, kept};
 use crate::util::time::{secs, show_duration};
 use crate::util::{Cause, Failure, Result};
 
@@ -18,15 +17,22 @@ pub async fn stop_run(opened: &Opened, at_once: bool) -> Result<Vec<String>> {
     }
     opened.require_key()?;
     let handle = &opened.handle;
-    // A pod that is already kept for its outputs gets one more try, and is then terminated.
-    if !at_once && handle.run().kept_for_outputs().is_none() {
-        kept::save(handle, Next::End).await;
-        if handle.run().kept_for_outputs().is_some() {
-            handle.update(|run| run.stopped_by_down = true);
-        }
-        refuse_if_kept_for_outputs(handle)?;
+    if !at_once {
+        save_from_kept_pod(handle).await?;
     }
     stop_open_run(handle, || opened.wait_until_over(), at_once).await
+}
+
+/// Fails if work on the pod was not saved, unless an earlier `down` has said so and this one has tried again.
+async fn save_from_kept_pod(handle: &RunHandle) -> Result<()> {
+    kept::save(handle).await;
+    let run = handle.run();
+    let has_unsaved_work = run.kept_for_outputs().is_some_and(|pod| pod.has_unsaved_work);
+    if !has_unsaved_work || run.stopped_by_down && !handle.interrupts.borrow().any() {
+        return Ok(());
+    }
+    handle.update(|run| run.stopped_by_down = true);
+    refuse_if_kept_for_outputs(handle)
 }
 
 fn refuse_if_kept_for_outputs(handle: &RunHandle) -> Result<()> {
@@ -36,7 +42,9 @@ fn refuse_if_kept_for_outputs(handle: &RunHandle) -> Result<()> {
     Err(Failure::provider(
         Cause::OutputsNotSaved,
         format!("not all outputs of run {id} arrived, so its pod is kept, and bills, for {left}"),
-        format!("run `gpudeploy pull {id} --into DIR`, or discard them with `gpudeploy down {id}`"),
+        format!(
+            "run `gpudeploy pull {id} --into DIR`, or `gpudeploy down {id}`, which tries once more and then terminates the pod"
+        ),
     ))
 }
 
@@ -66,7 +74,7 @@ pub async fn stop_open_run<F: Future<Output = ()>>(
     if has_job && !at_once {
         refuse_if_kept_for_outputs(handle)?;
     }
-    if !at_once && handle.run().kept_for_outputs().is_some() {
+    if !at_once && handle.run().kept_for_outputs().is_some_and(|pod| !pod.collected) {
         // What kept them from arriving may have been fixed since.
         let outputs = handle.local.outputs();
         tokio::select! {

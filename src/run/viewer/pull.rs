@@ -8,7 +8,7 @@ use super::{POLL_INTERVAL, Viewer};
 use crate::ledger::State;
 use crate::protocol::{End, Progress};
 use crate::run::ConnectedPod;
-use crate::run::collector::{Collected, Download};
+use crate::run::collector::{Collected, Download, Wanted};
 use crate::run::supervisor::term::beats_end;
 use crate::transfer::Folder;
 use crate::util::{Cause, Exit, Failure, Result};
@@ -117,7 +117,11 @@ impl Viewer<'_> {
             Progress::Ended(end) => Some(end),
             _ => None,
         };
-        let mut collected = collector.collect_from_pod(&pod.link, end, into, download).await;
+        let mut collected = if self.handle.attempt(pod.number).is_kept_after_collection() {
+            collector.collect_from_kept_pod(&pod.link, Wanted::All, into, download).await
+        } else {
+            collector.collect_from_pod(&pod.link, end, into, download).await
+        };
         if self.handle.run().kept_for_outputs().is_some() {
             collected.failed.extend(collector.collect_edits(&pod.link, into).await);
         }
