@@ -14,14 +14,26 @@ use crate::util::time::secs;
 /// After this long without an answer, the user decides whether to wait for the pod.
 const LONGEST_SILENCE: Duration = secs(60);
 
-/// If something does not arrive, the pod is from then on [kept for its outputs](crate::ledger::Run::kept_for_outputs).
+/// Does nothing unless the run has a pod that was kept at the user's request.
 pub async fn save(handle: &RunHandle) {
     let run = handle.refresh();
-    let is_kept = |attempt: &&Attempt| {
-        attempt.is_kept() && attempt.is_kept_after_collection() && handle.now() < attempt.due()
-    };
-    let kept = run.reachable_pod().filter(is_kept).filter(|_| run.series.is_none());
-    let Some(attempt) = kept else { return };
+    let is_kept = |attempt: &&Attempt| attempt.is_kept() && handle.now() < attempt.due();
+    match run.reachable_pod().filter(is_kept).filter(|_| run.series.is_none()) {
+        Some(attempt) if attempt.is_kept_after_collection() => {
+            save_after_job(handle, attempt).await
+        }
+        // Its setup or its trial failed, so it has no outputs.
+        Some(attempt) if attempt.end.is_none() && attempt.entered_at.is_some() => {
+            if let Some(pod) = handle.connect(attempt) {
+                handle.collector().collect_edits(&pod.link, &*handle.local.outputs()).await;
+            }
+        }
+        _ => {}
+    }
+}
+
+/// If something does not arrive, the pod is from then on [kept for its outputs](crate::ledger::Run::kept_for_outputs).
+async fn save_after_job(handle: &RunHandle, attempt: &Attempt) {
     // A pod that nobody has worked on is not waited for.
     let pod = match attempt.entered_at {
         Some(_) => handle.connect(attempt),
@@ -51,7 +63,7 @@ pub async fn save(handle: &RunHandle) {
             cut_short("the pod was gone before it was saved")
         }
     };
-    collector.record(&collected, &run.outputs_dir).await;
+    collector.record(&collected, &handle.run().outputs_dir).await;
     collector.record_arrival(pod.number, &collected);
 }
 

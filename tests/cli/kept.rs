@@ -234,3 +234,15 @@ fn pull_from_a_kept_pod_never_brings_back_a_half_written_checkpoint() {
     down(&world, 0);
     world.job("cat ck", &["--checkpoint", "ck", "--resume", "last"]).exits(0).says("whole\n");
 }
+
+#[test]
+fn a_fix_on_a_pod_whose_setup_failed_is_saved() {
+    let world = World::new(json!({}));
+    world.write("build.sh", "exit 1");
+    let flags = ["--setup", "sh build.sh", "--upload", "build.sh", "--keep-on-failure", "10m"];
+    world.job("true", &flags).exits(1);
+    world.on_pod("echo true >build.sh");
+    let edits = edits_of(&down(&world, 0));
+    assert_eq!(world.read(&format!("out/{edits}/build.sh")), "true\n");
+    world.assert_no_pod_is_left();
+}
