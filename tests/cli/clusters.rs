@@ -140,8 +140,8 @@ fn a_job_on_two_nodes_fails_with_the_code_of_the_first_to_fail_and_both_get_to_s
         .exits(1)
         .json();
     assert_eq!(report["exit_code"], 9);
-    let job =
-        "trap 'sleep 1; touch saved$NODE_RANK; exit' TERM; echo node $NODE_RANK; sleep 600 & wait";
+    // Slurm may signal a child before its shell, so the script must outlive its child.
+    let job = "trap 'sleep 1; touch saved$NODE_RANK; exit' TERM; echo node $NODE_RANK; while :; do sleep 1; done";
     let mut run = target.start(job, &["--nodes", "2", "--force-cpu", "--output", "saved*"]);
     run.wait_for("node 0")
         .wait_for("node 1")
