@@ -246,3 +246,12 @@ fn a_fix_on_a_pod_whose_setup_failed_is_saved() {
     assert_eq!(world.read(&format!("out/{edits}/build.sh")), "true\n");
     world.assert_no_pod_is_left();
 }
+
+#[test]
+fn pull_from_a_kept_pod_includes_an_output_that_was_written_in_another_folder() {
+    let world = World::new(json!({}));
+    world.job("mkdir wrong; echo model >wrong/res", &KEEP).exits(0).says("in its place");
+    world.run(&["pull", "last", "--into", "again"]).exits(0);
+    assert_eq!(world.read("again/wrong/res"), "model\n");
+    down(&world, 0);
+}

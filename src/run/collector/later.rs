@@ -54,7 +54,7 @@ impl Collector<'_> {
         }
         let mut collected = self.fetch_as_listed(listing, link, into, download).await;
         if wanted == Wanted::All {
-            self.add_checkpoints_from_here(&mut collected, manifest, into).await;
+            self.add_from_here(&mut collected, manifest, into).await;
         }
         collected
     }
@@ -72,8 +72,9 @@ impl Collector<'_> {
         }
     }
 
-    /// Adds the whole checkpoint, and the folders beside it, where the pod has no such files.
-    async fn add_checkpoints_from_here(
+    /// Adds the results that the pod does not list as outputs: the whole checkpoint, the folders beside it, and the files
+    /// that were found in place of a missing output.
+    async fn add_from_here(
         self,
         collected: &mut Collected,
         mut manifest: Manifest,
@@ -83,9 +84,11 @@ impl Collector<'_> {
         let from_pod: HashSet<&str> =
             from_pod.chain(collected.failed.iter().map(|file| &*file.path)).collect();
         let whole = versions(&manifest.checkpoint);
+        let names = self.handle.run().job.on_pod.output_names();
+        let is_output = is_under(&names);
         manifest.files.retain(|entry| {
-            (entry.path.starts_with(RUNS_FOLDER) || whole.contains(&entry.version()))
-                && !from_pod.contains(&*entry.path)
+            let is_elsewhere = entry.path.starts_with(RUNS_FOLDER) || !is_output(&entry.path);
+            (is_elsewhere || whole.contains(&entry.version())) && !from_pod.contains(&*entry.path)
         });
         if manifest.files.is_empty() {
             return;
