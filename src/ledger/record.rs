@@ -161,6 +161,7 @@ impl Run {
         self.attempts.iter().any(|attempt| attempt.collected)
     }
 
+    /// The outputs and the edits that were not saved.
     pub fn unsaved_files(&self) -> Vec<Unsaved> {
         [&self.unsaved[..], &self.unsaved_edits].concat()
     }

@@ -131,7 +131,8 @@ impl Job {
         self.install.setup.is_some() || self.installs_python()
     }
 
-    /// The names of the outputs and checkpoints in the job's folder. Any other has a name that a file in that folder may have too.
+    /// The names of the outputs and checkpoints inside the job's folder. `/tmp/model` is transferred as `model` too, but
+    /// does not cover `./model`.
     pub fn output_names_in_folder(&self) -> Vec<String> {
         let paths = self.outputs.iter().chain(&self.checkpoints);
         paths.filter(|path| stays_inside(Path::new(path))).map(|path| place_of(path)).collect()

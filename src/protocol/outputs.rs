@@ -64,13 +64,9 @@ fn with_name(missing: &str, written: &[Entry], listed: &[Entry]) -> Vec<Entry> {
     files(written).filter(has_name).cloned().collect()
 }
 
-/// The files in the job's folder that are neither under `outputs` nor its inputs, and that could be results.
-pub async fn unnamed_files(
-    folder: &dyn Folder,
-    job: &Job,
-    outputs: Vec<String>,
-) -> TransferResult<Vec<Entry>> {
-    let named = [outputs, job.input_places()].concat();
+/// The files in the job's folder that are neither its outputs nor its inputs, and that could be results.
+pub async fn unnamed_files(folder: &dyn Folder, job: &Job) -> TransferResult<Vec<Entry>> {
+    let named = [job.output_names_in_folder(), job.input_places()].concat();
     let mut found = retry_transfer(|| folder.list_except(&named)).await?.entries;
     found.retain(|entry| !entry.is_dir && !is_clutter(&entry.path));
     Ok(found)

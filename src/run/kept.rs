@@ -14,7 +14,7 @@ use crate::util::time::secs;
 /// After this long without an answer, the user decides whether to wait for the pod.
 const LONGEST_SILENCE: Duration = secs(60);
 
-/// Does nothing unless the run has a pod that was kept at the user's request.
+/// Saves the later outputs and the edits on a pod that `--keep` or `--keep-on-failure` holds. Does nothing for any other.
 pub async fn save(handle: &RunHandle) {
     let run = handle.refresh();
     let is_kept = |attempt: &&Attempt| attempt.is_kept() && handle.now() < attempt.due();

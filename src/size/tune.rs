@@ -15,7 +15,7 @@ const AMPERE: Version = Version::new(8, 0);
 const VOLTA: Version = Version::new(7, 0);
 const MAX_THREADS: u32 = 8;
 
-/// Whether this is one of the files that are written into the job's folder on its pod.
+/// Whether this is one of the files of GPU settings that gpudeploy writes into the job's folder.
 pub fn is_own_file(path: &str) -> bool {
     [CONFIG_FILE, SCRIPT_FILE].contains(&path)
 }

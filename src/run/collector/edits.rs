@@ -99,7 +99,7 @@ impl Collector<'_> {
     ) -> TransferResult<Option<Unsaved>> {
         let run = self.handle.run();
         let job = &run.job.on_pod;
-        let mut written = unnamed_files(link, job, job.output_names_in_folder()).await?;
+        let mut written = unnamed_files(link, job).await?;
         let uploads = self.uploads().await;
         let uploaded = versions(&uploads);
         written.retain(|entry| {

@@ -27,7 +27,7 @@ impl Collector<'_> {
             started_at.is_some_and(|at| entry.modified_ns / 1_000_000 < at.0 - CLOCK_SLACK_MS)
         };
         let look = async {
-            let mut written = unnamed_files(link, job, job.output_names_in_folder()).await.ok()?;
+            let mut written = unnamed_files(link, job).await.ok()?;
             // Files that `setup` and the installers wrote are not results.
             written.retain(|entry| {
                 !(job.builds_on_pod() && is_older(entry) || tune::is_own_file(&entry.path))

@@ -39,15 +39,9 @@ pub async fn stage(handle: &RunHandle) -> Result<()> {
         let bytes = missing.iter().map(|blob| blob.size).sum();
         let count = step.counting(bytes);
         let warning = Once::new();
-        let on_step = |step: Step| {
-            match step {
-            Step::Retrying(why) => warning.call_once(|| {
-                handle.warn(&format!(
-                    "the store is not taking the uploads ({why}); this is retried while no pod bills, and --direct does without it"
-                ))
-            }),
+        let on_step = |step: Step| match step {
+            Step::Retrying(why) => warning.call_once(|| warn_of_retries(handle, why)),
             _ => _ = count(step),
-        }
         };
         let sent = send(&uploads, &missing, (&store, manifest), &on_step).await;
         // A file that has no copy here may have changed meanwhile, and must not stay under its old digest.
@@ -74,6 +68,12 @@ pub async fn stage(handle: &RunHandle) -> Result<()> {
     }
     handle.update(|run| run.staged_uploads = Some(digest));
     Ok(())
+}
+
+fn warn_of_retries(handle: &RunHandle, why: &str) {
+    handle.warn(&format!(
+        "the store is not taking the uploads ({why}); this is retried while no pod bills, and --direct does without it"
+    ));
 }
 
 async fn missing_blobs(uploads: &Unpacked, store: &S3) -> Vec<Entry> {
